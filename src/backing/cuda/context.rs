@@ -1,0 +1,87 @@
+//! Finding the driver, and calling it in the right context from any thread.
+
+use std::ptr;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::{self, CUcontext, CUresult};
+use cudarc::driver::{CudaContext, DriverError};
+
+use crate::error::BackingError;
+
+/// The result of the driver call `name`.
+pub(super) fn check(name: &str, status: CUresult) -> Result<(), BackingError> {
+    status.result().map_err(|error| failure(name, error))
+}
+
+pub(crate) fn failure(name: &str, error: DriverError) -> BackingError {
+    if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+        return BackingError::OutOfMemory;
+    }
+    let meaning = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+    BackingError::Failed(format!("{name} failed: {meaning} ({:?})", error.0))
+}
+
+/// Calls a function of [`sys`], and names it in the error. It needs an `unsafe` block.
+macro_rules! call {
+    ($name:ident($($argument:expr),*)) => {
+        $crate::backing::cuda::context::check(stringify!($name), cudarc::driver::sys::$name($($argument),*))
+    };
+}
+pub(super) use call;
+
+/// cudarc panics without the library, and has no probe of its own when an application links it.
+fn driver_is_installed() -> bool {
+    static LIBRARY: OnceLock<Option<libloading::Library>> = OnceLock::new();
+    let names: &[&str] =
+        if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
+    // SAFETY: the CUDA driver's initialisers have no preconditions, and it is never unloaded.
+    let load = |name: &&str| unsafe { libloading::Library::new(*name) }.ok();
+    LIBRARY.get_or_init(|| names.iter().find_map(load)).is_some()
+}
+
+/// The primary context of a device. The calling thread's current context stays as it was.
+pub(super) fn open(ordinal: usize) -> Result<Arc<CudaContext>, BackingError> {
+    let unavailable = |why: String| Err(BackingError::Unavailable(why));
+    if !driver_is_installed() {
+        return unavailable("no CUDA driver: its library (libcuda) is not installed".into());
+    }
+    let mut count = 0;
+    // SAFETY: the library is there, and `count` is valid for a write.
+    if let Err(error) =
+        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }
+    {
+        return unavailable(format!("no usable CUDA device: {error}"));
+    }
+    if ordinal >= count as usize {
+        return unavailable(format!("no CUDA device {ordinal}: the driver sees {count}"));
+    }
+    let previous = current()?;
+    let context = CudaContext::new(ordinal).map_err(|error| failure("opening the device", error));
+    // SAFETY: `previous` is null or was current on this thread a moment ago.
+    unsafe { call!(cuCtxSetCurrent(previous)) }?;
+    context
+}
+
+fn current() -> Result<CUcontext, BackingError> {
+    let mut context = ptr::null_mut();
+    // SAFETY: `context` is valid for a write.
+    unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
+    Ok(context)
+}
+
+/// Runs `action` with `context` current, and then puts the caller's back.
+pub(super) fn within<T>(
+    context: &CudaContext,
+    action: impl FnOnce() -> Result<T, BackingError>,
+) -> Result<T, BackingError> {
+    if current()? == context.cu_ctx() {
+        return action();
+    }
+    // SAFETY: the reference keeps the context alive.
+    unsafe { call!(cuCtxPushCurrent_v2(context.cu_ctx())) }?;
+    let outcome = action();
+    // SAFETY: it pops what was pushed above, into a valid place. A failure is not reported, since
+    // the caller must learn what `action` did.
+    unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+    outcome
+}

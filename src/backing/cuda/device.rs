@@ -1,0 +1,108 @@
+//! Device memory.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+
+use super::context::{self, call, failure, within};
+use super::fence::{CudaFence, Events};
+use super::stream::CudaQueue;
+use crate::backing::{Backing, Properties, StreamInfo};
+use crate::error::BackingError;
+use crate::size::MIB;
+
+/// The memory of one CUDA device.
+///
+/// Any thread may use it: each call makes its context current, and restores the caller's.
+#[derive(Clone, Debug)]
+pub struct Cuda {
+    context: Arc<CudaContext>,
+    events: Arc<Events>,
+    properties: Properties,
+}
+
+impl Cuda {
+    /// Device memory in the primary context of device `ordinal`, which the CUDA runtime uses too.
+    /// Without a driver or such a device the error is [`BackingError::Unavailable`].
+    pub fn new(ordinal: usize) -> Result<Self, BackingError> {
+        Self::on_context(context::open(ordinal)?)
+    }
+
+    /// Device memory in a context that the application already has.
+    pub fn on_context(context: Arc<CudaContext>) -> Result<Self, BackingError> {
+        let name = within(&context, || context.name().map_err(|e| failure("cuDeviceGetName", e)))?;
+        let properties = Properties {
+            name: format!("cuda:{} ({name})", context.ordinal()),
+            capacity: free_and_total(&context)?.1,
+            alignment: 256,
+            granule: 2 * MIB,
+            free_waits: true,
+            host_visible: false,
+        };
+        Ok(Self { events: Events::new(Arc::clone(&context)), context, properties })
+    }
+
+    /// The context, to make streams in.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        &self.context
+    }
+}
+
+fn free_and_total(context: &CudaContext) -> Result<(usize, usize), BackingError> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: both are valid for a write.
+    within(context, || unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+    Ok((free, total))
+}
+
+impl Backing for Cuda {
+    type Stream = CudaQueue;
+    type Fence = CudaFence;
+
+    fn properties(&self) -> Properties {
+        self.properties.clone()
+    }
+
+    fn free_bytes(&self) -> Result<usize, BackingError> {
+        Ok(free_and_total(&self.context)?.0)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
+        let mut address = 0;
+        // SAFETY: `address` is valid for a write.
+        within(&self.context, || unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) })?;
+        Ok(address)
+    }
+
+    unsafe fn free(&self, address: u64, _bytes: usize) -> Result<(), BackingError> {
+        // SAFETY: the caller promises that this is a live allocation of ours, which nothing uses.
+        within(&self.context, || unsafe { call!(cuMemFree_v2(address)) })
+    }
+
+    fn identify(&self, queue: &CudaQueue) -> Result<StreamInfo, BackingError> {
+        if queue.stream.context().cu_ctx() != self.context.cu_ctx() {
+            let name = &self.properties.name;
+            return Err(BackingError::Failed(format!(
+                "the stream is not of this context on {name}"
+            )));
+        }
+        Ok(queue.info())
+    }
+
+    fn record(&self, queue: &CudaQueue) -> Result<CudaFence, BackingError> {
+        self.identify(queue)?;
+        self.events.record(queue)
+    }
+
+    fn has_passed(&self, fence: &CudaFence) -> Result<bool, BackingError> {
+        fence.has_passed()
+    }
+
+    fn stream_wait(&self, queue: &CudaQueue, fence: &CudaFence) -> Result<(), BackingError> {
+        fence.hold_back(queue)
+    }
+
+    fn host_wait(&self, fence: &CudaFence) -> Result<(), BackingError> {
+        fence.wait()
+    }
+}

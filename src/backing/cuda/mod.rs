@@ -1,0 +1,30 @@
+//! CUDA memory, through [`cudarc`]. The driver is loaded at run time.
+//!
+//! ```no_run
+//! use pagepool::backing::cuda::{Cuda, cudarc::driver::CudaContext};
+//! use pagepool::{Config, Pool};
+//!
+//! // The application's own context and stream.
+//! let context = CudaContext::new(0)?;
+//! let queue = context.new_stream()?;
+//!
+//! let pool = Pool::new(Cuda::on_context(context)?, &Config::default())?;
+//! let buffer = pool.allocate(64 << 20, &pool.stream(queue)?)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! For another runtime's raw handles, wrap them with cudarc's `CudaContext::from_raw_context` and
+//! `wrap_borrowed_stream`, and [retire](crate::Stream::retire) each stream before it is destroyed.
+
+mod context;
+mod device;
+mod fence;
+mod stream;
+#[cfg(feature = "trace")]
+pub(crate) mod verify;
+
+pub use cudarc;
+
+pub use self::device::Cuda;
+pub use self::fence::CudaFence;
+pub use self::stream::CudaQueue;

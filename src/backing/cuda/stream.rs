@@ -1,0 +1,64 @@
+//! CUDA streams, and the two handles that do not name the same stream everywhere.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::CUstream;
+
+use crate::backing::StreamInfo;
+
+const LEGACY: usize = 0x1;
+const PER_THREAD: usize = 0x2;
+
+/// A CUDA stream for [`Pool::stream`](crate::Pool::stream), made from cudarc's with `into()`.
+///
+/// The per-thread default stream stands for that of the thread that converts it, so each thread
+/// needs a handle of its own.
+#[derive(Clone, Debug)]
+pub struct CudaQueue {
+    pub(super) stream: Arc<CudaStream>,
+    /// The thread whose default stream this is, if it is one.
+    thread: Option<u64>,
+}
+
+/// A number for this thread that no other thread will ever have, nor any stream as its handle.
+fn this_thread() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
+    thread_local!(static THREAD: u64 = NEXT.fetch_add(1, Ordering::Relaxed));
+    THREAD.try_with(|thread| *thread).unwrap_or(0)
+}
+
+impl From<Arc<CudaStream>> for CudaQueue {
+    fn from(stream: Arc<CudaStream>) -> Self {
+        Self { thread: (stream.cu_stream().addr() == PER_THREAD).then(this_thread), stream }
+    }
+}
+
+impl From<&Arc<CudaStream>> for CudaQueue {
+    fn from(stream: &Arc<CudaStream>) -> Self {
+        Arc::clone(stream).into()
+    }
+}
+
+impl CudaQueue {
+    /// The handle serves as the id: the driver cannot reuse it while we hold the stream, and asking
+    /// the driver for an id would break a running graph capture.
+    pub(super) fn info(&self) -> StreamInfo {
+        match self.thread {
+            Some(id) => StreamInfo { id, fence_at_drop: true },
+            None => StreamInfo::new(self.stream.cu_stream().addr().max(LEGACY) as u64),
+        }
+    }
+
+    /// A handle for fences and waits that is valid on the calling thread.
+    ///
+    /// No handle names another thread's default stream. The legacy stream is ordered with all of
+    /// those, both ways, so it can stand in.
+    pub(super) fn handle(&self) -> CUstream {
+        match self.thread {
+            Some(thread) if thread != this_thread() => std::ptr::without_provenance_mut(LEGACY),
+            _ => self.stream.cu_stream(),
+        }
+    }
+}

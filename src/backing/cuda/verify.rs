@@ -1,0 +1,150 @@
+//! The GPU's side of a replay: streams, and a kernel that fills buffers and checks them.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cudarc::driver::sys::{CUfunction, CUmodule};
+
+use super::context::{call, failure, within};
+use super::{Cuda, CudaQueue};
+use crate::backing::Backing;
+use crate::error::BackingError;
+
+const PTX: &str = concat!(include_str!("verify.ptx"), "\0");
+const THREADS: usize = 256;
+const MAX_BLOCKS: usize = 2048;
+
+impl Cuda {
+    pub(crate) fn new_queue(&self) -> Result<CudaQueue, BackingError> {
+        let create = || self.context().new_stream().map_err(|e| failure("cuStreamCreate", e));
+        within(self.context(), create).map(CudaQueue::from)
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<(), BackingError> {
+        // SAFETY: it takes no arguments, and the context is current.
+        within(self.context(), || unsafe { call!(cuCtxSynchronize()) })
+    }
+}
+
+pub(crate) struct Verifier {
+    device: Cuda,
+    module: CUmodule,
+    kernel: CUfunction,
+    /// The device address of the count of wrong words.
+    errors: u64,
+}
+
+impl Verifier {
+    pub fn new(device: &Cuda) -> Result<Self, BackingError> {
+        let (module, kernel) = (ptr::null_mut(), ptr::null_mut());
+        let mut this = Self { device: device.clone(), module, kernel, errors: device.allocate(8)? };
+        // SAFETY: the text and the name end in a null, the outputs are valid for writes, and the
+        // counter was allocated just now.
+        within(device.context(), || unsafe {
+            call!(cuModuleLoadData(&mut this.module, PTX.as_ptr().cast()))?;
+            call!(cuModuleGetFunction(&mut this.kernel, this.module, c"pattern".as_ptr()))?;
+            call!(cuMemsetD8_v2(this.errors, 0, 8))
+        })?;
+        // The first launch takes device memory, which must not be put down to the pool.
+        // SAFETY: it covers no bytes.
+        unsafe { this.check(&device.context().default_stream().into(), 0, 0, 0) }?;
+        device.synchronize()?;
+        Ok(this)
+    }
+
+    /// Queues the writing of the pattern for `seed`.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are 8-aligned device memory, and the caller's until the work is done.
+    pub unsafe fn fill(
+        &self,
+        queue: &CudaQueue,
+        address: u64,
+        bytes: usize,
+        seed: u64,
+    ) -> Result<(), BackingError> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.launch(queue, [address, bytes as u64, seed, 0]) }
+    }
+
+    /// Queues a check for the pattern for `seed`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`fill`](Self::fill).
+    pub unsafe fn check(
+        &self,
+        queue: &CudaQueue,
+        address: u64,
+        bytes: usize,
+        seed: u64,
+    ) -> Result<(), BackingError> {
+        // SAFETY: the caller's promise is passed on, and the counter is ours.
+        unsafe { self.launch(queue, [address, bytes as u64, seed, self.errors]) }
+    }
+
+    unsafe fn launch(
+        &self,
+        queue: &CudaQueue,
+        mut arguments: [u64; 4],
+    ) -> Result<(), BackingError> {
+        let blocks = (arguments[1] as usize).div_ceil(8 * THREADS).clamp(1, MAX_BLOCKS) as u32;
+        let mut pointers = arguments.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
+        let (parameters, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
+        let (kernel, threads, stream) = (self.kernel, THREADS as u32, queue.handle());
+        // SAFETY: the kernel takes four 64-bit arguments, which the driver copies before it returns,
+        // and touches only the range that the caller vouches for and the counter.
+        within(self.device.context(), || unsafe {
+            call!(cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, extra))
+        })
+    }
+
+    /// Waits for the device, and returns how many wrong words the checks have found.
+    pub fn wrong_words(&self) -> Result<u64, BackingError> {
+        self.device.synchronize()?;
+        let mut count = 0_u64;
+        let target = ptr::from_mut(&mut count).cast();
+        // SAFETY: both places hold eight bytes.
+        within(self.device.context(), || unsafe {
+            call!(cuMemcpyDtoH_v2(target, self.errors, 8))
+        })?;
+        Ok(count)
+    }
+}
+
+impl Drop for Verifier {
+    fn drop(&mut self) {
+        // These fail only if the module never loaded or the context is lost; nothing leaks then.
+        let _ = self.device.synchronize();
+        // SAFETY: the counter and the module are ours, and no work is left that could use them.
+        unsafe {
+            let _ = self.device.free(self.errors, 8);
+            let _ = within(self.device.context(), || call!(cuModuleUnload(self.module)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn a_check_counts_each_wrong_word_and_tail_byte() {
+        let device = Cuda::new(0).unwrap();
+        let (verifier, queue) = (Verifier::new(&device).unwrap(), device.new_queue().unwrap());
+        let bytes = (9 << 20) + 5;
+        let address = device.allocate(bytes).unwrap();
+        // SAFETY: every range lies in the allocation, which is freed after the last wait.
+        unsafe {
+            verifier.fill(&queue, address, bytes, 7).unwrap();
+            verifier.check(&queue, address, bytes, 7).unwrap();
+            assert_eq!(verifier.wrong_words(), Ok(0));
+            verifier.fill(&queue, address + (9 << 20) - 16, 19, 8).unwrap();
+            verifier.check(&queue, address, bytes, 7).unwrap();
+            assert_eq!(verifier.wrong_words(), Ok(2 + 3));
+            device.free(address, bytes).unwrap();
+        }
+    }
+}

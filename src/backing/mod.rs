@@ -1,0 +1,119 @@
+//! Where memory comes from: the [`Backing`] trait, and the backings that ship with the crate.
+
+pub mod conformance;
+pub mod cuda;
+pub mod sim;
+
+use crate::error::BackingError;
+
+/// One kind of memory on one device, and the fences of that device's streams.
+///
+/// A pool calls its backing only off the hit path, from any thread. A call that fails must have
+/// changed nothing. No call may use the pool that it serves.
+///
+/// [`conformance::Suite`] checks an implementation against these rules.
+pub trait Backing: Send + Sync + 'static {
+    /// A queue of device work. The pool keeps it for as long as it may record a fence on it.
+    type Stream: Send + Sync + 'static;
+    /// A point in a stream, which passes when all the work queued before it has finished.
+    type Fence: Send + Sync + 'static;
+
+    /// The fixed facts about this memory. The pool asks once.
+    fn properties(&self) -> Properties;
+
+    /// The bytes that the device has free now.
+    fn free_bytes(&self) -> Result<usize, BackingError>;
+
+    /// The address of `bytes` new bytes, which any stream may use at once. `bytes` is never zero.
+    /// A lack of room must be [`BackingError::OutOfMemory`].
+    fn allocate(&self, bytes: usize) -> Result<u64, BackingError>;
+
+    /// Gives an allocation back.
+    ///
+    /// # Safety
+    ///
+    /// `address` came from [`allocate`](Self::allocate) with the same `bytes`, and is not yet freed.
+    /// No queued work uses the memory, and nothing will use it again.
+    unsafe fn free(&self, address: u64, bytes: usize) -> Result<(), BackingError>;
+
+    /// Tells streams apart, and refuses one that cannot be used with this memory.
+    fn identify(&self, stream: &Self::Stream) -> Result<StreamInfo, BackingError>;
+
+    /// A fence behind all the work queued on `stream` so far.
+    fn record(&self, stream: &Self::Stream) -> Result<Self::Fence, BackingError>;
+
+    /// Whether `fence` has passed. It does not block.
+    fn has_passed(&self, fence: &Self::Fence) -> Result<bool, BackingError>;
+
+    /// Holds later work on `stream` back until `fence` has passed. It does not block the host, and
+    /// the wait outlasts a drop of the fence.
+    fn stream_wait(&self, stream: &Self::Stream, fence: &Self::Fence) -> Result<(), BackingError>;
+
+    /// Blocks until `fence` has passed.
+    fn host_wait(&self, fence: &Self::Fence) -> Result<(), BackingError>;
+}
+
+/// The fixed facts about a backing's memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Properties {
+    /// The device, for people to read.
+    pub name: String,
+    /// All the memory there is, in bytes. Sizes given as percentages refer to it.
+    pub capacity: usize,
+    /// A power of two that every address is a multiple of.
+    pub alignment: usize,
+    /// The power of two in which the driver takes memory from the device. An allocation larger than
+    /// half of it is rounded up to a multiple; smaller ones are packed into aligned blocks of it.
+    pub granule: usize,
+    /// Whether [`Backing::free`] blocks until the whole device is idle.
+    pub free_waits: bool,
+    /// Whether the CPU can touch this memory. The CPU is not ordered by any stream, so the pool then
+    /// reuses a page only when the device has finished with it.
+    pub host_visible: bool,
+}
+
+impl Properties {
+    /// Device memory that is aligned and rounded to 256 bytes, and freed without waiting.
+    pub fn new(name: impl Into<String>, capacity: usize) -> Self {
+        let name = name.into();
+        Self {
+            name,
+            capacity,
+            alignment: 256,
+            granule: 256,
+            free_waits: false,
+            host_visible: false,
+        }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), BackingError> {
+        let unit = |bytes: usize| bytes.is_power_of_two() && bytes <= crate::size::GIB;
+        if unit(self.alignment) && unit(self.granule) {
+            return Ok(());
+        }
+        Err(BackingError::Failed(format!(
+            "{}: alignment ({}) and granule ({}) must be powers of two, up to 1 GiB",
+            self.name, self.alignment, self.granule
+        )))
+    }
+}
+
+/// What the pool needs to know of a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StreamInfo {
+    /// The same for two values that name the same queue, and different otherwise. It may be used
+    /// again once the stream is gone.
+    pub id: u64,
+    /// Whether the stream can vanish while the pool holds it, as a thread's own default stream does.
+    /// The pool then records a fence at each drop, instead of when it first needs one.
+    pub fence_at_drop: bool,
+}
+
+impl StreamInfo {
+    /// A stream that lasts for as long as it is held.
+    pub fn new(id: u64) -> Self {
+        Self { id, fence_at_drop: false }
+    }
+}

@@ -1,0 +1,153 @@
+//! The state of a simulated machine, and the rules of its memory calls.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+
+use super::SimOptions;
+use super::accesses::Accesses;
+use super::fault::{Call, Fault};
+use super::memory::Memory;
+use super::prices;
+use super::queues::{Clock, Queues};
+use crate::error::BackingError;
+
+const MAX_CAPACITY: usize = 1 << 46;
+const MAX_BREACHES: usize = 100;
+
+#[derive(Default)]
+pub(super) struct Machine {
+    pub devices: Vec<Device>,
+    pub queues: Queues,
+}
+
+pub(super) struct Device {
+    pub options: SimOptions,
+    pub memory: Memory,
+    /// The addresses that work may touch, by their start.
+    regions: BTreeMap<u64, Region>,
+    accesses: Accesses,
+    pub faults: Vec<Fault>,
+    pub calls: HashMap<Call, u64>,
+    pub driver_time: Duration,
+    pub breaches: Vec<String>,
+}
+
+struct Region {
+    bytes: usize,
+    /// The work that has used these addresses.
+    users: Clock,
+}
+
+pub(super) fn breach<T>(rule: String) -> Result<T, BackingError> {
+    Err(BackingError::Failed(rule))
+}
+
+impl Device {
+    pub fn begin(&mut self, call: Call) -> Result<(), BackingError> {
+        *self.calls.entry(call).or_default() += 1;
+        // Every fault sees the call, so that each keeps its own count.
+        let struck = self.faults.iter_mut().filter_map(|fault| fault.strike(call));
+        struck.reduce(|first, _| first).map_or(Ok(()), Err)
+    }
+
+    /// Keeps the breach, if `outcome` is one.
+    pub fn note<T>(&mut self, outcome: Result<T, BackingError>) -> Result<T, BackingError> {
+        if let Err(BackingError::Failed(rule)) = &outcome
+            && self.breaches.len() < MAX_BREACHES
+        {
+            self.breaches.push(rule.clone());
+        }
+        outcome
+    }
+}
+
+impl Machine {
+    pub fn add_device(&mut self, options: &SimOptions) -> usize {
+        let ordinal = self.devices.len();
+        let options =
+            SimOptions { capacity: options.capacity.min(MAX_CAPACITY), ..options.clone() };
+        self.devices.push(Device {
+            memory: Memory::new(options.capacity, ((ordinal as u64 % 128) << 56) + (1 << 40)),
+            options,
+            regions: BTreeMap::new(),
+            accesses: Accesses::default(),
+            faults: Vec::new(),
+            calls: HashMap::new(),
+            driver_time: Duration::ZERO,
+            breaches: Vec::new(),
+        });
+        ordinal
+    }
+
+    pub fn synchronize(&mut self, ordinal: usize) {
+        self.queues.finish_device(ordinal);
+        self.devices[ordinal].accesses.clear();
+    }
+
+    pub fn allocate(&mut self, ordinal: usize, bytes: usize) -> Result<u64, BackingError> {
+        if bytes == 0 {
+            return breach("allocation of zero bytes".into());
+        }
+        let device = &mut self.devices[ordinal];
+        let address = device.memory.allocate(bytes)?;
+        device.regions.insert(address, Region { bytes, users: Clock::default() });
+        device.driver_time += prices::ALLOCATE.of(bytes);
+        Ok(address)
+    }
+
+    pub fn free(&mut self, ordinal: usize, address: u64, bytes: usize) -> Result<(), BackingError> {
+        let device = &mut self.devices[ordinal];
+        let Some(region) = device.regions.get(&address).filter(|region| region.bytes == bytes)
+        else {
+            return breach(format!(
+                "free of {bytes} bytes at {address:#x}, which is no allocation"
+            ));
+        };
+        if !device.options.free_waits && !self.queues.has_passed(&region.users) {
+            return breach(format!("free of {address:#x} while queued work uses it"));
+        }
+        device.regions.remove(&address);
+        device.memory.free(address, bytes);
+        device.driver_time += prices::FREE.of(bytes);
+        if device.options.free_waits {
+            self.synchronize(ordinal);
+        }
+        Ok(())
+    }
+
+    pub fn launch(
+        &mut self,
+        ordinal: usize,
+        stream: usize,
+        address: u64,
+        bytes: usize,
+        writes: bool,
+    ) -> Result<(), BackingError> {
+        self.queues.check_alive(stream)?;
+        let Device { regions, accesses, .. } = &mut self.devices[ordinal];
+        let work = self.queues.enqueue(stream);
+        if bytes == 0 {
+            return Ok(());
+        }
+        let end = address.saturating_add(bytes as u64);
+        let region = regions.range_mut(..=address).next_back();
+        let Some((_, region)) =
+            region.filter(|(start, region)| end <= *start + region.bytes as u64)
+        else {
+            return breach(format!(
+                "work on {bytes} bytes at {address:#x}, which are not allocated"
+            ));
+        };
+        if let Some(other) = accesses.clash(&self.queues, address..end, stream, writes) {
+            let other = other.stream;
+            return breach(format!(
+                "streams {stream} and {other} race for the memory at {address:#x}"
+            ));
+        }
+        region.users.add(work);
+        accesses.note(address..end, work, writes);
+        Ok(())
+    }
+}

@@ -1,0 +1,46 @@
+//! What the driver's memory calls cost, as measured on an idle H200 with driver API 13.0.
+
+use std::time::Duration;
+
+use crate::size::{GIB, KIB, MIB};
+
+/// Microseconds by size. Sizes between two rows are interpolated; past the last, time grows in
+/// proportion to size.
+pub(super) struct Price(&'static [(usize, f64)]);
+
+pub(super) const ALLOCATE: Price = Price(&[
+    (4 * KIB, 2.3),
+    (68 * KIB, 5.3),
+    (586 * KIB, 20.9),
+    (MIB, 27.4),
+    (2 * MIB, 36.0),
+    (32 * MIB, 45.0),
+    (512 * MIB, 62.0),
+    (4 * GIB, 296.0),
+]);
+
+pub(super) const FREE: Price = Price(&[
+    (4 * KIB, 3.0),
+    (68 * KIB, 4.6),
+    (586 * KIB, 19.0),
+    (MIB, 23.0),
+    (2 * MIB, 30.0),
+    (32 * MIB, 40.0),
+    (512 * MIB, 172.0),
+    (4 * GIB, 1797.0),
+]);
+
+impl Price {
+    pub fn of(&self, bytes: usize) -> Duration {
+        let above = self.0.partition_point(|(size, _)| *size < bytes);
+        let below = self.0[above.saturating_sub(1)];
+        let microseconds = match self.0.get(above) {
+            Some(&(_, first)) if above == 0 => first,
+            Some(&(size, time)) => {
+                below.1 + (time - below.1) * (bytes - below.0) as f64 / (size - below.0) as f64
+            }
+            None => below.1 * bytes as f64 / below.0 as f64,
+        };
+        Duration::from_nanos((microseconds * 1e3).round() as u64)
+    }
+}

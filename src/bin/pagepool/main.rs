@@ -1,0 +1,65 @@
+//! The `pagepool` command.
+
+mod options;
+mod replay;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Try the pagepool CUDA allocator on recorded allocations.
+#[derive(Parser)]
+#[command(version, after_help = "Exit status: 0 on success, 1 if the run fails, 2 for bad input.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a trace through a pool, and report memory and time.
+    Replay(replay::Arguments),
+    /// Print every setting as TOML, after applying the given ones.
+    Config(options::Settings),
+}
+
+/// Why the command stops, and with which status.
+struct Failure {
+    status: u8,
+    message: String,
+}
+
+impl Failure {
+    fn run(message: impl Display) -> Self {
+        Self { status: 1, message: message.to_string() }
+    }
+
+    fn input(message: impl Display) -> Self {
+        Self { status: 2, message: message.to_string() }
+    }
+}
+
+fn run(command: Command) -> Result<(), Failure> {
+    let output = match command {
+        Command::Replay(arguments) => replay::run(&arguments)?,
+        Command::Config(settings) => settings.load()?.to_toml(),
+    };
+    match writeln!(io::stdout(), "{}", output.trim_end()) {
+        // A reader such as `head` may leave early.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Failure::run(format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn main() -> ExitCode {
+    let Err(Failure { status, message }) = run(Arguments::parse().command) else {
+        return ExitCode::SUCCESS;
+    };
+    // There is nowhere left to report a failure to write this.
+    let _ = writeln!(io::stderr(), "error: {message}");
+    ExitCode::from(status)
+}

@@ -1,0 +1,107 @@
+//! The options that choose a device and a config.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use pagepool::backing::cuda::Cuda;
+use pagepool::backing::sim::{SimDevice, SimOptions};
+use pagepool::{Backing, BackingError, Config, Size};
+
+use crate::Failure;
+
+const MAX_CONFIG_BYTES: u64 = 1 << 20;
+
+#[derive(Args)]
+pub struct Settings {
+    /// Read settings from a TOML file; they override PAGEPOOL_CONF
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Set one key, such as limit=80% or preset=low_memory; it overrides the file
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Settings {
+    pub fn load(&self) -> Result<Config, Failure> {
+        let mut config = Config::default();
+        config.apply_env().map_err(Failure::input)?;
+        if let Some(path) = &self.config {
+            apply_file(&mut config, path)
+                .map_err(|error| Failure::input(format!("{}: {error}", path.display())))?;
+        }
+        config.apply_list(&self.set.join("\n")).map_err(Failure::input)?;
+        Ok(config)
+    }
+}
+
+fn apply_file(config: &mut Config, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_CONFIG_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_CONFIG_BYTES {
+        return Err("a config file may have at most 1 MiB".into());
+    }
+    let text = String::from_utf8(bytes).map_err(|_| "a TOML file must be saved as UTF-8")?;
+    Ok(config.apply_toml(&text)?)
+}
+
+#[derive(Clone, Copy)]
+enum Choice {
+    Auto,
+    Sim,
+    Cuda(usize),
+}
+
+fn parse_choice(text: &str) -> Result<Choice, String> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" => Some(Choice::Auto),
+        "sim" => Some(Choice::Sim),
+        "cuda" => Some(Choice::Cuda(0)),
+        other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(Choice::Cuda),
+    }
+    .ok_or_else(|| "expected auto, sim, cuda or cuda:N".into())
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// Where to run; auto takes the first GPU, or the simulated device if there is none
+    #[arg(long, value_name = "auto|sim|cuda[:N]", default_value = "auto", value_parser = parse_choice)]
+    device: Choice,
+    /// The capacity of the simulated device, which auto then takes [default: 80GiB]
+    #[arg(long, value_name = "SIZE")]
+    device_memory: Option<Size>,
+}
+
+pub enum Device {
+    Sim(SimDevice),
+    Cuda(Cuda),
+}
+
+impl Target {
+    pub fn open(&self) -> Result<Device, Failure> {
+        match (self.device, self.device_memory) {
+            (Choice::Cuda(_), Some(_)) => Err(Failure::input(
+                "--device-memory sizes the simulated device; on a GPU use --set limit=SIZE",
+            )),
+            (Choice::Cuda(ordinal), None) => {
+                Cuda::new(ordinal).map(Device::Cuda).map_err(Failure::run)
+            }
+            (Choice::Auto, None) => match Cuda::new(0) {
+                Err(BackingError::Unavailable(_)) => Ok(Device::Sim(SimDevice::default())),
+                opened => opened.map(Device::Cuda).map_err(Failure::run),
+            },
+            (Choice::Sim, None) => Ok(Device::Sim(SimDevice::default())),
+            (Choice::Sim | Choice::Auto, Some(size)) => {
+                let capacity = size.of(SimOptions::default().capacity);
+                let device = SimDevice::new(capacity);
+                if capacity == 0 || device.properties().capacity != capacity {
+                    return Err(Failure::input(
+                        "--device-memory must be above zero, and 64TiB at most",
+                    ));
+                }
+                Ok(Device::Sim(device))
+            }
+        }
+    }
+}

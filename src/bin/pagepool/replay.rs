@@ -1,0 +1,73 @@
+//! `pagepool replay`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use pagepool::Error;
+use pagepool::trace::{Replay, ReplayError, Report, Trace};
+use serde_json::json;
+
+use crate::Failure;
+use crate::options::{Device, Settings, Target};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The trace, as text or gzip
+    trace: PathBuf,
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    settings: Settings,
+    /// On a GPU, fill every buffer and check it before its free
+    #[arg(long)]
+    verify: bool,
+    /// Print the figures as JSON
+    #[arg(long)]
+    json: bool,
+    /// Add the table of buckets to the summary
+    #[arg(long, conflicts_with = "json")]
+    buckets: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<String, Failure> {
+    let config = arguments.settings.load()?;
+    let trace = Trace::open(&arguments.trace).map_err(Failure::input)?;
+    let replay = Replay::new(&trace, &config).verify(arguments.verify);
+    let report = match arguments.target.open()? {
+        Device::Sim(device) => replay.on_sim(&device),
+        Device::Cuda(device) => replay.on_cuda(&device),
+    };
+    let report = report.map_err(|error| match error {
+        ReplayError::Pool(Error::Config(error)) => Failure::input(error),
+        error => Failure::run(format!("{}: {error}", arguments.trace.display())),
+    })?;
+    Ok(match arguments {
+        Arguments { json: true, .. } => format!("{:#}", to_json(&report)),
+        Arguments { buckets: true, .. } => format!("{report}\n\n{}", report.stats),
+        _ => report.to_string(),
+    })
+}
+
+/// Scripts depend on these keys: add to them, but rename none.
+fn to_json(report: &Report) -> serde_json::Value {
+    let (stats, usage) = (&report.stats, &report.stats.total);
+    json!({
+        "device": report.device,
+        "source": stats.source.to_string(),
+        "allocations": report.allocations,
+        "steps": report.steps,
+        "peak_live_bytes": usage.live.peak,
+        "peak_reserved_bytes": usage.reserved.peak,
+        "final_reserved_bytes": usage.reserved.now,
+        "observed_peak_bytes": report.observed_peak_bytes,
+        "misses": usage.misses,
+        "driver_allocations": usage.driver_allocations,
+        "driver_frees": usage.driver_frees,
+        "steady_driver_us_per_step": report.steady_driver_time.as_nanos() as f64 / 1e3,
+        "ns_per_op": (report.ns_per_op * 10.0).round() / 10.0,
+        "stream_waits": stats.stream_waits,
+        "host_waits": stats.host_waits,
+        "sweeps": stats.sweeps,
+        "verified": report.verified,
+    })
+}

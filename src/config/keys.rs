@@ -1,0 +1,195 @@
+//! The key of each setting, and how its value reads and prints.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::{Config, CrossStream, Source, WasteBudget};
+use crate::size::Size;
+
+pub(super) struct Key {
+    pub name: &'static str,
+    pub read: fn(&mut Config, &str) -> Result<(), String>,
+    pub show: fn(&Config) -> String,
+}
+
+/// The key of a field. With `or`, the field is an `Option` and that word stands for `None`.
+macro_rules! key {
+    ($field:ident) => {
+        Key {
+            name: stringify!($field),
+            read: |config, text| Value::read(text).map(|value| config.$field = value),
+            show: |config| config.$field.show(),
+        }
+    };
+    ($field:ident or $none:literal) => {
+        Key {
+            name: stringify!($field),
+            read: |config, text| {
+                config.$field = (text != $none).then(|| Value::read(text)).transpose()?;
+                Ok(())
+            },
+            show: |config| config.$field.as_ref().map_or_else(|| $none.into(), Value::show),
+        }
+    };
+}
+
+pub(super) const KEYS: &[Key] = &[
+    key!(source),
+    key!(limit or "none"),
+    key!(max_cached or "none"),
+    key!(max_waste),
+    key!(idle_allowance),
+    key!(cross_stream),
+    key!(alignment),
+    key!(min_page),
+    key!(buckets_per_doubling or "auto"),
+    key!(average_weight),
+    key!(suspect_threshold),
+    key!(sweep_period or "none"),
+    key!(sweep_interval),
+    key!(sweep_thread),
+];
+
+pub(super) fn find(name: &str) -> Option<&'static Key> {
+    KEYS.iter().find(|key| key.name == name)
+}
+
+pub(super) fn show(config: &Config, name: &str) -> String {
+    find(name).map(|key| (key.show)(config)).unwrap_or_default()
+}
+
+/// A type of setting. `read` gets trimmed lower-case text, and takes whatever `show` gives.
+trait Value: Sized {
+    fn read(text: &str) -> Result<Self, String>;
+    fn show(&self) -> String;
+}
+
+/// A type with a few values, each with its word.
+macro_rules! words {
+    ($type:ty: $($word:literal => $variant:ident),+) => {
+        impl Value for $type {
+            fn read(text: &str) -> Result<Self, String> {
+                match text {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(format!("{text:?} is not one of {}", [$($word),+].join(", "))),
+                }
+            }
+
+            fn show(&self) -> String {
+                match self { $(Self::$variant => $word,)+ }.into()
+            }
+        }
+    };
+}
+
+words!(Source: "auto" => Auto, "direct" => Direct);
+words!(CrossStream: "wait" => Wait, "grow" => Grow);
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.show())
+    }
+}
+
+macro_rules! whole_numbers {
+    ($($type:ty),+) => {$(
+        impl Value for $type {
+            fn read(text: &str) -> Result<Self, String> {
+                text.replace('_', "").parse().map_err(|error: std::num::ParseIntError| {
+                    match error.kind() {
+                        std::num::IntErrorKind::PosOverflow => format!("{text} is too large"),
+                        _ => format!("{text:?} is not a positive whole number"),
+                    }
+                })
+            }
+
+            fn show(&self) -> String {
+                self.to_string()
+            }
+        }
+    )+};
+}
+
+whole_numbers!(u8, u32, u64);
+
+impl Value for bool {
+    fn read(text: &str) -> Result<Self, String> {
+        match text {
+            "true" | "yes" | "on" | "1" => Ok(true),
+            "false" | "no" | "off" | "0" => Ok(false),
+            _ => Err(format!("{text:?} is not true or false")),
+        }
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+impl Value for f64 {
+    fn read(text: &str) -> Result<Self, String> {
+        text.trim().parse().map_err(|_| format!("{text:?} is not a number such as 0.5"))
+    }
+
+    fn show(&self) -> String {
+        format!("{self:?}")
+    }
+}
+
+impl Value for Size {
+    fn read(text: &str) -> Result<Self, String> {
+        text.parse::<Self>().map_err(|error| error.to_string())
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+/// A byte count that does not depend on the device.
+impl Value for usize {
+    fn read(text: &str) -> Result<Self, String> {
+        match Size::read(text)? {
+            Size::Bytes(bytes) => Ok(bytes),
+            Size::Percent(_) => Err(format!("takes bytes, not a share such as {text}")),
+        }
+    }
+
+    fn show(&self) -> String {
+        Size::Bytes(*self).to_string()
+    }
+}
+
+impl Value for WasteBudget {
+    fn read(text: &str) -> Result<Self, String> {
+        let percent = match (text, text.strip_suffix('%')) {
+            ("auto", _) => return Ok(Self::Auto),
+            ("none", _) => return Ok(Self::Unlimited),
+            (_, Some(number)) => f64::read(number).ok(),
+            // A bare 50 could mean half or fifty times, so only shares up to 1 go without a sign.
+            (_, None) => f64::read(text).ok().filter(|share| *share <= 1.0).map(|s| s * 100.0),
+        };
+        percent
+            .map(Self::Percent)
+            .ok_or_else(|| format!("{text:?} is not auto, none or a share such as 50% or 0.5"))
+    }
+
+    fn show(&self) -> String {
+        match self {
+            Self::Auto => "auto".into(),
+            Self::Unlimited => "none".into(),
+            Self::Percent(percent) => format!("{percent}%"),
+        }
+    }
+}
+
+impl Value for Duration {
+    fn read(text: &str) -> Result<Self, String> {
+        humantime::parse_duration(text)
+            .map_err(|_| format!("{text:?} is not a time such as 500ms, 10s or 2min"))
+    }
+
+    fn show(&self) -> String {
+        humantime::format_duration(*self).to_string()
+    }
+}

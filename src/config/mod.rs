@@ -1,0 +1,180 @@
+//! What users set.
+
+mod keys;
+mod text;
+
+use std::time::Duration;
+
+use crate::error::ConfigError;
+use crate::size::{GIB, MIB, Size};
+
+/// The settings of a [`Pool`](crate::Pool).
+///
+/// Start from the default or a [preset](Self::preset), then set fields or apply text. Each field's
+/// name is also its key in TOML, in `PAGEPOOL_CONF` and in `pagepool replay --set`.
+///
+/// ```
+/// use pagepool::{Config, Size};
+///
+/// let mut config = Config::default();
+/// config.limit = Some(Size::Percent(90.0));
+/// config.apply_toml("max_cached = '2 GiB'")?;
+/// config.apply_env()?;
+/// # Ok::<(), pagepool::ConfigError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// Where pages come from. Default: [`Source::Auto`].
+    pub source: Source,
+    /// The most the pool may reserve; a request that would pass it fails. Default: none.
+    pub limit: Option<Size>,
+    /// The most the pool may keep idle; a drop that passes it releases memory. Default: none.
+    pub max_cached: Option<Size>,
+    /// How far reserved bytes may exceed the recent peak of live bytes before the pool makes room
+    /// instead of growing. Default: [`WasteBudget::Auto`].
+    pub max_waste: WasteBudget,
+    /// Idle memory that a direct pool may keep whatever the waste budget says, so that small
+    /// programs do not thrash. Default: 64 MiB.
+    pub idle_allowance: Size,
+    /// What to do when the budget is spent and the memory that would serve is still in use by
+    /// another stream's queued work. Default: [`CrossStream::Wait`].
+    pub cross_stream: CrossStream,
+    /// Every address is a multiple of this: a power of two from 256 to 1 GiB. Default: 256.
+    pub alignment: usize,
+    /// The smallest page, and the top of the first bucket: a power of two from 256 to 1 GiB.
+    /// Default: 512.
+    pub min_page: usize,
+    /// Buckets for each doubling of size, from 1 to 64. More buckets fit pages closer to their
+    /// requests, but share them less. Default: `None`, which leaves it to the source.
+    pub buckets_per_doubling: Option<u32>,
+    /// The weight, from 0 to 1, of each request in its bucket's expected size. A new page gets the
+    /// larger of that size and the request, so at 1 pages fit exactly. Default: 0.01.
+    pub average_weight: f64,
+    /// The suspicion at which a sweep releases a page, from 1 to 255. Default: 5.
+    pub suspect_threshold: u8,
+    /// Allocations between sweeps, or `None` for no such sweeps. It should span a whole training
+    /// step, or pages that each step needs will look idle. Default: 20,000.
+    pub sweep_period: Option<u64>,
+    /// The time without a sweep after which [`Pool::sweep_if_due`](crate::Pool::sweep_if_due) and
+    /// the sweep thread run one; 1 ms or more. Default: 10 s.
+    pub sweep_interval: Duration,
+    /// Whether the pool starts a thread to sweep by time. Default: false.
+    pub sweep_thread: bool,
+}
+
+/// Where a pool gets its pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// The best source that the backing supports.
+    Auto,
+    /// Each page is one driver allocation.
+    Direct,
+}
+
+/// How much more than the recent peak of live bytes a pool may reserve before it makes room.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum WasteBudget {
+    /// What suits the source.
+    Auto,
+    /// Grow until memory runs out.
+    Unlimited,
+    /// This many hundredths of the peak.
+    Percent(f64),
+}
+
+/// The choice between overlap and memory when streams share a pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CrossStream {
+    /// Make the asking stream wait, on the device, for the other stream's work.
+    Wait,
+    /// Reserve more. Streams then wait for each other only when memory runs out.
+    Grow,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            source: Source::Auto,
+            limit: None,
+            max_cached: None,
+            max_waste: WasteBudget::Auto,
+            idle_allowance: Size::Bytes(64 * MIB),
+            cross_stream: CrossStream::Wait,
+            alignment: 256,
+            min_page: 512,
+            buckets_per_doubling: None,
+            average_weight: 0.01,
+            suspect_threshold: 5,
+            sweep_period: Some(20_000),
+            sweep_interval: Duration::from_secs(10),
+            sweep_thread: false,
+        }
+    }
+}
+
+/// Each preset is the settings in which it differs from the default.
+const PRESETS: [(&str, &str); 4] = [
+    ("default", ""),
+    ("low_memory", "max_waste=0%, idle_allowance=0, average_weight=1, buckets_per_doubling=16"),
+    ("low_latency", "max_waste=none, cross_stream=grow, suspect_threshold=20"),
+    ("exclusive_pages", "source=direct, max_waste=none"),
+];
+
+impl Config {
+    /// The names that [`preset`](Self::preset) takes.
+    pub fn presets() -> impl Iterator<Item = &'static str> {
+        PRESETS.iter().map(|(name, _)| *name)
+    }
+
+    /// A named starting point.
+    ///
+    /// | Name | For |
+    /// |---|---|
+    /// | `default` | Most programs |
+    /// | `low_memory` | The least memory, at the price of driver calls |
+    /// | `low_latency` | The fewest driver calls and waits, at the price of memory |
+    /// | `exclusive_pages` | The classic design: direct, with no waste budget |
+    pub fn preset(name: &str) -> Result<Self, ConfigError> {
+        let mut config = Self::default();
+        config.set("preset", name)?;
+        Ok(config)
+    }
+
+    /// Checks that every field is in its range. [`Pool::new`](crate::Pool::new) does this too.
+    pub fn validate(&self) -> Result<(), ConfigError> {
+        let require = |key: &str, holds: bool, range: &str| {
+            if holds {
+                return Ok(());
+            }
+            Err(ConfigError::new(key, format!("must be {range}, not {}", keys::show(self, key))))
+        };
+        let sizes = [
+            ("limit", self.limit),
+            ("max_cached", self.max_cached),
+            ("idle_allowance", Some(self.idle_allowance)),
+        ];
+        for (key, size) in sizes {
+            if let Some(Size::Percent(percent)) = size {
+                require(key, (0.0..=100.0).contains(&percent), "between 0% and 100%")?;
+            }
+        }
+        require("limit", self.limit.is_none_or(|size| size.of(usize::MAX) > 0), "above zero")?;
+        if let WasteBudget::Percent(percent) = self.max_waste {
+            require("max_waste", percent.is_finite() && percent >= 0.0, "0% or more")?;
+        }
+        for (key, bytes) in [("alignment", self.alignment), ("min_page", self.min_page)] {
+            let holds = bytes.is_power_of_two() && (256..=GIB).contains(&bytes);
+            require(key, holds, "a power of two from 256 to 1GiB")?;
+        }
+        let buckets = self.buckets_per_doubling;
+        require("buckets_per_doubling", matches!(buckets, None | Some(1..=64)), "from 1 to 64")?;
+        require("average_weight", (0.0..=1.0).contains(&self.average_weight), "from 0 to 1")?;
+        require("suspect_threshold", self.suspect_threshold > 0, "from 1 to 255")?;
+        require("sweep_period", self.sweep_period != Some(0), "1 or more, or none")?;
+        require("sweep_interval", self.sweep_interval.as_millis() > 0, "1ms or more")
+    }
+}

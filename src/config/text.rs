@@ -1,0 +1,131 @@
+//! Settings as text: single keys, lists, TOML and the environment.
+
+use super::keys::{self, KEYS};
+use super::{Config, PRESETS};
+use crate::error::ConfigError;
+
+const VARIABLE: &str = "PAGEPOOL_CONF";
+
+/// Each of these changes only the settings that the text names, and none of them on an error.
+/// The key `preset` applies a preset's settings, ahead of the other keys in the same text.
+impl Config {
+    /// Sets one key. Case does not matter, and `-` may stand for `_` in the key.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), ConfigError> {
+        self.apply([(key, value)])
+    }
+
+    /// Applies a list such as `limit=80%, max_waste=25%`. Commas, semicolons or line breaks separate
+    /// the settings, and `:` may stand for `=`.
+    pub fn apply_list(&mut self, list: &str) -> Result<(), ConfigError> {
+        let mut pairs: Vec<(&str, &str)> = Vec::new();
+        for item in list.split([',', ';', '\n']).map(str::trim).filter(|item| !item.is_empty()) {
+            match (item.split_once(['=', ':']), pairs.last()) {
+                (Some(pair), _) => pairs.push(pair),
+                (None, Some((key, _))) if item.starts_with(|c: char| c.is_ascii_digit()) => {
+                    return Err(ConfigError::new(key.trim(), "write numbers without commas"));
+                }
+                (None, _) => return Err(ConfigError::new(item, "has no value; write KEY=VALUE")),
+            }
+        }
+        self.apply(pairs)
+    }
+
+    /// Applies the list in the `PAGEPOOL_CONF` environment variable, if it is set. Nothing else in
+    /// the library reads that variable.
+    pub fn apply_env(&mut self) -> Result<(), ConfigError> {
+        let Some(list) = std::env::var_os(VARIABLE) else { return Ok(()) };
+        self.apply_list(&list.to_string_lossy()).map_err(|mut error| {
+            error.problem += &format!(" (in {VARIABLE})");
+            error
+        })
+    }
+
+    /// Applies a TOML document whose top-level keys are settings.
+    pub fn apply_toml(&mut self, document: &str) -> Result<(), ConfigError> {
+        let document = document.trim_start_matches('\u{feff}');
+        let table: toml::Table = document.parse().map_err(|error| bad_toml(document, &error))?;
+        let mut pairs = Vec::new();
+        for (key, value) in &table {
+            let text = match value {
+                toml::Value::String(text) => text.clone(),
+                toml::Value::Integer(number) => number.to_string(),
+                toml::Value::Float(number) => number.to_string(),
+                toml::Value::Boolean(flag) => flag.to_string(),
+                other => {
+                    let kind = other.type_str();
+                    let problem = format!("is a TOML {kind}; settings are plain top-level values");
+                    return Err(ConfigError::new(key, problem));
+                }
+            };
+            pairs.push((key, text));
+        }
+        self.apply(pairs.iter().map(|(key, text)| (key.as_str(), text.as_str())))
+    }
+
+    /// Every setting, as a document that [`apply_toml`](Self::apply_toml) reads.
+    pub fn to_toml(&self) -> String {
+        let line = |key: &keys::Key| {
+            let value = (key.show)(self);
+            let small_number = value.parse::<f64>().is_ok_and(|number| number.abs() < 1e15);
+            let quote = if small_number || value.parse::<bool>().is_ok() { "" } else { "\"" };
+            format!("{} = {quote}{value}{quote}\n", key.name)
+        };
+        KEYS.iter().map(line).collect()
+    }
+
+    fn apply<'a>(
+        &mut self,
+        pairs: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<(), ConfigError> {
+        let mut pairs: Vec<_> = pairs
+            .into_iter()
+            .map(|(key, value)| (name(key), value.trim().trim_matches(['"', '\'']).to_lowercase()))
+            .collect();
+        pairs.sort_by_key(|(key, _)| key != "preset");
+        let mut changed = self.clone();
+        for (key, value) in &pairs {
+            if key == "preset" {
+                changed.apply_list(preset_settings(value)?)?;
+            } else {
+                let known = keys::find(key).ok_or_else(|| unknown(key))?;
+                (known.read)(&mut changed, value).map_err(|why| ConfigError::new(key, why))?;
+            }
+        }
+        changed.validate()?;
+        *self = changed;
+        Ok(())
+    }
+}
+
+fn name(text: &str) -> String {
+    text.trim().to_lowercase().replace('-', "_")
+}
+
+fn preset_settings(preset: &str) -> Result<&'static str, ConfigError> {
+    let found = PRESETS.iter().find(|(known, _)| *known == name(preset));
+    found.map(|(_, settings)| *settings).ok_or_else(|| {
+        let names = Config::presets().collect::<Vec<_>>().join(", ");
+        ConfigError::new("preset", format!("{preset:?} is not one of {names}"))
+    })
+}
+
+fn unknown(key: &str) -> ConfigError {
+    let names = KEYS.iter().map(|key| key.name).collect::<Vec<_>>().join(", ");
+    ConfigError::new(key, format!("unknown; the keys are preset, {names}"))
+}
+
+fn bad_toml(document: &str, error: &toml::de::Error) -> ConfigError {
+    let before = document.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+    let index = before.matches('\n').count();
+    let pair = document.lines().nth(index).and_then(|line| line.split_once('='));
+    let hint = match pair {
+        Some((_, value)) if !value.contains(['"', '\'']) => {
+            "; words and sizes need quotes, as in \"512MiB\""
+        }
+        _ => "",
+    };
+    ConfigError {
+        key: pair.map(|(key, _)| name(key)),
+        problem: format!("bad TOML on line {}: {}{hint}", index + 1, error.message().trim()),
+    }
+}

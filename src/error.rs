@@ -1,0 +1,136 @@
+//! What can go wrong.
+
+use std::fmt;
+
+use crate::size::rounded;
+
+/// A result whose error is usually the pool's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call on a pool failed. The pool stays usable, and has lost no memory.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request does not fit, even after the pool gave up all it could.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+    /// The driver failed.
+    #[error(transparent)]
+    Backing(#[from] BackingError),
+    /// A setting is impossible.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The stream was registered with another pool.
+    #[error("the stream belongs to another pool; register it here with `Pool::stream`")]
+    ForeignStream,
+    /// The stream was retired.
+    #[error("the stream was retired, and takes no more buffers")]
+    RetiredStream,
+    /// The thread that `sweep_thread` asks for did not start.
+    #[error("cannot start the sweep thread: {0}")]
+    Thread(std::io::Error),
+}
+
+/// Why a call on a [`Backing`](crate::Backing) failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum BackingError {
+    /// The device has no room. The pool answers this by making some and asking again.
+    #[error("the device is out of memory")]
+    OutOfMemory,
+    /// There is no driver, or no such device.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Any other failure. The text names the call and the cause.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// A setting that is unknown, malformed or impossible.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct ConfigError {
+    pub(crate) key: Option<String>,
+    pub(crate) problem: String,
+}
+
+impl ConfigError {
+    pub(crate) fn new(key: &str, problem: impl fmt::Display) -> Self {
+        Self { key: Some(key.into()), problem: problem.to_string() }
+    }
+
+    /// The setting at fault, or `None` if the text could not be split into settings.
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.key {
+            Some(key) => write!(f, "setting `{key}`: {}", self.problem),
+            None => f.write_str(&self.problem),
+        }
+    }
+}
+
+/// A request that does not fit, and where the memory is. All figures are bytes.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// What was asked for.
+    pub requested: usize,
+    /// In buffers that have not been dropped.
+    pub live: usize,
+    /// Held by the pool, in all.
+    pub reserved: usize,
+    /// Held by the pool and idle.
+    pub cached: usize,
+    /// Dropped, but waiting for the device.
+    pub pending: usize,
+    /// The `limit` setting.
+    pub limit: Option<usize>,
+    /// Free on the device, if the driver would say.
+    pub device_free: Option<usize>,
+    /// The size of the device.
+    pub device_capacity: usize,
+}
+
+impl OutOfMemory {
+    fn advice(&self) -> &'static str {
+        let needed = self.live.saturating_add(self.requested);
+        let left_to_us = self.device_free.map_or(self.device_capacity, |free| free + self.reserved);
+        let ceiling = self.limit.map_or(left_to_us, |limit| limit.min(left_to_us));
+        if self.requested > self.device_capacity {
+            "The request is larger than the device: check how its size was computed"
+        } else if needed <= ceiling && self.reserved - self.live.min(self.reserved) > self.requested
+        {
+            "The bytes would fit but for the slack around live buffers: try the `low_memory` preset"
+        } else if ceiling < left_to_us {
+            "Raise `limit`, or drop buffers first"
+        } else if self.device_capacity.saturating_sub(left_to_us) >= self.requested {
+            "Memory held outside this pool would cover it: free that, or use smaller buffers"
+        } else {
+            "Drop buffers first or use smaller ones, as with a smaller batch"
+        }
+    }
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "out of memory: asked for {} with {} live, {} cached and {} pending of {} reserved",
+            rounded(self.requested),
+            rounded(self.live),
+            rounded(self.cached),
+            rounded(self.pending),
+            rounded(self.reserved),
+        )?;
+        if let Some(limit) = self.limit {
+            write!(f, "; the limit is {}", rounded(limit))?;
+        }
+        let free = self.device_free.map_or_else(|| "an unknown amount".into(), rounded);
+        let capacity = rounded(self.device_capacity);
+        write!(f, "; the device has {free} free of {capacity}. {}.", self.advice())
+    }
+}

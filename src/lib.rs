@@ -1,0 +1,23 @@
+#![doc = include_str!("../README.md")]
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("pagepool, like CUDA, needs a 64-bit target");
+
+pub mod backing;
+mod config;
+mod driver;
+mod error;
+mod pool;
+mod size;
+mod stats;
+mod sync;
+mod timeline;
+#[cfg(feature = "trace")]
+pub mod trace;
+
+pub use backing::Backing;
+pub use config::{Config, CrossStream, Source, WasteBudget};
+pub use error::{BackingError, ConfigError, Error, OutOfMemory, Result};
+pub use pool::{Buffer, Pool, Stream};
+pub use size::{ParseSizeError, Size};
+pub use stats::{BucketStats, Level, Stats, Usage};

@@ -1,0 +1,173 @@
+//! Byte and event counts, overall and per bucket.
+//!
+//! One type serves for the pool's totals and for the changes that a stream has not reported yet.
+
+use super::bucket::Page;
+use crate::stats::{Level, Usage};
+
+/// A value and its highest point. In a stream's books both are relative to its last report.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Gauge {
+    now: i64,
+    peak: i64,
+}
+
+impl Gauge {
+    #[inline]
+    pub fn raise(&mut self, bytes: usize) {
+        self.now += bytes as i64;
+        self.peak = self.peak.max(self.now);
+    }
+
+    #[inline]
+    pub fn lower(&mut self, bytes: usize) {
+        self.now -= bytes as i64;
+    }
+
+    pub fn absorb(&mut self, changes: Self) {
+        self.peak = self.peak.max(self.now + changes.peak);
+        self.now += changes.now;
+    }
+
+    pub fn reset_peak(&mut self) {
+        self.peak = self.now;
+    }
+
+    /// A total can dip below zero while a racing stream has yet to report.
+    pub fn level(self) -> Level {
+        Level { now: self.now.max(0) as usize, peak: self.peak.max(0) as usize }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Account {
+    pub live: Gauge,
+    pub reserved: Gauge,
+    pub cached: Gauge,
+    pub pending: Gauge,
+    pub hits: u64,
+    pub misses: u64,
+    pub driver_allocations: u64,
+    pub driver_frees: u64,
+    pub swept: u64,
+    touched: bool,
+}
+
+impl Account {
+    fn absorb(&mut self, changes: &Self) {
+        self.live.absorb(changes.live);
+        self.reserved.absorb(changes.reserved);
+        self.cached.absorb(changes.cached);
+        self.pending.absorb(changes.pending);
+        self.hits += changes.hits;
+        self.misses += changes.misses;
+        self.driver_allocations += changes.driver_allocations;
+        self.driver_frees += changes.driver_frees;
+        self.swept += changes.swept;
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            live: self.live.level(),
+            reserved: self.reserved.level(),
+            cached: self.cached.level(),
+            pending: self.pending.level(),
+            hits: self.hits,
+            misses: self.misses,
+            driver_allocations: self.driver_allocations,
+            driver_frees: self.driver_frees,
+            swept: self.swept,
+        }
+    }
+}
+
+/// Where a page is.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Place {
+    /// Not yet made, or gone. The pool's reserved total is the source's to keep, as only it knows
+    /// the driver's rounding.
+    Driver,
+    /// In a buffer of this many bytes.
+    Buffer(usize),
+    /// Idle in a bucket.
+    Idle,
+    /// Waiting for fences, or to be freed.
+    Pending,
+}
+
+#[derive(Debug)]
+pub(super) struct Books {
+    pub total: Account,
+    buckets: Box<[Account]>,
+    /// The buckets that have changed, so that a report need not visit them all.
+    touched: Vec<u16>,
+}
+
+impl Books {
+    pub fn new(buckets: usize) -> Self {
+        Self {
+            total: Account::default(),
+            buckets: vec![Account::default(); buckets].into(),
+            touched: Vec::with_capacity(buckets),
+        }
+    }
+
+    pub fn buckets(&self) -> &[Account] {
+        &self.buckets
+    }
+
+    #[inline]
+    fn total_and_bucket(&mut self, bucket: u16) -> [&mut Account; 2] {
+        let account = &mut self.buckets[usize::from(bucket)];
+        if !account.touched {
+            account.touched = true;
+            self.touched.push(bucket);
+        }
+        [&mut self.total, account]
+    }
+
+    /// Counts an event in a bucket and in the total.
+    #[inline]
+    pub fn count(&mut self, bucket: u16, counter: impl Fn(&mut Account) -> &mut u64) {
+        self.total_and_bucket(bucket).into_iter().for_each(|account| *counter(account) += 1);
+    }
+
+    /// Always inlined: with the places known, it folds to a few additions.
+    #[inline(always)]
+    pub fn shift(&mut self, page: &Page, from: Place, to: Place) {
+        let [total, bucket] = self.total_and_bucket(page.bucket);
+        let mut change =
+            |place, apply: fn(&mut Gauge, usize), undo: fn(&mut Gauge, usize)| match place {
+                Place::Driver => undo(&mut bucket.reserved, page.size),
+                Place::Buffer(bytes) => {
+                    apply(&mut total.live, bytes);
+                    apply(&mut bucket.live, bytes);
+                }
+                Place::Idle => {
+                    apply(&mut total.cached, page.size);
+                    apply(&mut bucket.cached, page.size);
+                }
+                Place::Pending => {
+                    apply(&mut total.pending, page.size);
+                    apply(&mut bucket.pending, page.size);
+                }
+            };
+        change(from, Gauge::lower, Gauge::raise);
+        change(to, Gauge::raise, Gauge::lower);
+    }
+
+    /// Adds `changes` to these books, and clears them.
+    pub fn absorb(&mut self, changes: &mut Self) {
+        self.total.absorb(&std::mem::take(&mut changes.total));
+        for bucket in changes.touched.drain(..).map(usize::from) {
+            self.buckets[bucket].absorb(&std::mem::take(&mut changes.buckets[bucket]));
+        }
+    }
+
+    pub fn reset_peaks(&mut self) {
+        for account in self.buckets.iter_mut().chain([&mut self.total]) {
+            let Account { live, reserved, cached, pending, .. } = account;
+            [live, reserved, cached, pending].into_iter().for_each(Gauge::reset_peak);
+        }
+    }
+}

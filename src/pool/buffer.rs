@@ -1,0 +1,101 @@
+//! The handle that owns a page.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use super::books::Place;
+use super::bucket::Page;
+use super::stream::{Link, Stream};
+use crate::backing::Backing;
+use crate::error::{Error, Result};
+use crate::sync::{Arc, Mutex};
+use crate::timeline::Timeline;
+
+/// Uninitialised memory from a [`Pool`](crate::Pool), which gets it back when this is dropped.
+///
+/// Work on the stream that it was allocated on may use it at once, and it may be dropped as soon as
+/// that work is queued. It may be dropped on any thread, and outlives the pool's handles.
+pub struct Buffer<B: Backing> {
+    /// `None` in an empty buffer.
+    page: Option<Page>,
+    len: usize,
+    home: Arc<Link<B>>,
+    other_streams: Mutex<SmallVec<[Arc<Timeline<B>>; 1]>>,
+}
+
+impl<B: Backing> Buffer<B> {
+    #[inline]
+    pub(super) fn new(page: Option<Page>, len: usize, stream: &Stream<B>) -> Self {
+        Self { page, len, home: Arc::clone(&stream.link), other_streams: Mutex::default() }
+    }
+
+    /// The device address of the first byte, or 0 if the buffer is empty.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.page.as_ref().map_or(0, |page| page.address)
+    }
+
+    /// The number of bytes that were asked for.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no bytes were asked for.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Declares that work on another stream uses this buffer too, like PyTorch's `record_stream`.
+    ///
+    /// The memory is then not reused until the work queued on that stream before the drop has
+    /// finished. Call it once for each such stream, at any time before the drop.
+    ///
+    /// It does not order the use itself. Make `stream` wait for the buffer's own stream first, even
+    /// if it only writes: the page's previous owner may still be at work there.
+    pub fn use_on(&self, stream: &Stream<B>) -> Result<()> {
+        let timeline = &stream.link.lane.timeline;
+        if !Arc::ptr_eq(&stream.link.shared, &self.home.shared) {
+            return Err(Error::ForeignStream);
+        }
+        if timeline.is_retired() {
+            return Err(Error::RetiredStream);
+        }
+        let mut others = self.other_streams.lock();
+        if !others
+            .iter()
+            .chain([&self.home.lane.timeline])
+            .any(|known| Arc::ptr_eq(known, timeline))
+        {
+            others.push(Arc::clone(timeline));
+        }
+        Ok(())
+    }
+}
+
+impl<B: Backing> Drop for Buffer<B> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(mut page) = self.page.take() else { return };
+        let Link { lane, shared } = &*self.home;
+        page.epoch = lane.timeline.now();
+        page.used = true;
+        let others = self.other_streams.get_mut();
+        if others.is_empty() && !lane.fence_at_drop && !shared.driver.properties.host_visible {
+            shared.put(lane, page, Place::Buffer(self.len));
+        } else {
+            shared.put_fenced(lane, page, self.len, others);
+        }
+        if shared.watches_drops() {
+            shared.after_drop();
+        }
+    }
+}
+
+impl<B: Backing> fmt::Debug for Buffer<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes at {:#x})", self.len, self.address())
+    }
+}

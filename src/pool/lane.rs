@@ -1,0 +1,123 @@
+//! What the pool keeps for each stream, and the list of streams.
+
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+
+use super::books::{Books, Place};
+use super::bucket::{Bucket, Page};
+use crate::backing::{Backing, StreamInfo};
+use crate::sync::{Arc, AtomicU64, Mutex};
+use crate::timeline::Timeline;
+
+/// Aligned so that two threads on their own streams share no cache line.
+#[repr(align(128))]
+pub(super) struct Lane<B: Backing> {
+    pub serial: u64,
+    pub timeline: Arc<Timeline<B>>,
+    pub fence_at_drop: bool,
+    /// See [`super::ledger`].
+    pub race_pass: AtomicU64,
+    pub cache: Mutex<Cache>,
+}
+
+/// The idle pages that a stream can reuse at once. No driver call is made under its lock.
+pub(super) struct Cache {
+    pub buckets: Box<[Bucket]>,
+    /// Changes not yet in the pool's totals.
+    pub books: Books,
+    /// Allocations left before the lane looks at the sweep clock.
+    pub until_tick: u64,
+}
+
+impl Cache {
+    #[inline]
+    pub fn bucket(&mut self, bucket: u16) -> &mut Bucket {
+        &mut self.buckets[usize::from(bucket)]
+    }
+
+    #[inline(always)]
+    pub fn shelve(&mut self, page: Page, from: Place) {
+        self.books.shift(&page, from, Place::Idle);
+        self.bucket(page.bucket).put(page);
+    }
+
+    /// Books an idle or pending page as holding a new buffer of `bytes`.
+    #[inline(always)]
+    pub fn reuse(&mut self, mut page: Page, from: Place, bytes: usize) -> Page {
+        page.suspicion = page.suspicion.saturating_sub(1);
+        self.books.shift(&page, from, Place::Buffer(bytes));
+        self.books.count(page.bucket, |account| &mut account.hits);
+        page
+    }
+
+    pub fn has_pages(&self) -> bool {
+        self.buckets.iter().any(|bucket| bucket.stock().next().is_some())
+    }
+}
+
+pub(super) type LaneList<B> = SmallVec<[Arc<Lane<B>>; 16]>;
+
+pub(super) struct Lanes<B: Backing> {
+    /// In order of registration, which keeps replays deterministic.
+    all: Vec<Arc<Lane<B>>>,
+    /// The latest stream with each of the backing's ids. A retired stream's id may come again.
+    by_id: HashMap<u64, std::sync::Weak<Lane<B>>>,
+    next_serial: u64,
+    survivors: usize,
+}
+
+impl<B: Backing> Lanes<B> {
+    pub fn new() -> Self {
+        Self { all: Vec::new(), by_id: HashMap::new(), next_serial: 0, survivors: 0 }
+    }
+
+    pub fn list(&self) -> LaneList<B> {
+        self.all.iter().cloned().collect()
+    }
+
+    pub fn find(&self, id: u64) -> Option<Arc<Lane<B>>> {
+        self.by_id.get(&id)?.upgrade().filter(|lane| !lane.timeline.is_retired())
+    }
+
+    pub fn add(&mut self, info: StreamInfo, stream: B::Stream, buckets: usize) -> Arc<Lane<B>> {
+        let serial = self.next_serial;
+        self.next_serial += 1;
+        let cache = Cache {
+            buckets: (0..buckets).map(|_| Bucket::default()).collect(),
+            books: Books::new(buckets),
+            until_tick: 0,
+        };
+        let lane = Arc::new(Lane {
+            serial,
+            timeline: Arc::new(Timeline::new(serial, stream)),
+            fence_at_drop: info.fence_at_drop,
+            race_pass: AtomicU64::new(0),
+            cache: Mutex::new(cache),
+        });
+        self.by_id.insert(info.id, Arc::downgrade(&lane));
+        self.all.push(Arc::clone(&lane));
+        lane
+    }
+
+    /// Whether enough streams have come since the last pruning to pay for another.
+    pub fn is_overgrown(&self) -> bool {
+        self.all.len() > 2 * self.survivors + 8
+    }
+
+    /// Takes out the lanes that no handle, buffer or mark refers to and that hold no memory.
+    /// The caller drops them, since that may destroy their streams.
+    pub fn prune(&mut self, holds_memory: impl Fn(&Lane<B>) -> bool) -> Vec<Arc<Lane<B>>> {
+        let unused = |lane: &mut Arc<Lane<B>>| {
+            Arc::strong_count(lane) == 1
+                && Arc::strong_count(&lane.timeline) == 1
+                && !holds_memory(lane)
+        };
+        let gone: Vec<_> = self.all.extract_if(.., unused).collect();
+        if !gone.is_empty() {
+            let addresses: hashbrown::HashSet<_> = gone.iter().map(Arc::as_ptr).collect();
+            self.by_id.retain(|_, lane| !addresses.contains(&lane.as_ptr()));
+        }
+        self.survivors = self.all.len();
+        gone
+    }
+}

@@ -1,0 +1,89 @@
+//! Size arithmetic: how a request is rounded, and which bucket it belongs to.
+
+use crate::size::MIB;
+
+/// Far above any device, and low enough that nothing here can overflow.
+pub(super) const MAX_REQUEST: usize = 1 << 56;
+
+/// A request for at least one byte.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Request {
+    /// As asked.
+    pub bytes: usize,
+    /// The smallest page that serves it.
+    pub size: usize,
+    pub bucket: u16,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Layout {
+    pub min_page: usize,
+    pub per_doubling: usize,
+    pub alignment: usize,
+    /// Sizes above half of this power of two are rounded up to it. The source would do so anyway,
+    /// and rounding first lets requests that cost the same share a bucket.
+    pub granule: usize,
+}
+
+impl Layout {
+    /// `bytes` is from 1 to [`MAX_REQUEST`].
+    #[inline]
+    pub fn request(&self, bytes: usize) -> Request {
+        let size = self.round(bytes.max(self.min_page));
+        let last = size - 1;
+        let bucket = if size <= self.min_page {
+            0
+        } else {
+            let log = last.ilog2();
+            let doubling = (log - self.min_page.trailing_zeros()) as usize;
+            1 + doubling * self.per_doubling + (((last - (1 << log)) * self.per_doubling) >> log)
+        };
+        Request { bytes, size, bucket: bucket as u16 }
+    }
+
+    #[inline]
+    fn round(&self, bytes: usize) -> usize {
+        let unit = if bytes > self.granule / 2 { self.granule } else { 1 };
+        let mask = unit.max(self.alignment) - 1;
+        (bytes + mask) & !mask
+    }
+
+    /// The size of a new page that should hold `bytes`. Pages come in few sizes for each bucket,
+    /// which bounds the search among idle ones.
+    pub fn page_size(&self, bytes: usize) -> usize {
+        let step = (bytes.next_power_of_two() / 128).clamp(1, 2 * MIB);
+        self.round(bytes.next_multiple_of(step))
+    }
+
+    /// The largest rounded size that falls in `bucket`.
+    pub fn top(&self, bucket: usize) -> usize {
+        let Some(index) = bucket.checked_sub(1) else { return self.min_page };
+        let base = self.min_page << (index / self.per_doubling);
+        base + (base * (index % self.per_doubling + 1)).div_ceil(self.per_doubling)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn a_request_lies_within_its_bucket(
+            bits in 0..=56_u32,
+            seed: usize,
+            per_doubling in 1..=64_usize,
+            logs in [8..=30_u32, 8..=30, 0..=30],
+        ) {
+            let [min_page, alignment, granule] = logs.map(|log| 1 << log);
+            let layout = Layout { min_page, per_doubling, alignment, granule };
+            let bytes = seed % (1 << bits) + 1;
+            let Request { size, bucket, .. } = layout.request(bytes);
+            prop_assert!(size >= bytes && size % alignment == 0);
+            prop_assert!(size <= layout.top(bucket.into()));
+            prop_assert!(bucket == 0 || size > layout.top(usize::from(bucket) - 1));
+            prop_assert!(layout.page_size(size) >= size);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The pool's totals, gathered from streams that count on their own.
+//!
+//! A shared counter would make every hit on every thread write the same cache line. Instead each lane
+//! counts under its own lock, and one lane at a time, the *holder*, may have changes unreported.
+//! Another lane collects those before it counts, so the totals see every change in order, and peaks
+//! are exact. A lane that meets another thread while doing so is in a race, where order means
+//! little; it skips the turn-taking for a while.
+
+use std::sync::Weak;
+use std::time::Instant;
+
+use super::books::{Books, Gauge};
+use super::lane::Lane;
+use crate::backing::Backing;
+use crate::sync::{Arc, AtomicU64, Mutex, MutexGuard, Ordering};
+
+/// Operations for which a lane stays out of the turn-taking after a race.
+const RACE_PASS: u64 = 4096;
+
+pub(super) struct Ledger<B: Backing> {
+    /// The serial of `Totals::holder`, readable without the lock.
+    holder: AtomicU64,
+    totals: Mutex<Totals<B>>,
+}
+
+pub(super) struct Totals<B: Backing> {
+    pub books: Books,
+    holder: Weak<Lane<B>>,
+    /// Live bytes, with their peak since the last sweep.
+    period: Gauge,
+    previous_period_peak: usize,
+    allocations_at_sweep: u64,
+    pub last_sweep: Instant,
+    pub sweeps: u64,
+}
+
+impl<B: Backing> Ledger<B> {
+    pub fn new(buckets: usize) -> Self {
+        let totals = Totals {
+            books: Books::new(buckets),
+            holder: Weak::new(),
+            period: Gauge::default(),
+            previous_period_peak: 0,
+            allocations_at_sweep: 0,
+            last_sweep: Instant::now(),
+            sweeps: 0,
+        };
+        Self { holder: AtomicU64::new(u64::MAX), totals: Mutex::new(totals) }
+    }
+
+    /// Comes before each change to a lane's books.
+    #[inline]
+    pub fn turn_to(&self, lane: &Arc<Lane<B>>) {
+        if self.holder.load(Ordering::Relaxed) != lane.serial {
+            self.change_holder(lane);
+        }
+    }
+
+    #[inline(never)]
+    fn change_holder(&self, lane: &Arc<Lane<B>>) {
+        let pass = lane.race_pass.load(Ordering::Relaxed);
+        if pass > 0 {
+            lane.race_pass.store(pass - 1, Ordering::Relaxed);
+        } else if self.try_change_holder(lane).is_none() {
+            lane.race_pass.store(RACE_PASS, Ordering::Relaxed);
+        }
+    }
+
+    fn try_change_holder(&self, lane: &Arc<Lane<B>>) -> Option<()> {
+        let mut totals = self.totals.try_lock()?;
+        if let Some(holder) = totals.holder.upgrade() {
+            totals.absorb(&mut holder.cache.try_lock()?.books);
+        }
+        totals.holder = Arc::downgrade(lane);
+        self.holder.store(lane.serial, Ordering::Relaxed);
+        Some(())
+    }
+
+    /// The totals, with the holder's changes in. No lane may be locked by the caller.
+    pub fn open(&self) -> MutexGuard<'_, Totals<B>> {
+        let mut totals = self.totals.lock();
+        if let Some(holder) = totals.holder.upgrade() {
+            totals.collect(&holder);
+        }
+        totals
+    }
+}
+
+impl<B: Backing> Totals<B> {
+    pub fn collect(&mut self, lane: &Lane<B>) {
+        self.absorb(&mut lane.cache.lock().books);
+    }
+
+    fn absorb(&mut self, changes: &mut Books) {
+        self.period.absorb(changes.total.live);
+        self.books.absorb(changes);
+    }
+
+    /// The peak of live bytes over this sweep period and the last, were `bytes` more to be live now.
+    pub fn recent_peak_with(&self, bytes: usize) -> usize {
+        let live = self.period.level();
+        (live.now + bytes).max(live.peak).max(self.previous_period_peak)
+    }
+
+    fn allocations(&self) -> u64 {
+        self.books.total.hits + self.books.total.misses
+    }
+
+    pub fn allocations_since_sweep(&self) -> u64 {
+        self.allocations() - self.allocations_at_sweep
+    }
+
+    pub fn start_sweep_period(&mut self) {
+        self.previous_period_peak = self.period.level().peak;
+        self.period.reset_peak();
+        self.allocations_at_sweep = self.allocations();
+        self.last_sweep = Instant::now();
+        self.sweeps += 1;
+    }
+}

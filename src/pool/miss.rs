@@ -1,0 +1,100 @@
+//! What the pool does when a stream has no idle page for a request.
+
+use super::books::Place;
+use super::borrow::Wait;
+use super::bucket::Page;
+use super::lane::Lane;
+use super::layout::Request;
+use super::shared::Shared;
+use super::slow::Slow;
+use crate::backing::Backing;
+use crate::error::BackingError;
+use crate::sync::Arc;
+use crate::timeline::Epoch;
+
+/// `None` means that there is no room, whatever the pool gives up.
+type Served = Result<Option<Page>, BackingError>;
+
+impl<B: Backing> Shared<B> {
+    /// A page that is suspect until it is reused.
+    pub fn new_page(&self, address: u64, size: usize, bucket: u16) -> Page {
+        let suspicion = self.policy.suspect_threshold - 1;
+        Page { address, size, bucket, epoch: Epoch::PAST, suspicion, used: false }
+    }
+
+    /// The size for a new page that should also suit the next requests in its bucket.
+    pub fn roomy_size(&self, lane: &Lane<B>, request: Request) -> usize {
+        let expected = lane.cache.lock().bucket(request.bucket).expected_size();
+        self.policy.layout.page_size(expected.max(request.size))
+    }
+}
+
+impl<B: Backing> Slow<'_, B> {
+    /// Tries each way to serve a request, cheapest first.
+    pub fn serve(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
+        self.settle()?;
+        if let Some(page) = self.borrow(lane, request, Wait::No)? {
+            return Ok(Some(page));
+        }
+        let mut size = self.roomy_size(lane, request);
+        let usage = self.totals().books.total.usage();
+        let budget = self.budget(request);
+        let allowance = self.policy.idle_allowance;
+        let spare = (usage.cached.now + usage.pending.now).saturating_sub(allowance);
+        let excess = (usage.reserved.now + size).saturating_sub(budget).min(spare);
+        if excess > 0 {
+            if self.policy.may_wait
+                && let Some(page) = self.borrow(lane, request, Wait::OnDevice)?
+            {
+                return Ok(Some(page));
+            }
+            tracing::debug!(excess, "over the waste budget");
+            self.release_idle(excess, Some(request))?;
+        }
+        if self.reserved() + size > budget.saturating_add(allowance) {
+            size = self.policy.layout.page_size(request.size);
+        }
+        match self.grow(lane, request, size)? {
+            None => self.serve_under_pressure(lane, request),
+            page => Ok(page),
+        }
+    }
+
+    /// The bytes that the waste budget lets the pool reserve, once `request` is live.
+    fn budget(&self, request: Request) -> usize {
+        self.policy.budget(self.totals().recent_peak_with(request.bytes))
+    }
+
+    #[cold]
+    fn serve_under_pressure(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
+        tracing::info!(bytes = request.bytes, "no room to grow; giving up cached memory");
+        let steps: [fn(&mut Self, Request) -> Result<(), BackingError>; 4] = [
+            |_, _| Ok(()),
+            |slow, request| slow.release_idle(request.size, None),
+            |slow, _| slow.release_idle(usize::MAX, None),
+            |slow, request| {
+                slow.wait_for_pending()?;
+                slow.release_idle(usize::MAX, Some(request))
+            },
+        ];
+        for make_room in steps {
+            make_room(self, request)?;
+            if let Some(page) = self.borrow(lane, request, Wait::OnDevice)? {
+                return Ok(Some(page));
+            }
+            if let Some(page) = self.grow(lane, request, request.size)? {
+                return Ok(Some(page));
+            }
+        }
+        Ok(None)
+    }
+
+    fn grow(&mut self, lane: &Arc<Lane<B>>, request: Request, size: usize) -> Served {
+        let Some(page) = self.allocate_page(request.bucket, size)? else { return Ok(None) };
+        self.ledger.turn_to(lane);
+        let books = &mut lane.cache.lock().books;
+        books.shift(&page, Place::Driver, Place::Buffer(request.bytes));
+        books.count(request.bucket, |account| &mut account.misses);
+        Ok(Some(page))
+    }
+}

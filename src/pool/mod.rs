@@ -1,0 +1,235 @@
+//! The pool: buckets of exclusive pages, kept for each stream, over a source of pages.
+//!
+//! `docs/design.md` defines the words used here. A *lane* is what the pool keeps for one stream.
+
+mod books;
+mod borrow;
+mod bucket;
+mod buffer;
+mod direct;
+mod lane;
+mod layout;
+mod ledger;
+mod miss;
+mod pending;
+mod policy;
+mod reclaim;
+mod release;
+mod shared;
+mod slow;
+mod stream;
+mod sweep;
+
+use std::fmt;
+
+use self::bucket::Page;
+pub use self::buffer::Buffer;
+use self::layout::Request;
+use self::policy::Policy;
+use self::reclaim::Reclaim;
+use self::shared::{Lookup, Shared};
+use self::slow::Slow;
+use self::stream::Link;
+pub use self::stream::Stream;
+use self::sweep::SweepThread;
+use crate::backing::Backing;
+use crate::config::Config;
+use crate::driver::Driver;
+use crate::error::{BackingError, Error, OutOfMemory, Result};
+use crate::stats::Stats;
+use crate::sync::Arc;
+
+/// A caching allocator for one [`Backing`]. Clones are cheap, and share everything.
+///
+/// ```
+/// use pagepool::{Config, Pool, backing::sim::SimDevice};
+///
+/// let device = SimDevice::default();
+/// let pool = Pool::new(device.clone(), &Config::default())?;
+/// let stream = pool.stream(device.new_stream())?;
+///
+/// let first = pool.allocate(1 << 20, &stream)?.address();
+/// assert_eq!(pool.allocate(1 << 20, &stream)?.address(), first);
+/// assert_eq!(pool.stats().total.hits, 1);
+/// # Ok::<(), pagepool::Error>(())
+/// ```
+///
+/// When the last clone is dropped, idle memory goes back to the driver, which may wait for the
+/// device. Live buffers stay valid, and theirs goes back as they are dropped.
+pub struct Pool<B: Backing> {
+    owner: Arc<Owner<B>>,
+}
+
+/// What goes with the last `Pool`, while `Shared` stays for the buffers.
+struct Owner<B: Backing> {
+    shared: Arc<Shared<B>>,
+    reclaim: Reclaim,
+    sweep_thread: Option<SweepThread>,
+}
+
+impl<B: Backing> Pool<B> {
+    /// An empty pool. It takes no memory until the first allocation.
+    pub fn new(backing: B, config: &Config) -> Result<Self> {
+        config.validate()?;
+        let driver = Driver::new(backing)?;
+        let policy = Policy::new(config, &driver.properties);
+        let shared = Arc::new(Shared::new(driver, policy));
+        let sweep_thread =
+            config.sweep_thread.then(|| SweepThread::start(Arc::clone(&shared))).transpose()?;
+        Ok(Self { owner: Arc::new(Owner { shared, reclaim: Reclaim::default(), sweep_thread }) })
+    }
+
+    /// The backing that the pool was made with.
+    pub fn backing(&self) -> &B {
+        &self.owner.shared.driver.backing
+    }
+
+    /// The handle that names `stream` in this pool. Handles made from the same stream are
+    /// interchangeable; keep one rather than ask again for each allocation.
+    pub fn stream(&self, stream: impl Into<B::Stream>) -> Result<Stream<B>> {
+        let shared = Arc::clone(&self.owner.shared);
+        let lane = shared.register(stream.into())?;
+        Ok(Stream { link: Arc::new(Link { lane, shared }) })
+    }
+
+    /// `bytes` of uninitialised memory for work on `stream`. Zero bytes give an empty buffer.
+    ///
+    /// Before it reports [`Error::OutOfMemory`] the pool releases idle memory, waits for pending
+    /// memory, and calls the [reclaim hook](Self::set_reclaim_hook).
+    #[inline]
+    pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
+        let Link { lane, shared } = &*stream.link;
+        if !Arc::ptr_eq(shared, &self.owner.shared) {
+            return Err(Error::ForeignStream);
+        }
+        if bytes.wrapping_sub(1) >= shared.policy.max_request {
+            return Self::allocate_none_or_too_much(bytes, stream);
+        }
+        let request = shared.policy.layout.request(bytes);
+        let page = match shared.look_up(lane, request) {
+            Lookup::Hit(page) => page,
+            lookup => self.allocate_slowly(request, &stream.link, lookup)?,
+        };
+        Ok(Buffer::new(Some(page), bytes, stream))
+    }
+
+    #[cold]
+    fn allocate_none_or_too_much(bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
+        match bytes {
+            0 => Ok(Buffer::new(None, 0, stream)),
+            _ => Err(Error::OutOfMemory(Box::new(stream.link.shared.out_of_memory(bytes)))),
+        }
+    }
+
+    #[cold]
+    fn allocate_slowly(
+        &self,
+        request: Request,
+        link: &Link<B>,
+        mut lookup: Lookup,
+    ) -> Result<Page> {
+        let Link { lane, shared } = link;
+        while let Lookup::Tick = lookup {
+            shared.tick(lane)?;
+            lookup = shared.look_up(lane, request);
+        }
+        if let Lookup::Hit(page) = lookup {
+            return Ok(page);
+        }
+        let mut round = 0;
+        loop {
+            if let Some(page) = shared.slow().serve(lane, request)? {
+                return Ok(page);
+            }
+            let shortage = shared.out_of_memory(request.bytes);
+            if !self.owner.reclaim.run(&shortage, round) {
+                tracing::warn!("{shortage}");
+                return Err(Error::OutOfMemory(Box::new(shortage)));
+            }
+            round += 1;
+        }
+    }
+
+    /// Sets the function that the pool calls when it has run out of memory, in place of any other.
+    ///
+    /// The hook may drop buffers, say from a cache of the application's, and returns whether it did.
+    /// While it returns `true` the pool tries again. It runs on the allocating thread with no lock
+    /// held, so it may use the pool; but a clone of the pool kept in it keeps the pool for ever.
+    pub fn set_reclaim_hook(&self, hook: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static) {
+        self.owner.reclaim.set(Arc::new(hook));
+    }
+
+    /// Gives back all memory that no live buffer needs, and returns how many bytes that was.
+    /// It waits for the work that still uses that memory.
+    pub fn trim(&self) -> Result<usize> {
+        self.trim_to(0)
+    }
+
+    /// Like [`trim`](Self::trim), but stops once no more than `bytes` are reserved.
+    pub fn trim_to(&self, bytes: usize) -> Result<usize> {
+        self.released_by(|slow| slow.trim_to(bytes))
+    }
+
+    /// Ages idle memory by one step, releases what has been idle for long enough, and returns how
+    /// many bytes that was. Allocations start sweeps by themselves; see [`Config::sweep_period`].
+    pub fn sweep(&self) -> Result<usize> {
+        self.released_by(|slow| slow.sweep())
+    }
+
+    /// Sweeps if there has been no sweep for [`Config::sweep_interval`]. Call it from an idle loop,
+    /// and a process that has stopped allocating gives its memory back without a thread.
+    pub fn sweep_if_due(&self) -> Result<usize> {
+        if self.owner.shared.is_timed_sweep_due() { self.sweep() } else { Ok(0) }
+    }
+
+    fn released_by(
+        &self,
+        release: impl FnOnce(&mut Slow<'_, B>) -> Result<(), BackingError>,
+    ) -> Result<usize> {
+        let mut slow = self.owner.shared.slow();
+        let before = slow.reserved();
+        release(&mut slow)?;
+        Ok(before - slow.reserved())
+    }
+
+    /// The figures of the pool and of each bucket. It never waits for the driver.
+    pub fn stats(&self) -> Stats {
+        self.owner.shared.stats()
+    }
+
+    /// [`Stats::driver_time`] alone, cheap enough to read after every allocation.
+    #[cfg(feature = "trace")]
+    pub(crate) fn driver_time(&self) -> std::time::Duration {
+        self.owner.shared.driver.time()
+    }
+
+    /// Sets each peak in the stats to its current value.
+    pub fn reset_peaks(&self) {
+        self.owner.shared.totals().books.reset_peaks();
+    }
+}
+
+impl<B: Backing> Drop for Owner<B> {
+    fn drop(&mut self) {
+        self.sweep_thread = None;
+        // The hook's buffers go first, so that they are released in the same batch.
+        self.reclaim = Reclaim::default();
+        self.shared.close();
+    }
+}
+
+impl<B: Backing> Clone for Pool<B> {
+    fn clone(&self) -> Self {
+        Self { owner: Arc::clone(&self.owner) }
+    }
+}
+
+impl<B: Backing> fmt::Debug for Pool<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shared = &self.owner.shared;
+        f.debug_struct("Pool")
+            .field("device", &shared.driver.properties.name)
+            .field("source", &shared.policy.source)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,133 @@
+//! Giving memory back on demand: for the budget, a trim, the cap on cached bytes, or a closing pool.
+
+use std::cmp::Reverse;
+
+use super::books::Place;
+use super::bucket::Page;
+use super::lane::Lane;
+use super::layout::Request;
+use super::shared::Shared;
+use super::slow::Slow;
+use crate::backing::Backing;
+use crate::error::BackingError;
+use crate::sync::Ordering;
+use crate::timeline::Marks;
+
+impl<B: Backing> Slow<'_, B> {
+    /// Gives pages taken out of a lane's buckets back to their source, as far as that needs no
+    /// driver call.
+    pub fn give_up(&mut self, lane: &Lane<B>, pages: Vec<Page>) {
+        let mut users = Marks::new();
+        let mut totals = self.shared.ledger.open();
+        for page in &pages {
+            users.add(&lane.timeline, page.epoch);
+            totals.books.shift(page, Place::Idle, Place::Pending);
+        }
+        self.direct.condemn(pages, &users);
+    }
+
+    /// Gives up idle pages of `bytes` in all, or as many as there are, but for those that could
+    /// serve `sparing`.
+    pub fn give_up_idle(&mut self, mut bytes: usize, sparing: Option<Request>) {
+        let lanes = self.lane_list();
+        let mut shelves = Vec::new();
+        for lane in &lanes {
+            for (index, bucket) in (0..).zip(&lane.cache.lock().buckets) {
+                let serves = |size| sparing.is_some_and(|r| r.bucket == index && size >= r.size);
+                let stock = bucket.stock().filter(|stock| !serves(stock.size));
+                shelves.extend(stock.map(|stock| (lane, index, stock)));
+            }
+        }
+        // Packed pages seldom free a block, so they go last. Of the rest the most suspect are least
+        // likely to be missed, and large ones make room in the fewest calls.
+        let packed = self.driver.properties.granule / 2;
+        shelves
+            .sort_by_key(|(.., stock)| Reverse((stock.size > packed, stock.suspicion, stock.size)));
+        for (lane, bucket, stock) in shelves {
+            if bytes == 0 {
+                break;
+            }
+            let most = bytes.div_ceil(stock.size);
+            let pages: Vec<_> = lane.cache.lock().bucket(bucket).drain_stock(stock, most).collect();
+            bytes = bytes.saturating_sub(pages.len() * stock.size);
+            self.give_up(lane, pages);
+        }
+    }
+
+    /// [`give_up_idle`](Self::give_up_idle), all the way to the driver.
+    pub fn release_idle(
+        &mut self,
+        bytes: usize,
+        sparing: Option<Request>,
+    ) -> Result<(), BackingError> {
+        self.give_up_idle(bytes, sparing);
+        self.free_condemned()
+    }
+
+    /// Releases memory until at most `target` bytes are reserved, or all that is left is in use.
+    pub fn trim_to(&mut self, target: usize) -> Result<(), BackingError> {
+        self.settle()?;
+        self.trim_idle_to(target)?;
+        if self.reserved() > target {
+            self.wait_for_pending()?;
+            self.trim_idle_to(target)?;
+        }
+        self.forget_unused_streams();
+        Ok(())
+    }
+
+    fn trim_idle_to(&mut self, target: usize) -> Result<(), BackingError> {
+        // Small pages give nothing back until their whole block is free, so one round may fall
+        // short. Rounds that double bound the work, even while other threads keep dropping pages.
+        for round in 0..usize::BITS {
+            let excess = self.reserved().saturating_sub(target);
+            let cached = self.cached();
+            let bytes = excess.saturating_mul(1 << round);
+            self.release_idle(bytes, None)?;
+            if excess == 0 || bytes >= cached {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings cached bytes under `max_cached`.
+    pub fn enforce_cap(&mut self) -> Result<(), BackingError> {
+        let Some(cap) = self.policy.max_cached else { return Ok(()) };
+        let cached = self.cached();
+        if cached <= cap {
+            return Ok(());
+        }
+        // A little more than it must, so that frees come in batches.
+        self.release_idle(cached - cap + cap / 8, None)
+    }
+}
+
+impl<B: Backing> Shared<B> {
+    fn cached(&self) -> usize {
+        self.totals().books.total.cached.level().now
+    }
+
+    #[cold]
+    pub fn after_drop(&self) {
+        if self.closed.load(Ordering::Relaxed) {
+            self.close();
+        } else if self.policy.max_cached.is_some_and(|cap| self.cached() > cap) {
+            log_failure(self.slow().enforce_cap());
+        }
+    }
+
+    /// Releases all that is not in use, now and at each later drop.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Relaxed);
+        log_failure(self.slow().trim_to(0));
+    }
+}
+
+/// For releases that nobody asked for, and so nobody can be told about. The memory stays on the
+/// books, and the next release tries again.
+pub(super) fn log_failure(outcome: Result<(), BackingError>) {
+    if let Err(error) = outcome {
+        tracing::warn!(%error, "cannot release memory");
+    }
+}

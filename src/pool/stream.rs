@@ -1,0 +1,49 @@
+//! The handle by which allocations name a stream.
+
+use std::fmt;
+
+use super::lane::Lane;
+use super::shared::Shared;
+use crate::backing::Backing;
+use crate::error::Result;
+use crate::sync::Arc;
+
+/// A stream as one pool knows it, from [`Pool::stream`](crate::Pool::stream). Clones are cheap.
+pub struct Stream<B: Backing> {
+    pub(super) link: Arc<Link<B>>,
+}
+
+/// What a buffer needs to get home. Buffers count references here, not on the pool, so that threads
+/// on their own streams share no counter.
+#[repr(align(128))]
+pub(super) struct Link<B: Backing> {
+    pub lane: Arc<Lane<B>>,
+    pub shared: Arc<Shared<B>>,
+}
+
+impl<B: Backing> Stream<B> {
+    /// Ends the pool's use of a stream that its owner is about to destroy.
+    ///
+    /// Only a stream that the pool cannot keep alive needs this, such as one borrowed from another
+    /// runtime. Queue no more work on it afterwards. Its buffers stay valid and may be dropped at
+    /// any time, but new allocations on it fail.
+    pub fn retire(&self) -> Result<()> {
+        let Link { lane, shared } = &*self.link;
+        lane.timeline.retire(&shared.driver)?;
+        // The next allocation then ticks, and finds the stream retired.
+        lane.cache.lock().until_tick = 0;
+        Ok(())
+    }
+}
+
+impl<B: Backing> Clone for Stream<B> {
+    fn clone(&self) -> Self {
+        Self { link: Arc::clone(&self.link) }
+    }
+}
+
+impl<B: Backing> fmt::Debug for Stream<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stream").field(&self.link.lane.serial).finish()
+    }
+}

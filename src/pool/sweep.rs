@@ -1,0 +1,115 @@
+//! Sweeps, which age idle memory out, and the clocks that start them.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::lane::Lane;
+use super::release::log_failure;
+use super::shared::Shared;
+use super::slow::Slow;
+use crate::backing::Backing;
+use crate::error::{BackingError, Error, Result};
+use crate::sync::Arc;
+
+/// The most allocations that a lane makes between two looks at the shared clock.
+const TICK: u64 = 1024;
+
+impl<B: Backing> Shared<B> {
+    /// Reports a lane's allocations, and does the upkeep that is due.
+    #[cold]
+    pub fn tick(&self, lane: &Lane<B>) -> Result<()> {
+        let period = self.policy.sweep_period;
+        let elapsed = || {
+            let mut totals = self.ledger.open();
+            totals.collect(lane);
+            totals.allocations_since_sweep()
+        };
+        if let Some(mut slow) = self.try_slow() {
+            log_failure(if elapsed() >= period { slow.sweep() } else { slow.tidy() });
+        }
+        // If the sweep is still due, another thread has the slow lock; a hit does not wait for it.
+        let left = period.checked_sub(elapsed()).filter(|left| *left > 0).unwrap_or(TICK);
+        let mut cache = lane.cache.lock();
+        if lane.timeline.is_retired() {
+            return Err(Error::RetiredStream);
+        }
+        cache.until_tick = left.min(TICK);
+        Ok(())
+    }
+
+    fn until_timed_sweep(&self) -> Duration {
+        self.policy.sweep_interval.saturating_sub(self.ledger.open().last_sweep.elapsed())
+    }
+
+    pub fn is_timed_sweep_due(&self) -> bool {
+        self.until_timed_sweep().is_zero()
+    }
+}
+
+impl<B: Backing> Slow<'_, B> {
+    /// Moves along whatever was waiting for a fence.
+    fn tidy(&mut self) -> Result<(), BackingError> {
+        self.settle()?;
+        self.enforce_cap()
+    }
+
+    pub fn sweep(&mut self) -> Result<(), BackingError> {
+        self.totals().start_sweep_period();
+        let tidied = self.tidy();
+        let mut swept = 0;
+        for lane in self.lane_list() {
+            let mut expired = Vec::new();
+            for bucket in &mut lane.cache.lock().buckets {
+                bucket.sweep(self.policy.suspect_threshold, &mut expired);
+            }
+            for page in &expired {
+                self.ledger.open().books.count(page.bucket, |account| &mut account.swept);
+            }
+            swept += expired.len();
+            self.give_up(&lane, expired);
+        }
+        tracing::debug!(pages = swept, "sweep");
+        let freed = self.free_condemned();
+        self.forget_unused_streams();
+        tidied.and(freed)
+    }
+
+    /// Lets go of the streams that the user has let go of, once they hold no memory.
+    pub fn forget_unused_streams(&self) {
+        let gone = self.lanes.lock().prune(|lane| lane.cache.lock().has_pages());
+        for lane in gone {
+            self.ledger.open().collect(&lane);
+        }
+    }
+}
+
+/// The thread that sweeps by time. Dropping this stops it.
+pub(super) struct SweepThread {
+    stop: mpsc::Sender<()>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl SweepThread {
+    pub fn start<B: Backing>(shared: Arc<Shared<B>>) -> Result<Self> {
+        let (stop, stopped) = mpsc::channel();
+        let run = move || {
+            while stopped.recv_timeout(shared.until_timed_sweep()) == Err(RecvTimeoutError::Timeout)
+            {
+                if shared.is_timed_sweep_due() {
+                    log_failure(shared.slow().sweep());
+                }
+            }
+        };
+        let thread = thread::Builder::new().name("pagepool-sweep".into()).spawn(run);
+        Ok(Self { stop, thread: Some(thread.map_err(Error::Thread)?) })
+    }
+}
+
+impl Drop for SweepThread {
+    fn drop(&mut self) {
+        // Either fails only if a backing panicked on the thread, which has then reported it.
+        let _ = self.stop.send(());
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

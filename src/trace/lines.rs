@@ -1,0 +1,71 @@
+//! Bytes to lines: gzip, byte order marks and line endings.
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
+use flate2::read::MultiGzDecoder;
+
+pub(super) struct Lines<'a> {
+    input: BufReader<Box<dyn Read + 'a>>,
+    line: Vec<u8>,
+    after_carriage_return: bool,
+    max_line: usize,
+    /// The bytes of text passed so far.
+    pub consumed: u64,
+}
+
+/// The first bytes of `input`, and a reader that still has them.
+fn peek<'a>(mut input: impl Read + 'a) -> io::Result<(Vec<u8>, Box<dyn Read + 'a>)> {
+    let mut start = Vec::new();
+    input.by_ref().take(2).read_to_end(&mut start)?;
+    Ok((start.clone(), Box::new(Cursor::new(start).chain(input))))
+}
+
+impl<'a> Lines<'a> {
+    pub fn new(input: impl Read + 'a, max_line: usize) -> io::Result<Self> {
+        let (mut start, mut input) = peek(input)?;
+        if start == [0x1f, 0x8b] {
+            (start, input) = peek(MultiGzDecoder::new(input))?;
+        }
+        if start == [0xff, 0xfe] || start == [0xfe, 0xff] {
+            return Err(io::Error::other("the text is UTF-16; save it as UTF-8"));
+        }
+        let input = BufReader::with_capacity(1 << 16, input);
+        Ok(Self { input, line: Vec::new(), after_carriage_return: false, max_line, consumed: 0 })
+    }
+
+    /// The next line, without its ending: LF, CRLF or CR.
+    pub fn next(&mut self) -> io::Result<Option<&[u8]>> {
+        self.line.clear();
+        loop {
+            let available = self.input.fill_buf()?;
+            let Some(&first) = available.first() else {
+                if self.line.is_empty() {
+                    return Ok(None);
+                }
+                break;
+            };
+            if std::mem::take(&mut self.after_carriage_return) && first == b'\n' {
+                self.input.consume(1);
+                continue;
+            }
+            let end = available.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+            let text = &available[..end.unwrap_or(available.len())];
+            if self.line.len() + text.len() > self.max_line {
+                return Err(io::Error::other(format!(
+                    "the line is longer than {} bytes",
+                    self.max_line
+                )));
+            }
+            self.line.extend_from_slice(text);
+            self.after_carriage_return = end.is_some_and(|end| available[end] == b'\r');
+            let used = text.len() + usize::from(end.is_some());
+            self.input.consume(used);
+            self.consumed += used as u64;
+            if end.is_some() {
+                break;
+            }
+        }
+        // On any line, since files get joined.
+        Ok(Some(self.line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.line)))
+    }
+}

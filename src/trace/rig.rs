@@ -1,0 +1,162 @@
+//! What a replay does with buffers on each kind of device, in place of the recorded program.
+
+use std::time::Duration;
+
+use super::replay::ReplayError;
+use crate::backing::Backing;
+use crate::backing::cuda::verify::Verifier;
+use crate::backing::cuda::{Cuda, CudaQueue};
+use crate::backing::sim::{SimDevice, SimStream};
+use crate::error::BackingError;
+use crate::pool::{Buffer, Pool};
+
+pub(super) type Queue<R> = <<R as Rig>::Device as Backing>::Stream;
+
+pub(super) trait Rig {
+    type Device: Backing<Stream: Clone> + Clone;
+
+    fn device(&self) -> &Self::Device;
+    fn new_queue(&self) -> Result<Queue<Self>, BackingError>;
+    /// Whether [`fill`](Self::fill) and [`check`](Self::check) can find a fault.
+    fn verifies(&self) -> bool;
+    /// Queues work that writes the buffer. The pool must know that `queue` uses it.
+    fn fill(
+        &self,
+        queue: &Queue<Self>,
+        buffer: &Buffer<Self::Device>,
+        seed: u64,
+    ) -> Result<(), BackingError>;
+    /// Queues work that reads the buffer. The pool must know that `queue` uses it.
+    fn check(
+        &self,
+        queue: &Queue<Self>,
+        buffer: &Buffer<Self::Device>,
+        seed: u64,
+    ) -> Result<(), BackingError>;
+    /// Whether the free of a buffer is preceded by a [`check`](Self::check).
+    fn checks_before_free(&self) -> bool;
+    /// Waits for the device, and reports what the checks found.
+    fn end_step(&self) -> Result<(), ReplayError>;
+    /// The running total of time in the driver's memory calls.
+    fn driver_time(&self, pool: &Pool<Self::Device>) -> Duration;
+    /// The free bytes as the real driver counts them.
+    fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError>;
+    /// Puts later work on `queue` after the work on `other`.
+    fn order(&self, queue: &Queue<Self>, other: &Queue<Self>) -> Result<(), BackingError>;
+}
+
+/// The simulated device always checks: for races rather than contents, which it does not have.
+impl Rig for SimDevice {
+    type Device = Self;
+
+    fn device(&self) -> &Self {
+        self
+    }
+
+    fn new_queue(&self) -> Result<SimStream, BackingError> {
+        Ok(self.new_stream())
+    }
+
+    fn verifies(&self) -> bool {
+        true
+    }
+
+    fn fill(&self, queue: &SimStream, buffer: &Buffer<Self>, _: u64) -> Result<(), BackingError> {
+        queue.write(buffer.address(), buffer.len())
+    }
+
+    fn check(&self, queue: &SimStream, buffer: &Buffer<Self>, _: u64) -> Result<(), BackingError> {
+        queue.read(buffer.address(), buffer.len())
+    }
+
+    /// By the trace format, only allocations and uses queue work.
+    fn checks_before_free(&self) -> bool {
+        false
+    }
+
+    fn end_step(&self) -> Result<(), ReplayError> {
+        self.synchronize();
+        self.breaches().into_iter().next().map_or(Ok(()), |rule| Err(ReplayError::Corrupted(rule)))
+    }
+
+    fn driver_time(&self, _: &Pool<Self>) -> Duration {
+        SimDevice::driver_time(self)
+    }
+
+    fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {
+        Ok(None)
+    }
+
+    fn order(&self, queue: &SimStream, other: &SimStream) -> Result<(), BackingError> {
+        queue.wait_for(other)
+    }
+}
+
+pub(super) struct Gpu {
+    pub device: Cuda,
+    pub verifier: Option<Verifier>,
+}
+
+impl Rig for Gpu {
+    type Device = Cuda;
+
+    fn device(&self) -> &Cuda {
+        &self.device
+    }
+
+    fn new_queue(&self) -> Result<CudaQueue, BackingError> {
+        self.device.new_queue()
+    }
+
+    fn verifies(&self) -> bool {
+        self.verifier.is_some()
+    }
+
+    fn fill(
+        &self,
+        queue: &CudaQueue,
+        buffer: &Buffer<Cuda>,
+        seed: u64,
+    ) -> Result<(), BackingError> {
+        let Some(verifier) = &self.verifier else { return Ok(()) };
+        // SAFETY: the buffer is live and aligned, and the pool keeps it for this stream's work.
+        unsafe { verifier.fill(queue, buffer.address(), buffer.len(), seed) }
+    }
+
+    fn check(
+        &self,
+        queue: &CudaQueue,
+        buffer: &Buffer<Cuda>,
+        seed: u64,
+    ) -> Result<(), BackingError> {
+        let Some(verifier) = &self.verifier else { return Ok(()) };
+        // SAFETY: as in `fill`.
+        unsafe { verifier.check(queue, buffer.address(), buffer.len(), seed) }
+    }
+
+    fn checks_before_free(&self) -> bool {
+        self.verifies()
+    }
+
+    fn end_step(&self) -> Result<(), ReplayError> {
+        let Some(verifier) = &self.verifier else { return Ok(self.device.synchronize()?) };
+        match verifier.wrong_words()? {
+            0 => Ok(()),
+            words => {
+                Err(ReplayError::Corrupted(format!("{words} words lost what was written to them")))
+            }
+        }
+    }
+
+    fn driver_time(&self, pool: &Pool<Cuda>) -> Duration {
+        pool.driver_time()
+    }
+
+    fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {
+        self.device.free_bytes().map(Some)
+    }
+
+    fn order(&self, queue: &CudaQueue, other: &CudaQueue) -> Result<(), BackingError> {
+        self.device.stream_wait(queue, &self.device.record(other)?)
+    }
+}
