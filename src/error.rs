@@ -102,9 +102,8 @@ impl OutOfMemory {
         let ceiling = self.limit.map_or(left_to_us, |limit| limit.min(left_to_us));
         if self.requested > self.device_capacity {
             "The request is larger than the device: check how its size was computed"
-        } else if needed <= ceiling && self.reserved - self.live.min(self.reserved) > self.requested
-        {
-            "The bytes would fit but for the slack around live buffers: try the `low_memory` preset"
+        } else if needed <= ceiling {
+            "It would fit but for rounding and slack: allow a little more, or try preset=low_memory"
         } else if ceiling < left_to_us {
             "Raise `limit`, or drop buffers first"
         } else if self.device_capacity.saturating_sub(left_to_us) >= self.requested {

@@ -3,6 +3,7 @@
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("pagepool, like CUDA, needs a 64-bit target");
 
+mod arena;
 pub mod backing;
 mod config;
 mod driver;

@@ -21,6 +21,8 @@ pub struct Stats {
     pub buckets: Vec<BucketStats>,
     /// Sweeps run.
     pub sweeps: u64,
+    /// Times the arena mapped a chunk at a new address.
+    pub chunk_moves: u64,
     /// Fences recorded.
     pub fences: u64,
     /// Times the pool made one stream wait for another, on the device.
@@ -106,9 +108,10 @@ impl fmt::Display for Stats {
         self.total.row(f, "total")?;
         write!(
             f,
-            "source {}, {} sweeps, {} fences, {} stream waits, {} host waits, {:.1?} in the driver",
+            "source {}, {} sweeps, {} chunk moves, {} fences, {} stream waits, {} host waits, {:.1?} in the driver",
             self.source,
             self.sweeps,
+            self.chunk_moves,
             self.fences,
             self.stream_waits,
             self.host_waits,

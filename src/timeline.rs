@@ -170,24 +170,30 @@ impl<B: Backing> Timeline<B> {
 }
 
 /// The work queued on one stream up to some moment.
-pub(crate) struct Mark<B: Backing> {
-    pub timeline: Arc<Timeline<B>>,
-    pub epoch: Epoch,
+struct Mark<B: Backing> {
+    timeline: Arc<Timeline<B>>,
+    epoch: Epoch,
 }
 
 impl<B: Backing> Mark<B> {
-    pub fn new(timeline: &Arc<Timeline<B>>, epoch: Epoch) -> Self {
+    fn new(timeline: &Arc<Timeline<B>>, epoch: Epoch) -> Self {
         Self { timeline: Arc::clone(timeline), epoch }
     }
 
     /// By what is known already; it does not ask the driver.
-    pub fn has_passed(&self) -> bool {
+    fn has_passed(&self) -> bool {
         self.epoch <= self.timeline.passed()
     }
 }
 
 /// The latest of many marks for each stream, so that each stream is asked only once.
 pub(crate) struct Marks<B: Backing>(SmallVec<[Mark<B>; 2]>);
+
+impl<B: Backing> Clone for Marks<B> {
+    fn clone(&self) -> Self {
+        Self(self.0.iter().map(|mark| Mark::new(&mark.timeline, mark.epoch)).collect())
+    }
+}
 
 impl<B: Backing> Marks<B> {
     pub fn new() -> Self {

@@ -10,9 +10,9 @@
 
 use std::fmt;
 
-use super::Backing;
+use super::{Backing, Mapping};
 use crate::size::MIB;
-use crate::{BackingError, Config, Pool};
+use crate::{BackingError, Config, Pool, Source};
 
 /// A rule that a backing broke.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -72,7 +72,11 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         if let Some(stall) = &self.stall {
             check("fences behind work", self.pending_fences(stall))?;
         }
-        check("under a pool", self.pooled(&Config::default()))
+        if let Some(mapping) = self.backing.mapping() {
+            check("mapping", self.mappings(mapping))?;
+            check("under an arena", self.pooled(Source::Arena))?;
+        }
+        check("under a direct pool", self.pooled(Source::Direct))
     }
 
     fn properties(&self) -> Outcome {
@@ -138,8 +142,31 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         ensure(backing.has_passed(&behind)?, "a fence has not passed after a host wait")
     }
 
-    fn pooled(&self, config: &Config) -> Outcome {
-        let pool = Pool::new(self.backing.clone(), config)?;
+    fn mappings(&self, mapping: &dyn Mapping) -> Outcome {
+        let size = self.backing.properties().granule.max(2 * MIB);
+        let start = mapping.reserve_addresses(4 * size)?;
+        let aligned = start.is_multiple_of(self.backing.properties().granule as u64);
+        ensure(start != 0 && aligned, "a reservation is not aligned to the granule")?;
+        let [first, second] = [mapping.create_chunk(size)?, mapping.create_chunk(size)?];
+        ensure(first != second, "two chunks share a handle")?;
+        let elsewhere = start + 2 * size as u64;
+        // SAFETY: the chunks and addresses were made above, each mapping is undone before its
+        // address or its chunk goes, and no work uses any of it.
+        unsafe {
+            mapping.map(start, first, size)?;
+            mapping.map(elsewhere, first, size)?;
+            mapping.unmap(start, size)?;
+            mapping.map(start, second, size)?;
+            mapping.unmap(start, size)?;
+            mapping.unmap(elsewhere, size)?;
+            mapping.release_chunk(first, size)?;
+            mapping.release_chunk(second, size)?;
+            Ok(mapping.release_addresses(start, 4 * size)?)
+        }
+    }
+
+    fn pooled(&self, source: Source) -> Outcome {
+        let pool = Pool::new(self.backing.clone(), &Config { source, ..Config::default() })?;
         for stream in &self.streams {
             let stream = pool.stream(stream.clone())?;
             let allocate = |bytes| pool.allocate(bytes, &stream);

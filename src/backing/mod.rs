@@ -2,8 +2,10 @@
 
 pub mod conformance;
 pub mod cuda;
+mod mapping;
 pub mod sim;
 
+pub use self::mapping::Mapping;
 use crate::error::BackingError;
 
 /// One kind of memory on one device, and the fences of that device's streams.
@@ -51,6 +53,11 @@ pub trait Backing: Send + Sync + 'static {
 
     /// Blocks until `fence` has passed.
     fn host_wait(&self, fence: &Self::Fence) -> Result<(), BackingError>;
+
+    /// The virtual memory calls, if this memory has them. The answer must not change.
+    fn mapping(&self) -> Option<&dyn Mapping> {
+        None
+    }
 }
 
 /// The fixed facts about a backing's memory.

@@ -48,6 +48,9 @@ pub(super) const KEYS: &[Key] = &[
     key!(sweep_period or "none"),
     key!(sweep_interval),
     key!(sweep_thread),
+    key!(chunk_size),
+    key!(move_chunks),
+    key!(max_bucket_page),
 ];
 
 pub(super) fn find(name: &str) -> Option<&'static Key> {
@@ -82,7 +85,7 @@ macro_rules! words {
     };
 }
 
-words!(Source: "auto" => Auto, "direct" => Direct);
+words!(Source: "auto" => Auto, "direct" => Direct, "arena" => Arena);
 words!(CrossStream: "wait" => Wait, "grow" => Grow);
 
 impl fmt::Display for Source {

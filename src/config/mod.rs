@@ -6,7 +6,7 @@ mod text;
 use std::time::Duration;
 
 use crate::error::ConfigError;
-use crate::size::{GIB, MIB, Size};
+use crate::size::{GIB, KIB, MIB, Size};
 
 /// The settings of a [`Pool`](crate::Pool).
 ///
@@ -34,8 +34,8 @@ pub struct Config {
     /// How far reserved bytes may exceed the recent peak of live bytes before the pool makes room
     /// instead of growing. Default: [`WasteBudget::Auto`].
     pub max_waste: WasteBudget,
-    /// Idle memory that a direct pool may keep whatever the waste budget says, so that small
-    /// programs do not thrash. Default: 64 MiB.
+    /// Keeps small programs from thrashing: whatever the waste budget says, a direct pool may keep
+    /// this much idle, and an arena may grow to this size. Default: 64 MiB.
     pub idle_allowance: Size,
     /// What to do when the budget is spent and the memory that would serve is still in use by
     /// another stream's queued work. Default: [`CrossStream::Wait`].
@@ -46,7 +46,7 @@ pub struct Config {
     /// Default: 512.
     pub min_page: usize,
     /// Buckets for each doubling of size, from 1 to 64. More buckets fit pages closer to their
-    /// requests, but share them less. Default: `None`, which leaves it to the source.
+    /// requests, but share them less. Default: `None`, for 8 with the arena and 1 in a direct pool.
     pub buckets_per_doubling: Option<u32>,
     /// The weight, from 0 to 1, of each request in its bucket's expected size. A new page gets the
     /// larger of that size and the request, so at 1 pages fit exactly. Default: 0.01.
@@ -61,23 +61,36 @@ pub struct Config {
     pub sweep_interval: Duration,
     /// Whether the pool starts a thread to sweep by time. Default: false.
     pub sweep_thread: bool,
+    /// The arena's largest chunk, from 2 MiB to 1 GiB, rounded up to the device's granule. Driver
+    /// calls cost much the same at any size, so larger chunks save time and waste more at their
+    /// edges. A small pool uses smaller ones. Default: 24 MiB.
+    pub chunk_size: usize,
+    /// Whether the arena may move idle chunks to other addresses. Turn it off if buffers are
+    /// registered with NCCL or a network card. Default: true.
+    pub move_chunks: bool,
+    /// With the arena, the largest page that a bucket keeps. Larger ones go back to the arena at
+    /// their drop, to merge with their neighbours; an idle page would pin its chunk. Default: 64 KiB.
+    pub max_bucket_page: usize,
 }
 
 /// Where a pool gets its pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Source {
-    /// The best source that the backing supports.
+    /// The arena if the backing can map memory, and direct if not.
     Auto,
     /// Each page is one driver allocation.
     Direct,
+    /// Pages are cut from one range of addresses, and idle physical memory moves to where it is
+    /// needed. It takes a backing with [`Mapping`](crate::backing::Mapping).
+    Arena,
 }
 
 /// How much more than the recent peak of live bytes a pool may reserve before it makes room.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum WasteBudget {
-    /// What suits the source.
+    /// 1% with the arena, and 50% in a direct pool.
     Auto,
     /// Grow until memory runs out.
     Unlimited,
@@ -112,6 +125,9 @@ impl Default for Config {
             sweep_period: Some(20_000),
             sweep_interval: Duration::from_secs(10),
             sweep_thread: false,
+            chunk_size: 24 * MIB,
+            move_chunks: true,
+            max_bucket_page: 64 * KIB,
         }
     }
 }
@@ -119,7 +135,10 @@ impl Default for Config {
 /// Each preset is the settings in which it differs from the default.
 const PRESETS: [(&str, &str); 4] = [
     ("default", ""),
-    ("low_memory", "max_waste=0%, idle_allowance=0, average_weight=1, buckets_per_doubling=16"),
+    (
+        "low_memory",
+        "max_waste=0%, idle_allowance=0, average_weight=1, chunk_size=8MiB, max_bucket_page=4KiB",
+    ),
     ("low_latency", "max_waste=none, cross_stream=grow, suspect_threshold=20"),
     ("exclusive_pages", "source=direct, max_waste=none"),
 ];
@@ -174,6 +193,7 @@ impl Config {
         require("buckets_per_doubling", matches!(buckets, None | Some(1..=64)), "from 1 to 64")?;
         require("average_weight", (0.0..=1.0).contains(&self.average_weight), "from 0 to 1")?;
         require("suspect_threshold", self.suspect_threshold > 0, "from 1 to 255")?;
+        require("chunk_size", (2 * MIB..=GIB).contains(&self.chunk_size), "from 2MiB to 1GiB")?;
         require("sweep_period", self.sweep_period != Some(0), "1 or more, or none")?;
         require("sweep_interval", self.sweep_interval.as_millis() > 0, "1ms or more")
     }

@@ -3,6 +3,7 @@
 //! One type serves for the pool's totals and for the changes that a stream has not reported yet.
 
 use super::bucket::Page;
+use crate::arena::Tally;
 use crate::stats::{Level, Usage};
 
 /// A value and its highest point. In a stream's books both are relative to its last report.
@@ -22,6 +23,12 @@ impl Gauge {
     #[inline]
     pub fn lower(&mut self, bytes: usize) {
         self.now -= bytes as i64;
+    }
+
+    /// Changes it by as much as another count has changed.
+    fn follow(&mut self, before: usize, after: usize) {
+        self.lower(before);
+        self.raise(after);
     }
 
     pub fn absorb(&mut self, changes: Self) {
@@ -87,6 +94,8 @@ pub(super) enum Place {
     /// Not yet made, or gone. The pool's reserved total is the source's to keep, as only it knows
     /// the driver's rounding.
     Driver,
+    /// Part of the arena's free memory, which is cached but in no bucket.
+    Arena,
     /// In a buffer of this many bytes.
     Buffer(usize),
     /// Idle in a bucket.
@@ -98,6 +107,8 @@ pub(super) enum Place {
 #[derive(Debug)]
 pub(super) struct Books {
     pub total: Account,
+    /// Kept in the pool's totals only.
+    pub chunk_moves: u64,
     buckets: Box<[Account]>,
     /// The buckets that have changed, so that a report need not visit them all.
     touched: Vec<u16>,
@@ -107,6 +118,7 @@ impl Books {
     pub fn new(buckets: usize) -> Self {
         Self {
             total: Account::default(),
+            chunk_moves: 0,
             buckets: vec![Account::default(); buckets].into(),
             touched: Vec::with_capacity(buckets),
         }
@@ -139,6 +151,10 @@ impl Books {
         let mut change =
             |place, apply: fn(&mut Gauge, usize), undo: fn(&mut Gauge, usize)| match place {
                 Place::Driver => undo(&mut bucket.reserved, page.size),
+                Place::Arena => {
+                    apply(&mut total.cached, page.size);
+                    undo(&mut bucket.reserved, page.size);
+                }
                 Place::Buffer(bytes) => {
                     apply(&mut total.live, bytes);
                     apply(&mut bucket.live, bytes);
@@ -154,6 +170,21 @@ impl Books {
             };
         change(from, Gauge::lower, Gauge::raise);
         change(to, Gauge::raise, Gauge::lower);
+    }
+
+    /// Books what the arena did with chunks, for a request in `bucket` if there was one.
+    pub fn follow_arena(&mut self, before: Tally, after: Tally, bucket: Option<u16>) {
+        let total = &mut self.total;
+        total.reserved.follow(before.placed + before.loose, after.placed + after.loose);
+        total.cached.follow(before.placed, after.placed);
+        total.pending.follow(before.loose, after.loose);
+        total.driver_allocations += after.created - before.created;
+        total.driver_frees += after.released - before.released;
+        total.swept += after.swept - before.swept;
+        self.chunk_moves += after.moved - before.moved;
+        if let Some(bucket) = bucket {
+            self.buckets[usize::from(bucket)].driver_allocations += after.created - before.created;
+        }
     }
 
     /// Adds `changes` to these books, and clears them.

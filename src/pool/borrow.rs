@@ -20,6 +20,13 @@ pub(super) enum Wait {
 }
 
 impl<B: Backing> Slow<'_, B> {
+    pub fn borrow_own(&self, lane: &Arc<Lane<B>>, request: Request) -> Option<Page> {
+        self.ledger.turn_to(lane);
+        let mut cache = lane.cache.lock();
+        let page = cache.bucket(request.bucket).take(request.size)?;
+        Some(cache.reuse(page, Place::Idle, request.bytes))
+    }
+
     /// An idle or pending page of any stream that serves `request` on `lane`.
     pub fn borrow(
         &self,
@@ -27,20 +34,23 @@ impl<B: Backing> Slow<'_, B> {
         request: Request,
         wait: Wait,
     ) -> Result<Option<Page>, BackingError> {
-        let mut found =
-            self.borrow_idle(lane, lane, request, wait)?.map(|page| (page, Place::Idle));
+        if let Some(page) = self.borrow_own(lane, request) {
+            return Ok(Some(page));
+        }
+        let reuse = |page, from| {
+            self.ledger.turn_to(lane);
+            lane.cache.lock().reuse(page, from, request.bytes)
+        };
         for other in self.lane_list().iter().filter(|other| other.serial != lane.serial) {
-            if found.is_some() {
-                break;
+            if let Some(page) = self.borrow_idle(other, lane, request, wait)? {
+                return Ok(Some(reuse(page, Place::Idle)));
             }
-            found = self.borrow_idle(other, lane, request, wait)?.map(|page| (page, Place::Idle));
         }
         // A wait on the device does not hold the CPU back.
-        if found.is_none() && !self.driver.properties.host_visible {
-            found = self.borrow_pending(lane, request, wait)?.map(|page| (page, Place::Pending));
+        if self.driver.properties.host_visible {
+            return Ok(None);
         }
-        self.ledger.turn_to(lane);
-        Ok(found.map(|(page, from)| lane.cache.lock().reuse(page, from, request.bytes)))
+        Ok(self.borrow_pending(lane, request, wait)?.map(|page| reuse(page, Place::Pending)))
     }
 
     fn borrow_idle(

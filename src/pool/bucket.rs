@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::arena::BlockId;
 use crate::timeline::Epoch;
 
 /// Memory that holds at most one buffer. It is not `Clone`: whoever has the value has the memory.
@@ -11,6 +12,8 @@ pub(super) struct Page {
     pub size: usize,
     /// Covers the work that its stream had queued when the page was last dropped.
     pub epoch: Epoch,
+    /// Its place in the arena, unless it is a driver allocation.
+    pub block: Option<BlockId>,
     pub bucket: u16,
     /// The free counter: raised by sweeps that find the page unused, lowered by reuse.
     pub suspicion: u8,
@@ -74,6 +77,10 @@ impl Bucket {
     pub fn drain_stock(&mut self, stock: Stock, most: usize) -> impl Iterator<Item = Page> {
         let shelf = self.shelves.iter_mut().find(|s| s.key() == (stock.suspicion, stock.size));
         shelf.into_iter().flat_map(move |shelf| shelf.pages.drain(..most.min(shelf.pages.len())))
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = Page> {
+        self.shelves.iter_mut().flat_map(|shelf| shelf.pages.drain(..))
     }
 
     /// The shelves that have pages, in order of preference.

@@ -47,6 +47,11 @@ impl<B: Backing> Direct<B> {
         self.condemned_users.merge(users);
     }
 
+    #[cfg(test)]
+    pub fn condemned_bytes(&self) -> usize {
+        self.condemned.iter().map(|page| page.size).sum()
+    }
+
     /// The bytes to ask for so that an aligned page of `size` is sure to lie within them.
     fn padded(&self, properties: &Properties, size: usize, alignment: usize) -> usize {
         let owns_granules = size > properties.granule / 2 && !self.always_pad;
@@ -95,7 +100,7 @@ impl<B: Backing> Slow<'_, B> {
         bucket: u16,
         size: usize,
     ) -> Result<Option<Page>, BackingError> {
-        let Self { shared, direct } = self;
+        let (shared, direct) = (self.shared, &mut self.state.direct);
         let (driver, granule) = (&shared.driver, shared.driver.properties.granule);
         let alignment = shared.policy.layout.alignment;
         let bytes = direct.padded(&driver.properties, size, alignment);
@@ -130,7 +135,7 @@ impl<B: Backing> Slow<'_, B> {
         if !misaligned {
             return Ok(None);
         }
-        if std::mem::replace(&mut self.direct.always_pad, true) {
+        if std::mem::replace(&mut self.state.direct.always_pad, true) {
             let problem = format!("the backing gave {base:#x}, less aligned than it promises");
             return Err(BackingError::Failed(problem));
         }
@@ -139,7 +144,7 @@ impl<B: Backing> Slow<'_, B> {
 
     /// Frees the condemned pages as one batch, since the first free waits for the whole device.
     pub fn free_condemned(&mut self) -> Result<(), BackingError> {
-        let Self { shared, direct } = self;
+        let (shared, direct) = (self.shared, &mut self.state.direct);
         let driver = &shared.driver;
         if direct.condemned.is_empty() {
             return Ok(());

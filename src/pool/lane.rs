@@ -1,10 +1,12 @@
 //! What the pool keeps for each stream, and the list of streams.
 
 use hashbrown::HashMap;
+use slab::Slab;
 use smallvec::SmallVec;
 
 use super::books::{Books, Place};
 use super::bucket::{Bucket, Page};
+use crate::arena::Owner;
 use crate::backing::{Backing, StreamInfo};
 use crate::sync::{Arc, AtomicU64, Mutex};
 use crate::timeline::Timeline;
@@ -13,6 +15,8 @@ use crate::timeline::Timeline;
 #[repr(align(128))]
 pub(super) struct Lane<B: Backing> {
     pub serial: u64,
+    /// Its number in the arena. Unlike the serial it is used again, once the lane is gone.
+    pub owner: Owner,
     pub timeline: Arc<Timeline<B>>,
     pub fence_at_drop: bool,
     /// See [`super::ledger`].
@@ -58,8 +62,8 @@ impl Cache {
 pub(super) type LaneList<B> = SmallVec<[Arc<Lane<B>>; 16]>;
 
 pub(super) struct Lanes<B: Backing> {
-    /// In order of registration, which keeps replays deterministic.
-    all: Vec<Arc<Lane<B>>>,
+    /// A lane's owner number is its key plus one.
+    all: Slab<Arc<Lane<B>>>,
     /// The latest stream with each of the backing's ids. A retired stream's id may come again.
     by_id: HashMap<u64, std::sync::Weak<Lane<B>>>,
     next_serial: u64,
@@ -68,11 +72,20 @@ pub(super) struct Lanes<B: Backing> {
 
 impl<B: Backing> Lanes<B> {
     pub fn new() -> Self {
-        Self { all: Vec::new(), by_id: HashMap::new(), next_serial: 0, survivors: 0 }
+        Self { all: Slab::new(), by_id: HashMap::new(), next_serial: 0, survivors: 0 }
     }
 
     pub fn list(&self) -> LaneList<B> {
-        self.all.iter().cloned().collect()
+        self.all.iter().map(|(_, lane)| Arc::clone(lane)).collect()
+    }
+
+    pub fn has_several(&self) -> bool {
+        self.all.len() > 1
+    }
+
+    pub fn timeline_of(&self, owner: Owner) -> Option<Arc<Timeline<B>>> {
+        let lane = self.all.get((owner.0 as usize).checked_sub(1)?)?;
+        Some(Arc::clone(&lane.timeline))
     }
 
     pub fn find(&self, id: u64) -> Option<Arc<Lane<B>>> {
@@ -89,13 +102,14 @@ impl<B: Backing> Lanes<B> {
         };
         let lane = Arc::new(Lane {
             serial,
+            owner: Owner(self.all.vacant_key() as u32 + 1),
             timeline: Arc::new(Timeline::new(serial, stream)),
             fence_at_drop: info.fence_at_drop,
             race_pass: AtomicU64::new(0),
             cache: Mutex::new(cache),
         });
         self.by_id.insert(info.id, Arc::downgrade(&lane));
-        self.all.push(Arc::clone(&lane));
+        self.all.insert(Arc::clone(&lane));
         lane
     }
 
@@ -107,12 +121,15 @@ impl<B: Backing> Lanes<B> {
     /// Takes out the lanes that no handle, buffer or mark refers to and that hold no memory.
     /// The caller drops them, since that may destroy their streams.
     pub fn prune(&mut self, holds_memory: impl Fn(&Lane<B>) -> bool) -> Vec<Arc<Lane<B>>> {
-        let unused = |lane: &mut Arc<Lane<B>>| {
-            Arc::strong_count(lane) == 1
-                && Arc::strong_count(&lane.timeline) == 1
-                && !holds_memory(lane)
-        };
-        let gone: Vec<_> = self.all.extract_if(.., unused).collect();
+        let mut gone = Vec::new();
+        self.all.retain(|_, lane| {
+            let referred_to = Arc::strong_count(lane) > 1 || Arc::strong_count(&lane.timeline) > 1;
+            let stays = referred_to || holds_memory(lane);
+            if !stays {
+                gone.push(Arc::clone(lane));
+            }
+            stays
+        });
         if !gone.is_empty() {
             let addresses: hashbrown::HashSet<_> = gone.iter().map(Arc::as_ptr).collect();
             self.by_id.retain(|_, lane| !addresses.contains(&lane.as_ptr()));

@@ -91,7 +91,7 @@ impl<B: Backing> Totals<B> {
         self.absorb(&mut lane.cache.lock().books);
     }
 
-    fn absorb(&mut self, changes: &mut Books) {
+    pub fn absorb(&mut self, changes: &mut Books) {
         self.period.absorb(changes.total.live);
         self.books.absorb(changes);
     }

@@ -7,36 +7,43 @@ use super::lane::Lane;
 use super::layout::Request;
 use super::shared::Shared;
 use super::slow::Slow;
+use crate::arena::Search;
 use crate::backing::Backing;
 use crate::error::BackingError;
 use crate::sync::Arc;
 use crate::timeline::Epoch;
 
 /// `None` means that there is no room, whatever the pool gives up.
-type Served = Result<Option<Page>, BackingError>;
+pub(super) type Served = Result<Option<Page>, BackingError>;
 
 impl<B: Backing> Shared<B> {
     /// A page that is suspect until it is reused.
+    #[inline]
     pub fn new_page(&self, address: u64, size: usize, bucket: u16) -> Page {
         let suspicion = self.policy.suspect_threshold - 1;
-        Page { address, size, bucket, epoch: Epoch::PAST, suspicion, used: false }
-    }
-
-    /// The size for a new page that should also suit the next requests in its bucket.
-    pub fn roomy_size(&self, lane: &Lane<B>, request: Request) -> usize {
-        let expected = lane.cache.lock().bucket(request.bucket).expected_size();
-        self.policy.layout.page_size(expected.max(request.size))
+        Page { address, size, block: None, bucket, epoch: Epoch::PAST, suspicion, used: false }
     }
 }
 
 impl<B: Backing> Slow<'_, B> {
-    /// Tries each way to serve a request, cheapest first.
     pub fn serve(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
         self.settle()?;
+        if self.arena.is_none() {
+            return self.serve_directly(lane, request);
+        }
+        // Settling may have brought a page home.
+        match self.borrow_own(lane, request) {
+            None => self.serve_from_arena(lane, request),
+            page => Ok(page),
+        }
+    }
+
+    /// Tries each way to serve a request, cheapest first.
+    fn serve_directly(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
         if let Some(page) = self.borrow(lane, request, Wait::No)? {
             return Ok(Some(page));
         }
-        let mut size = self.roomy_size(lane, request);
+        let mut size = self.policy.new_page_size(&mut lane.cache.lock(), request);
         let usage = self.totals().books.total.usage();
         let budget = self.budget(request);
         let allowance = self.policy.idle_allowance;
@@ -49,7 +56,7 @@ impl<B: Backing> Slow<'_, B> {
                 return Ok(Some(page));
             }
             tracing::debug!(excess, "over the waste budget");
-            self.release_idle(excess, Some(request))?;
+            self.release_idle(excess, Some(request), Search::Quick)?;
         }
         if self.reserved() + size > budget.saturating_add(allowance) {
             size = self.policy.layout.page_size(request.size);
@@ -68,17 +75,13 @@ impl<B: Backing> Slow<'_, B> {
     #[cold]
     fn serve_under_pressure(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
         tracing::info!(bytes = request.bytes, "no room to grow; giving up cached memory");
-        let steps: [fn(&mut Self, Request) -> Result<(), BackingError>; 4] = [
-            |_, _| Ok(()),
-            |slow, request| slow.release_idle(request.size, None),
-            |slow, _| slow.release_idle(usize::MAX, None),
-            |slow, request| {
-                slow.wait_for_pending()?;
-                slow.release_idle(usize::MAX, Some(request))
-            },
-        ];
-        for make_room in steps {
-            make_room(self, request)?;
+        for (wait, bytes) in
+            [(false, 0), (false, request.size), (false, usize::MAX), (true, usize::MAX)]
+        {
+            if wait {
+                self.wait_for_pending()?;
+            }
+            self.release_idle(bytes, Some(request), Search::Thorough)?;
             if let Some(page) = self.borrow(lane, request, Wait::OnDevice)? {
                 return Ok(Some(page));
             }

@@ -6,11 +6,16 @@ mod books;
 mod borrow;
 mod bucket;
 mod buffer;
+mod carve;
 mod direct;
+#[cfg(test)]
+mod invariants;
 mod lane;
 mod layout;
 mod ledger;
 mod miss;
+#[cfg(test)]
+mod model;
 mod pending;
 mod policy;
 mod reclaim;
@@ -25,13 +30,13 @@ use std::fmt;
 use self::bucket::Page;
 pub use self::buffer::Buffer;
 use self::layout::Request;
-use self::policy::Policy;
 use self::reclaim::Reclaim;
 use self::shared::{Lookup, Shared};
 use self::slow::Slow;
 use self::stream::Link;
 pub use self::stream::Stream;
 use self::sweep::SweepThread;
+use crate::arena::Search;
 use crate::backing::Backing;
 use crate::config::Config;
 use crate::driver::Driver;
@@ -71,9 +76,7 @@ impl<B: Backing> Pool<B> {
     /// An empty pool. It takes no memory until the first allocation.
     pub fn new(backing: B, config: &Config) -> Result<Self> {
         config.validate()?;
-        let driver = Driver::new(backing)?;
-        let policy = Policy::new(config, &driver.properties);
-        let shared = Arc::new(Shared::new(driver, policy));
+        let shared = Arc::new(Shared::new(Driver::new(backing)?, config)?);
         let sweep_thread =
             config.sweep_thread.then(|| SweepThread::start(Arc::clone(&shared))).transpose()?;
         Ok(Self { owner: Arc::new(Owner { shared, reclaim: Reclaim::default(), sweep_thread }) })
@@ -167,7 +170,7 @@ impl<B: Backing> Pool<B> {
 
     /// Like [`trim`](Self::trim), but stops once no more than `bytes` are reserved.
     pub fn trim_to(&self, bytes: usize) -> Result<usize> {
-        self.released_by(|slow| slow.trim_to(bytes))
+        self.released_by(|slow| slow.trim_to(bytes, Search::Thorough))
     }
 
     /// Ages idle memory by one step, releases what has been idle for long enough, and returns how

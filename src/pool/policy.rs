@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
-use super::layout::{Layout, MAX_REQUEST};
+use super::lane::Cache;
+use super::layout::{Layout, MAX_REQUEST, Request};
 use crate::backing::Properties;
 use crate::config::{Config, CrossStream, Source, WasteBudget};
+
+/// New chunks are this small a part of a small pool, which bounds the waste at their edges.
+const CHUNKS_AT_PEAK: usize = 8;
 
 pub(super) struct Policy {
     pub source: Source,
@@ -22,28 +26,38 @@ pub(super) struct Policy {
     pub suspect_threshold: u8,
     pub sweep_period: u64,
     pub sweep_interval: Duration,
+    /// Larger pages are not kept in buckets.
+    pub max_bucket_page: usize,
+    pub move_chunks: bool,
+    chunk_sizes: std::ops::RangeInclusive<usize>,
 }
 
 impl Policy {
-    pub fn new(config: &Config, properties: &Properties) -> Self {
+    /// `unit` is that of the arena, if the pool has one.
+    pub fn new(config: &Config, properties: &Properties, unit: Option<usize>) -> Self {
+        let (source, per_doubling, max_waste, granule, max_bucket_page) = match unit {
+            Some(_) => (Source::Arena, 8, 0.01, 1, config.max_bucket_page),
+            None => (Source::Direct, 1, 0.5, properties.granule, usize::MAX),
+        };
+        let unit = unit.unwrap_or(1);
         let capacity = properties.capacity;
         let limit = config.limit.map(|size| size.of(capacity));
         let max_request = capacity.min(MAX_REQUEST).min(limit.unwrap_or(usize::MAX));
         let layout = Layout {
             min_page: config.min_page,
-            per_doubling: config.buckets_per_doubling.unwrap_or(1) as usize,
+            per_doubling: config.buckets_per_doubling.unwrap_or(per_doubling) as usize,
             alignment: config.alignment,
-            granule: properties.granule,
+            granule,
         };
         Self {
-            source: Source::Direct,
+            source,
             layout,
             buckets: usize::from(layout.request(max_request.max(1)).bucket) + 1,
             max_request,
             limit,
             max_cached: config.max_cached.map(|size| size.of(capacity)),
             max_waste: match config.max_waste {
-                WasteBudget::Auto => 0.5,
+                WasteBudget::Auto => max_waste,
                 WasteBudget::Unlimited => f64::INFINITY,
                 WasteBudget::Percent(percent) => percent / 100.0,
             },
@@ -53,7 +67,25 @@ impl Policy {
             suspect_threshold: config.suspect_threshold,
             sweep_period: config.sweep_period.unwrap_or(u64::MAX),
             sweep_interval: config.sweep_interval,
+            max_bucket_page,
+            move_chunks: config.move_chunks,
+            chunk_sizes: unit..=config.chunk_size.next_multiple_of(unit),
         }
+    }
+
+    /// The size of a new page. One that its bucket will keep should suit the next requests too.
+    #[inline]
+    pub fn new_page_size(&self, cache: &mut Cache, request: Request) -> usize {
+        if request.size > self.max_bucket_page {
+            return request.size;
+        }
+        self.layout.page_size(cache.bucket(request.bucket).expected_size().max(request.size))
+    }
+
+    /// The size of new chunks for a pool with this peak of live bytes.
+    pub fn chunk_size(&self, peak: usize) -> usize {
+        let share = (peak / CHUNKS_AT_PEAK).max(1);
+        (1_usize << share.ilog2()).clamp(*self.chunk_sizes.start(), *self.chunk_sizes.end())
     }
 
     /// The bytes that the waste budget lets the pool reserve, for a `peak` above zero.

@@ -8,6 +8,7 @@ use super::lane::Lane;
 use super::layout::Request;
 use super::shared::Shared;
 use super::slow::Slow;
+use crate::arena::Search;
 use crate::backing::Backing;
 use crate::error::BackingError;
 use crate::sync::Ordering;
@@ -17,13 +18,19 @@ impl<B: Backing> Slow<'_, B> {
     /// Gives pages taken out of a lane's buckets back to their source, as far as that needs no
     /// driver call.
     pub fn give_up(&mut self, lane: &Lane<B>, pages: Vec<Page>) {
+        if self.arena.is_some() {
+            let mut totals = self.ledger.open();
+            let mut cache = lane.cache.lock();
+            pages.into_iter().for_each(|page| self.uncarve(lane, &mut cache, page, Place::Idle));
+            return totals.absorb(&mut cache.books);
+        }
         let mut users = Marks::new();
         let mut totals = self.shared.ledger.open();
         for page in &pages {
             users.add(&lane.timeline, page.epoch);
             totals.books.shift(page, Place::Idle, Place::Pending);
         }
-        self.direct.condemn(pages, &users);
+        self.state.direct.condemn(pages, &users);
     }
 
     /// Gives up idle pages of `bytes` in all, or as many as there are, but for those that could
@@ -54,36 +61,49 @@ impl<B: Backing> Slow<'_, B> {
         }
     }
 
-    /// [`give_up_idle`](Self::give_up_idle), all the way to the driver.
+    /// Gives `bytes` of idle memory back to the driver, or as much as there is, and waits for the
+    /// work on it.
     pub fn release_idle(
         &mut self,
         bytes: usize,
         sparing: Option<Request>,
+        search: Search,
     ) -> Result<(), BackingError> {
-        self.give_up_idle(bytes, sparing);
-        self.free_condemned()
+        if self.arena.is_none() {
+            self.give_up_idle(bytes, sparing);
+            return self.free_condemned();
+        }
+        if bytes == 0 {
+            return Ok(());
+        }
+        // Any small page may be what keeps a chunk from being idle.
+        self.give_up_idle(usize::MAX, None);
+        self.with_arena(|work| {
+            work.lift_idle(bytes.saturating_sub(work.shop.tally().loose), search);
+            work.release_all()
+        })
     }
 
     /// Releases memory until at most `target` bytes are reserved, or all that is left is in use.
-    pub fn trim_to(&mut self, target: usize) -> Result<(), BackingError> {
+    pub fn trim_to(&mut self, target: usize, search: Search) -> Result<(), BackingError> {
         self.settle()?;
-        self.trim_idle_to(target)?;
+        self.trim_idle_to(target, search)?;
         if self.reserved() > target {
             self.wait_for_pending()?;
-            self.trim_idle_to(target)?;
+            self.trim_idle_to(target, search)?;
         }
         self.forget_unused_streams();
         Ok(())
     }
 
-    fn trim_idle_to(&mut self, target: usize) -> Result<(), BackingError> {
+    fn trim_idle_to(&mut self, target: usize, search: Search) -> Result<(), BackingError> {
         // Small pages give nothing back until their whole block is free, so one round may fall
         // short. Rounds that double bound the work, even while other threads keep dropping pages.
         for round in 0..usize::BITS {
             let excess = self.reserved().saturating_sub(target);
             let cached = self.cached();
             let bytes = excess.saturating_mul(1 << round);
-            self.release_idle(bytes, None)?;
+            self.release_idle(bytes, None, search)?;
             if excess == 0 || bytes >= cached {
                 break;
             }
@@ -99,7 +119,15 @@ impl<B: Backing> Slow<'_, B> {
             return Ok(());
         }
         // A little more than it must, so that frees come in batches.
-        self.release_idle(cached - cap + cap / 8, None)
+        let bytes = cached - cap + cap / 8;
+        if self.arena.is_none() {
+            return self.release_idle(bytes, None, Search::Quick);
+        }
+        self.give_up_idle(usize::MAX, None);
+        self.with_arena(|work| {
+            work.lift_idle(bytes, Search::Quick);
+            work.release_passed()
+        })
     }
 }
 
@@ -120,7 +148,7 @@ impl<B: Backing> Shared<B> {
     /// Releases all that is not in use, now and at each later drop.
     pub fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
-        log_failure(self.slow().trim_to(0));
+        log_failure(self.slow().trim_to(0, Search::Quick));
     }
 }
 

@@ -1,7 +1,7 @@
 //! The state behind every handle, and the two fast paths: a hit and a drop.
 //!
-//! Locks are taken in this order: `slow`, `pending`, `lanes`, the ledger, one lane's cache.
-//! Only `slow` is held across memory calls and waits, and a hit never blocks on it.
+//! Locks are taken in this order: `slow`, `pending`, `lanes`, the ledger, one lane's cache, the
+//! arena's ranges. Only `slow` is held across memory calls and waits, and a hit never blocks on it.
 
 use super::books::Place;
 use super::bucket::Page;
@@ -11,15 +11,20 @@ use super::layout::Request;
 use super::ledger::{Ledger, Totals};
 use super::pending::Parked;
 use super::policy::Policy;
+use super::release::log_failure;
+use super::slow::SlowState;
+use crate::arena::{Arena, Search, Workshop};
 use crate::backing::Backing;
+use crate::config::{Config, Source};
 use crate::driver::Driver;
-use crate::error::{OutOfMemory, Result};
+use crate::error::{ConfigError, OutOfMemory, Result};
 use crate::stats::{BucketStats, Stats};
 use crate::sync::{Arc, AtomicBool, Mutex, MutexGuard, Ordering};
 
 pub(super) struct Shared<B: Backing> {
     pub policy: Policy,
-    pub slow: Mutex<Direct<B>>,
+    pub arena: Option<Arena>,
+    pub slow: Mutex<SlowState<B>>,
     pub pending: Mutex<Vec<Parked<B>>>,
     pub lanes: Mutex<Lanes<B>>,
     pub ledger: Ledger<B>,
@@ -38,16 +43,20 @@ pub(super) enum Lookup {
 }
 
 impl<B: Backing> Shared<B> {
-    pub fn new(driver: Driver<B>, policy: Policy) -> Self {
-        Self {
-            slow: Mutex::new(Direct::new()),
+    pub fn new(driver: Driver<B>, config: &Config) -> Result<Self> {
+        let (arena, workshop) = open_arena(&driver, config)?.unzip();
+        let policy =
+            Policy::new(config, &driver.properties, arena.as_ref().map(|arena| arena.unit));
+        Ok(Self {
+            arena,
+            slow: Mutex::new(SlowState { direct: Direct::new(), workshop }),
             pending: Mutex::new(Vec::new()),
             lanes: Mutex::new(Lanes::new()),
             ledger: Ledger::new(policy.buckets),
             closed: AtomicBool::new(false),
             policy,
             driver,
-        }
+        })
     }
 
     #[inline]
@@ -58,19 +67,28 @@ impl<B: Backing> Shared<B> {
             return Lookup::Tick;
         }
         cache.until_tick -= 1;
-        let bucket = cache.bucket(request.bucket);
-        bucket.observe(request.bytes, self.policy.average_weight);
-        match bucket.take(request.size) {
-            Some(page) => Lookup::Hit(cache.reuse(page, Place::Idle, request.bytes)),
-            None => Lookup::Miss,
+        if request.size <= self.policy.max_bucket_page {
+            let bucket = cache.bucket(request.bucket);
+            bucket.observe(request.bytes, self.policy.average_weight);
+            if let Some(page) = bucket.take(request.size) {
+                return Lookup::Hit(cache.reuse(page, Place::Idle, request.bytes));
+            }
         }
+        let carved =
+            self.arena.as_ref().and_then(|arena| self.carve(arena, lane, &mut cache, request));
+        carved.map_or(Lookup::Miss, Lookup::Hit)
     }
 
     /// Makes a page available to `lane`, which its epoch must refer to.
     #[inline(always)]
     pub fn put(&self, lane: &Arc<Lane<B>>, page: Page, from: Place) {
         self.ledger.turn_to(lane);
-        lane.cache.lock().shelve(page, from);
+        let mut cache = lane.cache.lock();
+        if page.size <= self.policy.max_bucket_page {
+            cache.shelve(page, from);
+        } else {
+            self.uncarve(lane, &mut cache, page, from);
+        }
     }
 
     /// Whether a drop must go on to [`after_drop`](Self::after_drop). Read after the page is back:
@@ -125,6 +143,7 @@ impl<B: Backing> Shared<B> {
             total: totals.books.total.usage(),
             buckets: buckets.map(describe).collect(),
             sweeps: totals.sweeps,
+            chunk_moves: totals.books.chunk_moves,
             fences: self.driver.fences.get(),
             stream_waits: self.driver.stream_waits.get(),
             host_waits: self.driver.host_waits.get(),
@@ -147,8 +166,37 @@ impl<B: Backing> Shared<B> {
     }
 }
 
+/// The arena, if the config and the backing come to one.
+fn open_arena<B: Backing>(
+    driver: &Driver<B>,
+    config: &Config,
+) -> Result<Option<(Arena, Workshop<B>)>> {
+    let properties = &driver.properties;
+    let (arena, lack) = match (config.source, driver.backing.mapping()) {
+        (Source::Direct, _) => return Ok(None),
+        (_, None) => (None, "cannot map memory"),
+        (_, Some(_)) => {
+            let memory = config.limit.map_or(usize::MAX, |limit| limit.of(properties.capacity));
+            let unit = Arena::unit(properties, config.alignment);
+            (
+                Arena::new(driver, memory.min(properties.capacity), unit)?,
+                "has too few addresses left",
+            )
+        }
+    };
+    if arena.is_none() && config.source == Source::Arena {
+        let problem = format!("no arena, as {} {lack}; use auto or direct", properties.name);
+        return Err(ConfigError::new("source", problem).into());
+    }
+    Ok(arena)
+}
+
 impl<B: Backing> Drop for Shared<B> {
     fn drop(&mut self) {
-        self.close();
+        log_failure(self.slow().trim_to(0, Search::Thorough));
+        if let Some((arena, workshop)) = self.arena.take().zip(self.slow.get_mut().workshop.take())
+        {
+            log_failure(arena.close(&workshop, &self.driver));
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use super::direct::Direct;
 use super::shared::Shared;
+use crate::arena::Workshop;
 use crate::backing::Backing;
 use crate::sync::MutexGuard;
 
@@ -11,17 +12,23 @@ use crate::sync::MutexGuard;
 /// have changed by the next look; but reserved bytes change only through this.
 pub(super) struct Slow<'a, B: Backing> {
     pub shared: &'a Shared<B>,
-    pub direct: MutexGuard<'a, Direct<B>>,
+    pub state: MutexGuard<'a, SlowState<B>>,
+}
+
+pub(super) struct SlowState<B: Backing> {
+    /// Empty in a pool that has an arena.
+    pub direct: Direct<B>,
+    pub workshop: Option<Workshop<B>>,
 }
 
 impl<B: Backing> Shared<B> {
     pub fn slow(&self) -> Slow<'_, B> {
-        Slow { shared: self, direct: self.slow.lock() }
+        Slow { shared: self, state: self.slow.lock() }
     }
 
     /// For work that can be left to whoever is busy, or to next time.
     pub fn try_slow(&self) -> Option<Slow<'_, B>> {
-        Some(Slow { shared: self, direct: self.slow.try_lock()? })
+        Some(Slow { shared: self, state: self.slow.try_lock()? })
     }
 }
 

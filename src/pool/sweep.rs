@@ -4,6 +4,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use super::books::Place;
+use super::bucket::Bucket;
 use super::lane::Lane;
 use super::release::log_failure;
 use super::shared::Shared;
@@ -51,6 +53,7 @@ impl<B: Backing> Slow<'_, B> {
     /// Moves along whatever was waiting for a fence.
     fn tidy(&mut self) -> Result<(), BackingError> {
         self.settle()?;
+        self.with_arena(|work| work.release_passed())?;
         self.enforce_cap()
     }
 
@@ -70,14 +73,27 @@ impl<B: Backing> Slow<'_, B> {
             self.give_up(&lane, expired);
         }
         tracing::debug!(pages = swept, "sweep");
-        let freed = self.free_condemned();
+        let threshold = self.policy.suspect_threshold;
+        let freed = self.free_condemned().and(self.with_arena(|work| {
+            work.sweep(threshold);
+            work.release_passed()
+        }));
         self.forget_unused_streams();
         tidied.and(freed)
     }
 
     /// Lets go of the streams that the user has let go of, once they hold no memory.
     pub fn forget_unused_streams(&self) {
-        let gone = self.lanes.lock().prune(|lane| lane.cache.lock().has_pages());
+        let holds_memory = |lane: &Lane<B>| {
+            let mut cache = lane.cache.lock();
+            let Some(arena) = &self.arena else { return cache.has_pages() };
+            // No other stream borrows from these buckets, so the pages would only lie idle.
+            let pages: Vec<_> = cache.buckets.iter_mut().flat_map(Bucket::drain).collect();
+            pages.into_iter().for_each(|page| self.uncarve(lane, &mut cache, page, Place::Idle));
+            drop(cache);
+            arena.forget(&self.driver, lane.owner, &lane.timeline) != Ok(true)
+        };
+        let gone = self.lanes.lock().prune(holds_memory);
         for lane in gone {
             self.ledger.open().collect(&lane);
         }

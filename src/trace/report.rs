@@ -66,9 +66,10 @@ impl fmt::Display for Report {
         writeln!(f, "\nfinal reserved  {}", rounded(usage.reserved.now))?;
         writeln!(
             f,
-            "driver          {} allocations, {} frees, for {:.2}% of requests",
+            "driver          {} allocations, {} frees and {} moves, for {:.2}% of requests",
             usage.driver_allocations,
             usage.driver_frees,
+            stats.chunk_moves,
             100.0 * self.miss_rate()
         )?;
         write!(f, "driver time     {:.1?} a step, in the second half", self.steady_driver_time)?;

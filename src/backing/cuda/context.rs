@@ -1,10 +1,12 @@
 //! Finding the driver, and calling it in the right context from any thread.
 
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{self, CUcontext, CUresult};
-use cudarc::driver::{CudaContext, DriverError};
+use cudarc::driver::{CudaContext, CudaStream, DriverError};
 
 use crate::error::BackingError;
 
@@ -47,9 +49,8 @@ pub(super) fn open(ordinal: usize) -> Result<Arc<CudaContext>, BackingError> {
     }
     let mut count = 0;
     // SAFETY: the library is there, and `count` is valid for a write.
-    if let Err(error) =
-        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }
-    {
+    let counted = unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) };
+    if let Err(error) = counted {
         return unavailable(format!("no usable CUDA device: {error}"));
     }
     if ordinal >= count as usize {
@@ -84,4 +85,54 @@ pub(super) fn within<T>(
     // the caller must learn what `action` did.
     unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
     outcome
+}
+
+/// A reference to a cudarc context or stream. cudarc leaves their context current on whichever
+/// thread drops the last reference, which for ours could be one at work on another device.
+#[derive(Debug)]
+pub(super) struct Held<T> {
+    value: ManuallyDrop<Arc<T>>,
+    /// The address of the context's handle.
+    context: usize,
+}
+
+impl Held<CudaContext> {
+    pub fn context(context: Arc<CudaContext>) -> Self {
+        Self { context: context.cu_ctx().addr(), value: ManuallyDrop::new(context) }
+    }
+}
+
+impl Held<CudaStream> {
+    pub fn stream(stream: Arc<CudaStream>) -> Self {
+        Self { context: stream.context().cu_ctx().addr(), value: ManuallyDrop::new(stream) }
+    }
+}
+
+impl<T> Clone for Held<T> {
+    fn clone(&self) -> Self {
+        Self { value: self.value.clone(), context: self.context }
+    }
+}
+
+impl<T> Deref for Held<T> {
+    type Target = Arc<T>;
+
+    fn deref(&self) -> &Arc<T> {
+        &self.value
+    }
+}
+
+impl<T> Drop for Held<T> {
+    fn drop(&mut self) {
+        // SAFETY: `value` is not used again.
+        let Some(last) = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.value) }) else {
+            return;
+        };
+        let previous = current();
+        drop(last);
+        if let Some(previous) = previous.ok().filter(|previous| previous.addr() != self.context) {
+            // SAFETY: it is null or was current a moment ago, and is not the one that may have gone.
+            unsafe { sys::cuCtxSetCurrent(previous) };
+        }
+    }
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::context::{self, call, failure, within};
+use super::context::{self, Held, call, failure, within};
 use super::fence::{CudaFence, Events};
+use super::mapping::{self, Mapper};
 use super::stream::CudaQueue;
-use crate::backing::{Backing, Properties, StreamInfo};
+use crate::backing::{Backing, Mapping, Properties, StreamInfo};
 use crate::error::BackingError;
 use crate::size::MIB;
 
@@ -16,12 +17,15 @@ use crate::size::MIB;
 /// Any thread may use it: each call makes its context current, and restores the caller's.
 #[derive(Clone, Debug)]
 pub struct Cuda {
-    context: Arc<CudaContext>,
+    context: Held<CudaContext>,
     events: Arc<Events>,
+    mapper: Option<Mapper>,
     properties: Properties,
 }
 
 impl Cuda {
+    pub(super) const GRANULE: usize = 2 * MIB;
+
     /// Device memory in the primary context of device `ordinal`, which the CUDA runtime uses too.
     /// Without a driver or such a device the error is [`BackingError::Unavailable`].
     pub fn new(ordinal: usize) -> Result<Self, BackingError> {
@@ -30,16 +34,19 @@ impl Cuda {
 
     /// Device memory in a context that the application already has.
     pub fn on_context(context: Arc<CudaContext>) -> Result<Self, BackingError> {
+        let context = Held::context(context);
         let name = within(&context, || context.name().map_err(|e| failure("cuDeviceGetName", e)))?;
         let properties = Properties {
             name: format!("cuda:{} ({name})", context.ordinal()),
             capacity: free_and_total(&context)?.1,
             alignment: 256,
-            granule: 2 * MIB,
+            granule: Self::GRANULE,
             free_waits: true,
             host_visible: false,
         };
-        Ok(Self { events: Events::new(Arc::clone(&context)), context, properties })
+        let can_map = within(&context, || Ok(mapping::is_supported(&context, Self::GRANULE)))?;
+        let mapper = can_map.then(|| Mapper(context.clone()));
+        Ok(Self { events: Events::new(context.clone()), mapper, context, properties })
     }
 
     /// The context, to make streams in.
@@ -80,7 +87,7 @@ impl Backing for Cuda {
     }
 
     fn identify(&self, queue: &CudaQueue) -> Result<StreamInfo, BackingError> {
-        if queue.stream.context().cu_ctx() != self.context.cu_ctx() {
+        if queue.stream().context().cu_ctx() != self.context.cu_ctx() {
             let name = &self.properties.name;
             return Err(BackingError::Failed(format!(
                 "the stream is not of this context on {name}"
@@ -104,5 +111,9 @@ impl Backing for Cuda {
 
     fn host_wait(&self, fence: &CudaFence) -> Result<(), BackingError> {
         fence.wait()
+    }
+
+    fn mapping(&self) -> Option<&dyn Mapping> {
+        self.mapper.as_ref().map(|mapper| mapper as _)
     }
 }

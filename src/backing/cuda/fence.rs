@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult};
 
-use super::context::{call, check, within};
+use super::context::{Held, call, check, within};
 use super::stream::CudaQueue;
 use crate::error::BackingError;
 use crate::sync::Mutex;
@@ -22,7 +22,7 @@ unsafe impl Sync for Event {}
 /// The events of one context that no fence is using.
 #[derive(Debug)]
 pub(super) struct Events {
-    context: Arc<CudaContext>,
+    context: Held<CudaContext>,
     spare: Mutex<Vec<Event>>,
 }
 
@@ -34,7 +34,7 @@ pub struct CudaFence {
 }
 
 impl Events {
-    pub fn new(context: Arc<CudaContext>) -> Arc<Self> {
+    pub fn new(context: Held<CudaContext>) -> Arc<Self> {
         Arc::new(Self { context, spare: Mutex::default() })
     }
 
@@ -77,7 +77,7 @@ impl CudaFence {
     pub(super) fn hold_back(&self, queue: &CudaQueue) -> Result<(), BackingError> {
         // SAFETY: `self` owns the event, and `queue` keeps the stream alive.
         let wait = || unsafe { call!(cuStreamWaitEvent(queue.handle(), self.event.0, 0)) };
-        within(queue.stream.context(), wait)
+        within(queue.stream().context(), wait)
     }
 
     pub(super) fn wait(&self) -> Result<(), BackingError> {

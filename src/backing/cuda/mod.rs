@@ -13,12 +13,14 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! For another runtime's raw handles, wrap them with cudarc's `CudaContext::from_raw_context` and
-//! `wrap_borrowed_stream`, and [retire](crate::Stream::retire) each stream before it is destroyed.
+//! A runtime that does not use cudarc nearly always works in the primary context, which
+//! [`Cuda::new`] opens. Wrap its streams with cudarc's `CudaContext::wrap_borrowed_stream`, and
+//! [retire](crate::Stream::retire) each before it is destroyed.
 
 mod context;
 mod device;
 mod fence;
+mod mapping;
 mod stream;
 #[cfg(feature = "trace")]
 pub(crate) mod verify;

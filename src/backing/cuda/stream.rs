@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 
+use super::context::Held;
 use crate::backing::StreamInfo;
 
 const LEGACY: usize = 0x1;
@@ -17,7 +18,7 @@ const PER_THREAD: usize = 0x2;
 /// needs a handle of its own.
 #[derive(Clone, Debug)]
 pub struct CudaQueue {
-    pub(super) stream: Arc<CudaStream>,
+    stream: Held<CudaStream>,
     /// The thread whose default stream this is, if it is one.
     thread: Option<u64>,
 }
@@ -31,7 +32,8 @@ fn this_thread() -> u64 {
 
 impl From<Arc<CudaStream>> for CudaQueue {
     fn from(stream: Arc<CudaStream>) -> Self {
-        Self { thread: (stream.cu_stream().addr() == PER_THREAD).then(this_thread), stream }
+        let thread = (stream.cu_stream().addr() == PER_THREAD).then(this_thread);
+        Self { stream: Held::stream(stream), thread }
     }
 }
 
@@ -42,6 +44,11 @@ impl From<&Arc<CudaStream>> for CudaQueue {
 }
 
 impl CudaQueue {
+    /// The stream that it was made from.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
     /// The handle serves as the id: the driver cannot reuse it while we hold the stream, and asking
     /// the driver for an id would break a running graph capture.
     pub(super) fn info(&self) -> StreamInfo {

@@ -2,7 +2,8 @@
 
 use crate::error::BackingError;
 
-/// A driver call, named after its method of [`Backing`](crate::Backing).
+/// A driver call, named after its method of [`Backing`](crate::Backing) or
+/// [`Mapping`](crate::backing::Mapping).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant is its method's name")]
@@ -14,6 +15,12 @@ pub enum Call {
     HasPassed,
     StreamWait,
     HostWait,
+    ReserveAddresses,
+    ReleaseAddresses,
+    CreateChunk,
+    ReleaseChunk,
+    Map,
+    Unmap,
 }
 
 /// A failure for [`SimDevice::inject`](super::SimDevice::inject). Unless changed, it strikes the

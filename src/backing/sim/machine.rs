@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 use super::SimOptions;
 use super::accesses::Accesses;
 use super::fault::{Call, Fault};
+use super::mapping::Virtual;
 use super::memory::Memory;
 use super::prices;
 use super::queues::{Clock, Queues};
@@ -26,7 +27,8 @@ pub(super) struct Device {
     pub options: SimOptions,
     pub memory: Memory,
     /// The addresses that work may touch, by their start.
-    regions: BTreeMap<u64, Region>,
+    pub regions: BTreeMap<u64, Region>,
+    pub mapped: Virtual,
     accesses: Accesses,
     pub faults: Vec<Fault>,
     pub calls: HashMap<Call, u64>,
@@ -34,10 +36,12 @@ pub(super) struct Device {
     pub breaches: Vec<String>,
 }
 
-struct Region {
-    bytes: usize,
+pub(super) struct Region {
+    pub bytes: usize,
+    /// The handle of the chunk behind it; `None` for an allocation.
+    pub chunk: Option<u64>,
     /// The work that has used these addresses.
-    users: Clock,
+    pub users: Clock,
 }
 
 pub(super) fn breach<T>(rule: String) -> Result<T, BackingError> {
@@ -72,6 +76,7 @@ impl Machine {
             memory: Memory::new(options.capacity, ((ordinal as u64 % 128) << 56) + (1 << 40)),
             options,
             regions: BTreeMap::new(),
+            mapped: Virtual::default(),
             accesses: Accesses::default(),
             faults: Vec::new(),
             calls: HashMap::new(),
@@ -92,14 +97,17 @@ impl Machine {
         }
         let device = &mut self.devices[ordinal];
         let address = device.memory.allocate(bytes)?;
-        device.regions.insert(address, Region { bytes, users: Clock::default() });
+        device.regions.insert(address, Region { bytes, chunk: None, users: Clock::default() });
         device.driver_time += prices::ALLOCATE.of(bytes);
         Ok(address)
     }
 
     pub fn free(&mut self, ordinal: usize, address: u64, bytes: usize) -> Result<(), BackingError> {
         let device = &mut self.devices[ordinal];
-        let Some(region) = device.regions.get(&address).filter(|region| region.bytes == bytes)
+        let Some(region) = device
+            .regions
+            .get(&address)
+            .filter(|region| region.bytes == bytes && region.chunk.is_none())
         else {
             return breach(format!(
                 "free of {bytes} bytes at {address:#x}, which is no allocation"
@@ -128,26 +136,31 @@ impl Machine {
         self.queues.check_alive(stream)?;
         let Device { regions, accesses, .. } = &mut self.devices[ordinal];
         let work = self.queues.enqueue(stream);
-        if bytes == 0 {
-            return Ok(());
+        let (mut at, end) = (address, address.saturating_add(bytes as u64));
+        while at < end {
+            let region = regions.range_mut(..=at).next_back();
+            // Work may span mappings that lie side by side, but not allocations that happen to.
+            let covers = |start: u64, region: &Region| match region.chunk {
+                Some(_) => at < start + region.bytes as u64,
+                None => start <= address && end <= start + region.bytes as u64,
+            };
+            let Some((&start, region)) = region.filter(|(start, region)| covers(**start, region))
+            else {
+                return breach(format!("work on the memory at {at:#x}, which is not allocated"));
+            };
+            let stop = end.min(start + region.bytes as u64);
+            let physical = region.chunk.unwrap_or(start);
+            let physical = physical + (at - start)..physical + (stop - start);
+            if let Some(other) = accesses.clash(&self.queues, physical.clone(), stream, writes) {
+                let other = other.stream;
+                return breach(format!(
+                    "streams {stream} and {other} race for the memory at {at:#x}"
+                ));
+            }
+            region.users.add(work);
+            accesses.note(physical, work, writes);
+            at = stop;
         }
-        let end = address.saturating_add(bytes as u64);
-        let region = regions.range_mut(..=address).next_back();
-        let Some((_, region)) =
-            region.filter(|(start, region)| end <= *start + region.bytes as u64)
-        else {
-            return breach(format!(
-                "work on {bytes} bytes at {address:#x}, which are not allocated"
-            ));
-        };
-        if let Some(other) = accesses.clash(&self.queues, address..end, stream, writes) {
-            let other = other.stream;
-            return breach(format!(
-                "streams {stream} and {other} race for the memory at {address:#x}"
-            ));
-        }
-        region.users.add(work);
-        accesses.note(address..end, work, writes);
         Ok(())
     }
 }

@@ -79,7 +79,7 @@ impl Memory {
         Ok(address)
     }
 
-    fn take_addresses(&mut self, bytes: usize) -> Result<u64, BackingError> {
+    pub fn take_addresses(&mut self, bytes: usize) -> Result<u64, BackingError> {
         let end = self.next_address.checked_add(bytes as u64).ok_or(BackingError::OutOfMemory)?;
         Ok(std::mem::replace(&mut self.next_address, end))
     }

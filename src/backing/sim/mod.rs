@@ -21,6 +21,7 @@
 mod accesses;
 mod fault;
 mod machine;
+mod mapping;
 mod memory;
 mod prices;
 mod queues;
@@ -33,7 +34,7 @@ pub use self::fault::{Call, Fault};
 use self::machine::Machine;
 use self::memory::{ALIGNMENT, GRANULE};
 use self::queues::Clock;
-use super::{Backing, Properties, StreamInfo};
+use super::{Backing, Mapping, Properties, StreamInfo};
 use crate::error::BackingError;
 use crate::size::{GIB, rounded};
 
@@ -46,13 +47,15 @@ pub struct SimOptions {
     /// Whether a free waits for the device, as `cuMemFree` does. If not, a free under queued work
     /// is a breach. Default: true.
     pub free_waits: bool,
+    /// Whether it offers [`Mapping`]. Default: true.
+    pub mapping: bool,
     /// See [`Properties::host_visible`]. Default: false.
     pub host_visible: bool,
 }
 
 impl Default for SimOptions {
     fn default() -> Self {
-        Self { capacity: 80 * GIB, free_waits: true, host_visible: false }
+        Self { capacity: 80 * GIB, free_waits: true, mapping: true, host_visible: false }
     }
 }
 
@@ -123,6 +126,16 @@ impl SimDevice {
     /// The bytes in use, with the driver's rounding.
     pub fn used_bytes(&self) -> usize {
         self.machine().devices[self.ordinal].memory.used()
+    }
+
+    /// The number of addresses at which chunks are mapped.
+    pub fn mappings(&self) -> usize {
+        self.machine().devices[self.ordinal].mapped.mappings()
+    }
+
+    /// The bytes of address space that are reserved for mappings.
+    pub fn reserved_addresses(&self) -> usize {
+        self.machine().devices[self.ordinal].mapped.reserved_addresses()
     }
 
     /// How often a call has been made, whether or not it failed.
@@ -230,7 +243,11 @@ impl Backing for SimDevice {
     }
 
     fn free_bytes(&self) -> Result<usize, BackingError> {
-        self.call(Call::FreeBytes, |machine| Ok(machine.devices[self.ordinal].memory.available()))
+        self.call(Call::FreeBytes, |machine| {
+            let device = &mut machine.devices[self.ordinal];
+            device.driver_time += prices::FREE_BYTES.of(0);
+            Ok(device.memory.available())
+        })
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
@@ -270,6 +287,10 @@ impl Backing for SimDevice {
         self.call(Call::HostWait, |machine| {
             self.check_fence(fence).map(|()| machine.queues.finish(&fence.clock))
         })
+    }
+
+    fn mapping(&self) -> Option<&dyn Mapping> {
+        self.machine().devices[self.ordinal].options.mapping.then_some(self)
     }
 }
 

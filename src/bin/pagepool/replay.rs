@@ -63,6 +63,7 @@ fn to_json(report: &Report) -> serde_json::Value {
         "misses": usage.misses,
         "driver_allocations": usage.driver_allocations,
         "driver_frees": usage.driver_frees,
+        "chunk_moves": stats.chunk_moves,
         "steady_driver_us_per_step": report.steady_driver_time.as_nanos() as f64 / 1e3,
         "ns_per_op": (report.ns_per_op * 10.0).round() / 10.0,
         "stream_waits": stats.stream_waits,

@@ -1,0 +1,227 @@
+//! The arena's physical memory: where each chunk is mapped, and every call that changes that.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::ranges::BlockId;
+use crate::backing::{Backing, Mapping};
+use crate::driver::{Driver, if_room};
+use crate::error::BackingError;
+use crate::timeline::Marks;
+
+pub(super) struct Chunk {
+    handle: u64,
+    pub size: usize,
+    /// Its current address, if it has one, and its old ones.
+    mappings: usize,
+    /// As for a page: raised by sweeps that find it unused, lowered by those that do not.
+    pub suspicion: u8,
+    /// Until its first sweep, since the use that it was made for is no reuse.
+    pub new: bool,
+}
+
+/// A chunk with no current address. It is released once its old ones are unmapped, unless a request
+/// takes it first.
+pub(super) struct Loose<B: Backing> {
+    pub chunk: usize,
+    /// The work that may still use its bytes.
+    pub users: Marks<B>,
+}
+
+/// An address that a chunk has left, but that queued work may still use.
+pub(super) struct Vacated<B: Backing> {
+    start: usize,
+    chunk: usize,
+    /// The taken blocks that keep the address from being used.
+    blocks: SmallVec<[BlockId; 1]>,
+    users: Marks<B>,
+}
+
+/// Running totals, from which the pool keeps its books.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tally {
+    /// Bytes in chunks that have a current address.
+    pub placed: usize,
+    /// Bytes in chunks that have none.
+    pub loose: usize,
+    pub created: u64,
+    pub released: u64,
+    pub mapped: u64,
+    pub moved: u64,
+    pub swept: u64,
+}
+
+/// Every chunk is either placed or loose, and no address is both placed and vacated.
+pub(super) struct Chunks<B: Backing> {
+    base: u64,
+    pub all: Slab<Chunk>,
+    /// Keys into `all`, by current offset.
+    pub placed: BTreeMap<usize, usize>,
+    pub loose: Vec<Loose<B>>,
+    vacated: Vec<Vacated<B>>,
+    pub tally: Tally,
+}
+
+pub(super) fn mapping<B: Backing>(driver: &Driver<B>) -> Result<&dyn Mapping, BackingError> {
+    driver
+        .backing
+        .mapping()
+        .ok_or_else(|| BackingError::Failed("the backing has stopped offering mapping".into()))
+}
+
+impl<B: Backing> Chunks<B> {
+    pub fn new(base: u64) -> Self {
+        let (all, placed, loose, vacated, tally) = Default::default();
+        Self { base, all, placed, loose, vacated, tally }
+    }
+
+    /// The placed chunks that lie wholly in `range`, as their addresses and keys.
+    pub fn within(
+        &self,
+        range: Range<usize>,
+    ) -> impl DoubleEndedIterator<Item = (Range<usize>, usize)> {
+        let end = range.end;
+        let chunks =
+            self.placed.range(range).map(|(&start, &key)| (start..start + self.all[key].size, key));
+        chunks.filter(move |(addresses, _)| addresses.end <= end)
+    }
+
+    /// Makes a loose chunk; `None` if the device is full.
+    pub fn create(
+        &mut self,
+        driver: &Driver<B>,
+        size: usize,
+        suspicion: u8,
+    ) -> Result<Option<usize>, BackingError> {
+        let mapping = mapping(driver)?;
+        let Some(handle) = if_room(driver.timed(|| mapping.create_chunk(size)))? else {
+            return Ok(None);
+        };
+        let chunk = self.all.insert(Chunk { handle, size, mappings: 0, suspicion, new: true });
+        self.loose.push(Loose { chunk, users: Marks::new() });
+        self.tally.loose += size;
+        self.tally.created += 1;
+        Ok(Some(chunk))
+    }
+
+    /// Maps a loose chunk at `start`, which the caller has taken out of a gap.
+    pub fn place(
+        &mut self,
+        driver: &Driver<B>,
+        key: usize,
+        start: usize,
+    ) -> Result<(), BackingError> {
+        let (mapping, chunk) = (mapping(driver)?, &mut self.all[key]);
+        // SAFETY: chunks in the table are live. A gap lies in our reservation, and an address
+        // becomes one only once it is unmapped.
+        driver
+            .timed(|| unsafe { mapping.map(self.base + start as u64, chunk.handle, chunk.size) })?;
+        chunk.mappings += 1;
+        if let Some(index) = self.loose.iter().rposition(|loose| loose.chunk == key) {
+            self.loose.swap_remove(index);
+        }
+        self.placed.insert(start, key);
+        self.tally.loose -= chunk.size;
+        self.tally.placed += chunk.size;
+        self.tally.mapped += 1;
+        Ok(())
+    }
+
+    /// Makes the chunk at `start` loose. `blocks` cover it, and were free but for `users`.
+    pub fn lift(&mut self, start: usize, blocks: SmallVec<[BlockId; 1]>, users: Marks<B>) {
+        let Some(chunk) = self.placed.remove(&start) else { return };
+        self.tally.placed -= self.all[chunk].size;
+        self.tally.loose += self.all[chunk].size;
+        self.loose.push(Loose { chunk, users: users.clone() });
+        self.vacated.push(Vacated { start, chunk, blocks, users });
+    }
+
+    /// The work that keeps old addresses mapped.
+    pub fn vacated_users(&self) -> Marks<B> {
+        let mut users = Marks::new();
+        self.vacated.iter().for_each(|vacated| users.merge(&vacated.users));
+        users
+    }
+
+    /// Unmaps the old addresses whose work has passed, and hands their blocks to `unmapped`.
+    pub fn unmap_passed(
+        &mut self,
+        driver: &Driver<B>,
+        mut unmapped: impl FnMut(&[BlockId]),
+    ) -> Result<(), BackingError> {
+        let mapping = mapping(driver)?;
+        let mut outcome = self.vacated_users().poll(driver);
+        self.vacated.retain(|vacated| {
+            if outcome.is_err() || !vacated.users.have_passed() {
+                return true;
+            }
+            let chunk = &mut self.all[vacated.chunk];
+            // SAFETY: it is a whole mapping. Its blocks have been taken since they were last free,
+            // so no buffer is there, and the work of the buffers before has passed.
+            outcome = driver
+                .timed(|| unsafe { mapping.unmap(self.base + vacated.start as u64, chunk.size) });
+            if outcome.is_ok() {
+                chunk.mappings -= 1;
+                unmapped(&vacated.blocks);
+            }
+            outcome.is_err()
+        });
+        outcome
+    }
+
+    /// Releases the loose chunks that are mapped nowhere.
+    pub fn release_unmapped(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
+        let mapping = mapping(driver)?;
+        let mut outcome = Ok(());
+        self.loose.retain(|loose| {
+            let Chunk { handle, size, mappings, .. } = self.all[loose.chunk];
+            if outcome.is_err() || mappings > 0 {
+                return true;
+            }
+            // SAFETY: chunks in the table are live, and this one has no mapping.
+            outcome = driver.timed(|| unsafe { mapping.release_chunk(handle, size) });
+            if outcome.is_ok() {
+                self.all.remove(loose.chunk);
+                self.tally.loose -= size;
+                self.tally.released += 1;
+            }
+            outcome.is_err()
+        });
+        outcome
+    }
+
+    /// Checks the table against the arena's blocks.
+    #[cfg(test)]
+    pub fn check_invariants(&self, spans: &[super::ranges::Span]) {
+        use super::plan::overlapping;
+        use super::ranges::State;
+
+        let size = |key: &usize| self.all[*key].size;
+        assert_eq!(self.tally.placed, self.placed.values().map(size).sum());
+        assert_eq!(self.tally.loose, self.loose.iter().map(|loose| size(&loose.chunk)).sum());
+        assert_eq!(self.all.len(), self.placed.len() + self.loose.len());
+        let old = self.vacated.iter().map(|vacated| (&vacated.start, &vacated.chunk));
+        let mut mapped: Vec<_> =
+            self.placed.iter().chain(old).map(|(at, key)| *at..at + size(key)).collect();
+        assert_eq!(mapped.len(), self.all.iter().map(|(_, chunk)| chunk.mappings).sum());
+        mapped.sort_by_key(|range| range.start);
+        assert!(mapped.windows(2).all(|pair| pair[0].end <= pair[1].start));
+        assert!(
+            mapped
+                .iter()
+                .all(|range| overlapping(spans, range).all(|(s, _)| s.state != State::Gap))
+        );
+        let backed =
+            spans.iter().filter(|span| span.state != State::Gap).map(|span| span.end - span.start);
+        assert_eq!(backed.sum::<usize>(), mapped.iter().map(Range::len).sum());
+        for Vacated { start, chunk, .. } in &self.vacated {
+            assert!(
+                overlapping(spans, &(*start..start + size(chunk)))
+                    .all(|(s, _)| s.state == State::Taken)
+            );
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! The arena: pages are cut from one range of addresses, and chunks of physical memory are kept
+//! under the parts that need them.
+//!
+//! Taking and returning a range touches only [`ranges`], under a lock that no driver call holds.
+//! Everything else needs the [`Workshop`], which the pool keeps under its slow lock.
+
+mod chunks;
+mod index;
+mod plan;
+mod ranges;
+mod serve;
+mod shrink;
+mod touched;
+
+pub(crate) use self::chunks::Tally;
+use self::chunks::{Chunks, mapping};
+pub(crate) use self::plan::Terms;
+pub(crate) use self::ranges::{BlockId, Owner};
+use self::ranges::{Ranges, Span, State};
+pub(crate) use self::serve::{Asker, Outcome};
+pub(crate) use self::shrink::Search;
+use crate::backing::{Backing, Properties};
+use crate::driver::{Driver, if_room};
+use crate::error::BackingError;
+use crate::size::GIB;
+use crate::sync::{Arc, Mutex};
+use crate::timeline::{Epoch, Marks, Timeline};
+
+/// Addresses for each byte of memory. Old addresses stay in use until their fences pass, and holes
+/// between pages take addresses but no memory, so the range must be far larger than the device.
+const ADDRESS_FACTOR: usize = 16;
+const ADDRESS_RANGE: std::ops::RangeInclusive<usize> = 64 * GIB..=(16 << 10) * GIB;
+
+/// A range for a page.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cut {
+    pub block: BlockId,
+    pub address: u64,
+}
+
+pub(crate) struct Arena {
+    ranges: Mutex<Ranges>,
+    base: u64,
+    reservation: (u64, usize),
+    /// Chunks, their addresses and the gaps between them are multiples of this power of two.
+    pub unit: usize,
+}
+
+/// The arena's state that only slow paths use.
+pub(crate) struct Workshop<B: Backing> {
+    chunks: Chunks<B>,
+    /// The last survey, kept to save the heap a call.
+    spans: Vec<Span>,
+}
+
+/// An arena with all that its slow paths need.
+pub(crate) struct Work<'a, B: Backing> {
+    pub arena: &'a Arena,
+    pub shop: &'a mut Workshop<B>,
+    pub driver: &'a Driver<B>,
+    pub owners: Owners<'a, B>,
+}
+
+/// Gives the timeline of an owner.
+pub(crate) struct Owners<'a, B: Backing>(pub &'a dyn Fn(Owner) -> Option<Arc<Timeline<B>>>);
+
+impl<B: Backing> Owners<'_, B> {
+    /// Adds the work that may still use a block that was free.
+    fn add_users(&self, state: State, users: &mut Marks<B>) {
+        if let State::Free(owner, epoch) = state
+            && let Some(timeline) = self.0(owner)
+        {
+            users.add(&timeline, epoch);
+        }
+    }
+}
+
+impl Arena {
+    pub fn unit(properties: &Properties, alignment: usize) -> usize {
+        properties.granule.max(alignment).max(touched::RESOLUTION)
+    }
+
+    /// Reserves addresses for up to `memory` bytes; `None` if the process has too few left.
+    pub fn new<B: Backing>(
+        driver: &Driver<B>,
+        memory: usize,
+        unit: usize,
+    ) -> Result<Option<(Self, Workshop<B>)>, BackingError> {
+        let mapping = mapping(driver)?;
+        let wanted = memory
+            .saturating_mul(ADDRESS_FACTOR)
+            .clamp(*ADDRESS_RANGE.start(), *ADDRESS_RANGE.end());
+        let least = memory.min(*ADDRESS_RANGE.end()).max(unit);
+        for len in
+            std::iter::successors(Some(wanted), |len| Some(len / 2)).take_while(|len| *len >= least)
+        {
+            let len = len.next_multiple_of(unit);
+            let padded = len + unit - driver.properties.granule;
+            if let Some(start) = if_room(driver.timed(|| mapping.reserve_addresses(padded)))? {
+                let base = start.next_multiple_of(unit as u64);
+                let arena = Self {
+                    ranges: Mutex::new(Ranges::new(len)),
+                    base,
+                    reservation: (start, padded),
+                    unit,
+                };
+                return Ok(Some((
+                    arena,
+                    Workshop { chunks: Chunks::new(base), spans: Vec::new() },
+                )));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A range that `owner` can use at once, if one of its free blocks fits.
+    #[inline]
+    pub fn take(&self, owner: Owner, len: usize) -> Option<Cut> {
+        self.ranges.lock().take(owner, len).map(|span| self.cut_of(span))
+    }
+
+    /// Takes a range back. Only work on `owner`, up to `epoch`, may still use it.
+    #[inline]
+    pub fn put(&self, block: BlockId, owner: Owner, epoch: Epoch, used: bool) {
+        let mut ranges = self.ranges.lock();
+        if used {
+            let Span { start, end, .. } = ranges.span(block);
+            ranges.touched.mark(start..end);
+        }
+        ranges.put(block, State::Free(owner, epoch));
+    }
+
+    /// Frees the number of an owner that has no pages and will get none, if its work has passed.
+    pub fn forget<B: Backing>(
+        &self,
+        driver: &Driver<B>,
+        owner: Owner,
+        timeline: &Timeline<B>,
+    ) -> Result<bool, BackingError> {
+        let latest = self.ranges.lock().owned_by(owner).map(|span| span.epoch()).max();
+        let latest = latest.unwrap_or(Epoch::PAST);
+        let passed = timeline.has_passed(driver, latest)?;
+        if passed {
+            self.ranges.lock().hand_over(owner, latest, State::Free(Owner::NOBODY, Epoch::PAST));
+        }
+        Ok(passed)
+    }
+
+    /// Gives the addresses back, unless driver failures have left chunks behind.
+    pub fn close<B: Backing>(
+        self,
+        shop: &Workshop<B>,
+        driver: &Driver<B>,
+    ) -> Result<(), BackingError> {
+        if !shop.chunks.all.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: this is the reservation as it was made, and without chunks nothing is mapped.
+        unsafe { mapping(driver)?.release_addresses(self.reservation.0, self.reservation.1) }
+    }
+
+    fn cut_of(&self, span: Span) -> Cut {
+        Cut { block: span.id, address: self.base + span.start as u64 }
+    }
+
+    /// The bytes in free blocks, after checking the blocks and the chunks against each other.
+    #[cfg(test)]
+    pub fn check_invariants<B: Backing>(&self, shop: &Workshop<B>) -> usize {
+        let spans = self.ranges.lock().check_invariants();
+        shop.chunks.check_invariants(&spans);
+        spans
+            .iter()
+            .filter(|span| matches!(span.state, State::Free(..)))
+            .map(|span| span.end - span.start)
+            .sum()
+    }
+}
+
+impl<B: Backing> Workshop<B> {
+    pub fn tally(&self) -> Tally {
+        self.chunks.tally
+    }
+}
+
+/// The runs of neighbouring free blocks, whoever owns them.
+fn free_runs(spans: &[Span]) -> impl Iterator<Item = std::ops::Range<usize>> {
+    let is_free = |span: &Span| span.state != State::Gap;
+    let runs = spans.chunk_by(move |a, b| a.end == b.start && is_free(a) && is_free(b));
+    runs.filter(move |run| is_free(&run[0])).map(|run| run[0].start..run[run.len() - 1].end)
+}
+
+/// Takes `parts` of the surveyed `spans`, and gives the blocks of each in address order. The parts
+/// are in address order and do not overlap.
+fn claim(ranges: &mut Ranges, spans: &[Span], parts: &[std::ops::Range<usize>]) -> Vec<Vec<Span>> {
+    // From the top down, as a cut leaves a block's id to what lies below it.
+    let claim_part = |part| {
+        let mut blocks: Vec<_> = plan::overlapping(spans, part)
+            .rev()
+            .map(|(span, part)| ranges.cut(span.id, part))
+            .collect();
+        blocks.reverse();
+        blocks
+    };
+    let mut claimed: Vec<_> = parts.iter().rev().map(claim_part).collect();
+    claimed.reverse();
+    claimed
+}

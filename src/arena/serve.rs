@@ -1,0 +1,218 @@
+//! Serving a request that none of its stream's free blocks fits.
+
+use std::ops::Range;
+
+use super::plan::{self, Donor, Plan, Terms};
+use super::ranges::{Owner, Span, State};
+use super::{Cut, Work, claim, free_runs};
+use crate::backing::Backing;
+use crate::driver::if_room;
+use crate::error::BackingError;
+use crate::timeline::{Epoch, Marks, Timeline};
+
+/// A request, and what may be done for it.
+pub(crate) struct Asker<'a, B: Backing> {
+    pub owner: Owner,
+    pub timeline: &'a Timeline<B>,
+    pub len: usize,
+    /// Whether to use memory that the stream must first wait for, on the device.
+    pub may_wait: bool,
+    pub may_move: bool,
+    /// `None` to use only memory that is mapped already.
+    pub terms: Option<Terms>,
+    /// The most bytes of new chunks.
+    pub max_growth: usize,
+    /// The suspicion of a new chunk.
+    pub suspicion: u8,
+}
+
+pub(crate) enum Outcome<T> {
+    Served(T),
+    /// It would take new chunks of this many bytes, which is more than allowed.
+    Lacks(usize),
+    /// The device has no room for the new chunks, or the arena no addresses.
+    Full,
+}
+
+impl<B: Backing> Work<'_, B> {
+    pub fn serve(&mut self, asker: &Asker<'_, B>) -> Result<Outcome<Cut>, BackingError> {
+        let safe = if asker.may_wait { Vec::new() } else { self.safe_epochs(asker)? };
+        let usable = |span: &Span| match span.state {
+            State::Free(owner, epoch) if owner != asker.owner && !asker.may_wait => {
+                epoch == Epoch::PAST || safe.iter().any(|(of, safe)| *of == owner && epoch <= *safe)
+            }
+            _ => true,
+        };
+        let loose = self.usable_loose(asker);
+
+        // Planned and claimed under one hold of the lock, so that no hit comes between.
+        let mut ranges = self.arena.ranges.lock();
+        let exact = asker.terms.is_some_and(|terms| terms.exact);
+        ranges.survey(if exact { 0 } else { asker.len.min(self.arena.unit) }, &mut self.shop.spans);
+        self.shop.spans.retain(usable);
+        let plan = match self.plan(asker, loose) {
+            Some(plan) if plan.growth <= asker.max_growth => plan,
+            Some(plan) => return Ok(Outcome::Lacks(plan.growth)),
+            None => return Ok(Outcome::Full),
+        };
+        let parts = parts(&plan);
+        let claimed = claim(&mut ranges, &self.shop.spans, &parts);
+        drop(ranges);
+
+        let (window, donors): (Vec<_>, Vec<_>) =
+            claimed.into_iter().partition(|blocks| plan.window.contains(&blocks[0].start));
+        let mut window = window.concat();
+        let done = self.carry_out(asker, &plan, &mut window, &donors);
+
+        // After a failure too, each block goes back as what it has become.
+        let mut ranges = self.arena.ranges.lock();
+        let whole = window.iter().fold(None, |_, block| Some(ranges.put(block.id, block.state)));
+        let (Some(whole), true) = (whole, done?) else { return Ok(Outcome::Full) };
+        let start = ranges.span(whole).start;
+        Ok(Outcome::Served(self.arena.cut_of(ranges.cut(whole, start..start + asker.len))))
+    }
+
+    /// For each other owner of useful free blocks, the last epoch that the asker need not wait for.
+    fn safe_epochs(&mut self, asker: &Asker<'_, B>) -> Result<Vec<(Owner, Epoch)>, BackingError> {
+        self.arena.ranges.lock().survey(asker.len.min(self.arena.unit), &mut self.shop.spans);
+        let mut latest: Vec<(Owner, Epoch)> = Vec::new();
+        for span in &self.shop.spans {
+            if let State::Free(owner, epoch) = span.state
+                && owner != asker.owner
+            {
+                match latest.iter_mut().find(|(known, _)| *known == owner) {
+                    Some((_, known)) => *known = epoch.max(*known),
+                    None => latest.push((owner, epoch)),
+                }
+            }
+        }
+        for (owner, epoch) in &mut latest {
+            if let Some(timeline) = self.owners.0(*owner) {
+                timeline.has_passed(self.driver, *epoch)?;
+                *epoch = timeline.behind(asker.timeline);
+                if *epoch > timeline.passed() {
+                    // The asker has paid for a wait, so it takes all that the wait covers. As its
+                    // own the blocks can merge, and serve hits.
+                    let ours = State::Free(asker.owner, asker.timeline.now());
+                    self.arena.ranges.lock().hand_over(*owner, *epoch, ours);
+                }
+            }
+        }
+        Ok(latest)
+    }
+
+    fn usable_loose(&self, asker: &Asker<'_, B>) -> Vec<Donor> {
+        let chunks = &self.shop.chunks;
+        let usable = chunks
+            .loose
+            .iter()
+            .filter(|loose| asker.may_wait || loose.users.are_behind(asker.timeline));
+        usable
+            .map(|loose| Donor { chunk: loose.chunk, size: chunks.all[loose.chunk].size, at: None })
+            .collect()
+    }
+
+    fn plan(&self, asker: &Asker<'_, B>, mut donors: Vec<Donor>) -> Option<Plan> {
+        let (chunks, spans) = (&self.shop.chunks, &self.shop.spans);
+        let window = plan::choose_window(spans, asker.len)?;
+        if plan::is_backed(spans, &window) {
+            return Some(Plan { window, fills: Vec::new(), growth: 0 });
+        }
+        let terms = asker.terms?;
+        if asker.may_move {
+            let beside_window = |run: Range<usize>| {
+                [run.start..run.end.min(window.start), run.start.max(window.end)..run.end]
+            };
+            let mut holes: Vec<_> = free_runs(spans)
+                .flat_map(beside_window)
+                .filter(|hole| hole.len() >= self.arena.unit)
+                .collect();
+            // Small holes first: large ones are the likelier to serve a request as they are.
+            holes.sort_by_key(Range::len);
+            let idle = holes.into_iter().flat_map(|hole| chunks.within(hole).rev());
+            donors.extend(idle.map(|(range, chunk)| Donor {
+                chunk,
+                size: range.len(),
+                at: Some(range.start),
+            }));
+        } else {
+            donors.clear();
+        }
+        Some(plan::fill(spans, window, donors, terms, self.arena.unit))
+    }
+
+    /// Orders the stream after the memory's last users, and maps the chunks. It updates the states
+    /// in `window` as it goes, and says whether the device had room.
+    fn carry_out(
+        &mut self,
+        asker: &Asker<'_, B>,
+        plan: &Plan,
+        window: &mut [Span],
+        donors: &[Vec<Span>],
+    ) -> Result<bool, BackingError> {
+        donors.iter().for_each(|blocks| self.lift(blocks));
+        let mut users = Marks::new();
+        window.iter().for_each(|block| self.owners.add_users(block.state, &mut users));
+        let moving: hashbrown::HashSet<_> =
+            plan.fills.iter().filter_map(|fill| Some(fill.donor?.chunk)).collect();
+        for loose in self.shop.chunks.loose.iter().filter(|loose| moving.contains(&loose.chunk)) {
+            users.merge(&loose.users);
+        }
+        users.order(self.driver, asker.timeline)?;
+        // Read after the waits were queued, so that it stands for what they wait for.
+        let epoch = if users.have_passed() { Epoch::PAST } else { asker.timeline.now() };
+        let ours = State::Free(asker.owner, epoch);
+        window
+            .iter_mut()
+            .filter(|block| block.state != State::Gap)
+            .for_each(|block| block.state = ours);
+        if plan.fills.is_empty() {
+            return Ok(true);
+        }
+
+        tracing::debug!(
+            chunks = plan.fills.len(),
+            moved = moving.len(),
+            growth = plan.growth,
+            "mapping"
+        );
+        // Chunk by chunk, a hopeless request would fill the device before it failed.
+        let new_chunks = plan.fills.len() - moving.len();
+        if new_chunks > 1 && plan.growth > self.driver.timed(|| self.driver.backing.free_bytes())? {
+            return Ok(false);
+        }
+        let chunks = &mut self.shop.chunks;
+        for (fill, block) in
+            plan.fills.iter().zip(window.iter_mut().filter(|block| block.state == State::Gap))
+        {
+            let chunk = match fill.donor {
+                Some(donor) => Some(donor.chunk),
+                None => chunks.create(self.driver, fill.size, asker.suspicion)?,
+            };
+            let Some(chunk) = chunk else { return Ok(false) };
+            if if_room(chunks.place(self.driver, chunk, fill.start))?.is_none() {
+                return Ok(false);
+            }
+            chunks.tally.moved += u64::from(fill.donor.is_some());
+            block.state = ours;
+        }
+        // Now, so that the old addresses do not wait for work that is queued later.
+        chunks.vacated_users().fence(self.driver)?;
+        Ok(true)
+    }
+}
+
+/// What a plan must claim, in address order: its donors, and its window with a part for each fill.
+fn parts(plan: &Plan) -> Vec<Range<usize>> {
+    let mut parts = Vec::new();
+    let mut next = plan.window.start;
+    for fill in &plan.fills {
+        parts.extend([next..fill.start, fill.start..fill.start + fill.size]);
+        parts.extend(fill.donor.and_then(|donor| Some(donor.at?..donor.at? + donor.size)));
+        next = fill.start + fill.size;
+    }
+    parts.push(next..plan.window.end);
+    parts.retain(|part| !part.is_empty());
+    parts.sort_unstable_by_key(|part| part.start);
+    parts
+}

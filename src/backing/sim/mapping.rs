@@ -1,0 +1,157 @@
+//! The simulated device's virtual memory calls, and their rules.
+
+use std::collections::BTreeMap;
+
+use hashbrown::HashMap;
+
+use super::machine::{Machine, Region, breach};
+use super::memory::GRANULE;
+use super::queues::Clock;
+use super::{Call, SimDevice, prices};
+use crate::backing::Mapping;
+use crate::error::BackingError;
+
+/// A process has 47 bits of addresses.
+const MAX_RESERVATION: usize = 1 << 47;
+
+#[derive(Default)]
+pub(super) struct Virtual {
+    /// Lengths by start.
+    reservations: BTreeMap<u64, usize>,
+    /// By handle, which is also where the chunk's bytes are in the record of accesses.
+    chunks: HashMap<u64, Chunk>,
+}
+
+struct Chunk {
+    bytes: usize,
+    mappings: usize,
+}
+
+impl Virtual {
+    pub fn mappings(&self) -> usize {
+        self.chunks.values().map(|chunk| chunk.mappings).sum()
+    }
+
+    pub fn reserved_addresses(&self) -> usize {
+        self.reservations.values().sum()
+    }
+}
+
+fn check_size(what: &str, bytes: usize) -> Result<(), BackingError> {
+    if bytes == 0 || !bytes.is_multiple_of(GRANULE) {
+        return breach(format!("{what} of {bytes} bytes, which is not a multiple of the granule"));
+    }
+    Ok(())
+}
+
+impl Mapping for SimDevice {
+    fn reserve_addresses(&self, bytes: usize) -> Result<u64, BackingError> {
+        self.call(Call::ReserveAddresses, |machine| {
+            check_size("reservation", bytes)?;
+            let device = &mut machine.devices[self.ordinal];
+            if bytes > MAX_RESERVATION - device.mapped.reserved_addresses() {
+                return Err(BackingError::OutOfMemory);
+            }
+            let address = device.memory.take_addresses(bytes)?;
+            device.mapped.reservations.insert(address, bytes);
+            device.driver_time += prices::RESERVE_ADDRESSES.of(0);
+            Ok(address)
+        })
+    }
+
+    unsafe fn release_addresses(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+        self.call(Call::ReleaseAddresses, |machine| {
+            let device = &mut machine.devices[self.ordinal];
+            if device.mapped.reservations.get(&address) != Some(&bytes) {
+                return breach(format!(
+                    "release of addresses at {address:#x}, which are no reservation"
+                ));
+            }
+            if device.regions.range(address..address + bytes as u64).next().is_some() {
+                return breach(format!("release of addresses at {address:#x} with chunks mapped"));
+            }
+            device.mapped.reservations.remove(&address);
+            Ok(())
+        })
+    }
+
+    fn create_chunk(&self, bytes: usize) -> Result<u64, BackingError> {
+        self.call(Call::CreateChunk, |machine| {
+            check_size("chunk", bytes)?;
+            let device = &mut machine.devices[self.ordinal];
+            let handle = device.memory.allocate(bytes)?;
+            device.mapped.chunks.insert(handle, Chunk { bytes, mappings: 0 });
+            device.driver_time += prices::CREATE_CHUNK.of(bytes);
+            Ok(handle)
+        })
+    }
+
+    unsafe fn release_chunk(&self, chunk: u64, bytes: usize) -> Result<(), BackingError> {
+        self.call(Call::ReleaseChunk, |machine| {
+            let device = &mut machine.devices[self.ordinal];
+            if !device
+                .mapped
+                .chunks
+                .get(&chunk)
+                .is_some_and(|c| c.bytes == bytes && c.mappings == 0)
+            {
+                return breach(format!(
+                    "release of chunk {chunk:#x}, which is mapped, gone or of another size"
+                ));
+            }
+            device.mapped.chunks.remove(&chunk);
+            device.memory.free(chunk, bytes);
+            device.driver_time += prices::RELEASE_CHUNK.of(bytes);
+            Ok(())
+        })
+    }
+
+    unsafe fn map(&self, address: u64, chunk: u64, bytes: usize) -> Result<(), BackingError> {
+        self.call(Call::Map, |machine| {
+            let device = &mut machine.devices[self.ordinal];
+            let end = address.saturating_add(bytes as u64);
+            let reservation = device.mapped.reservations.range(..=address).next_back();
+            let reserved = reservation.is_some_and(|(start, length)| end <= start + *length as u64);
+            if !reserved || !address.is_multiple_of(GRANULE as u64) {
+                return breach(format!(
+                    "mapping at {address:#x}, which is not reserved or not aligned"
+                ));
+            }
+            let before = device.regions.range(..end).next_back();
+            if before.is_some_and(|(start, region)| start + region.bytes as u64 > address) {
+                return breach(format!("mapping at {address:#x} over another"));
+            }
+            let Some(whole) = device.mapped.chunks.get_mut(&chunk).filter(|c| c.bytes == bytes)
+            else {
+                return breach(format!(
+                    "mapping of {bytes} bytes of {chunk:#x}, which is no whole chunk"
+                ));
+            };
+            whole.mappings += 1;
+            device
+                .regions
+                .insert(address, Region { bytes, chunk: Some(chunk), users: Clock::default() });
+            device.driver_time += prices::MAP.of(bytes);
+            Ok(())
+        })
+    }
+
+    unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+        self.call(Call::Unmap, |Machine { devices, queues }| {
+            let device = &mut devices[self.ordinal];
+            let region = device.regions.get(&address).filter(|region| region.bytes == bytes);
+            let Some(Region { chunk: Some(chunk), users, .. }) = region else {
+                return breach(format!(
+                    "unmapping of {bytes} bytes at {address:#x}, which is no mapping"
+                ));
+            };
+            if !queues.has_passed(users) {
+                return breach(format!("unmapping of {address:#x} while queued work uses it"));
+            }
+            device.mapped.chunks.entry(*chunk).and_modify(|chunk| chunk.mappings -= 1);
+            device.regions.remove(&address);
+            device.driver_time += prices::UNMAP.of(bytes);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,194 @@
+//! The arena as a source of pages: when to wait, move or grow, and the books for it.
+
+use super::books::Place;
+use super::bucket::Page;
+use super::lane::{Cache, Lane};
+use super::layout::Request;
+use super::miss::Served;
+use super::shared::Shared;
+use super::slow::Slow;
+use crate::arena::{Arena, Asker, Cut, Outcome, Owners, Search, Tally, Terms, Work};
+use crate::backing::Backing;
+use crate::error::BackingError;
+use crate::sync::Arc;
+use crate::timeline::Marks;
+
+impl<B: Backing> Shared<B> {
+    /// A page from the stream's own free ranges. Like a hit in a bucket, it needs no slow lock.
+    #[inline]
+    pub fn carve(
+        &self,
+        arena: &Arena,
+        lane: &Lane<B>,
+        cache: &mut Cache,
+        request: Request,
+    ) -> Option<Page> {
+        let size = self.policy.new_page_size(cache, request);
+        let page = self.page_of(arena.take(lane.owner, size)?, size, request);
+        cache.books.shift(&page, Place::Arena, Place::Buffer(request.bytes));
+        cache.books.count(request.bucket, |account| &mut account.hits);
+        Some(page)
+    }
+
+    #[inline]
+    fn page_of(&self, cut: Cut, size: usize, request: Request) -> Page {
+        Page { block: Some(cut.block), ..self.new_page(cut.address, size, request.bucket) }
+    }
+
+    /// Returns a page of the arena to it. The page's epoch must refer to `lane`.
+    #[inline(always)]
+    pub fn uncarve(&self, lane: &Lane<B>, cache: &mut Cache, page: Page, from: Place) {
+        if let (Some(arena), Some(block)) = (&self.arena, page.block) {
+            cache.books.shift(&page, from, Place::Arena);
+            arena.put(block, lane.owner, page.epoch, page.used);
+        }
+    }
+}
+
+impl<B: Backing> Slow<'_, B> {
+    /// Runs `job` on the arena, if there is one, and books what it did with chunks.
+    pub fn with_arena(
+        &mut self,
+        job: impl FnOnce(&mut Work<'_, B>) -> Result<(), BackingError>,
+    ) -> Result<(), BackingError> {
+        let Some((outcome, before, after)) = self.work(job) else { return Ok(()) };
+        if before != after {
+            self.ledger.open().books.follow_arena(before, after, None);
+        }
+        outcome
+    }
+
+    fn work<T>(&mut self, job: impl FnOnce(&mut Work<'_, B>) -> T) -> Option<(T, Tally, Tally)> {
+        let Self { shared, state } = self;
+        let (arena, shop) = shared.arena.as_ref().zip(state.workshop.as_mut())?;
+        let before = shop.tally();
+        let owners = Owners(&|owner| shared.lanes.lock().timeline_of(owner));
+        let outcome = job(&mut Work { arena, shop, driver: &shared.driver, owners });
+        Some((outcome, before, shop.tally()))
+    }
+
+    /// Tries each way to serve a request, cheapest first.
+    pub fn serve_from_arena(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
+        let mut asker = Asker {
+            owner: lane.owner,
+            timeline: &lane.timeline,
+            len: self.policy.new_page_size(&mut lane.cache.lock(), request),
+            may_wait: false,
+            may_move: self.policy.move_chunks,
+            terms: None,
+            max_growth: 0,
+            suspicion: self.policy.suspect_threshold - 1,
+        };
+        if let Outcome::Served(page) = self.attempt(lane, request, &asker)? {
+            return Ok(Some(page));
+        }
+
+        // Idle small pages may be all that keeps two holes apart.
+        self.give_up_idle(usize::MAX, None);
+        self.with_arena(|work| work.unmap_passed())?;
+        let peak = self.totals().recent_peak_with(request.bytes);
+        let reserved = self.reserved();
+        let headroom = self.policy.headroom(reserved);
+        let budget = self.policy.budget(peak).max(self.policy.idle_allowance);
+        let allowance = budget.saturating_sub(reserved).min(headroom);
+        let terms = Terms { allowance, chunk_size: self.policy.chunk_size(peak), exact: false };
+        (asker.terms, asker.max_growth) = (Some(terms), allowance);
+        let mut outcome = self.attempt(lane, request, &asker)?;
+
+        // Past the budget. A wait is worth it only if it saves memory.
+        if let Outcome::Lacks(growth) = outcome
+            && self.policy.may_wait
+            && self.lanes.lock().has_several()
+        {
+            self.adopt_pending(lane, terms.chunk_size.min(asker.len))?;
+            let waiting = Asker { may_wait: true, max_growth: (growth - 1).min(headroom), ..asker };
+            outcome = self.attempt(lane, request, &waiting)?;
+        }
+        if let Outcome::Lacks(_) = outcome {
+            outcome = self.attempt(lane, request, &Asker { max_growth: headroom, ..asker })?;
+        }
+        match outcome {
+            Outcome::Served(page) => Ok(Some(page)),
+            _ => self.carve_under_pressure(lane, request, asker),
+        }
+    }
+
+    #[cold]
+    fn carve_under_pressure(
+        &mut self,
+        lane: &Arc<Lane<B>>,
+        request: Request,
+        mut asker: Asker<'_, B>,
+    ) -> Served {
+        tracing::info!(bytes = request.bytes, "no room to grow; giving up cached memory");
+        asker.terms = asker.terms.map(|terms| Terms { allowance: 0, exact: true, ..terms });
+        (asker.len, asker.may_wait) = (request.size, true);
+        for step in 0..3 {
+            match step {
+                0 => self.adopt_pending(lane, 0)?,
+                1 => self.wait_for_pending()?,
+                // Chunks that fit no gap, or may not move, can still be traded for new ones.
+                _ => self.release_idle(usize::MAX, None, Search::Thorough)?,
+            }
+            self.give_up_idle(usize::MAX, None);
+            asker.max_growth = self.policy.headroom(self.reserved());
+            if let Outcome::Served(page) = self.attempt(lane, request, &asker)? {
+                return Ok(Some(page));
+            }
+        }
+        Ok(None)
+    }
+
+    fn attempt(
+        &mut self,
+        lane: &Arc<Lane<B>>,
+        request: Request,
+        asker: &Asker<'_, B>,
+    ) -> Result<Outcome<Page>, BackingError> {
+        let Some((outcome, before, after)) = self.work(|work| work.serve(asker)) else {
+            return Ok(Outcome::Full);
+        };
+        let page = outcome.map(|outcome| match outcome {
+            Outcome::Served(cut) => Outcome::Served(self.page_of(cut, asker.len, request)),
+            Outcome::Lacks(growth) => Outcome::Lacks(growth),
+            Outcome::Full => Outcome::Full,
+        });
+        // The page before its chunks and in one step, or they would count as cached for a moment.
+        let mut totals = self.ledger.open();
+        if let Ok(Outcome::Served(page)) = &page {
+            let mapped = after.mapped > before.mapped;
+            let books = &mut lane.cache.lock().books;
+            books.shift(page, Place::Arena, Place::Buffer(request.bytes));
+            books.count(
+                page.bucket,
+                |account| if mapped { &mut account.misses } else { &mut account.hits },
+            );
+            totals.absorb(books);
+        }
+        totals.books.follow_arena(before, after, Some(request.bucket));
+        page
+    }
+
+    /// Makes `lane` wait, on the device, for the work on the pending pages, which then are its own.
+    /// Fewer than `least` bytes are not worth it.
+    fn adopt_pending(&mut self, lane: &Arc<Lane<B>>, least: usize) -> Result<(), BackingError> {
+        let (mut users, mut count, mut bytes) = (Marks::new(), 0, 0);
+        for parked in self.pending.lock().iter() {
+            parked.add_users_to(&mut users);
+            (count, bytes) = (count + 1, bytes + parked.page.size);
+        }
+        // A wait on the device does not hold the CPU back.
+        if bytes < least || self.driver.properties.host_visible {
+            return Ok(());
+        }
+        users.order(&self.driver, &lane.timeline)?;
+        let adopted: Vec<_> = self.pending.lock().drain(..count).collect();
+        self.ledger.turn_to(lane);
+        let mut cache = lane.cache.lock();
+        for parked in adopted {
+            let page = Page { epoch: lane.timeline.now(), ..parked.page };
+            self.uncarve(lane, &mut cache, page, Place::Pending);
+        }
+        Ok(())
+    }
+}
