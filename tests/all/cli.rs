@@ -1,0 +1,100 @@
+//! The `pagepool` command, as scripts use it.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+const TRACE: &str = "a 1 300000000 0\na 2 1000 0\nf 1\ns\n";
+
+struct Outcome {
+    status: i32,
+    stdout: String,
+    stderr: String,
+}
+
+/// Runs in a folder that has `good.trace`, `bad.trace` and `pool.toml`, with no GPU in sight.
+fn pagepool(arguments: &str, variable: &str) -> Outcome {
+    let folder = tempfile::tempdir().unwrap();
+    let toml = "source = 'direct'\nlimit = '1GiB'\nalignment = 512";
+    for (name, text) in [("good.trace", TRACE), ("bad.trace", "s\nf 1\n"), ("pool.toml", toml)] {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    let output = Command::new(env!("CARGO_BIN_EXE_pagepool"))
+        .args(arguments.split(' '))
+        .current_dir(&folder)
+        .envs([("PAGEPOOL_CONF", variable), ("CUDA_VISIBLE_DEVICES", "")])
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Outcome {
+        status: output.status.code().unwrap(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
+}
+
+#[test]
+fn without_a_gpu_it_runs_on_the_simulated_device_and_says_so() {
+    let Outcome { status, stdout, .. } = pagepool("replay good.trace --verify --buckets", "");
+    assert_eq!(status, 0);
+    assert!(stdout.starts_with("device          sim:0 (simulated, 80.00 GiB)\n"), "{stdout}");
+    assert!(stdout.contains("peak live       286.10 MiB") && stdout.contains("bucket up to"));
+}
+
+#[test]
+fn json_has_the_keys_that_scripts_depend_on() {
+    let json: Value =
+        serde_json::from_str(&pagepool("replay good.trace --json --config pool.toml", "").stdout)
+            .unwrap();
+    for (key, value) in [
+        ("allocations", 2),
+        ("peak_live_bytes", 300_001_000),
+        ("peak_reserved_bytes", 290 << 20),
+        ("final_reserved_bytes", 290 << 20),
+        ("driver_allocations", 2),
+        ("stream_waits", 0),
+        ("host_waits", 0),
+    ] {
+        assert_eq!(json[key], value, "{key}");
+    }
+    assert_eq!(json["steady_driver_us_per_step"], 56.367);
+    assert!(json["ns_per_op"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
+fn set_overrides_the_file_which_overrides_the_variable() {
+    let shown = pagepool(
+        "config --config pool.toml --set alignment=1KiB --set min_page=4KiB",
+        "limit=2GiB,suspect_threshold=9",
+    );
+    for line in
+        ["suspect_threshold = 9", "limit = \"1GiB\"", "alignment = \"1KiB\"", "min_page = \"4KiB\""]
+    {
+        assert!(shown.stdout.lines().any(|shown| shown == line), "{line}");
+    }
+}
+
+#[test]
+fn a_failed_run_exits_with_1_and_bad_input_with_2() {
+    for (arguments, variable, status, message) in [
+        ("good.trace --device-memory 100MiB", "", 1, "allocation 1, in step 1: out of memory"),
+        ("good.trace --set limit=100MiB", "", 1, "the limit is 100.00 MiB"),
+        ("good.trace --device cuda:1", "", 1, "CUDA"),
+        ("bad.trace", "", 2, "bad.trace:2: buffer 1 is not live"),
+        ("missing.trace", "", 2, "missing.trace"),
+        (".", "", 2, "error: .:"),
+        ("good.trace --set colour=red", "", 2, "`colour`"),
+        ("good.trace --set limit", "", 2, "KEY=VALUE"),
+        ("good.trace", "limit=-1", 2, "PAGEPOOL_CONF"),
+        ("good.trace --config bad.trace", "", 2, "bad.trace: bad TOML on line 1"),
+        ("good.trace --config missing.toml", "", 2, "missing.toml"),
+        ("good.trace --device tpu", "", 2, "--device"),
+        ("good.trace --device-memory 0", "", 2, "--device-memory"),
+        ("good.trace --device-memory lots", "", 2, "--device-memory"),
+        ("good.trace --device cuda --device-memory 1GiB", "", 2, "--set limit"),
+    ] {
+        let outcome = pagepool(&format!("replay {arguments}"), variable);
+        assert_eq!((outcome.status, outcome.stdout.as_str()), (status, ""), "{arguments}");
+        assert!(outcome.stderr.contains(message), "{arguments}: {}", outcome.stderr);
+    }
+}

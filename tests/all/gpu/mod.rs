@@ -1,0 +1,167 @@
+//! Tests on a real GPU. Run them with `cargo test --release -- --ignored`.
+
+mod rig;
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use pagepool::backing::conformance::Suite;
+use pagepool::backing::cuda::cudarc::driver::{CudaStream, result};
+use pagepool::backing::cuda::{Cuda, CudaQueue};
+use pagepool::trace::{Replay, Trace};
+use pagepool::{Backing, Buffer, Error, Pool};
+
+use self::rig::{Gpu, copy, fill, holds, is_busy, stall};
+use crate::support::{GIB, KIB, MIB, SOURCES, bundled_traces, config};
+
+const LONG: Duration = Duration::from_millis(500);
+
+fn take(pool: &Pool<Cuda>, queue: &Arc<CudaStream>, bytes: usize) -> Buffer<Cuda> {
+    pool.allocate(bytes, &pool.stream(queue).unwrap()).unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn device_memory_conforms() {
+    let gpu = Gpu::take();
+    let (first, second) = (gpu.queue(), gpu.queue());
+    let suite = Suite::new(gpu.device.clone(), [first.into(), second.into()]);
+    suite.with_stall(move |queue| stall(queue.stream())).run().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU with 24 GiB free"]
+fn every_trace_verifies_and_the_driver_agrees_on_what_is_reserved() {
+    let gpu = Gpu::take();
+    for path in bundled_traces() {
+        let trace = Trace::open(&path).unwrap();
+        for source in SOURCES {
+            let report =
+                Replay::new(&trace, &config(source)).verify(true).on_cuda(&gpu.device).unwrap();
+            let (ours, drivers) =
+                (report.stats.total.reserved.peak, report.observed_peak_bytes.unwrap());
+            println!("{} {source}: reserved {ours}, cuMemGetInfo {drivers}", path.display());
+            // The driver also takes memory for page tables.
+            assert!(report.verified && ours.abs_diff(drivers) <= ours / 200);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn memory_comes_back_from_threads_without_a_context_which_still_have_none() {
+    let gpu = Gpu::take();
+    let queue = gpu.queue();
+    for source in SOURCES {
+        let pool = gpu.pool(source);
+        let (stream, last_reference) = (pool.stream(&queue).unwrap(), gpu.queue());
+        let free = gpu.device.free_bytes().unwrap();
+        let work = || {
+            Cuda::new(0).unwrap();
+            drop(CudaQueue::from(last_reference));
+            let buffers = [KIB, 3 * MIB, GIB].map(|bytes| pool.allocate(bytes, &stream).unwrap());
+            assert!(free - pool.backing().free_bytes().unwrap() > GIB);
+            drop(buffers);
+            pool.trim().unwrap();
+            assert_eq!(result::ctx::get_current().unwrap(), None);
+        };
+        thread::scope(|scope| scope.spawn(work).join().unwrap());
+        assert_eq!(gpu.device.free_bytes().unwrap(), free);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn it_works_in_an_applications_own_context_and_refuses_streams_of_another() {
+    let gpu = Gpu::take();
+    let (foreign, context) = (gpu.queue(), gpu.second_context());
+    for source in SOURCES {
+        let pool = Pool::new(Cuda::on_context(context.clone()).unwrap(), &config(source)).unwrap();
+        assert!(matches!(pool.stream(&foreign), Err(Error::Backing(_))));
+        let queue = context.default_stream();
+        let buffer = take(&pool, &queue, 5 * MIB);
+        fill(&queue, &buffer, 9);
+        assert!(holds(&buffer, 9));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_slow_side_stream_reads_the_old_bytes_unless_its_use_goes_undeclared() {
+    let gpu = Gpu::take();
+    let (main, side) = (gpu.queue(), gpu.queue());
+    for (source, declared) in
+        SOURCES.into_iter().flat_map(|source| [(source, true), (source, false)])
+    {
+        let pool = gpu.pool(&format!("{source}, max_waste=0%, idle_allowance=0"));
+        let [busywork, result, input] = [(); 3].map(|()| take(&pool, &main, 128 * MIB));
+        let address = input.address();
+        fill(&main, &input, 1);
+        side.join(&main).unwrap();
+        gpu.slow_fill(&side, &busywork, 0, LONG);
+        copy(&side, &input, &result);
+        if declared {
+            input.use_on(&pool.stream(&side).unwrap()).unwrap();
+        }
+        drop(input);
+
+        let next = take(&pool, &main, 128 * MIB);
+        fill(&main, &next, 2);
+        assert!(next.address() == address && is_busy(&side));
+        assert_eq!(holds(&result, 1), declared, "{source}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_threads_default_stream_is_a_stream_of_its_own() {
+    let gpu = Gpu::take();
+    let (context, per_thread) = (gpu.device.context(), gpu.device.context().per_thread_stream());
+    for (source, dropped_elsewhere) in
+        SOURCES.into_iter().flat_map(|source| [(source, false), (source, true)])
+    {
+        let pool = gpu.pool(source);
+        let first = take(&pool, &per_thread, 256 * MIB);
+        let address = first.address();
+        gpu.slow_fill(&per_thread, &first, 1, LONG);
+        let first = dropped_elsewhere.then_some(first);
+        let on_another_thread = || {
+            context.bind_to_thread().unwrap();
+            drop(first);
+            let second = take(&pool, &per_thread, 256 * MIB);
+            fill(&per_thread, &second, 2);
+            assert!(second.address() == address && holds(&second, 2));
+        };
+        thread::scope(|scope| scope.spawn(on_another_thread).join().unwrap());
+        assert_eq!(pool.stats().stream_waits, 1);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn chunks_move_while_a_long_kernel_writes_to_them_at_the_old_address() {
+    let gpu = Gpu::take();
+    let main = gpu.queue();
+    for taker in [main.clone(), gpu.queue()] {
+        let pool = gpu.pool("source=arena, max_waste=0%");
+        let [result, old, wall] = [475, 475, 30].map(|mib| take(&pool, &main, mib * MIB));
+        fill(&main, &wall, 7);
+        gpu.slow_fill(&main, &old, 1, LONG);
+        copy(&main, &old, &result);
+        let old_range = old.address()..old.address() + old.len() as u64;
+        drop(old);
+
+        let new = take(&pool, &taker, 600 * MIB);
+        // A chance for the pool to unmap too early.
+        pool.sweep().unwrap();
+        fill(&taker, &new, 2);
+        let stats = pool.stats();
+        assert!(is_busy(&main) && !old_range.contains(&new.address()));
+        assert!(stats.chunk_moves >= 18 && stats.host_waits == 0, "{stats}");
+        assert!(holds(&result, 1) && holds(&wall, 7) && holds(&new, 2));
+
+        pool.trim().unwrap();
+        assert!(holds(&wall, 7) && holds(&new, 2));
+    }
+}

@@ -1,0 +1,150 @@
+//! A GPU to one test at a time, and work to queue on it.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use pagepool::backing::cuda::Cuda;
+use pagepool::backing::cuda::cudarc::driver::{CudaContext, CudaStream, result, sys};
+use pagepool::{Buffer, Pool};
+
+/// Writes `value` to each 32-bit word of a range, over and over, for `ns` nanoseconds.
+const SLOW_FILL: &std::ffi::CStr = c"
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry slow_fill(.param .u64 p_base, .param .u64 p_bytes, .param .u64 p_value, .param .u64 p_ns)
+{
+    .reg .pred p;
+    .reg .u32 block, thread;
+    .reg .u64 base, bytes, value, until, now, first, offset, at;
+    ld.param.u64 base, [p_base];
+    ld.param.u64 bytes, [p_bytes];
+    ld.param.u64 value, [p_value];
+    ld.param.u64 until, [p_ns];
+    mov.u64 now, %globaltimer;
+    add.u64 until, until, now;
+    mov.u32 block, %ctaid.x;
+    mov.u32 thread, %tid.x;
+    mad.lo.u32 thread, block, 256, thread;
+    mul.wide.u32 first, thread, 4;
+PASS:
+    mov.u64 offset, first;
+WORD:
+    add.u64 at, base, offset;
+    st.volatile.global.u32 [at], value;
+    add.u64 offset, offset, 65536;
+    setp.lt.u64 p, offset, bytes;
+    @p bra WORD;
+    mov.u64 now, %globaltimer;
+    setp.lt.u64 p, now, until;
+    @p bra PASS;
+    ret;
+}";
+
+pub struct Gpu {
+    pub device: Cuda,
+    slow_fill: sys::CUfunction,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Gpu {
+    /// Fails the test if there is no GPU.
+    pub fn take() -> Self {
+        static TURN: Mutex<()> = Mutex::new(());
+        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let device = Cuda::new(0).unwrap();
+        device.context().bind_to_thread().unwrap();
+        // SAFETY: the text is valid PTX that ends in a null, and the module is never unloaded.
+        let slow_fill = unsafe {
+            let module = result::module::load_data(SLOW_FILL.as_ptr().cast()).unwrap();
+            result::module::get_function(module, c"slow_fill".into()).unwrap()
+        };
+        Self { device, slow_fill, _turn: turn }
+    }
+
+    pub fn pool(&self, settings: &str) -> Pool<Cuda> {
+        Pool::new(self.device.clone(), &crate::support::config(settings)).unwrap()
+    }
+
+    pub fn queue(&self) -> Arc<CudaStream> {
+        self.device.context().new_stream().unwrap()
+    }
+
+    /// A context that is not the primary one, and is current. cudarc offers this call only when
+    /// built for some CUDA versions.
+    pub fn second_context(&self) -> Arc<CudaContext> {
+        type Create =
+            unsafe extern "C" fn(*mut sys::CUcontext, u32, sys::CUdevice) -> sys::CUresult;
+        let (mut context, device) = (ptr::null_mut(), self.device.context().cu_device());
+        // SAFETY: that is the call's signature, and nothing else owns the new context.
+        unsafe {
+            let create = sys::culib().get::<Create>(b"cuCtxCreate_v2").unwrap();
+            create(&mut context, 0, device).result().unwrap();
+            CudaContext::from_raw_context(0, device, context).unwrap()
+        }
+    }
+
+    pub fn slow_fill(&self, queue: &CudaStream, buffer: &Buffer<Cuda>, byte: u8, time: Duration) {
+        assert!(buffer.len() >= 65536 && buffer.len().is_multiple_of(4));
+        let word = u32::from_ne_bytes([byte; 4]).into();
+        let mut arguments = [buffer.address(), buffer.len() as u64, word, time.as_nanos() as u64];
+        let mut pointers = arguments.each_mut().map(|value| ptr::from_mut(value).cast());
+        // SAFETY: the arguments are the kernel's, and its 64 blocks stay within the buffer.
+        unsafe {
+            result::launch_kernel(
+                self.slow_fill,
+                (64, 1, 1),
+                (256, 1, 1),
+                0,
+                queue.cu_stream(),
+                &mut pointers,
+            )
+        }
+        .unwrap();
+    }
+}
+
+pub fn fill(queue: &CudaStream, buffer: &Buffer<Cuda>, byte: u8) {
+    // SAFETY: the buffer is live.
+    unsafe { result::memset_d8_async(buffer.address(), byte, buffer.len(), queue.cu_stream()) }
+        .unwrap();
+}
+
+pub fn copy(queue: &CudaStream, from: &Buffer<Cuda>, to: &Buffer<Cuda>) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: both buffers are live, and of this length.
+    unsafe { result::memcpy_dtod_async(to.address(), from.address(), to.len(), queue.cu_stream()) }
+        .unwrap();
+}
+
+/// Waits for the device, and says whether every byte of the buffer is `byte`.
+pub fn holds(buffer: &Buffer<Cuda>, byte: u8) -> bool {
+    result::ctx::synchronize().unwrap();
+    let mut contents = vec![0_u8; buffer.len()];
+    // SAFETY: the buffer is live, and as long as `contents`.
+    unsafe { result::memcpy_dtoh_sync(&mut contents, buffer.address()) }.unwrap();
+    contents == vec![byte; buffer.len()]
+}
+
+pub fn is_busy(queue: &CudaStream) -> bool {
+    // SAFETY: the stream is live.
+    unsafe { sys::cuStreamQuery(queue.cu_stream()) == sys::CUresult::CUDA_ERROR_NOT_READY }
+}
+
+/// Holds a stream up until the returned function is called or dropped.
+pub fn stall(queue: &CudaStream) -> impl FnOnce() + use<> {
+    unsafe extern "C" fn block(receiver: *mut c_void) {
+        // SAFETY: this is the box made below, and the driver calls the function once.
+        let receiver = unsafe { Box::from_raw(receiver.cast::<Receiver<()>>()) };
+        // Should a test deadlock on its own stall, it fails rather than hangs.
+        let _ = receiver.recv_timeout(Duration::from_secs(20));
+    }
+    let (sender, receiver) = mpsc::channel::<()>();
+    let receiver = Box::into_raw(Box::new(receiver)).cast();
+    // SAFETY: the stream is live, and `block` makes no CUDA call.
+    unsafe { sys::cuLaunchHostFunc(queue.cu_stream(), Some(block), receiver) }.result().unwrap();
+    move || drop(sender)
+}

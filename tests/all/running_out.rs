@@ -1,0 +1,165 @@
+//! The limit, and what the pool does before it gives up.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
+
+use pagepool::Backing;
+use pagepool::backing::sim::{Call, Fault, SimDevice};
+
+use crate::support::{Bench, GIB, KIB, MIB, SOURCES};
+
+/// Runs a test where the limit is what runs out, and where the device is.
+fn with_one_gib(settings: &str, test: impl Fn(Bench)) {
+    for source in SOURCES {
+        println!("{source}");
+        test(Bench::new(&format!("{source}, limit=1GiB, {settings}")));
+        test(Bench::on(SimDevice::new(GIB), &format!("{source}, {settings}")));
+    }
+}
+
+#[test]
+fn cached_memory_makes_way() {
+    for settings in ["max_waste=none", "max_waste=none, move_chunks=false"] {
+        with_one_gib(settings, |bench| {
+            let (first, _wall) = (bench.main.take(512 * MIB), bench.main.take(100 * MIB));
+            drop(first);
+            bench.main.touch(768 * MIB);
+            assert!(bench.usage().reserved.peak <= GIB);
+        });
+    }
+}
+
+#[test]
+fn small_buffers_do_not_pinch_a_huge_one_out() {
+    with_one_gib("", |bench| {
+        bench.main.touch(900 * MIB);
+        let _small: Vec<_> = (0..100).map(|_| bench.main.take(900 * KIB)).collect();
+        assert_eq!(bench.main.take(900 * MIB).len(), 900 * MIB);
+    });
+}
+
+#[test]
+fn memory_behind_a_fence_serves_the_first_call() {
+    with_one_gib("cross_stream=grow", |bench| {
+        let address = bench.main.touch(GIB);
+        assert_eq!(bench.lane().touch(GIB), address);
+        assert_eq!(bench.pool.stats().host_waits, 0);
+    });
+}
+
+#[test]
+fn pending_memory_of_another_size_is_waited_for() {
+    with_one_gib("max_waste=none", |bench| {
+        let buffer = bench.main.take(400 * MIB);
+        bench.lane().read(&buffer, &bench.main);
+        drop(buffer);
+        assert_eq!(bench.main.take(900 * MIB).len(), 900 * MIB);
+    });
+}
+
+#[test]
+fn small_pages_fill_a_limit_to_the_brim() {
+    Bench::for_each_source("limit=2MiB", |bench| {
+        let _held: Vec<_> = (0..512).map(|_| bench.main.take(4 * KIB)).collect();
+        bench.main.refusal(1);
+        assert_eq!(bench.usage().reserved.peak, 2 * MIB);
+    });
+}
+
+#[test]
+fn a_limit_can_be_a_share_of_the_device() {
+    let bench = Bench::on(SimDevice::new(1000 * MIB), "limit=80%");
+    bench.main.touch(800 * MIB);
+    assert_eq!(bench.main.refusal(801 * MIB).limit, Some(800 * MIB));
+}
+
+#[test]
+fn the_error_says_where_the_memory_is_and_the_pool_goes_on() {
+    let bench = Bench::on(SimDevice::new(2 * GIB), "source=direct, limit=1GiB");
+    let held = bench.main.take(600 * MIB);
+    bench.main.touch(100 * MIB);
+    assert_eq!(
+        bench.main.refusal(500 * MIB).to_string(),
+        "out of memory: asked for 500.00 MiB with 600.00 MiB live, 0 B cached and 0 B pending of \
+         600.00 MiB reserved; the limit is 1.00 GiB; the device has 1.41 GiB free of 2.00 GiB. \
+         Raise `limit`, or drop buffers first."
+    );
+    drop(held);
+    assert_eq!(bench.main.take(GIB).len(), GIB);
+}
+
+#[test]
+fn the_advice_fits_the_cause() {
+    let bench = Bench::on(SimDevice::new(GIB), "");
+    let advice = |bytes| bench.main.refusal(bytes).to_string();
+    assert!(advice(2 * GIB).contains("larger than the device"));
+    let held = bench.main.take(600 * MIB);
+    assert!(advice(600 * MIB).contains("smaller batch"));
+    drop(held);
+    bench.pool.trim().unwrap();
+    bench.device.allocate(600 * MIB).unwrap();
+    assert!(advice(600 * MIB).contains("outside this pool"));
+}
+
+#[test]
+fn a_hopeless_request_leaves_the_device_as_it_was() {
+    with_one_gib("", |bench| {
+        let _held = bench.main.take(600 * MIB);
+        let created = bench.usage().driver_allocations;
+        bench.main.refusal(600 * MIB);
+        assert_eq!((bench.reserved(), bench.usage().driver_allocations), (600 * MIB, created));
+    });
+}
+
+#[test]
+fn the_hook_is_called_last_and_for_as_long_as_it_helps() {
+    with_one_gib("", |bench| {
+        let cache: Vec<_> = (0..8).map(|_| bench.main.take(96 * MIB)).collect();
+        let cache = Arc::new(Mutex::new(cache));
+        let hooks_cache = Arc::clone(&cache);
+        bench.pool.set_reclaim_hook(move |shortage| {
+            assert!(shortage.cached < 48 * MIB && shortage.pending == 0);
+            hooks_cache.lock().unwrap().pop().is_some()
+        });
+        bench.main.touch(100 * MIB);
+        bench.main.touch(250 * MIB);
+        assert_eq!(cache.lock().unwrap().len(), 8);
+
+        let _held = bench.main.take(500 * MIB);
+        assert_eq!(cache.lock().unwrap().len(), 5);
+        assert_eq!(bench.main.refusal(600 * MIB).live, 500 * MIB);
+    });
+}
+
+#[test]
+fn a_hook_may_allocate_lie_or_panic() {
+    let bench = Bench::new("limit=100MiB");
+    let _held = bench.main.take(60 * MIB);
+    let lane = bench.lane();
+    bench.pool.set_reclaim_hook(move |_| lane.try_take(60 * MIB).is_ok());
+    bench.main.refusal(60 * MIB);
+
+    bench.pool.set_reclaim_hook(|_| panic!("in the hook"));
+    assert!(catch_unwind(AssertUnwindSafe(|| bench.main.try_take(60 * MIB))).is_err());
+
+    let calls = Arc::new(Mutex::new(0));
+    let counter = Arc::clone(&calls);
+    bench.pool.set_reclaim_hook(move |_| {
+        *counter.lock().unwrap() += 1;
+        true
+    });
+    bench.main.refusal(60 * MIB);
+    assert!(*calls.lock().unwrap() > 1);
+    assert_eq!(bench.main.take(MIB).len(), MIB);
+}
+
+#[test]
+fn a_driver_failure_is_reported_as_itself() {
+    for (source, call) in [("direct", Call::Allocate), ("arena", Call::CreateChunk)] {
+        let bench = Bench::new(&format!("source={source}"));
+        bench.device.inject(Fault::on(call));
+        let error = bench.main.try_take(MIB).unwrap_err();
+        assert_eq!(error.to_string(), format!("{call:?} failed: injected fault"));
+        assert_eq!(bench.main.take(MIB).len(), MIB);
+    }
+}

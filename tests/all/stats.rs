@@ -1,0 +1,122 @@
+//! The figures and the events that a pool reports.
+
+use std::sync::{Arc, Mutex};
+
+use tracing::{Event, Metadata, Subscriber, span};
+
+use crate::support::{Bench, GIB, KIB, MIB};
+
+#[test]
+fn each_bucket_and_the_total_have_exact_figures() {
+    let bench = Bench::new("source=direct, average_weight=1");
+    let _small = bench.main.take(1000);
+    let (first, second) = (bench.main.take(7 * MIB), bench.main.take(5 * MIB));
+    bench.lane().read(&second, &bench.main);
+    drop((first, second));
+    bench.main.touch(8 * MIB);
+
+    let stats = bench.pool.stats();
+    assert_eq!(stats.buckets.iter().map(|b| b.max_bytes).collect::<Vec<_>>(), [KIB, 8 * MIB]);
+    let figures = |usage: pagepool::Usage| {
+        let levels = [usage.live, usage.reserved, usage.cached, usage.pending];
+        (
+            levels.map(|level| (level.now, level.peak)),
+            usage.hits,
+            usage.misses,
+            usage.driver_allocations,
+        )
+    };
+    let (cached, pending) = ((8 * MIB, 8 * MIB), (6 * MIB, 6 * MIB));
+    assert_eq!(
+        figures(stats.buckets[0].usage),
+        ([(1000, 1000), (KIB, KIB), (0, 0), (0, 0)], 0, 1, 1)
+    );
+    assert_eq!(
+        figures(stats.buckets[1].usage),
+        ([(0, 12 * MIB), (14 * MIB, 14 * MIB), cached, pending], 1, 2, 2)
+    );
+    assert_eq!(
+        figures(stats.total),
+        ([(1000, 12 * MIB + 1000), (16 * MIB, 16 * MIB), cached, pending], 1, 3, 3)
+    );
+}
+
+#[test]
+fn peaks_are_exact_across_streams_when_every_request_hits() {
+    Bench::for_each_source("max_waste=none", |bench| {
+        let side = bench.lane();
+        drop([bench.main.take(KIB), bench.main.take(KIB), side.take(KIB), side.take(KIB)]);
+        bench.pool.reset_peaks();
+        assert_eq!(bench.usage().live.peak, 0);
+
+        drop([bench.main.take(1000), bench.main.take(1000)]);
+        drop([side.take(1000), side.take(1000)]);
+        drop([bench.main.take(1010), side.take(1020)]);
+        assert_eq!(bench.usage().live.peak, 2030);
+    });
+}
+
+#[test]
+fn growth_does_not_count_as_cache() {
+    Bench::for_each_source("", |bench| {
+        let _held = bench.main.take(4 * GIB);
+        assert!(bench.usage().cached.peak < 24 * MIB);
+    });
+}
+
+#[test]
+fn stats_print_as_a_table() {
+    let bench = Bench::new("source=direct");
+    let _held = bench.main.take(3 * MIB);
+    let table = bench.pool.stats().to_string();
+    let lines: Vec<_> = table.lines().collect();
+    let words = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_eq!(
+        words(lines[0]),
+        "bucket up to live peak reserved peak cached peak pending peak hits misses allocs frees swept"
+    );
+    assert_eq!(
+        words(lines[1]),
+        "4.00 MiB 3.00 MiB 3.00 MiB 4.00 MiB 4.00 MiB 0 B 0 B 0 B 0 B 0 1 1 0 0"
+    );
+    assert!(lines[..3].iter().all(|line| line.len() == lines[0].len()));
+    assert!(lines[3].starts_with("source direct, 0 sweeps"));
+}
+
+#[derive(Clone, Default)]
+struct EventCount(Arc<Mutex<usize>>);
+
+impl Subscriber for EventCount {
+    fn enabled(&self, _: &Metadata<'_>) -> bool {
+        true
+    }
+    fn event(&self, _: &Event<'_>) {
+        *self.0.lock().unwrap() += 1;
+    }
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn slow_paths_are_traced_and_hits_are_not() {
+    let events = EventCount::default();
+    // With one subscriber only, `tracing` lets other threads mark a shared call site as unwanted.
+    let _second = tracing::Dispatch::new(EventCount::default());
+    tracing::subscriber::with_default(events.clone(), || {
+        Bench::for_each_source("", |bench| {
+            let events_in = |action: &dyn Fn()| {
+                *events.0.lock().unwrap() = 0;
+                action();
+                *events.0.lock().unwrap()
+            };
+            assert!(events_in(&|| _ = bench.main.touch(MIB)) > 0);
+            assert_eq!(events_in(&|| _ = bench.main.touch(MIB)), 0);
+            assert!(events_in(&|| _ = bench.pool.sweep()) > 0);
+        });
+    });
+}

@@ -1,0 +1,138 @@
+//! A pool on a simulated device, with short ways to use it.
+
+pub mod heap;
+
+use std::path::PathBuf;
+
+use pagepool::backing::sim::{SimDevice, SimOptions, SimStream};
+use pagepool::{Buffer, Config, Error, OutOfMemory, Pool, Stream, Usage};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
+
+pub const SOURCES: [&str; 2] = ["source=direct", "source=arena"];
+
+pub fn config(settings: &str) -> Config {
+    let mut config = Config::default();
+    config.apply_list(settings).unwrap();
+    config
+}
+
+pub fn bundled_traces() -> Vec<PathBuf> {
+    let mut paths: Vec<_> =
+        std::fs::read_dir("benches/traces").unwrap().map(|entry| entry.unwrap().path()).collect();
+    paths.sort();
+    assert_eq!(paths.len(), 8);
+    paths
+}
+
+pub fn device_with(change: impl FnOnce(&mut SimOptions)) -> SimDevice {
+    let mut options = SimOptions::default();
+    change(&mut options);
+    SimDevice::with_options(&options)
+}
+
+/// Fails its test at the end if anything broke the device's rules.
+pub struct Bench {
+    pub device: SimDevice,
+    pub pool: Pool<SimDevice>,
+    pub main: Lane,
+}
+
+pub struct Lane {
+    pool: Pool<SimDevice>,
+    pub queue: SimStream,
+    pub stream: Stream<SimDevice>,
+}
+
+impl Bench {
+    pub fn new(settings: &str) -> Self {
+        Self::on(SimDevice::default(), settings)
+    }
+
+    pub fn on(device: SimDevice, settings: &str) -> Self {
+        let pool = Pool::new(device.clone(), &config(settings)).unwrap();
+        Self { main: Lane::new(&pool), device, pool }
+    }
+
+    pub fn for_each_source(settings: &str, test: impl Fn(Self)) {
+        for source in SOURCES {
+            println!("{source}");
+            test(Self::new(&format!("{source}, {settings}")));
+        }
+    }
+
+    pub fn lane(&self) -> Lane {
+        Lane::new(&self.pool)
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.pool.stats().total
+    }
+
+    pub fn reserved(&self) -> usize {
+        let reserved = self.usage().reserved.now;
+        assert_eq!(reserved, self.device.used_bytes());
+        reserved
+    }
+
+    /// Sweeps with nothing pending, and says after how many sweeps some memory went back.
+    pub fn sweeps_until_release(&self) -> usize {
+        self.device.synchronize();
+        (1..100).find(|_| self.pool.sweep().unwrap() > 0).unwrap()
+    }
+}
+
+impl Drop for Bench {
+    fn drop(&mut self) {
+        assert!(std::thread::panicking() || self.device.breaches().is_empty());
+    }
+}
+
+impl Lane {
+    pub fn new(pool: &Pool<SimDevice>) -> Self {
+        let queue = pool.backing().new_stream();
+        Self { pool: pool.clone(), stream: pool.stream(queue.clone()).unwrap(), queue }
+    }
+
+    /// A buffer with a write queued on it.
+    pub fn try_take(&self, bytes: usize) -> Result<Buffer<SimDevice>, Error> {
+        let buffer = self.pool.allocate(bytes, &self.stream)?;
+        self.queue.write(buffer.address(), bytes).unwrap();
+        Ok(buffer)
+    }
+
+    pub fn take(&self, bytes: usize) -> Buffer<SimDevice> {
+        self.try_take(bytes).unwrap()
+    }
+
+    /// Takes a buffer, drops it, and gives the address that it had.
+    pub fn touch(&self, bytes: usize) -> u64 {
+        self.take(bytes).address()
+    }
+
+    pub fn refusal(&self, bytes: usize) -> OutOfMemory {
+        match self.try_take(bytes) {
+            Err(Error::OutOfMemory(shortage)) => *shortage,
+            other => panic!("expected to run out of memory, got {other:?}"),
+        }
+    }
+
+    /// Queues a read of a buffer that `owner` wrote.
+    pub fn read(&self, buffer: &Buffer<SimDevice>, owner: &Self) {
+        buffer.use_on(&self.stream).unwrap();
+        self.queue.wait_for(&owner.queue).unwrap();
+        self.queue.read(buffer.address(), buffer.len()).unwrap();
+    }
+}
+
+/// Repeatable numbers below `bound`.
+pub fn random(seed: u64) -> impl FnMut(usize) -> usize {
+    let mut state = seed;
+    move |bound| {
+        state =
+            state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 24) as usize % bound
+    }
+}
