@@ -1,0 +1,116 @@
+//! The time of a warm allocation and drop: on the simulated device, and on a GPU if there is one,
+//! beside the driver's own pool.
+
+#[path = "../tests/all/support/heap.rs"]
+mod heap;
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use criterion::{Bencher, BenchmarkId, Criterion, criterion_group, criterion_main};
+use pagepool::backing::cuda::{Cuda, cudarc::driver::result};
+use pagepool::backing::sim::SimDevice;
+use pagepool::{Backing, Config, Pool, Source, Stream};
+
+const SOURCES: [Source; 2] = [Source::Direct, Source::Arena];
+/// With the arena the first is served by a bucket, and the second by the arena itself.
+const SIZES: [(&str, usize); 2] = [("4KiB", 4 << 10), ("16MiB", 16 << 20)];
+
+fn open<B: Backing>(
+    backing: B,
+    queue: impl Into<B::Stream>,
+    source: Source,
+) -> (Pool<B>, Stream<B>) {
+    let mut config = Config::default();
+    config.source = source;
+    let pool = Pool::new(backing, &config).unwrap();
+    let stream = pool.stream(queue).unwrap();
+    (pool, stream)
+}
+
+/// Times a pair, and fails unless the timed pairs left the driver and the heap alone.
+fn warm_pairs<B: Backing>(
+    bencher: &mut Bencher<'_>,
+    pool: &Pool<B>,
+    stream: &Stream<B>,
+    bytes: usize,
+) {
+    let pair = || drop(black_box(pool.allocate(black_box(bytes), stream).unwrap()));
+    (0..50_000).for_each(|_| pair());
+    let driver = || (pool.stats().driver_time, pool.stats().fences);
+    let before = (driver(), heap::so_far().allocations);
+    bencher.iter(pair);
+    let heap_after = heap::so_far().allocations;
+    assert_eq!((driver(), heap_after), before);
+}
+
+fn on_the_simulated_device(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("pair/sim");
+    for source in SOURCES {
+        for (size, bytes) in SIZES {
+            let device = SimDevice::default();
+            let (pool, stream) = open(device.clone(), device.new_stream(), source);
+            let id = BenchmarkId::new(source.to_string(), size);
+            group.bench_function(id, |bencher| warm_pairs(bencher, &pool, &stream, bytes));
+        }
+    }
+}
+
+fn on_a_gpu(criterion: &mut Criterion) {
+    let device = match Cuda::new(0) {
+        Ok(device) => device,
+        Err(error) => return println!("pair/cuda is not measured: {error}\n"),
+    };
+    println!("pair/cuda is {}", device.properties().name);
+    let queue = device.context().new_stream().unwrap();
+    let mut group = criterion.benchmark_group("pair/cuda");
+    for (size, bytes) in SIZES {
+        for source in SOURCES {
+            let (pool, stream) = open(device.clone(), &queue, source);
+            let id = BenchmarkId::new(source.to_string(), size);
+            group.bench_function(id, |bencher| warm_pairs(bencher, &pool, &stream, bytes));
+        }
+        // With no synchronisation in between, the driver's pool keeps its memory and stays warm.
+        let stream = queue.cu_stream();
+        // SAFETY: the stream is live, and the memory is freed once, in stream order.
+        let pair = || unsafe {
+            result::free_async(result::malloc_async(stream, bytes).unwrap(), stream).unwrap()
+        };
+        group.bench_function(BenchmarkId::new("cuMemAllocAsync", size), |bencher| {
+            bencher.iter(pair)
+        });
+    }
+}
+
+/// Each iteration drops a buffer chosen at random, and allocates one of a random size in its place.
+fn among_live_buffers(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("live_buffers");
+    for source in SOURCES {
+        for count in [1_000, 10_000, 100_000] {
+            let device = SimDevice::default();
+            let (pool, stream) = open(device.clone(), device.new_stream(), source);
+            let mut live: Vec<_> = (0..count).map(|_| None).collect();
+            let mut state = 1_u64;
+            let mut replace = |index: Option<usize>| {
+                state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+                let slot =
+                    &mut live[index.unwrap_or((((state >> 32) * count as u64) >> 32) as usize)];
+                *slot = None;
+                // From 512 B to 512 KiB, so that buckets and the arena both have work.
+                let bytes = (8 + (state >> 24) as usize % 8) << (6 + (state >> 12) % 4096 % 10);
+                *slot = Some(pool.allocate(bytes, &stream).unwrap());
+            };
+            (0..count).for_each(|index| replace(Some(index)));
+            (0..10 * count).for_each(|_| replace(None));
+            let id = BenchmarkId::new(source.to_string(), count);
+            group.bench_function(id, |bencher| bencher.iter(|| replace(None)));
+        }
+    }
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
+    targets = on_the_simulated_device, on_a_gpu, among_live_buffers
+}
+criterion_main!(benches);
