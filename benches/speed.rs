@@ -82,28 +82,34 @@ fn on_a_gpu(criterion: &mut Criterion) {
     }
 }
 
-/// Each iteration drops a buffer chosen at random, and allocates one of a random size in its place.
+/// Each iteration drops a live buffer, and allocates one of a random size in its place. In random
+/// order the time includes the cache misses of reaching the handle, which no pool can save.
 fn among_live_buffers(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("live_buffers");
-    for source in SOURCES {
-        for count in [1_000, 10_000, 100_000] {
-            let device = SimDevice::default();
-            let (pool, stream) = open(device.clone(), device.new_stream(), source);
-            let mut live: Vec<_> = (0..count).map(|_| None).collect();
-            let mut state = 1_u64;
-            let mut replace = |index: Option<usize>| {
-                state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-                let slot =
-                    &mut live[index.unwrap_or((((state >> 32) * count as u64) >> 32) as usize)];
-                *slot = None;
-                // From 512 B to 512 KiB, so that buckets and the arena both have work.
-                let bytes = (8 + (state >> 24) as usize % 8) << (6 + (state >> 12) % 4096 % 10);
-                *slot = Some(pool.allocate(bytes, &stream).unwrap());
-            };
-            (0..count).for_each(|index| replace(Some(index)));
-            (0..10 * count).for_each(|_| replace(None));
-            let id = BenchmarkId::new(source.to_string(), count);
-            group.bench_function(id, |bencher| bencher.iter(|| replace(None)));
+    for (order, at_random) in [("oldest_first", false), ("random_order", true)] {
+        let mut group = criterion.benchmark_group(format!("live_buffers/{order}"));
+        for source in SOURCES {
+            for count in [1_000, 100_000] {
+                let device = SimDevice::default();
+                let (pool, stream) = open(device.clone(), device.new_stream(), source);
+                let mut live: Vec<_> = (0..count).map(|_| None).collect();
+                let (mut state, mut index) = (1_u64, 0);
+                let mut replace = |at_random: bool| {
+                    state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+                    index = if at_random {
+                        ((state >> 32) as usize * count) >> 32
+                    } else {
+                        (index + 1) % count
+                    };
+                    live[index] = None;
+                    // From 512 B to 480 KiB, so that buckets and the arena both have work.
+                    let bytes = (8 + (state >> 24) as usize % 8) << (6 + (state >> 12) % 4096 % 10);
+                    live[index] = Some(pool.allocate(bytes, &stream).unwrap());
+                };
+                (0..count).for_each(|_| replace(false));
+                (0..10 * count).for_each(|_| replace(at_random));
+                let id = BenchmarkId::new(source.to_string(), count);
+                group.bench_function(id, |bencher| bencher.iter(|| replace(at_random)));
+            }
         }
     }
 }

@@ -23,7 +23,7 @@ use crate::backing::{Backing, Properties};
 use crate::driver::{Driver, if_room};
 use crate::error::BackingError;
 use crate::size::GIB;
-use crate::sync::{Arc, Mutex};
+use crate::sync::{Arc, ShortLock};
 use crate::timeline::{Epoch, Marks, Timeline};
 
 /// Addresses for each byte of memory. Old addresses stay in use until their fences pass, and holes
@@ -39,7 +39,7 @@ pub(crate) struct Cut {
 }
 
 pub(crate) struct Arena {
-    ranges: Mutex<Ranges>,
+    ranges: ShortLock<Ranges>,
     base: u64,
     reservation: (u64, usize),
     /// Chunks, their addresses and the gaps between them are multiples of this power of two.
@@ -99,7 +99,7 @@ impl Arena {
             if let Some(start) = if_room(driver.timed(|| mapping.reserve_addresses(padded)))? {
                 let base = start.next_multiple_of(unit as u64);
                 let arena = Self {
-                    ranges: Mutex::new(Ranges::new(len)),
+                    ranges: ShortLock::new(Ranges::new(len)),
                     base,
                     reservation: (start, padded),
                     unit,

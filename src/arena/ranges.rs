@@ -160,16 +160,26 @@ impl Ranges {
     #[inline]
     pub fn take(&mut self, owner: Owner, len: usize) -> Option<Span> {
         let index = self.indexes.get(State::Free(owner, Epoch::PAST).index()?)?;
-        let best_in = |class| {
-            let blocks =
-                self.list(index.head(class)).take(CANDIDATES).map(|id| (id, &self.blocks[id]));
-            blocks
-                .filter(|(_, block)| block.len >= len)
-                .min_by_key(|(_, block)| (block.len, block.start))
-        };
         let class = Class::of(len);
-        let (id, block) = best_in(class).or_else(|| best_in(index.first_from(class.next())?))?;
-        Some(self.cut(id, block.start..block.start + len))
+        let id = match self.best_fit(index.head(class), len) {
+            Some(id) => id,
+            None => self.best_fit(index.head(index.first_from(class.next())?), len)?,
+        };
+        let start = self.blocks[id].start;
+        Some(self.cut(id, start..start + len))
+    }
+
+    /// The smallest and then the lowest of the first blocks in a list that have `len` bytes.
+    #[inline(always)]
+    fn best_fit(&self, head: Option<BlockId>, len: usize) -> Option<BlockId> {
+        let (mut best, mut best_rank) = (None, (usize::MAX, 0));
+        for id in self.list(head).take(CANDIDATES) {
+            let block = &self.blocks[id];
+            if block.len >= len && (block.len, block.start) < best_rank {
+                (best, best_rank) = (Some(id), (block.len, block.start));
+            }
+        }
+        best
     }
 
     /// Takes part of a block that is not taken. The result has the state that the part had. What

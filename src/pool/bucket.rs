@@ -90,23 +90,23 @@ impl Bucket {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, page: Page) {
-        match self.shelves.iter_mut().find(|shelf| shelf.key() == (page.suspicion, page.size)) {
-            Some(shelf) => shelf.pages.push_back(page),
-            None => self.put_on_new_shelf(page),
-        }
+        let key = (page.suspicion, page.size);
+        let index = self.shelves.iter().position(|shelf| shelf.key() == key);
+        let index = index.unwrap_or_else(|| self.add_shelf(key));
+        self.shelves[index].pages.push_back(page);
     }
 
     /// Relabels an empty shelf if there is one, so that a warm pool never calls the heap.
     #[cold]
-    fn put_on_new_shelf(&mut self, page: Page) {
+    fn add_shelf(&mut self, key: (u8, usize)) -> usize {
         let empty = self.shelves.iter().rposition(|shelf| shelf.pages.is_empty());
         let mut shelf = empty.map(|index| self.shelves.remove(index)).unwrap_or_default();
-        (shelf.suspicion, shelf.size) = (page.suspicion, page.size);
-        shelf.pages.push_back(page);
-        let index = self.shelves.partition_point(|other| other.key() < shelf.key());
+        (shelf.suspicion, shelf.size) = key;
+        let index = self.shelves.partition_point(|other| other.key() < key);
         self.shelves.insert(index, shelf);
+        index
     }
 
     /// Raises the suspicion of pages unused since the last sweep, and moves those that reach

@@ -1,8 +1,7 @@
 //! The handle that owns a page.
 
 use std::fmt;
-
-use smallvec::SmallVec;
+use std::sync::OnceLock;
 
 use super::books::Place;
 use super::bucket::Page;
@@ -21,13 +20,16 @@ pub struct Buffer<B: Backing> {
     page: Option<Page>,
     len: usize,
     home: Arc<Link<B>>,
-    other_streams: Mutex<SmallVec<[Arc<Timeline<B>>; 1]>>,
+    /// Boxed, since few buffers have any and the rest should fit a cache line.
+    other_streams: OnceLock<Box<Streams<B>>>,
 }
+
+type Streams<B> = Mutex<Vec<Arc<Timeline<B>>>>;
 
 impl<B: Backing> Buffer<B> {
     #[inline]
     pub(super) fn new(page: Option<Page>, len: usize, stream: &Stream<B>) -> Self {
-        Self { page, len, home: Arc::clone(&stream.link), other_streams: Mutex::default() }
+        Self { page, len, home: Arc::clone(&stream.link), other_streams: OnceLock::new() }
     }
 
     /// The device address of the first byte, or 0 if the buffer is empty.
@@ -63,33 +65,48 @@ impl<B: Backing> Buffer<B> {
         if timeline.is_retired() {
             return Err(Error::RetiredStream);
         }
-        let mut others = self.other_streams.lock();
-        if !others
-            .iter()
-            .chain([&self.home.lane.timeline])
-            .any(|known| Arc::ptr_eq(known, timeline))
-        {
-            others.push(Arc::clone(timeline));
+        if !Arc::ptr_eq(timeline, &self.home.lane.timeline) {
+            let mut others = self.other_streams.get_or_init(Box::default).lock();
+            if !others.iter().any(|known| Arc::ptr_eq(known, timeline)) {
+                others.push(Arc::clone(timeline));
+            }
         }
         Ok(())
+    }
+
+    /// The page, noted as used by its own stream up to now.
+    #[inline(always)]
+    fn take_page(&mut self) -> Option<Page> {
+        Some(Page { epoch: self.home.lane.timeline.now(), used: true, ..self.page.take()? })
+    }
+
+    #[cold]
+    fn drop_with_fences(&mut self) {
+        let others = self.other_streams.take().map(|mut others| std::mem::take(others.get_mut()));
+        if let Some(page) = self.take_page() {
+            self.home.shared.put_fenced(
+                &self.home.lane,
+                page,
+                self.len,
+                &others.unwrap_or_default(),
+            );
+        }
     }
 }
 
 impl<B: Backing> Drop for Buffer<B> {
-    #[inline]
     fn drop(&mut self) {
-        let Some(mut page) = self.page.take() else { return };
         let Link { lane, shared } = &*self.home;
-        page.epoch = lane.timeline.now();
-        page.used = true;
-        let others = self.other_streams.get_mut();
-        if others.is_empty() && !lane.fence_at_drop && !shared.driver.properties.host_visible {
-            shared.put(lane, page, Place::Buffer(self.len));
-        } else {
-            shared.put_fenced(lane, page, self.len, others);
+        if self.other_streams.get().is_some()
+            || lane.fence_at_drop
+            || shared.driver.properties.host_visible
+        {
+            self.drop_with_fences();
+        } else if let Some(page) = self.take_page() {
+            self.home.shared.put(&self.home.lane, page, Place::Buffer(self.len));
         }
-        if shared.watches_drops() {
-            shared.after_drop();
+        if self.home.shared.watches_drops() {
+            self.home.shared.after_drop();
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::timeline::Marks;
 
 impl<B: Backing> Shared<B> {
     /// A page from the stream's own free ranges. Like a hit in a bucket, it needs no slow lock.
-    #[inline]
+    #[inline(always)]
     pub fn carve(
         &self,
         arena: &Arena,

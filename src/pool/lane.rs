@@ -8,7 +8,7 @@ use super::books::{Books, Place};
 use super::bucket::{Bucket, Page};
 use crate::arena::Owner;
 use crate::backing::{Backing, StreamInfo};
-use crate::sync::{Arc, AtomicU64, Mutex};
+use crate::sync::{Arc, AtomicU64, ShortLock};
 use crate::timeline::Timeline;
 
 /// Aligned so that two threads on their own streams share no cache line.
@@ -21,7 +21,7 @@ pub(super) struct Lane<B: Backing> {
     pub fence_at_drop: bool,
     /// See [`super::ledger`].
     pub race_pass: AtomicU64,
-    pub cache: Mutex<Cache>,
+    pub cache: ShortLock<Cache>,
 }
 
 /// The idle pages that a stream can reuse at once. No driver call is made under its lock.
@@ -106,7 +106,7 @@ impl<B: Backing> Lanes<B> {
             timeline: Arc::new(Timeline::new(serial, stream)),
             fence_at_drop: info.fence_at_drop,
             race_pass: AtomicU64::new(0),
-            cache: Mutex::new(cache),
+            cache: ShortLock::new(cache),
         });
         self.by_id.insert(info.id, Arc::downgrade(&lane));
         self.all.insert(Arc::clone(&lane));

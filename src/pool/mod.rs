@@ -27,7 +27,6 @@ mod sweep;
 
 use std::fmt;
 
-use self::bucket::Page;
 pub use self::buffer::Buffer;
 use self::layout::Request;
 use self::reclaim::Reclaim;
@@ -109,11 +108,11 @@ impl<B: Backing> Pool<B> {
             return Self::allocate_none_or_too_much(bytes, stream);
         }
         let request = shared.policy.layout.request(bytes);
-        let page = match shared.look_up(lane, request) {
-            Lookup::Hit(page) => page,
-            lookup => self.allocate_slowly(request, &stream.link, lookup)?,
-        };
-        Ok(Buffer::new(Some(page), bytes, stream))
+        match shared.look_up(lane, request) {
+            Lookup::Hit(page) => Ok(Buffer::new(Some(page), bytes, stream)),
+            Lookup::Miss => self.allocate_missed(request, stream),
+            Lookup::Tick => self.allocate_after_tick(request, stream),
+        }
     }
 
     #[cold]
@@ -125,24 +124,25 @@ impl<B: Backing> Pool<B> {
     }
 
     #[cold]
-    fn allocate_slowly(
-        &self,
-        request: Request,
-        link: &Link<B>,
-        mut lookup: Lookup,
-    ) -> Result<Page> {
-        let Link { lane, shared } = link;
-        while let Lookup::Tick = lookup {
+    fn allocate_after_tick(&self, request: Request, stream: &Stream<B>) -> Result<Buffer<B>> {
+        let Link { lane, shared } = &*stream.link;
+        loop {
             shared.tick(lane)?;
-            lookup = shared.look_up(lane, request);
+            match shared.look_up(lane, request) {
+                Lookup::Hit(page) => return Ok(Buffer::new(Some(page), request.bytes, stream)),
+                Lookup::Miss => return self.allocate_missed(request, stream),
+                Lookup::Tick => {}
+            }
         }
-        if let Lookup::Hit(page) = lookup {
-            return Ok(page);
-        }
+    }
+
+    #[cold]
+    fn allocate_missed(&self, request: Request, stream: &Stream<B>) -> Result<Buffer<B>> {
+        let Link { lane, shared } = &*stream.link;
         let mut round = 0;
         loop {
             if let Some(page) = shared.slow().serve(lane, request)? {
-                return Ok(page);
+                return Ok(Buffer::new(Some(page), request.bytes, stream));
             }
             let shortage = shared.out_of_memory(request.bytes);
             if !self.owner.reclaim.run(&shortage, round) {

@@ -59,7 +59,7 @@ impl<B: Backing> Shared<B> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn look_up(&self, lane: &Arc<Lane<B>>, request: Request) -> Lookup {
         self.ledger.turn_to(lane);
         let mut cache = lane.cache.lock();
