@@ -115,10 +115,10 @@ impl<B: Backing> Chunks<B> {
         start: usize,
     ) -> Result<(), BackingError> {
         let (mapping, chunk) = (mapping(driver)?, &mut self.all[key]);
+        let address = self.base + start as u64;
         // SAFETY: chunks in the table are live. A gap lies in our reservation, and an address
         // becomes one only once it is unmapped.
-        driver
-            .timed(|| unsafe { mapping.map(self.base + start as u64, chunk.handle, chunk.size) })?;
+        driver.timed(|| unsafe { mapping.map(address, chunk.handle, chunk.size) })?;
         chunk.mappings += 1;
         if let Some(index) = self.loose.iter().rposition(|loose| loose.chunk == key) {
             self.loose.swap_remove(index);

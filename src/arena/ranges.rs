@@ -240,6 +240,12 @@ impl Ranges {
         }
     }
 
+    /// Whether free blocks of different owners could lie side by side, unmerged.
+    pub fn has_several_owners(&self) -> bool {
+        let owners = self.indexes.iter().skip(1);
+        owners.filter(|index| index.first_from(Class::of(0)).is_some()).count() > 1
+    }
+
     /// Fills `spans`, in address order, with every stretch of blocks that are not taken in which
     /// one has about `min_len` bytes or more. Crumbs between live pages are thus never visited.
     pub fn survey(&self, min_len: usize, spans: &mut Vec<Span>) {

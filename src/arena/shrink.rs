@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::ranges::{Span, State};
+use super::ranges::{Ranges, Span, State};
 use super::{Work, claim, free_runs};
 use crate::backing::Backing;
 use crate::error::BackingError;
@@ -17,12 +17,20 @@ pub(crate) enum Search {
     Thorough,
 }
 
+impl Search {
+    /// One owner's free blocks merge, so only several owners can hide a chunk among crumbs.
+    fn survey(self, ranges: &Ranges, unit: usize, spans: &mut Vec<Span>) {
+        let crumbs_count = self == Self::Thorough && ranges.has_several_owners();
+        ranges.survey(if crumbs_count { 0 } else { unit }, spans);
+    }
+}
+
 impl<B: Backing> Work<'_, B> {
     /// Ages the chunks by one sweep, and lifts those that reach `threshold`.
     pub fn sweep(&mut self, threshold: u8) {
         let (chunks, spans) = (&mut self.shop.chunks, &mut self.shop.spans);
         let mut ranges = self.arena.ranges.lock();
-        ranges.survey(0, spans);
+        Search::Thorough.survey(&ranges, self.arena.unit, spans);
         let mut runs = free_runs(spans).peekable();
         let mut expired = Vec::new();
         for (&start, &key) in &chunks.placed {
@@ -55,7 +63,7 @@ impl<B: Backing> Work<'_, B> {
     pub fn lift_idle(&mut self, mut bytes: usize, search: Search) {
         let (chunks, spans) = (&self.shop.chunks, &mut self.shop.spans);
         let mut ranges = self.arena.ranges.lock();
-        ranges.survey(if search == Search::Quick { self.arena.unit } else { 0 }, spans);
+        search.survey(&ranges, self.arena.unit, spans);
         let mut idle: Vec<_> = free_runs(spans).flat_map(|run| chunks.within(run)).collect();
         idle.sort_by_key(|(range, key)| Reverse((chunks.all[*key].suspicion, range.start)));
         let wanted = |range: &Range<usize>| {
