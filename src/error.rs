@@ -102,6 +102,8 @@ impl OutOfMemory {
         let ceiling = self.limit.map_or(left_to_us, |limit| limit.min(left_to_us));
         if self.requested > self.device_capacity {
             "The request is larger than the device: check how its size was computed"
+        } else if needed <= ceiling && self.reserved == 0 {
+            "It does not fit once it is rounded up to the driver's blocks: allow more memory"
         } else if needed <= ceiling {
             "It would fit but for rounding and slack: allow a little more, or try preset=low_memory"
         } else if ceiling < left_to_us {

@@ -29,7 +29,7 @@ const MAX_FENCES: usize = 64;
 pub(crate) struct Timeline<B: Backing> {
     /// Never used twice in a pool.
     pub serial: u64,
-    stream: B::Stream,
+    pub stream: B::Stream,
     current: AtomicU64,
     passed: AtomicU64,
     /// The fences not yet seen to pass, oldest first.
@@ -209,6 +209,15 @@ impl<B: Backing> Marks<B> {
 
     pub fn merge(&mut self, other: &Self) {
         other.0.iter().for_each(|mark| self.add(&mark.timeline, mark.epoch));
+    }
+
+    pub fn streams(&self) -> usize {
+        self.0.len()
+    }
+
+    /// A number that rises whenever more is known to have passed on any of the streams.
+    pub fn progress(&self) -> u128 {
+        self.0.iter().map(|mark| u128::from(mark.timeline.passed().0)).sum()
     }
 
     pub fn have_passed(&self) -> bool {

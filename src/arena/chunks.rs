@@ -23,14 +23,6 @@ pub(super) struct Chunk {
     pub new: bool,
 }
 
-/// A chunk with no current address. It is released once its old ones are unmapped, unless a request
-/// takes it first.
-pub(super) struct Loose<B: Backing> {
-    pub chunk: usize,
-    /// The work that may still use its bytes.
-    pub users: Marks<B>,
-}
-
 /// An address that a chunk has left, but that queued work may still use.
 pub(super) struct Vacated<B: Backing> {
     start: usize,
@@ -56,11 +48,12 @@ pub(crate) struct Tally {
 
 /// Every chunk is either placed or loose, and no address is both placed and vacated.
 pub(super) struct Chunks<B: Backing> {
-    base: u64,
     pub all: Slab<Chunk>,
-    /// Keys into `all`, by current offset.
+    /// Keys into `all`, by current address.
     pub placed: BTreeMap<usize, usize>,
-    pub loose: Vec<Loose<B>>,
+    /// The chunks with no current address, each with the work that may still use its bytes. One is
+    /// released once its old addresses are unmapped, unless a request takes it first.
+    pub loose: BTreeMap<usize, Marks<B>>,
     vacated: Vec<Vacated<B>>,
     pub tally: Tally,
 }
@@ -73,9 +66,9 @@ pub(super) fn mapping<B: Backing>(driver: &Driver<B>) -> Result<&dyn Mapping, Ba
 }
 
 impl<B: Backing> Chunks<B> {
-    pub fn new(base: u64) -> Self {
+    pub fn new() -> Self {
         let (all, placed, loose, vacated, tally) = Default::default();
-        Self { base, all, placed, loose, vacated, tally }
+        Self { all, placed, loose, vacated, tally }
     }
 
     /// The placed chunks that lie wholly in `range`, as their addresses and keys.
@@ -101,7 +94,7 @@ impl<B: Backing> Chunks<B> {
             return Ok(None);
         };
         let chunk = self.all.insert(Chunk { handle, size, mappings: 0, suspicion, new: true });
-        self.loose.push(Loose { chunk, users: Marks::new() });
+        self.loose.insert(chunk, Marks::new());
         self.tally.loose += size;
         self.tally.created += 1;
         Ok(Some(chunk))
@@ -115,14 +108,11 @@ impl<B: Backing> Chunks<B> {
         start: usize,
     ) -> Result<(), BackingError> {
         let (mapping, chunk) = (mapping(driver)?, &mut self.all[key]);
-        let address = self.base + start as u64;
         // SAFETY: chunks in the table are live. A gap lies in our reservation, and an address
         // becomes one only once it is unmapped.
-        driver.timed(|| unsafe { mapping.map(address, chunk.handle, chunk.size) })?;
+        driver.timed(|| unsafe { mapping.map(start as u64, chunk.handle, chunk.size) })?;
         chunk.mappings += 1;
-        if let Some(index) = self.loose.iter().rposition(|loose| loose.chunk == key) {
-            self.loose.swap_remove(index);
-        }
+        self.loose.remove(&key);
         self.placed.insert(start, key);
         self.tally.loose -= chunk.size;
         self.tally.placed += chunk.size;
@@ -135,8 +125,12 @@ impl<B: Backing> Chunks<B> {
         let Some(chunk) = self.placed.remove(&start) else { return };
         self.tally.placed -= self.all[chunk].size;
         self.tally.loose += self.all[chunk].size;
-        self.loose.push(Loose { chunk, users: users.clone() });
+        self.loose.insert(chunk, users.clone());
         self.vacated.push(Vacated { start, chunk, blocks, users });
+    }
+
+    pub fn vacated_bytes(&self) -> usize {
+        self.vacated.iter().map(|vacated| self.all[vacated.chunk].size).sum()
     }
 
     /// The work that keeps old addresses mapped.
@@ -161,8 +155,7 @@ impl<B: Backing> Chunks<B> {
             let chunk = &mut self.all[vacated.chunk];
             // SAFETY: it is a whole mapping. Its blocks have been taken since they were last free,
             // so no buffer is there, and the work of the buffers before has passed.
-            outcome = driver
-                .timed(|| unsafe { mapping.unmap(self.base + vacated.start as u64, chunk.size) });
+            outcome = driver.timed(|| unsafe { mapping.unmap(vacated.start as u64, chunk.size) });
             if outcome.is_ok() {
                 chunk.mappings -= 1;
                 unmapped(&vacated.blocks);
@@ -176,15 +169,15 @@ impl<B: Backing> Chunks<B> {
     pub fn release_unmapped(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
         let mapping = mapping(driver)?;
         let mut outcome = Ok(());
-        self.loose.retain(|loose| {
-            let Chunk { handle, size, mappings, .. } = self.all[loose.chunk];
+        self.loose.retain(|&key, _| {
+            let Chunk { handle, size, mappings, .. } = self.all[key];
             if outcome.is_err() || mappings > 0 {
                 return true;
             }
             // SAFETY: chunks in the table are live, and this one has no mapping.
             outcome = driver.timed(|| unsafe { mapping.release_chunk(handle, size) });
             if outcome.is_ok() {
-                self.all.remove(loose.chunk);
+                self.all.remove(key);
                 self.tally.loose -= size;
                 self.tally.released += 1;
             }
@@ -201,7 +194,7 @@ impl<B: Backing> Chunks<B> {
 
         let size = |key: &usize| self.all[*key].size;
         assert_eq!(self.tally.placed, self.placed.values().map(size).sum());
-        assert_eq!(self.tally.loose, self.loose.iter().map(|loose| size(&loose.chunk)).sum());
+        assert_eq!(self.tally.loose, self.loose.keys().map(size).sum());
         assert_eq!(self.all.len(), self.placed.len() + self.loose.len());
         let old = self.vacated.iter().map(|vacated| (&vacated.start, &vacated.chunk));
         let mut mapped: Vec<_> =

@@ -4,6 +4,7 @@
 //! Taking and returning a range touches only [`ranges`], under a lock that no driver call holds.
 //! Everything else needs the [`Workshop`], which the pool keeps under its slow lock.
 
+mod addresses;
 mod chunks;
 mod index;
 mod plan;
@@ -12,24 +13,19 @@ mod serve;
 mod shrink;
 mod touched;
 
+use self::addresses::Addresses;
+use self::chunks::Chunks;
 pub(crate) use self::chunks::Tally;
-use self::chunks::{Chunks, mapping};
 pub(crate) use self::plan::Terms;
 pub(crate) use self::ranges::{BlockId, Owner};
 use self::ranges::{Ranges, Span, State};
 pub(crate) use self::serve::{Asker, Outcome};
 pub(crate) use self::shrink::Search;
 use crate::backing::{Backing, Properties};
-use crate::driver::{Driver, if_room};
+use crate::driver::Driver;
 use crate::error::BackingError;
-use crate::size::GIB;
 use crate::sync::{Arc, ShortLock};
 use crate::timeline::{Epoch, Marks, Timeline};
-
-/// Addresses for each byte of memory. Old addresses stay in use until their fences pass, and holes
-/// between pages take addresses but no memory, so the range must be far larger than the device.
-const ADDRESS_FACTOR: usize = 16;
-const ADDRESS_RANGE: std::ops::RangeInclusive<usize> = 64 * GIB..=(16 << 10) * GIB;
 
 /// A range for a page.
 #[derive(Clone, Copy, Debug)]
@@ -38,16 +34,22 @@ pub(crate) struct Cut {
     pub address: u64,
 }
 
+impl From<Span> for Cut {
+    #[inline]
+    fn from(span: Span) -> Self {
+        Self { block: span.id, address: span.start as u64 }
+    }
+}
+
 pub(crate) struct Arena {
     ranges: ShortLock<Ranges>,
-    base: u64,
-    reservation: (u64, usize),
     /// Chunks, their addresses and the gaps between them are multiples of this power of two.
     pub unit: usize,
 }
 
 /// The arena's state that only slow paths use.
 pub(crate) struct Workshop<B: Backing> {
+    addresses: Addresses,
     chunks: Chunks<B>,
     /// The last survey, kept to save the heap a call.
     spans: Vec<Span>,
@@ -86,37 +88,16 @@ impl Arena {
         memory: usize,
         unit: usize,
     ) -> Result<Option<(Self, Workshop<B>)>, BackingError> {
-        let mapping = mapping(driver)?;
-        let wanted = memory
-            .saturating_mul(ADDRESS_FACTOR)
-            .clamp(*ADDRESS_RANGE.start(), *ADDRESS_RANGE.end());
-        let least = memory.min(*ADDRESS_RANGE.end()).max(unit);
-        for len in
-            std::iter::successors(Some(wanted), |len| Some(len / 2)).take_while(|len| *len >= least)
-        {
-            let len = len.next_multiple_of(unit);
-            let padded = len + unit - driver.properties.granule;
-            if let Some(start) = if_room(driver.timed(|| mapping.reserve_addresses(padded)))? {
-                let base = start.next_multiple_of(unit as u64);
-                let arena = Self {
-                    ranges: ShortLock::new(Ranges::new(len)),
-                    base,
-                    reservation: (start, padded),
-                    unit,
-                };
-                return Ok(Some((
-                    arena,
-                    Workshop { chunks: Chunks::new(base), spans: Vec::new() },
-                )));
-            }
-        }
-        Ok(None)
+        let mut addresses = Addresses::new(memory, unit);
+        let Some(range) = addresses.reserve(driver)? else { return Ok(None) };
+        let arena = Self { ranges: ShortLock::new(Ranges::new(range)), unit };
+        Ok(Some((arena, Workshop { addresses, chunks: Chunks::new(), spans: Vec::new() })))
     }
 
     /// A range that `owner` can use at once, if one of its free blocks fits.
     #[inline]
     pub fn take(&self, owner: Owner, len: usize) -> Option<Cut> {
-        self.ranges.lock().take(owner, len).map(|span| self.cut_of(span))
+        self.ranges.lock().take(owner, len).map(Cut::from)
     }
 
     /// Takes a range back. Only work on `owner`, up to `epoch`, may still use it.
@@ -146,23 +127,6 @@ impl Arena {
         Ok(passed)
     }
 
-    /// Gives the addresses back, unless driver failures have left chunks behind.
-    pub fn close<B: Backing>(
-        self,
-        shop: &Workshop<B>,
-        driver: &Driver<B>,
-    ) -> Result<(), BackingError> {
-        if !shop.chunks.all.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: this is the reservation as it was made, and without chunks nothing is mapped.
-        unsafe { mapping(driver)?.release_addresses(self.reservation.0, self.reservation.1) }
-    }
-
-    fn cut_of(&self, span: Span) -> Cut {
-        Cut { block: span.id, address: self.base + span.start as u64 }
-    }
-
     /// The bytes in free blocks, after checking the blocks and the chunks against each other.
     #[cfg(test)]
     pub fn check_invariants<B: Backing>(&self, shop: &Workshop<B>) -> usize {
@@ -179,6 +143,20 @@ impl Arena {
 impl<B: Backing> Workshop<B> {
     pub fn tally(&self) -> Tally {
         self.chunks.tally
+    }
+
+    /// The blocks that the last search had to look at.
+    pub fn surveyed(&self) -> usize {
+        self.spans.len()
+    }
+
+    /// Gives the addresses back, unless driver failures have left chunks behind.
+    pub fn close(self, driver: &Driver<B>) -> Result<(), BackingError> {
+        if !self.chunks.all.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: without chunks nothing is mapped.
+        unsafe { self.addresses.release(driver) }
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! This only computes; [`super::serve`] carries a plan out.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use super::ranges::{Span, State};
@@ -45,10 +46,6 @@ pub(crate) struct Terms {
     pub exact: bool,
 }
 
-fn lacking(spans: &[Span], window: &Range<usize>) -> usize {
-    gaps(spans, window).map(|(_, part)| part.len()).sum()
-}
-
 /// The spans that overlap `range`, each with the overlap.
 pub(super) fn overlapping<'a>(
     spans: &'a [Span],
@@ -69,16 +66,29 @@ fn gaps<'a>(
 
 /// The `len` bytes of `spans` that lack the least memory; among equals, in the shortest stretch.
 pub(super) fn choose_window(spans: &[Span], len: usize) -> Option<Range<usize>> {
-    let mut best = None;
+    let (mut best, mut sums) = (None, Vec::new());
     for stretch in spans.chunk_by(|a, b| a.end == b.start) {
         let (first, end) = (stretch[0].start, stretch[stretch.len() - 1].end);
+        // Running sums, so that rating a window does not walk through it.
+        let gap_len =
+            |span: &Span, to: usize| if span.state == State::Gap { to - span.start } else { 0 };
+        sums.clear();
+        sums.extend(
+            stretch
+                .iter()
+                .scan(0, |sum, span| Some(std::mem::replace(sum, *sum + gap_len(span, span.end)))),
+        );
+        let gaps_below = |at: usize| {
+            let index = stretch.partition_point(|span| span.end < at);
+            sums[index] + gap_len(&stretch[index], at)
+        };
         // Sliding a window changes what it lacks evenly between the edges of blocks, so a best one
         // starts or ends at an edge.
         let starts = stretch.iter().map(|span| span.start);
         let free = stretch.iter().filter(|span| span.state != State::Gap);
         for start in starts.chain(free.filter_map(|span| span.end.checked_sub(len))) {
             if first <= start && start + len <= end {
-                let rank = (lacking(stretch, &(start..start + len)), end - first, start);
+                let rank = (gaps_below(start + len) - gaps_below(start), end - first, start);
                 best = Some(best.map_or(rank, |best| rank.min(best)));
             }
         }
@@ -94,10 +104,11 @@ pub(super) fn is_backed(spans: &[Span], window: &Range<usize>) -> bool {
 pub(super) fn fill(
     spans: &[Span],
     mut window: Range<usize>,
-    mut donors: Vec<Donor>,
+    donors: Vec<Donor>,
     terms: Terms,
     unit: usize,
 ) -> Plan {
+    let mut donors = Donors::new(donors);
     let (mut fills, mut growth) = (Vec::new(), 0);
     for (gap, part) in gaps(spans, &window.clone()) {
         // Only a gap at an end of the window is partly inside it. It is filled from the inside out,
@@ -108,9 +119,8 @@ pub(super) fn fill(
             let (need, room) = (part.len() - filled, gap.end - gap.start - filled);
             let whole = if terms.exact { need.next_multiple_of(unit) } else { room };
             let new = terms.chunk_size.min(whole);
-            let donor = (growth + new > terms.allowance)
-                .then(|| choose_donor(&mut donors, need, room))
-                .flatten();
+            let donor =
+                (growth + new > terms.allowance).then(|| donors.choose(need, room)).flatten();
             let size = donor.map_or(new, |donor| donor.size);
             growth += if donor.is_none() { size } else { 0 };
             let start = if backwards { gap.end - filled - size } else { gap.start + filled };
@@ -123,9 +133,24 @@ pub(super) fn fill(
     Plan { window, fills, growth }
 }
 
-/// A call costs the same whatever the size, so this takes the chunk that covers most of the need.
-fn choose_donor(donors: &mut Vec<Donor>, need: usize, room: usize) -> Option<Donor> {
-    let fitting = donors.iter().enumerate().filter(|(_, donor)| donor.size <= room);
-    let (index, _) = fitting.min_by_key(|(_, donor)| need.saturating_sub(donor.size))?;
-    Some(donors.remove(index))
+/// For each size, the donors with their places in the order of preference.
+struct Donors(BTreeMap<usize, VecDeque<(usize, Donor)>>);
+
+impl Donors {
+    fn new(donors: Vec<Donor>) -> Self {
+        let mut by_size = BTreeMap::<_, VecDeque<_>>::new();
+        for (place, donor) in donors.into_iter().enumerate() {
+            by_size.entry(donor.size).or_default().push_back((place, donor));
+        }
+        Self(by_size)
+    }
+
+    /// A call costs the same whatever the size, so this takes one that covers most of the need.
+    fn choose(&mut self, need: usize, room: usize) -> Option<Donor> {
+        let firsts = self.0.range(..=room).filter_map(|(_, donors)| donors.front());
+        let &(_, donor) =
+            firsts.min_by_key(|(place, donor)| (need.saturating_sub(donor.size), *place))?;
+        self.0.get_mut(&donor.size)?.pop_front();
+        Some(donor)
+    }
 }

@@ -59,7 +59,7 @@ impl State {
     }
 }
 
-/// A block as it was when it was looked at. Offsets count from the start of the arena.
+/// A block as it was when it was looked at.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Span {
     pub id: BlockId,
@@ -133,21 +133,19 @@ pub(super) struct Ranges {
 }
 
 impl Ranges {
-    pub fn new(len: usize) -> Self {
-        let mut ranges =
-            Self { blocks: Blocks::default(), indexes: Vec::new(), touched: Touched::default() };
-        let (left, right, previous, next) = Default::default();
-        let all = ranges.blocks.insert(Block {
-            start: 0,
-            len,
-            state: State::Taken,
-            left,
-            right,
-            previous,
-            next,
-        });
-        ranges.put(all, State::Gap);
+    pub fn new(addresses: Range<usize>) -> Self {
+        let touched = Touched::new(&addresses);
+        let mut ranges = Self { blocks: Blocks::default(), indexes: Vec::new(), touched };
+        ranges.add(addresses);
         ranges
+    }
+
+    /// Adds a gap, which must not touch the addresses that are here already.
+    pub fn add(&mut self, addresses: Range<usize>) {
+        let (start, len, state) = (addresses.start, addresses.len(), State::Taken);
+        let (left, right, previous, next) = Default::default();
+        let gap = self.blocks.insert(Block { start, len, state, left, right, previous, next });
+        self.put(gap, State::Gap);
     }
 
     #[inline]
@@ -159,14 +157,20 @@ impl Ranges {
     /// Takes `len` bytes from the start of one of the owner's smallest free blocks that has them.
     #[inline]
     pub fn take(&mut self, owner: Owner, len: usize) -> Option<Span> {
+        let Span { id, start, .. } = self.find(owner, len)?;
+        Some(self.cut(id, start..start + len))
+    }
+
+    /// The block that [`take`](Self::take) would cut from.
+    #[inline(always)]
+    pub fn find(&self, owner: Owner, len: usize) -> Option<Span> {
         let index = self.indexes.get(State::Free(owner, Epoch::PAST).index()?)?;
         let class = Class::of(len);
         let id = match self.best_fit(index.head(class), len) {
             Some(id) => id,
             None => self.best_fit(index.head(index.first_from(class.next())?), len)?,
         };
-        let start = self.blocks[id].start;
-        Some(self.cut(id, start..start + len))
+        Some(self.span(id))
     }
 
     /// The smallest and then the lowest of the first blocks in a list that have `len` bytes.
@@ -240,10 +244,10 @@ impl Ranges {
         }
     }
 
-    /// Whether free blocks of different owners could lie side by side, unmerged.
-    pub fn has_several_owners(&self) -> bool {
-        let owners = self.indexes.iter().skip(1);
-        owners.filter(|index| index.first_from(Class::of(0)).is_some()).count() > 1
+    /// Those that have free blocks.
+    pub fn owners(&self) -> impl Iterator<Item = Owner> {
+        let indexes = (0..).zip(self.indexes.iter().skip(1));
+        indexes.filter(|(_, index)| index.first_from(Class::of(0)).is_some()).map(|(n, _)| Owner(n))
     }
 
     /// Fills `spans`, in address order, with every stretch of blocks that are not taken in which
@@ -342,8 +346,8 @@ impl Ranges {
             self.blocks.0.iter().map(|(key, _)| BlockId(NonZeroU32::new(key as u32 + 1).unwrap()));
         let mut spans: Vec<_> = ids.map(|id| self.span(id)).collect();
         spans.sort_by_key(|span| span.start);
-        assert!(spans[0].start == 0 && spans.iter().all(|span| span.start < span.end));
-        for pair in spans.windows(2) {
+        assert!(spans.iter().all(|span| span.start < span.end));
+        for pair in spans.windows(2).filter(|pair| self.blocks[pair[0].id].right.is_some()) {
             assert_eq!(pair[0].end, pair[1].start);
             assert_eq!(self.blocks[pair[0].id].right, Some(pair[1].id));
             assert_eq!(self.blocks[pair[1].id].left, Some(pair[0].id));

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::plan::{self, Donor, Plan, Terms};
 use super::ranges::{Owner, Span, State};
 use super::{Cut, Work, claim, free_runs};
@@ -36,6 +38,11 @@ pub(crate) enum Outcome<T> {
 
 impl<B: Backing> Work<'_, B> {
     pub fn serve(&mut self, asker: &Asker<'_, B>) -> Result<Outcome<Cut>, BackingError> {
+        if asker.terms.is_none()
+            && let Some(cut) = self.take_passed(asker)?
+        {
+            return Ok(Outcome::Served(cut));
+        }
         let safe = if asker.may_wait { Vec::new() } else { self.safe_epochs(asker)? };
         let usable = |span: &Span| match span.state {
             State::Free(owner, epoch) if owner != asker.owner && !asker.may_wait => {
@@ -53,7 +60,11 @@ impl<B: Backing> Work<'_, B> {
         let plan = match self.plan(asker, loose) {
             Some(plan) if plan.growth <= asker.max_growth => plan,
             Some(plan) => return Ok(Outcome::Lacks(plan.growth)),
-            None => return Ok(Outcome::Full),
+            None if asker.terms.is_none() => return Ok(Outcome::Full),
+            None => {
+                drop(ranges);
+                return if self.add_addresses()? { self.serve(asker) } else { Ok(Outcome::Full) };
+            }
         };
         let parts = parts(&plan);
         let claimed = claim(&mut ranges, &self.shop.spans, &parts);
@@ -69,7 +80,54 @@ impl<B: Backing> Work<'_, B> {
         let whole = window.iter().fold(None, |_, block| Some(ranges.put(block.id, block.state)));
         let (Some(whole), true) = (whole, done?) else { return Ok(Outcome::Full) };
         let start = ranges.span(whole).start;
-        Ok(Outcome::Served(self.arena.cut_of(ranges.cut(whole, start..start + asker.len))))
+        Ok(Outcome::Served(ranges.cut(whole, start..start + asker.len).into()))
+    }
+
+    /// A range from another owner's block whose work has passed. It takes no survey, so a stream can
+    /// go through the memory that another has left at a constant cost for each request.
+    fn take_passed(&self, asker: &Asker<'_, B>) -> Result<Option<Cut>, BackingError> {
+        let mut fits: SmallVec<[_; 4]> = {
+            let ranges = self.arena.ranges.lock();
+            ranges
+                .owners()
+                .filter_map(|owner| Some((owner, ranges.find(owner, asker.len)?)))
+                .collect()
+        };
+        fits.sort_by_key(|(_, span)| span.end - span.start);
+        for (owner, seen) in fits {
+            if owner != asker.owner
+                && let Some(timeline) = self.owners.0(owner)
+                && !timeline.has_passed(self.driver, seen.epoch())?
+            {
+                continue;
+            }
+            let mut ranges = self.arena.ranges.lock();
+            if let Some(span) =
+                ranges.find(owner, asker.len).filter(|now| now.epoch() <= seen.epoch())
+            {
+                return Ok(Some(ranges.cut(span.id, span.start..span.start + asker.len).into()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Reserves more addresses, for when live pages have cut the rest into pieces that are too
+    /// short. If old mappings are the cause it declines, so that the caller waits for them.
+    fn add_addresses(&mut self) -> Result<bool, BackingError> {
+        let vacated = self.shop.chunks.vacated_bytes();
+        if vacated > self.shop.addresses.total() / 4 {
+            return Ok(false);
+        }
+        match self.shop.addresses.reserve(self.driver)? {
+            Some(range) => self.arena.ranges.lock().add(range),
+            None if vacated > 0 => return Ok(false),
+            None => {
+                let problem =
+                    "the arena has no addresses left between its live buffers; use source=direct";
+                return Err(BackingError::Failed(problem.into()));
+            }
+        }
+        Ok(true)
     }
 
     /// For each other owner of useful free blocks, the last epoch that the asker need not wait for.
@@ -106,10 +164,8 @@ impl<B: Backing> Work<'_, B> {
         let usable = chunks
             .loose
             .iter()
-            .filter(|loose| asker.may_wait || loose.users.are_behind(asker.timeline));
-        usable
-            .map(|loose| Donor { chunk: loose.chunk, size: chunks.all[loose.chunk].size, at: None })
-            .collect()
+            .filter(|(_, users)| asker.may_wait || users.are_behind(asker.timeline));
+        usable.map(|(&chunk, _)| Donor { chunk, size: chunks.all[chunk].size, at: None }).collect()
     }
 
     fn plan(&self, asker: &Asker<'_, B>, mut donors: Vec<Donor>) -> Option<Plan> {
@@ -153,11 +209,12 @@ impl<B: Backing> Work<'_, B> {
         donors.iter().for_each(|blocks| self.lift(blocks));
         let mut users = Marks::new();
         window.iter().for_each(|block| self.owners.add_users(block.state, &mut users));
-        let moving: hashbrown::HashSet<_> =
-            plan.fills.iter().filter_map(|fill| Some(fill.donor?.chunk)).collect();
-        for loose in self.shop.chunks.loose.iter().filter(|loose| moving.contains(&loose.chunk)) {
-            users.merge(&loose.users);
-        }
+        let moving: Vec<_> = plan.fills.iter().filter_map(|fill| fill.donor).collect();
+        let loose = &self.shop.chunks.loose;
+        moving
+            .iter()
+            .filter_map(|donor| loose.get(&donor.chunk))
+            .for_each(|more| users.merge(more));
         users.order(self.driver, asker.timeline)?;
         // Read after the waits were queued, so that it stands for what they wait for.
         let epoch = if users.have_passed() { Epoch::PAST } else { asker.timeline.now() };

@@ -20,7 +20,7 @@ pub(crate) enum Search {
 impl Search {
     /// One owner's free blocks merge, so only several owners can hide a chunk among crumbs.
     fn survey(self, ranges: &Ranges, unit: usize, spans: &mut Vec<Span>) {
-        let crumbs_count = self == Self::Thorough && ranges.has_several_owners();
+        let crumbs_count = self == Self::Thorough && ranges.owners().nth(1).is_some();
         ranges.survey(if crumbs_count { 0 } else { unit }, spans);
     }
 }

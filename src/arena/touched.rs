@@ -7,8 +7,13 @@ use std::ops::Range;
 const SHIFT: u32 = 21;
 pub(super) const RESOLUTION: usize = 1 << SHIFT;
 
-#[derive(Default)]
-pub(super) struct Touched(Vec<u64>);
+/// The bitmap wraps around after the length of the first range. In an arena that has more ranges,
+/// an idle chunk can thus look used, but never the other way round.
+pub(super) struct Touched {
+    bits: Vec<u64>,
+    first_word: usize,
+    word_mask: usize,
+}
 
 /// The words that cover a range, each with the mask of the range's bits.
 #[inline]
@@ -22,21 +27,34 @@ fn words(range: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
 }
 
 impl Touched {
+    pub fn new(addresses: &Range<usize>) -> Self {
+        let word_mask = ((addresses.len() >> SHIFT) / 64 + 2).next_power_of_two() - 1;
+        Self { bits: Vec::new(), first_word: (addresses.start >> SHIFT) / 64, word_mask }
+    }
+
+    #[inline]
+    fn index(&self, word: usize) -> usize {
+        word.wrapping_sub(self.first_word) & self.word_mask
+    }
+
     #[inline]
     pub fn mark(&mut self, range: Range<usize>) {
         for (word, mask) in words(range) {
-            if self.0.len() <= word {
-                self.0.resize(word + 1, 0);
+            let index = self.index(word);
+            if self.bits.len() <= index {
+                self.bits.resize(index + 1, 0);
             }
-            self.0[word] |= mask;
+            self.bits[index] |= mask;
         }
     }
 
     pub fn any(&self, range: Range<usize>) -> bool {
-        words(range).any(|(word, mask)| self.0.get(word).is_some_and(|bits| bits & mask != 0))
+        words(range).any(|(word, mask)| {
+            self.bits.get(self.index(word)).is_some_and(|bits| bits & mask != 0)
+        })
     }
 
     pub fn clear(&mut self) {
-        self.0.fill(0);
+        self.bits.fill(0);
     }
 }

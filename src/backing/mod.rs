@@ -76,7 +76,7 @@ pub struct Properties {
     /// Whether [`Backing::free`] blocks until the whole device is idle.
     pub free_waits: bool,
     /// Whether the CPU can touch this memory. The CPU is not ordered by any stream, so the pool then
-    /// reuses a page only when the device has finished with it.
+    /// reuses a page only when the device has finished with it. The pool itself never touches it.
     pub host_visible: bool,
 }
 
@@ -114,7 +114,8 @@ pub struct StreamInfo {
     /// again once the stream is gone.
     pub id: u64,
     /// Whether the stream can vanish while the pool holds it, as a thread's own default stream does.
-    /// The pool then records a fence at each drop, instead of when it first needs one.
+    /// The pool then records a fence at each drop, instead of when it first needs one. It also calls
+    /// [`Backing::identify`] again at each allocation and use, which may refuse the calling thread.
     pub fence_at_drop: bool,
 }
 

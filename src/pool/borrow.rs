@@ -87,7 +87,7 @@ impl<B: Backing> Slow<'_, B> {
     ) -> Result<Option<Page>, BackingError> {
         let mut users = Marks::new();
         let index = {
-            let pending = self.pending.lock();
+            let pending = &self.pending.lock().parked;
             let fits = |page: &Page| page.bucket == request.bucket && page.size >= request.size;
             let Some(index) = pending.iter().position(|parked| fits(&parked.page)) else {
                 return Ok(None);
@@ -101,6 +101,6 @@ impl<B: Backing> Slow<'_, B> {
             Wait::No => return Ok(None),
         }
         // The index still holds: others only add at the end.
-        Ok(Some(self.pending.lock().remove(index).page))
+        Ok(self.pending.lock().parked.remove(index).map(|parked| parked.page))
     }
 }

@@ -53,15 +53,13 @@ impl<B: Backing> Buffer<B> {
     /// Declares that work on another stream uses this buffer too, like PyTorch's `record_stream`.
     ///
     /// The memory is then not reused until the work queued on that stream before the drop has
-    /// finished. Call it once for each such stream, at any time before the drop.
+    /// finished. For that, one call for each such stream is enough, at any time before the drop.
     ///
     /// It does not order the use itself. Make `stream` wait for the buffer's own stream first, even
     /// if it only writes: the page's previous owner may still be at work there.
     pub fn use_on(&self, stream: &Stream<B>) -> Result<()> {
         let timeline = &stream.link.lane.timeline;
-        if !Arc::ptr_eq(&stream.link.shared, &self.home.shared) {
-            return Err(Error::ForeignStream);
-        }
+        stream.link.check(&self.home.shared)?;
         if timeline.is_retired() {
             return Err(Error::RetiredStream);
         }

@@ -173,7 +173,7 @@ impl<B: Backing> Slow<'_, B> {
     /// Fewer than `least` bytes are not worth it.
     fn adopt_pending(&mut self, lane: &Arc<Lane<B>>, least: usize) -> Result<(), BackingError> {
         let (mut users, mut count, mut bytes) = (Marks::new(), 0, 0);
-        for parked in self.pending.lock().iter() {
+        for parked in &self.pending.lock().parked {
             parked.add_users_to(&mut users);
             (count, bytes) = (count + 1, bytes + parked.page.size);
         }
@@ -182,7 +182,7 @@ impl<B: Backing> Slow<'_, B> {
             return Ok(());
         }
         users.order(&self.driver, &lane.timeline)?;
-        let adopted: Vec<_> = self.pending.lock().drain(..count).collect();
+        let adopted: Vec<_> = self.pending.lock().parked.drain(..count).collect();
         self.ledger.turn_to(lane);
         let mut cache = lane.cache.lock();
         for parked in adopted {

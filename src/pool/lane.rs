@@ -27,6 +27,8 @@ pub(super) struct Lane<B: Backing> {
 /// The idle pages that a stream can reuse at once. No driver call is made under its lock.
 pub(super) struct Cache {
     pub buckets: Box<[Bucket]>,
+    /// False only if no bucket has a page, which saves a look through them all.
+    pub may_have_pages: bool,
     /// Changes not yet in the pool's totals.
     pub books: Books,
     /// Allocations left before the lane looks at the sweep clock.
@@ -42,6 +44,7 @@ impl Cache {
     #[inline(always)]
     pub fn shelve(&mut self, page: Page, from: Place) {
         self.books.shift(&page, from, Place::Idle);
+        self.may_have_pages = true;
         self.bucket(page.bucket).put(page);
     }
 
@@ -54,8 +57,10 @@ impl Cache {
         page
     }
 
-    pub fn has_pages(&self) -> bool {
-        self.buckets.iter().any(|bucket| bucket.stock().next().is_some())
+    pub fn has_pages(&mut self) -> bool {
+        self.may_have_pages = self.may_have_pages
+            && self.buckets.iter().any(|bucket| bucket.stock().next().is_some());
+        self.may_have_pages
     }
 }
 
@@ -98,6 +103,7 @@ impl<B: Backing> Lanes<B> {
         let cache = Cache {
             buckets: (0..buckets).map(|_| Bucket::default()).collect(),
             books: Books::new(buckets),
+            may_have_pages: false,
             until_tick: 0,
         };
         let lane = Arc::new(Lane {

@@ -87,7 +87,8 @@ impl<B: Backing> Pool<B> {
     }
 
     /// The handle that names `stream` in this pool. Handles made from the same stream are
-    /// interchangeable; keep one rather than ask again for each allocation.
+    /// interchangeable; keep one rather than ask again for each allocation. A handle for a
+    /// thread's own default stream allocates on that thread only.
     pub fn stream(&self, stream: impl Into<B::Stream>) -> Result<Stream<B>> {
         let shared = Arc::clone(&self.owner.shared);
         let lane = shared.register(stream.into())?;
@@ -101,9 +102,7 @@ impl<B: Backing> Pool<B> {
     #[inline]
     pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
         let Link { lane, shared } = &*stream.link;
-        if !Arc::ptr_eq(shared, &self.owner.shared) {
-            return Err(Error::ForeignStream);
-        }
+        stream.link.check(&self.owner.shared)?;
         if bytes.wrapping_sub(1) >= shared.policy.max_request {
             return Self::allocate_none_or_too_much(bytes, stream);
         }
@@ -139,17 +138,20 @@ impl<B: Backing> Pool<B> {
     #[cold]
     fn allocate_missed(&self, request: Request, stream: &Stream<B>) -> Result<Buffer<B>> {
         let Link { lane, shared } = &*stream.link;
-        let mut round = 0;
+        let (mut round, mut hook_helps) = (0, true);
         loop {
             if let Some(page) = shared.slow().serve(lane, request)? {
                 return Ok(Buffer::new(Some(page), request.bytes, stream));
             }
             let shortage = shared.out_of_memory(request.bytes);
-            if !self.owner.reclaim.run(&shortage, round) {
+            // Even a hook that found nothing earns one more try: on another thread it may just
+            // have freed everything.
+            let answer = hook_helps.then(|| self.owner.reclaim.run(&shortage, round)).flatten();
+            let Some(helped) = answer else {
                 tracing::warn!("{shortage}");
                 return Err(Error::OutOfMemory(Box::new(shortage)));
-            }
-            round += 1;
+            };
+            (round, hook_helps) = (round + 1, helped);
         }
     }
 

@@ -1,5 +1,7 @@
 //! Dropped pages that even their own stream may not reuse yet.
 
+use std::collections::VecDeque;
+
 use super::books::Place;
 use super::bucket::Page;
 use super::lane::Lane;
@@ -10,7 +12,51 @@ use crate::error::BackingError;
 use crate::sync::Arc;
 use crate::timeline::{Marks, Timeline};
 
-/// A pending page. Any thread may add one, but only [`Slow`] takes them out.
+/// The pending pages, oldest first. Any thread may add one, but only [`Slow`] takes them out.
+pub(super) struct Pending<B: Backing> {
+    pub parked: VecDeque<Parked<B>>,
+    /// Covers the marks of them all.
+    marks: Marks<B>,
+    /// The progress of `marks` when no page was found ready. Until it changes, none can be.
+    checked_at: Option<u128>,
+}
+
+impl<B: Backing> Pending<B> {
+    pub fn new() -> Self {
+        Self { parked: VecDeque::new(), marks: Marks::new(), checked_at: None }
+    }
+
+    fn push(&mut self, parked: Parked<B>) {
+        self.marks.merge(&parked.marks);
+        if parked.marks.have_passed() {
+            self.checked_at = None;
+        }
+        self.parked.push_back(parked);
+    }
+
+    fn take_ready(&mut self) -> Vec<Parked<B>> {
+        let mut ready = Vec::new();
+        if self.checked_at == Some(self.marks.progress()) && !self.parked.is_empty() {
+            return ready;
+        }
+        // Noted first, so that a fence that passes during the look causes another.
+        self.checked_at = Some(self.marks.progress());
+        let mut marks = Marks::new();
+        for parked in std::mem::take(&mut self.parked) {
+            if parked.marks.have_passed() {
+                ready.push(parked);
+            } else {
+                marks.merge(&parked.marks);
+                self.parked.push_back(parked);
+            }
+        }
+        // With fewer streams the measure is another, and cannot be compared.
+        self.checked_at = self.checked_at.filter(|_| marks.streams() == self.marks.streams());
+        self.marks = marks;
+        ready
+    }
+}
+
 pub(super) struct Parked<B: Backing> {
     pub page: Page,
     /// The stream that the page's epoch refers to.
@@ -62,16 +108,13 @@ impl<B: Backing> Shared<B> {
 
 impl<B: Backing> Slow<'_, B> {
     fn pending_marks(&self) -> Marks<B> {
-        let mut marks = Marks::new();
-        self.pending.lock().iter().for_each(|parked| marks.merge(&parked.marks));
-        marks
+        self.pending.lock().marks.clone()
     }
 
     /// Makes idle the pending pages whose fences have passed.
     pub fn settle(&self) -> Result<(), BackingError> {
         let polled = self.pending_marks().poll(&self.driver);
-        let passed: Vec<_> =
-            self.pending.lock().extract_if(.., |parked| parked.marks.have_passed()).collect();
+        let passed = self.pending.lock().take_ready();
         for Parked { page, home, .. } in passed {
             self.put(&home, page, Place::Pending);
         }

@@ -1,6 +1,6 @@
 //! The user's last chance to free memory before a request fails.
 
-use std::cell::Cell;
+use std::thread::{self, ThreadId};
 
 use crate::error::OutOfMemory;
 use crate::sync::{Arc, Mutex};
@@ -10,14 +10,20 @@ type Hook = dyn Fn(&OutOfMemory) -> bool + Send + Sync;
 /// More rounds than any real cache needs; it stops a hook that always claims to have helped.
 const MAX_ROUNDS: usize = 1 << 16;
 
-thread_local! {
-    /// An allocation made by a hook must not call the hook again.
-    static IN_HOOK: Cell<bool> = const { Cell::new(false) };
-}
-
 #[derive(Default)]
 pub(super) struct Reclaim {
     hook: Mutex<Option<Arc<Hook>>>,
+    /// The threads that are in the hook. An allocation that it makes must not call it again.
+    running: Mutex<Vec<ThreadId>>,
+}
+
+/// Takes a thread off the list when its hook returns or panics.
+struct Leave<'a>(&'a Reclaim, ThreadId);
+
+impl Drop for Leave<'_> {
+    fn drop(&mut self) {
+        self.0.running.lock().retain(|thread| *thread != self.1);
+    }
 }
 
 impl Reclaim {
@@ -27,21 +33,15 @@ impl Reclaim {
         drop(old);
     }
 
-    /// Calls the hook for the `round`th time in one request, and says whether to try again.
-    pub fn run(&self, shortage: &OutOfMemory, round: usize) -> bool {
-        struct Leave;
-        impl Drop for Leave {
-            fn drop(&mut self) {
-                IN_HOOK.set(false);
-            }
+    /// Calls the hook for the `round`th time in one request, and gives its answer if it ran.
+    pub fn run(&self, shortage: &OutOfMemory, round: usize) -> Option<bool> {
+        let hook = self.hook.lock().clone().filter(|_| round < MAX_ROUNDS)?;
+        let thread = thread::current().id();
+        if self.running.lock().contains(&thread) {
+            return None;
         }
-
-        let hook = self.hook.lock().clone();
-        let Some(hook) = hook.filter(|_| round < MAX_ROUNDS) else { return false };
-        if IN_HOOK.replace(true) {
-            return false;
-        }
-        let _leave = Leave;
-        hook(shortage)
+        self.running.lock().push(thread);
+        let _leave = Leave(self, thread);
+        Some(hook(shortage))
     }
 }

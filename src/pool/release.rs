@@ -8,11 +8,21 @@ use super::lane::Lane;
 use super::layout::Request;
 use super::shared::Shared;
 use super::slow::Slow;
-use crate::arena::Search;
+use crate::arena::{Search, Workshop};
 use crate::backing::Backing;
 use crate::error::BackingError;
+use crate::size::MIB;
 use crate::sync::Ordering;
 use crate::timeline::Marks;
+
+/// A pause in the searches that drops start. An arena with many holes can stay over its cap with
+/// nothing to release, and would otherwise look through them all at every drop.
+#[derive(Default)]
+pub(super) struct Rest {
+    drops: usize,
+    /// It ends early if this much is cached.
+    until_cached: usize,
+}
 
 impl<B: Backing> Slow<'_, B> {
     /// Gives pages taken out of a lane's buckets back to their source, as far as that needs no
@@ -38,7 +48,7 @@ impl<B: Backing> Slow<'_, B> {
     pub fn give_up_idle(&mut self, mut bytes: usize, sparing: Option<Request>) {
         let lanes = self.lane_list();
         let mut shelves = Vec::new();
-        for lane in &lanes {
+        for lane in lanes.iter().filter(|lane| lane.cache.lock().has_pages()) {
             for (index, bucket) in (0..).zip(&lane.cache.lock().buckets) {
                 let serves = |size| sparing.is_some_and(|r| r.bucket == index && size >= r.size);
                 let stock = bucket.stock().filter(|stock| !serves(stock.size));
@@ -138,11 +148,19 @@ impl<B: Backing> Shared<B> {
 
     #[cold]
     pub fn after_drop(&self) {
-        if self.closed.load(Ordering::Relaxed) {
-            self.close();
-        } else if self.policy.max_cached.is_some_and(|cap| self.cached() > cap) {
-            log_failure(self.slow().enforce_cap());
+        let (closed, cached) = (self.closed.load(Ordering::Relaxed), self.cached());
+        if !closed && self.policy.max_cached.is_none_or(|cap| cached <= cap) {
+            return;
         }
+        let mut slow = self.slow();
+        let rest = &mut slow.state.rest;
+        if rest.drops > 0 && cached < rest.until_cached {
+            rest.drops -= 1;
+            return;
+        }
+        log_failure(if closed { slow.trim_to(0, Search::Quick) } else { slow.enforce_cap() });
+        let searched = slow.state.workshop.as_ref().map_or(0, Workshop::surveyed);
+        slow.state.rest = Rest { drops: searched / 32, until_cached: self.cached() + 128 * MIB };
     }
 
     /// Releases all that is not in use, now and at each later drop.

@@ -9,9 +9,9 @@ use super::direct::Direct;
 use super::lane::{Lane, LaneList, Lanes};
 use super::layout::Request;
 use super::ledger::{Ledger, Totals};
-use super::pending::Parked;
+use super::pending::Pending;
 use super::policy::Policy;
-use super::release::log_failure;
+use super::release::{Rest, log_failure};
 use super::slow::SlowState;
 use crate::arena::{Arena, Search, Workshop};
 use crate::backing::Backing;
@@ -25,7 +25,7 @@ pub(super) struct Shared<B: Backing> {
     pub policy: Policy,
     pub arena: Option<Arena>,
     pub slow: Mutex<SlowState<B>>,
-    pub pending: Mutex<Vec<Parked<B>>>,
+    pub pending: Mutex<Pending<B>>,
     pub lanes: Mutex<Lanes<B>>,
     pub ledger: Ledger<B>,
     /// Set when the last `Pool` is gone. Nothing can reuse a page then, so drops release them.
@@ -49,8 +49,8 @@ impl<B: Backing> Shared<B> {
             Policy::new(config, &driver.properties, arena.as_ref().map(|arena| arena.unit));
         Ok(Self {
             arena,
-            slow: Mutex::new(SlowState { direct: Direct::new(), workshop }),
-            pending: Mutex::new(Vec::new()),
+            slow: Mutex::new(SlowState { direct: Direct::new(), rest: Rest::default(), workshop }),
+            pending: Mutex::new(Pending::new()),
             lanes: Mutex::new(Lanes::new()),
             ledger: Ledger::new(policy.buckets),
             closed: AtomicBool::new(false),
@@ -194,9 +194,8 @@ fn open_arena<B: Backing>(
 impl<B: Backing> Drop for Shared<B> {
     fn drop(&mut self) {
         log_failure(self.slow().trim_to(0, Search::Thorough));
-        if let Some((arena, workshop)) = self.arena.take().zip(self.slow.get_mut().workshop.take())
-        {
-            log_failure(arena.close(&workshop, &self.driver));
+        if let Some(workshop) = self.slow.get_mut().workshop.take() {
+            log_failure(workshop.close(&self.driver));
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::ops::Deref;
 
 use super::direct::Direct;
+use super::release::Rest;
 use super::shared::Shared;
 use crate::arena::Workshop;
 use crate::backing::Backing;
@@ -19,6 +20,7 @@ pub(super) struct SlowState<B: Backing> {
     /// Empty in a pool that has an arena.
     pub direct: Direct<B>,
     pub workshop: Option<Workshop<B>>,
+    pub rest: Rest,
 }
 
 impl<B: Backing> Shared<B> {

@@ -5,7 +5,7 @@ use std::fmt;
 use super::lane::Lane;
 use super::shared::Shared;
 use crate::backing::Backing;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sync::Arc;
 
 /// A stream as one pool knows it, from [`Pool::stream`](crate::Pool::stream). Clones are cheap.
@@ -19,6 +19,26 @@ pub struct Stream<B: Backing> {
 pub(super) struct Link<B: Backing> {
     pub lane: Arc<Lane<B>>,
     pub shared: Arc<Shared<B>>,
+}
+
+impl<B: Backing> Link<B> {
+    /// Whether the calling thread may queue work on the stream for the pool `shared`.
+    #[inline]
+    pub fn check(&self, shared: &Arc<Shared<B>>) -> Result<()> {
+        if !Arc::ptr_eq(shared, &self.shared) {
+            return Err(Error::ForeignStream);
+        }
+        if self.lane.fence_at_drop { self.check_thread() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn check_thread(&self) -> Result<()> {
+        if self.lane.timeline.is_retired() {
+            return Err(Error::RetiredStream);
+        }
+        self.shared.driver.backing.identify(&self.lane.timeline.stream)?;
+        Ok(())
+    }
 }
 
 impl<B: Backing> Stream<B> {

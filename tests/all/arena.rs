@@ -252,3 +252,31 @@ fn ten_million_operations_use_bounded_addresses_mappings_and_host_memory() {
     assert!(addresses < 8 * peak && mappings < 1000 && host < MIB as isize);
     assert_eq!(stats.host_waits, 0);
 }
+
+#[test]
+fn buffers_that_pin_the_top_of_a_growing_scratch_do_not_exhaust_the_addresses() {
+    let bench = Bench::new("");
+    let first_range = bench.device.reserved_addresses();
+    let mut kept = Vec::new();
+    for step in 0..300 {
+        let _scratch = bench.main.take(20 * GIB + step * 16 * MIB);
+        kept.push(bench.main.take(4 * MIB));
+        bench.device.synchronize();
+    }
+    assert!(bench.device.reserved_addresses() > first_range);
+    assert_eq!(bench.pool.stats().host_waits, 0);
+
+    bench
+        .device
+        .inject(Fault::on(Call::ReserveAddresses).times(u64::MAX).with(BackingError::OutOfMemory));
+    let grow = |step: usize| {
+        let _scratch = bench.main.try_take(25 * GIB + step * 16 * MIB)?;
+        kept.push(bench.main.take(4 * MIB));
+        Ok::<_, Error>(())
+    };
+    assert!((0..1000).try_for_each(grow).unwrap_err().to_string().contains("no addresses left"));
+
+    let device = bench.device.clone();
+    drop((kept, bench));
+    assert_eq!((device.used_bytes(), device.reserved_addresses()), (0, 0));
+}

@@ -92,6 +92,7 @@ fn the_error_says_where_the_memory_is_and_the_pool_goes_on() {
 fn the_advice_fits_the_cause() {
     let bench = Bench::on(SimDevice::new(GIB), "");
     let advice = |bytes| bench.main.refusal(bytes).to_string();
+    assert!(Bench::new("limit=1MiB").main.refusal(KIB).to_string().contains("rounded up"));
     assert!(advice(2 * GIB).contains("larger than the device"));
     let held = bench.main.take(600 * MIB);
     assert!(advice(600 * MIB).contains("smaller batch"));
@@ -162,4 +163,29 @@ fn a_driver_failure_is_reported_as_itself() {
         assert_eq!(error.to_string(), format!("{call:?} failed: injected fault"));
         assert_eq!(bench.main.take(MIB).len(), MIB);
     }
+}
+
+#[test]
+fn memory_that_went_free_while_the_hook_found_none_is_used() {
+    let bench = Bench::new("limit=100MiB");
+    let cache = Mutex::new(Some(bench.main.take(60 * MIB)));
+    // As if another thread had been through the hook a moment earlier.
+    bench.pool.set_reclaim_hook(move |_| {
+        cache.lock().unwrap().take();
+        false
+    });
+    assert_eq!(bench.main.take(60 * MIB).len(), 60 * MIB);
+}
+
+#[test]
+fn a_hook_that_spills_into_another_pool_gets_that_pools_hook() {
+    let (device, host) = (Bench::new("limit=100MiB"), Bench::new("limit=100MiB"));
+    let [on_device, on_host] =
+        [&device, &host].map(|bench| Mutex::new(Some(bench.main.take(60 * MIB))));
+    host.pool.set_reclaim_hook(move |_| on_host.lock().unwrap().take().is_some());
+    let spill = host.lane();
+    device.pool.set_reclaim_hook(move |_| {
+        spill.try_take(60 * MIB).is_ok() && on_device.lock().unwrap().take().is_some()
+    });
+    assert_eq!(device.main.take(60 * MIB).len(), 60 * MIB);
 }

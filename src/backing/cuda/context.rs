@@ -31,27 +31,37 @@ macro_rules! call {
 }
 pub(super) use call;
 
-/// cudarc panics without the library, and has no probe of its own when an application links it.
-fn driver_is_installed() -> bool {
+/// cudarc panics without the library or one of its calls, and has no probe of its own when an
+/// application links it.
+fn find_driver() -> Result<(), &'static str> {
     static LIBRARY: OnceLock<Option<libloading::Library>> = OnceLock::new();
     let names: &[&str] =
         if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
     // SAFETY: the CUDA driver's initialisers have no preconditions, and it is never unloaded.
     let load = |name: &&str| unsafe { libloading::Library::new(*name) }.ok();
-    LIBRARY.get_or_init(|| names.iter().find_map(load)).is_some()
+    let library = LIBRARY.get_or_init(|| names.iter().find_map(load)).as_ref();
+    let library = library.ok_or("is not installed")?;
+    // The newest call that we or cudarc make without asking first; it came with CUDA 11.
+    // SAFETY: the symbol is only looked up, never used.
+    let newest = unsafe { library.get::<*const ()>("cuDevicePrimaryCtxRelease_v2") };
+    newest.map(drop).map_err(|_| "is older than CUDA 11")
 }
 
 /// The primary context of a device. The calling thread's current context stays as it was.
 pub(super) fn open(ordinal: usize) -> Result<Arc<CudaContext>, BackingError> {
     let unavailable = |why: String| Err(BackingError::Unavailable(why));
-    if !driver_is_installed() {
-        return unavailable("no CUDA driver: its library (libcuda) is not installed".into());
+    if let Err(why) = find_driver() {
+        return unavailable(format!("no CUDA driver: its library (libcuda) {why}"));
     }
     let mut count = 0;
-    // SAFETY: the library is there, and `count` is valid for a write.
-    let counted = unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) };
-    if let Err(error) = counted {
-        return unavailable(format!("no usable CUDA device: {error}"));
+    // SAFETY: the library is there.
+    match unsafe { sys::cuInit(0) } {
+        CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => {}
+        status => {
+            check("cuInit", status)?;
+            // SAFETY: `count` is valid for a write.
+            unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+        }
     }
     if ordinal >= count as usize {
         return unavailable(format!("no CUDA device {ordinal}: the driver sees {count}"));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, result};
 
 use super::context::{self, Held, call, failure, within};
 use super::fence::{CudaFence, Events};
@@ -35,7 +35,9 @@ impl Cuda {
     /// Device memory in a context that the application already has.
     pub fn on_context(context: Arc<CudaContext>) -> Result<Self, BackingError> {
         let context = Held::context(context);
-        let name = within(&context, || context.name().map_err(|e| failure("cuDeviceGetName", e)))?;
+        // Not `context.name()`, which would consume an error that the application has yet to see.
+        let name = result::device::get_name(context.cu_device());
+        let name = name.map_err(|error| failure("cuDeviceGetName", error))?;
         let properties = Properties {
             name: format!("cuda:{} ({name})", context.ordinal()),
             capacity: free_and_total(&context)?.1,
@@ -52,6 +54,14 @@ impl Cuda {
     /// The context, to make streams in.
     pub fn context(&self) -> &Arc<CudaContext> {
         &self.context
+    }
+
+    fn check_context(&self, queue: &CudaQueue) -> Result<(), BackingError> {
+        if queue.stream().context().cu_ctx() == self.context.cu_ctx() {
+            return Ok(());
+        }
+        let name = &self.properties.name;
+        Err(BackingError::Failed(format!("the stream is not of this context on {name}")))
     }
 }
 
@@ -87,17 +97,17 @@ impl Backing for Cuda {
     }
 
     fn identify(&self, queue: &CudaQueue) -> Result<StreamInfo, BackingError> {
-        if queue.stream().context().cu_ctx() != self.context.cu_ctx() {
-            let name = &self.properties.name;
-            return Err(BackingError::Failed(format!(
-                "the stream is not of this context on {name}"
-            )));
+        self.check_context(queue)?;
+        if queue.is_another_threads() {
+            let problem =
+                "this is another thread's default stream; each thread must register its own";
+            return Err(BackingError::Failed(problem.into()));
         }
         Ok(queue.info())
     }
 
     fn record(&self, queue: &CudaQueue) -> Result<CudaFence, BackingError> {
-        self.identify(queue)?;
+        self.check_context(queue)?;
         self.events.record(queue)
     }
 

@@ -15,7 +15,7 @@ const PER_THREAD: usize = 0x2;
 /// A CUDA stream for [`Pool::stream`](crate::Pool::stream), made from cudarc's with `into()`.
 ///
 /// The per-thread default stream stands for that of the thread that converts it, so each thread
-/// needs a handle of its own.
+/// needs a handle of its own; an allocation through another thread's is an error.
 #[derive(Clone, Debug)]
 pub struct CudaQueue {
     stream: Held<CudaStream>,
@@ -63,9 +63,14 @@ impl CudaQueue {
     /// No handle names another thread's default stream. The legacy stream is ordered with all of
     /// those, both ways, so it can stand in.
     pub(super) fn handle(&self) -> CUstream {
-        match self.thread {
-            Some(thread) if thread != this_thread() => std::ptr::without_provenance_mut(LEGACY),
-            _ => self.stream.cu_stream(),
+        if self.is_another_threads() {
+            std::ptr::without_provenance_mut(LEGACY)
+        } else {
+            self.stream.cu_stream()
         }
+    }
+
+    pub(super) fn is_another_threads(&self) -> bool {
+        self.thread.is_some_and(|thread| thread != this_thread())
     }
 }

@@ -125,10 +125,12 @@ fn each_threads_default_stream_is_a_stream_of_its_own() {
         let first = take(&pool, &per_thread, 256 * MIB);
         let address = first.address();
         gpu.slow_fill(&per_thread, &first, 1, LONG);
+        let first_threads = pool.stream(&per_thread).unwrap();
         let first = dropped_elsewhere.then_some(first);
         let on_another_thread = || {
             context.bind_to_thread().unwrap();
             drop(first);
+            assert!(matches!(pool.allocate(KIB, &first_threads), Err(Error::Backing(_))));
             let second = take(&pool, &per_thread, 256 * MIB);
             fill(&per_thread, &second, 2);
             assert!(second.address() == address && holds(&second, 2));
