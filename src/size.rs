@@ -58,7 +58,8 @@ impl FromStr for Size {
             return Ok(Self::Percent(percent));
         }
         // Whoever writes 0.8 means a share, and would be surprised to get one byte.
-        if text.parse::<f64>().is_ok_and(|bare| bare.fract() > 0.0) {
+        let is_share = |bare: f64| bare.fract() > 0.0 || (bare == 1.0 && text.contains('.'));
+        if text.parse().is_ok_and(is_share) {
             return Err(problem("needs a unit, as in 1.5GiB or 80%"));
         }
         match parse_size::parse_size(text) {

@@ -188,6 +188,10 @@ impl Value for WasteBudget {
 
 impl Value for Duration {
     fn read(text: &str) -> Result<Self, String> {
+        // `humantime` panics on sums near 2^64 seconds, which text this short cannot reach.
+        if text.len() > 64 || text.split(char::is_alphabetic).any(|n| n.trim().len() > 9) {
+            return Err(format!("{text:?} has too many digits"));
+        }
         humantime::parse_duration(text)
             .map_err(|_| format!("{text:?} is not a time such as 500ms, 10s or 2min"))
     }

@@ -133,14 +133,23 @@ impl Default for Config {
 }
 
 /// Each preset is the settings in which it differs from the default.
-const PRESETS: [(&str, &str); 4] = [
-    ("default", ""),
+const PRESETS: [(&str, &[(&str, &str)]); 4] = [
+    ("default", &[]),
     (
         "low_memory",
-        "max_waste=0%, idle_allowance=0, average_weight=1, chunk_size=8MiB, max_bucket_page=4KiB",
+        &[
+            ("max_waste", "0%"),
+            ("idle_allowance", "0"),
+            ("average_weight", "1"),
+            ("chunk_size", "8MiB"),
+            ("max_bucket_page", "4KiB"),
+        ],
     ),
-    ("low_latency", "max_waste=none, cross_stream=grow, suspect_threshold=20"),
-    ("exclusive_pages", "source=direct, max_waste=none"),
+    (
+        "low_latency",
+        &[("max_waste", "none"), ("cross_stream", "grow"), ("suspect_threshold", "20")],
+    ),
+    ("exclusive_pages", &[("source", "direct"), ("max_waste", "none")]),
 ];
 
 impl Config {

@@ -7,9 +7,9 @@ use crate::error::ConfigError;
 const VARIABLE: &str = "PAGEPOOL_CONF";
 
 /// Each of these changes only the settings that the text names, and none of them on an error.
-/// The key `preset` applies a preset's settings, ahead of the other keys in the same text.
+/// The key `preset` names all the keys that presets set, ahead of the other keys in the same text.
 impl Config {
-    /// Sets one key. Case does not matter, and `-` may stand for `_` in the key.
+    /// Sets one key. Keys, words and units may be in any case, and `-` may stand for `_` in a key.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), ConfigError> {
         self.apply([(key, value)])
     }
@@ -49,7 +49,7 @@ impl Config {
             let text = match value {
                 toml::Value::String(text) => text.clone(),
                 toml::Value::Integer(number) => number.to_string(),
-                toml::Value::Float(number) => number.to_string(),
+                toml::Value::Float(number) => format!("{number:?}"),
                 toml::Value::Boolean(flag) => flag.to_string(),
                 other => {
                     let kind = other.type_str();
@@ -85,7 +85,7 @@ impl Config {
         let mut changed = self.clone();
         for (key, value) in &pairs {
             if key == "preset" {
-                changed.apply_list(preset_settings(value)?)?;
+                changed.apply_preset(value)?;
             } else {
                 let known = keys::find(key).ok_or_else(|| unknown(key))?;
                 (known.read)(&mut changed, value).map_err(|why| ConfigError::new(key, why))?;
@@ -95,18 +95,22 @@ impl Config {
         *self = changed;
         Ok(())
     }
+
+    /// Resets the keys that any preset sets, so that one preset replaces another.
+    fn apply_preset(&mut self, preset: &str) -> Result<(), ConfigError> {
+        let Some((_, settings)) = PRESETS.iter().find(|(known, _)| *known == name(preset)) else {
+            let names = Self::presets().collect::<Vec<_>>().join(", ");
+            return Err(ConfigError::new("preset", format!("{preset:?} is not one of {names}")));
+        };
+        for (key, _) in PRESETS.iter().flat_map(|(_, settings)| *settings) {
+            self.set(key, &keys::show(&Self::default(), key))?;
+        }
+        self.apply(settings.iter().copied())
+    }
 }
 
 fn name(text: &str) -> String {
     text.trim().to_lowercase().replace('-', "_")
-}
-
-fn preset_settings(preset: &str) -> Result<&'static str, ConfigError> {
-    let found = PRESETS.iter().find(|(known, _)| *known == name(preset));
-    found.map(|(_, settings)| *settings).ok_or_else(|| {
-        let names = Config::presets().collect::<Vec<_>>().join(", ");
-        ConfigError::new("preset", format!("{preset:?} is not one of {names}"))
-    })
 }
 
 fn unknown(key: &str) -> ConfigError {
@@ -119,7 +123,9 @@ fn bad_toml(document: &str, error: &toml::de::Error) -> ConfigError {
     let index = before.matches('\n').count();
     let pair = document.lines().nth(index).and_then(|line| line.split_once('='));
     let hint = match pair {
-        Some((_, value)) if !value.contains(['"', '\'']) => {
+        Some((_, value))
+            if value.trim().parse::<toml::Value>().is_err() && !value.contains(['"', '\'']) =>
+        {
             "; words and sizes need quotes, as in \"512MiB\""
         }
         _ => "",

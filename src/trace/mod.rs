@@ -24,6 +24,7 @@ mod parse;
 mod replay;
 mod report;
 mod rig;
+mod stopwatch;
 
 use std::fmt;
 use std::fs::File;

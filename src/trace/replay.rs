@@ -1,11 +1,13 @@
 //! Running a trace through a pool.
 
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::report::Report;
 use super::rig::{Gpu, Queue, Rig};
+use super::stopwatch::Stopwatch;
 use super::{Event, Trace};
 use crate::backing::Backing;
 use crate::backing::cuda::Cuda;
@@ -57,7 +59,8 @@ impl<'a> Replay<'a> {
         Self { trace, config, verify: false }
     }
 
-    /// Whether to fill each buffer on a GPU in stream order, and check it before its free.
+    /// Whether to check that no live buffers overlap, and on a GPU also to fill each in stream order
+    /// and check it before its free.
     pub fn verify(self, verify: bool) -> Self {
         Self { verify, ..self }
     }
@@ -75,7 +78,7 @@ impl<'a> Replay<'a> {
     }
 
     fn run<R: Rig>(&self, rig: &R) -> Result<Report, ReplayError> {
-        let mut run = Run::new(rig, self.trace, self.config)?;
+        let mut run = Run::new(rig, self)?;
         self.trace.events.iter().try_for_each(|event| run.apply(*event))?;
         run.finish(self.trace)
     }
@@ -91,7 +94,12 @@ struct Live<B: Backing> {
 struct Run<'a, R: Rig> {
     rig: &'a R,
     live: Vec<Option<Live<R::Device>>>,
-    streams: Vec<(Queue<R>, Stream<R::Device>)>,
+    /// The end of each live buffer by its address, if the run verifies.
+    extents: Option<BTreeMap<u64, u64>>,
+    queues: Vec<Queue<R>>,
+    /// Held from a stream's first event to its last, as a program with short-lived streams would.
+    handles: Vec<Option<Stream<R::Device>>>,
+    events_left: Vec<usize>,
     pool: Pool<R::Device>,
     allocations: u64,
     stopwatch: Stopwatch,
@@ -104,16 +112,24 @@ struct Run<'a, R: Rig> {
 }
 
 impl<'a, R: Rig> Run<'a, R> {
-    fn new(rig: &'a R, trace: &Trace, config: &Config) -> Result<Self, ReplayError> {
+    fn new(
+        rig: &'a R,
+        &Replay { trace, config, verify }: &Replay<'_>,
+    ) -> Result<Self, ReplayError> {
         let pool = Pool::new(rig.device().clone(), config)?;
-        let mut streams = Vec::new();
-        for _ in 0..trace.streams {
-            let queue = rig.new_queue()?;
-            streams.push((queue.clone(), pool.stream(queue)?));
+        let mut events_left = vec![0; trace.streams];
+        for event in &trace.events {
+            if let Event::Allocate { stream, .. } | Event::Use { stream, .. } = event {
+                events_left[usize::from(*stream)] += 1;
+            }
         }
         Ok(Self {
             live: (0..trace.slots).map(|_| None).collect(),
-            streams,
+            extents: verify.then(BTreeMap::new),
+            // All now, since they take device memory that must not be put down to the pool.
+            queues: (0..trace.streams).map(|_| rig.new_queue()).collect::<Result<_, _>>()?,
+            handles: vec![None; trace.streams],
+            events_left,
             allocations: 0,
             stopwatch: Stopwatch::new(),
             step_ends: vec![rig.driver_time(&pool)],
@@ -135,6 +151,9 @@ impl<'a, R: Rig> Run<'a, R> {
                 let live = self.live[slot as usize].take();
                 live.iter().try_for_each(|live| self.check(live))?;
                 let buffer = live.map(|live| live.buffer);
+                if let Some((extents, buffer)) = self.extents.as_mut().zip(buffer.as_ref()) {
+                    extents.remove(&buffer.address());
+                }
                 self.stopwatch.time(|| drop(buffer));
             }
             Event::Step => {
@@ -145,25 +164,47 @@ impl<'a, R: Rig> Run<'a, R> {
         Ok(())
     }
 
+    /// The handle for one event on a stream.
+    fn handle(&mut self, stream: u16) -> Result<Stream<R::Device>, Error> {
+        let index = usize::from(stream);
+        let handle = match self.handles[index].take() {
+            Some(handle) => handle,
+            None => self.pool.stream(self.queues[index].clone())?,
+        };
+        self.events_left[index] -= 1;
+        self.handles[index] = (self.events_left[index] > 0).then(|| handle.clone());
+        Ok(handle)
+    }
+
     fn allocate(&mut self, stream: u16, bytes: usize) -> Result<Live<R::Device>, ReplayError> {
         self.allocations += 1;
         let (number, step) = (self.allocations, self.step_ends.len());
-        let (queue, handle) = &self.streams[usize::from(stream)];
-        let buffer = self.stopwatch.time(|| self.pool.allocate(bytes, handle));
+        let handle = self.handle(stream)?;
+        let buffer = self.stopwatch.time(|| self.pool.allocate(bytes, &handle));
         let buffer = buffer.map_err(|error| ReplayError::Allocation { number, step, error })?;
+        if let Some(extents) = self.extents.as_mut().filter(|_| bytes > 0) {
+            let (start, end) = (buffer.address(), buffer.address() + bytes as u64);
+            if extents.range(..end).next_back().is_some_and(|(_, other_end)| *other_end > start) {
+                return Err(ReplayError::Corrupted(format!(
+                    "allocation {number} overlaps a live buffer"
+                )));
+            }
+            extents.insert(start, end);
+        }
         // Scrambled, so that no buffer's pattern is another's at some offset.
         let seed = number.wrapping_mul(0xD6E8_FEB8_6659_FD93).rotate_left(29);
-        self.rig.fill(queue, &buffer, seed)?;
+        self.rig.fill(&self.queues[usize::from(stream)], &buffer, seed)?;
         Ok(Live { buffer, seed, streams: smallvec![stream] })
     }
 
     fn use_on(&mut self, slot: u32, stream: u16) -> Result<(), ReplayError> {
+        let handle = self.handle(stream)?;
         let Some(live) = &mut self.live[slot as usize] else { return Ok(()) };
-        let (queue, handle) = &self.streams[usize::from(stream)];
-        live.buffer.use_on(handle)?;
+        let queue = &self.queues[usize::from(stream)];
+        live.buffer.use_on(&handle)?;
         if !live.streams.contains(&stream) {
             // The recorded program had to order this use after the buffer was written.
-            self.rig.order(queue, &self.streams[usize::from(live.streams[0])].0)?;
+            self.rig.order(queue, &self.queues[usize::from(live.streams[0])])?;
             live.streams.push(stream);
         }
         Ok(self.rig.check(queue, &live.buffer, live.seed)?)
@@ -171,7 +212,7 @@ impl<'a, R: Rig> Run<'a, R> {
 
     fn check(&self, live: &Live<R::Device>) -> Result<(), BackingError> {
         let streams = live.streams.iter().filter(|_| self.rig.checks_before_free());
-        let mut queues = streams.map(|stream| &self.streams[usize::from(*stream)].0);
+        let mut queues = streams.map(|stream| &self.queues[usize::from(*stream)]);
         queues.try_for_each(|queue| self.rig.check(queue, &live.buffer, live.seed))
     }
 
@@ -203,41 +244,8 @@ impl<'a, R: Rig> Run<'a, R> {
             recorded_step_time: trace.step_time,
             ns_per_op: self.stopwatch.mean_nanoseconds(),
             observed_peak_bytes: self.free_bytes.map(|(start, lowest)| start - lowest),
-            verified: self.rig.verifies(),
+            verified: self.extents.is_some(),
             stats,
         })
-    }
-}
-
-/// Times the pool's calls one by one, leaving out the replay's own work between them.
-struct Stopwatch {
-    total: Duration,
-    calls: u64,
-    /// What it shows for doing nothing, which is about as much as for a hit.
-    overhead_ns: f64,
-}
-
-impl Stopwatch {
-    fn new() -> Self {
-        let blank = || Self { total: Duration::ZERO, calls: 0, overhead_ns: 0.0 };
-        let idle_run = |_| {
-            let mut stopwatch = blank();
-            (0..500).for_each(|_| stopwatch.time(|| ()));
-            stopwatch.mean_nanoseconds()
-        };
-        // The lowest of several, so that noise here cannot flatter the pool.
-        Self { overhead_ns: (0..8).map(idle_run).fold(f64::INFINITY, f64::min), ..blank() }
-    }
-
-    fn time<T>(&mut self, call: impl FnOnce() -> T) -> T {
-        let start = Instant::now();
-        let result = call();
-        self.total += start.elapsed();
-        self.calls += 1;
-        result
-    }
-
-    fn mean_nanoseconds(&self) -> f64 {
-        (self.total.as_nanos() as f64 / self.calls.max(1) as f64 - self.overhead_ns).max(0.0)
     }
 }

@@ -27,7 +27,7 @@ pub struct Report {
     pub ns_per_op: f64,
     /// On a GPU, the largest fall in the free memory that `cuMemGetInfo` reported.
     pub observed_peak_bytes: Option<usize>,
-    /// Whether buffers were checked: their contents on a GPU, their order on the simulated device.
+    /// Whether the replay was asked to [verify](super::Replay::verify), and so passed those checks.
     pub verified: bool,
 }
 
@@ -84,7 +84,9 @@ impl fmt::Display for Report {
         write!(f, "time            {:.0} ns an operation, from cold", self.ns_per_op)?;
         match (self.verified, self.observed_peak_bytes) {
             (true, Some(_)) => write!(f, "\nverified        every buffer kept its contents"),
-            (true, None) => write!(f, "\nverified        no two streams raced for memory"),
+            (true, None) => {
+                write!(f, "\nverified        no buffers overlapped, and no streams raced")
+            }
             (false, _) => Ok(()),
         }
     }

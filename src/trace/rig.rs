@@ -17,8 +17,6 @@ pub(super) trait Rig {
 
     fn device(&self) -> &Self::Device;
     fn new_queue(&self) -> Result<Queue<Self>, BackingError>;
-    /// Whether [`fill`](Self::fill) and [`check`](Self::check) can find a fault.
-    fn verifies(&self) -> bool;
     /// Queues work that writes the buffer. The pool must know that `queue` uses it.
     fn fill(
         &self,
@@ -55,10 +53,6 @@ impl Rig for SimDevice {
 
     fn new_queue(&self) -> Result<SimStream, BackingError> {
         Ok(self.new_stream())
-    }
-
-    fn verifies(&self) -> bool {
-        true
     }
 
     fn fill(&self, queue: &SimStream, buffer: &Buffer<Self>, _: u64) -> Result<(), BackingError> {
@@ -108,10 +102,6 @@ impl Rig for Gpu {
         self.device.new_queue()
     }
 
-    fn verifies(&self) -> bool {
-        self.verifier.is_some()
-    }
-
     fn fill(
         &self,
         queue: &CudaQueue,
@@ -135,7 +125,7 @@ impl Rig for Gpu {
     }
 
     fn checks_before_free(&self) -> bool {
-        self.verifies()
+        self.verifier.is_some()
     }
 
     fn end_step(&self) -> Result<(), ReplayError> {

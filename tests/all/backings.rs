@@ -251,6 +251,7 @@ fn every_breach_is_refused_and_remembered() {
             (other.read(block + 7, 1), "race"),
             (other.write(alias + 100, 1), "race"),
             (gone.write(0, 0), "destroyed"),
+            (stream.wait_for(&gone), "destroyed"),
             (device.record(&gone).map(drop), "destroyed"),
             (device.create_chunk(MIB).map(drop), "granule"),
             (device.map(vacant + 4096, chunk, SIZE), "not aligned"),

@@ -72,6 +72,8 @@ fn a_preset_gives_way_to_other_keys_and_keeps_earlier_ones() {
     let mut changed = config("limit=1GiB");
     changed.apply_list("max_waste=10%; Preset: Exclusive-Pages").unwrap();
     assert_eq!(changed, config("limit=1GiB, source=direct, max_waste=0.1"));
+    changed.set("preset", "low_latency").unwrap();
+    assert_eq!(changed, config("limit=1GiB, preset=low_latency"));
 }
 
 #[test]
@@ -94,8 +96,20 @@ fn sizes_read_as_people_type_them() {
 
 #[test]
 fn a_bad_setting_is_named_and_changes_nothing() {
-    let bad_sizes =
-        ["", "lots", "-1", "0", "0%", "0.8", "101%", "nan%", "1,5GiB", "99999999TiB", "2 parsecs"];
+    let bad_sizes = [
+        "",
+        "lots",
+        "-1",
+        "0",
+        "0%",
+        "0.8",
+        "1.0",
+        "101%",
+        "nan%",
+        "1,5GiB",
+        "99999999TiB",
+        "2 parsecs",
+    ];
     let others = [
         ("limmit", "1GiB"),
         ("preset", "fastest"),
@@ -119,6 +133,7 @@ fn a_bad_setting_is_named_and_changes_nothing() {
         ("sweep_period", "20,000"),
         ("sweep_interval", "10"),
         ("sweep_interval", "0s"),
+        ("sweep_interval", "18446744073709551615s 1000ms"),
         ("sweep_thread", "2"),
         ("chunk_size", "1MiB"),
     ];
@@ -145,6 +160,8 @@ fn toml_mistakes_are_explained() {
         unquoted.starts_with("setting `limit`: bad TOML on line 2")
             && unquoted.contains("need quotes")
     );
+    assert!(!message("limit = 1\nlimit = 2").contains("need quotes"));
+    assert!(message("limit = 1.0").contains("needs a unit"));
     assert!(message("[pool]\nlimit = 1").contains("`pool`: is a TOML table"));
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hashbrown::HashMap;
+use smallvec::SmallVec;
 
 use super::SimOptions;
 use super::accesses::Accesses;
@@ -135,10 +136,10 @@ impl Machine {
     ) -> Result<(), BackingError> {
         self.queues.check_alive(stream)?;
         let Device { regions, accesses, .. } = &mut self.devices[ordinal];
-        let work = self.queues.enqueue(stream);
+        let mut parts = SmallVec::<[_; 2]>::new();
         let (mut at, end) = (address, address.saturating_add(bytes as u64));
         while at < end {
-            let region = regions.range_mut(..=at).next_back();
+            let region = regions.range(..=at).next_back();
             // Work may span mappings that lie side by side, but not allocations that happen to.
             let covers = |start: u64, region: &Region| match region.chunk {
                 Some(_) => at < start + region.bytes as u64,
@@ -157,9 +158,13 @@ impl Machine {
                     "streams {stream} and {other} race for the memory at {at:#x}"
                 ));
             }
-            region.users.add(work);
-            accesses.note(physical, work, writes);
+            parts.push((start, physical));
             at = stop;
+        }
+        let work = self.queues.enqueue(stream);
+        for (start, physical) in parts {
+            regions.entry(start).and_modify(|region| region.users.add(work));
+            accesses.note(physical, work, writes);
         }
         Ok(())
     }

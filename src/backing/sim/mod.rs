@@ -178,11 +178,11 @@ impl SimDevice {
         machine.queues.check_alive(stream.id)
     }
 
-    fn check_fence(&self, fence: &SimFence) -> Result<(), BackingError> {
-        if Arc::ptr_eq(&self.machine, &fence.device.machine) {
+    fn check_machine(&self, other: &Self) -> Result<(), BackingError> {
+        if Arc::ptr_eq(&self.machine, &other.machine) {
             return Ok(());
         }
-        Err(BackingError::Failed("the fence belongs to another machine".into()))
+        Err(BackingError::Failed("the fence or stream belongs to another machine".into()))
     }
 }
 
@@ -201,11 +201,14 @@ impl SimStream {
     /// Puts this stream's later work after what `other` has queued, as an application would with an
     /// event of its own.
     pub fn wait_for(&self, other: &Self) -> Result<(), BackingError> {
-        let clock = other.device.machine().queues.clock(other.id);
-        let fence = SimFence { device: other.device.clone(), clock };
-        self.device.check_fence(&fence)?;
-        self.device.machine().queues.wait(self.id, &fence.clock);
-        Ok(())
+        let mut machine = self.device.machine();
+        let outcome = self.device.check_machine(&other.device).and_then(|()| {
+            let queues = &mut machine.queues;
+            queues.check_alive(self.id).and(queues.check_alive(other.id))?;
+            queues.wait(self.id, &queues.clock(other.id));
+            Ok(())
+        });
+        machine.devices[self.device.ordinal].note(outcome)
     }
 
     /// Finishes this stream's work, and the work that it waits for.
@@ -214,7 +217,7 @@ impl SimStream {
         queues.finish(&queues.clock(self.id));
     }
 
-    /// Makes any later use of this stream a breach. Its queued work stays pending.
+    /// Makes later work, fences and waits on this stream a breach. Its queued work stays pending.
     pub fn destroy(&self) {
         self.device.machine().queues.destroy(self.id);
     }
@@ -272,20 +275,20 @@ impl Backing for SimDevice {
 
     fn has_passed(&self, fence: &SimFence) -> Result<bool, BackingError> {
         self.call(Call::HasPassed, |machine| {
-            self.check_fence(fence).map(|()| machine.queues.has_passed(&fence.clock))
+            self.check_machine(&fence.device).map(|()| machine.queues.has_passed(&fence.clock))
         })
     }
 
     fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<(), BackingError> {
         self.call(Call::StreamWait, |machine| {
             self.check_stream(machine, stream)?;
-            self.check_fence(fence).map(|()| machine.queues.wait(stream.id, &fence.clock))
+            self.check_machine(&fence.device).map(|()| machine.queues.wait(stream.id, &fence.clock))
         })
     }
 
     fn host_wait(&self, fence: &SimFence) -> Result<(), BackingError> {
         self.call(Call::HostWait, |machine| {
-            self.check_fence(fence).map(|()| machine.queues.finish(&fence.clock))
+            self.check_machine(&fence.device).map(|()| machine.queues.finish(&fence.clock))
         })
     }
 

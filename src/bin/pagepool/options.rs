@@ -89,7 +89,8 @@ impl Target {
             }
             (Choice::Auto, None) => match Cuda::new(0) {
                 Err(BackingError::Unavailable(_)) => Ok(Device::Sim(SimDevice::default())),
-                opened => opened.map(Device::Cuda).map_err(Failure::run),
+                Err(broken) => Err(Failure::run(format!("{broken}; --device sim needs no GPU"))),
+                Ok(device) => Ok(Device::Cuda(device)),
             },
             (Choice::Sim, None) => Ok(Device::Sim(SimDevice::default())),
             (Choice::Sim | Choice::Auto, Some(size)) => {

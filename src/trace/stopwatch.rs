@@ -1,0 +1,36 @@
+//! Timing calls that take about as long as reading the clock.
+
+use std::time::{Duration, Instant};
+
+/// Times the pool's calls one by one, leaving out the replay's own work between them.
+pub(super) struct Stopwatch {
+    total: Duration,
+    calls: u64,
+    /// What it shows for doing nothing, which is about as much as for a hit.
+    overhead_ns: f64,
+}
+
+impl Stopwatch {
+    pub fn new() -> Self {
+        let blank = || Self { total: Duration::ZERO, calls: 0, overhead_ns: 0.0 };
+        let idle_run = |_| {
+            let mut stopwatch = blank();
+            (0..500).for_each(|_| stopwatch.time(|| ()));
+            stopwatch.mean_nanoseconds()
+        };
+        // The lowest of several, so that noise here cannot flatter the pool.
+        Self { overhead_ns: (0..8).map(idle_run).fold(f64::INFINITY, f64::min), ..blank() }
+    }
+
+    pub fn time<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let result = call();
+        self.total += start.elapsed();
+        self.calls += 1;
+        result
+    }
+
+    pub fn mean_nanoseconds(&self) -> f64 {
+        (self.total.as_nanos() as f64 / self.calls.max(1) as f64 - self.overhead_ns).max(0.0)
+    }
+}
