@@ -5,6 +5,7 @@
 mod heap;
 
 use std::hint::black_box;
+use std::sync::Arc;
 use std::time::Duration;
 
 use criterion::{Bencher, BenchmarkId, Criterion, criterion_group, criterion_main};
@@ -82,34 +83,42 @@ fn on_a_gpu(criterion: &mut Criterion) {
     }
 }
 
-/// Each iteration drops a live buffer, and allocates one of a random size in its place. In random
-/// order the time includes the cache misses of reaching the handle, which no pool can save.
+/// Returns a step that drops one of `count` live values, and makes one of a random size in its place.
+fn churn<T>(count: usize, at_random: bool, make: impl Fn(usize) -> T) -> impl FnMut() {
+    let mut live: Vec<_> = (0..count).map(|_| None).collect();
+    let (mut state, mut index) = (1_u64, 0);
+    let mut replace = move |at_random: bool| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        index =
+            if at_random { ((state >> 32) as usize * count) >> 32 } else { (index + 1) % count };
+        live[index] = None;
+        // From 512 B to 480 KiB, so that buckets and the arena both have work.
+        live[index] =
+            Some(make((8 + (state >> 24) as usize % 8) << (6 + (state >> 12) % 4096 % 10)));
+    };
+    (0..count).for_each(|_| replace(false));
+    (0..10 * count).for_each(|_| replace(at_random));
+    move || replace(at_random)
+}
+
 fn among_live_buffers(criterion: &mut Criterion) {
     for (order, at_random) in [("oldest_first", false), ("random_order", true)] {
         let mut group = criterion.benchmark_group(format!("live_buffers/{order}"));
-        for source in SOURCES {
-            for count in [1_000, 100_000] {
+        for count in [1_000, 100_000] {
+            for source in SOURCES {
                 let device = SimDevice::default();
                 let (pool, stream) = open(device.clone(), device.new_stream(), source);
-                let mut live: Vec<_> = (0..count).map(|_| None).collect();
-                let (mut state, mut index) = (1_u64, 0);
-                let mut replace = |at_random: bool| {
-                    state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-                    index = if at_random {
-                        ((state >> 32) as usize * count) >> 32
-                    } else {
-                        (index + 1) % count
-                    };
-                    live[index] = None;
-                    // From 512 B to 480 KiB, so that buckets and the arena both have work.
-                    let bytes = (8 + (state >> 24) as usize % 8) << (6 + (state >> 12) % 4096 % 10);
-                    live[index] = Some(pool.allocate(bytes, &stream).unwrap());
-                };
-                (0..count).for_each(|_| replace(false));
-                (0..10 * count).for_each(|_| replace(at_random));
-                let id = BenchmarkId::new(source.to_string(), count);
-                group.bench_function(id, |bencher| bencher.iter(|| replace(at_random)));
+                let mut step =
+                    churn(count, at_random, |bytes| pool.allocate(bytes, &stream).unwrap());
+                group.bench_function(BenchmarkId::new(source.to_string(), count), |b| {
+                    b.iter(&mut step)
+                });
             }
+            // The cache misses of reaching the handles, which no pool can save: values as large as
+            // a buffer that only count a reference.
+            let counted = Arc::new(());
+            let mut step = churn(count, at_random, |bytes| (Arc::clone(&counted), [bytes; 7]));
+            group.bench_function(BenchmarkId::new("no_pool", count), |b| b.iter(&mut step));
         }
     }
 }
