@@ -5,7 +5,6 @@
 mod heap;
 
 use std::hint::black_box;
-use std::sync::Arc;
 use std::time::Duration;
 
 use criterion::{Bencher, BenchmarkId, Criterion, criterion_group, criterion_main};
@@ -114,11 +113,6 @@ fn among_live_buffers(criterion: &mut Criterion) {
                     b.iter(&mut step)
                 });
             }
-            // The cache misses of reaching the handles, which no pool can save: values as large as
-            // a buffer that only count a reference.
-            let counted = Arc::new(());
-            let mut step = churn(count, at_random, |bytes| (Arc::clone(&counted), [bytes; 7]));
-            group.bench_function(BenchmarkId::new("no_pool", count), |b| b.iter(&mut step));
         }
     }
 }
