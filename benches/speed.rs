@@ -82,7 +82,8 @@ fn on_a_gpu(criterion: &mut Criterion) {
     }
 }
 
-/// Returns a step that drops one of `count` live values, and makes one of a random size in its place.
+/// Returns a step that drops one of `count` live values, and makes one of a random size in its
+/// place.
 fn churn<T>(count: usize, at_random: bool, make: impl Fn(usize) -> T) -> impl FnMut() {
     let mut live: Vec<_> = (0..count).map(|_| None).collect();
     let (mut state, mut index) = (1_u64, 0);

@@ -8,8 +8,8 @@ use crate::size::rounded;
 
 /// A snapshot of a pool. It prints as a table.
 ///
-/// Current figures are exact. So are peaks, except that streams on which several threads allocate at
-/// the same instant report in batches, and a peak reached between two batches is an estimate.
+/// Current figures are exact. So are peaks, except that streams on which several threads allocate
+/// at the same instant report in batches, and a peak reached between two batches is an estimate.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {

@@ -140,7 +140,8 @@ impl<B: Backing> Timeline<B> {
         Ok(())
     }
 
-    /// The first fence that covers `epoch`, recorded now if need be; `None` if the epoch has passed.
+    /// The first fence that covers `epoch`, recorded now if need be; `None` if the epoch has
+    /// passed.
     fn cover<'a>(
         &self,
         driver: &Driver<B>,

@@ -83,8 +83,8 @@ impl<B: Backing> Work<'_, B> {
         Ok(Outcome::Served(ranges.cut(whole, start..start + asker.len).into()))
     }
 
-    /// A range from another owner's block whose work has passed. It takes no survey, so a stream can
-    /// go through the memory that another has left at a constant cost for each request.
+    /// A range from another owner's block whose work has passed. It takes no survey, so a stream
+    /// can go through the memory that another has left at a constant cost for each request.
     fn take_passed(&self, asker: &Asker<'_, B>) -> Result<Option<Cut>, BackingError> {
         let mut fits: SmallVec<[_; 4]> = {
             let ranges = self.arena.ranges.lock();

@@ -34,8 +34,8 @@ pub trait Backing: Send + Sync + 'static {
     ///
     /// # Safety
     ///
-    /// `address` came from [`allocate`](Self::allocate) with the same `bytes`, and is not yet freed.
-    /// No queued work uses the memory, and nothing will use it again.
+    /// `address` came from [`allocate`](Self::allocate) with the same `bytes`, and is not yet
+    /// freed. No queued work uses the memory, and nothing will use it again.
     unsafe fn free(&self, address: u64, bytes: usize) -> Result<(), BackingError>;
 
     /// Tells streams apart, and refuses one that cannot be used with this memory.
@@ -75,8 +75,9 @@ pub struct Properties {
     pub granule: usize,
     /// Whether [`Backing::free`] blocks until the whole device is idle.
     pub free_waits: bool,
-    /// Whether the CPU can touch this memory. The CPU is not ordered by any stream, so the pool then
-    /// reuses a page only when the device has finished with it. The pool itself never touches it.
+    /// Whether the CPU can touch this memory. The CPU is not ordered by any stream, so the pool
+    /// then reuses a page only when the device has finished with it. The pool itself never touches
+    /// it.
     pub host_visible: bool,
 }
 
@@ -113,9 +114,10 @@ pub struct StreamInfo {
     /// The same for two values that name the same queue, and different otherwise. It may be used
     /// again once the stream is gone.
     pub id: u64,
-    /// Whether the stream can vanish while the pool holds it, as a thread's own default stream does.
-    /// The pool then records a fence at each drop, instead of when it first needs one. It also calls
-    /// [`Backing::identify`] again at each allocation and use, which may refuse the calling thread.
+    /// Whether the stream can vanish while the pool holds it, as a thread's own default stream
+    /// does. The pool then records a fence at each drop, instead of when it first needs one. It
+    /// also calls [`Backing::identify`] again at each allocation and use, which may refuse the
+    /// calling thread.
     pub fence_at_drop: bool,
 }
 

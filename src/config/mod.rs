@@ -69,7 +69,8 @@ pub struct Config {
     /// registered with NCCL or a network card. Default: true.
     pub move_chunks: bool,
     /// With the arena, the largest page that a bucket keeps. Larger ones go back to the arena at
-    /// their drop, to merge with their neighbours; an idle page would pin its chunk. Default: 64 KiB.
+    /// their drop, to merge with their neighbours; an idle page would pin its chunk. Default: 64
+    /// KiB.
     pub max_bucket_page: usize,
 }
 

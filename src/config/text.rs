@@ -14,8 +14,8 @@ impl Config {
         self.apply([(key, value)])
     }
 
-    /// Applies a list such as `limit=80%, max_waste=25%`. Commas, semicolons or line breaks separate
-    /// the settings, and `:` may stand for `=`.
+    /// Applies a list such as `limit=80%, max_waste=25%`. Commas, semicolons or line breaks
+    /// separate the settings, and `:` may stand for `=`.
     pub fn apply_list(&mut self, list: &str) -> Result<(), ConfigError> {
         let mut pairs: Vec<(&str, &str)> = Vec::new();
         for item in list.split([',', ';', '\n']).map(str::trim).filter(|item| !item.is_empty()) {

@@ -157,8 +157,9 @@ impl<B: Backing> Slow<'_, B> {
         let mut outcome = Ok(());
         for page in std::mem::take(&mut direct.condemned) {
             let allocation = direct.allocations[&page.address];
-            // SAFETY: the table holds exactly what `allocate` took and gave, until it is freed here.
-            // No buffer has the page, since we own it, and the work on it was waited for above.
+            // SAFETY: the table holds exactly what `allocate` took and gave, until it is freed
+            // here. No buffer has the page, since we own it, and the work on it was waited for
+            // above.
             match driver.timed(|| unsafe { driver.backing.free(allocation.base, allocation.bytes) })
             {
                 Ok(()) => {

@@ -1,10 +1,10 @@
 //! The pool's totals, gathered from streams that count on their own.
 //!
-//! A shared counter would make every hit on every thread write the same cache line. Instead each lane
-//! counts under its own lock, and one lane at a time, the *holder*, may have changes unreported.
-//! Another lane collects those before it counts, so the totals see every change in order, and peaks
-//! are exact. A lane that meets another thread while doing so is in a race, where order means
-//! little; it skips the turn-taking for a while.
+//! A shared counter would make every hit on every thread write the same cache line. Instead each
+//! lane counts under its own lock, and one lane at a time, the *holder*, may have changes
+//! unreported. Another lane collects those before it counts, so the totals see every change in
+//! order, and peaks are exact. A lane that meets another thread while doing so is in a race, where
+//! order means little; it skips the turn-taking for a while.
 
 use std::sync::Weak;
 use std::time::Instant;
@@ -96,7 +96,8 @@ impl<B: Backing> Totals<B> {
         self.books.absorb(changes);
     }
 
-    /// The peak of live bytes over this sweep period and the last, were `bytes` more to be live now.
+    /// The peak of live bytes over this sweep period and the last, were `bytes` more to be live
+    /// now.
     pub fn recent_peak_with(&self, bytes: usize) -> usize {
         let live = self.period.level();
         (live.now + bytes).max(live.peak).max(self.previous_period_peak)

@@ -157,9 +157,10 @@ impl<B: Backing> Pool<B> {
 
     /// Sets the function that the pool calls when it has run out of memory, in place of any other.
     ///
-    /// The hook may drop buffers, say from a cache of the application's, and returns whether it did.
-    /// While it returns `true` the pool tries again. It runs on the allocating thread with no lock
-    /// held, so it may use the pool; but a clone of the pool kept in it keeps the pool for ever.
+    /// The hook may drop buffers, say from a cache of the application's, and returns whether it
+    /// did. While it returns `true` the pool tries again. It runs on the allocating thread with no
+    /// lock held, so it may use the pool; but a clone of the pool kept in it keeps the pool for
+    /// ever.
     pub fn set_reclaim_hook(&self, hook: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static) {
         self.owner.reclaim.set(Arc::new(hook));
     }

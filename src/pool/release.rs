@@ -1,4 +1,5 @@
-//! Giving memory back on demand: for the budget, a trim, the cap on cached bytes, or a closing pool.
+//! Giving memory back on demand: for the budget, a trim, the cap on cached bytes, or a closing
+//! pool.
 
 use std::cmp::Reverse;
 

@@ -59,8 +59,8 @@ impl<'a> Replay<'a> {
         Self { trace, config, verify: false }
     }
 
-    /// Whether to check that no live buffers overlap, and on a GPU also to fill each in stream order
-    /// and check it before its free.
+    /// Whether to check that no live buffers overlap, and on a GPU also to fill each in stream
+    /// order and check it before its free.
     pub fn verify(self, verify: bool) -> Self {
         Self { verify, ..self }
     }

@@ -93,8 +93,8 @@ impl Verifier {
         let mut pointers = arguments.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
         let (parameters, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
         let (kernel, threads, stream) = (self.kernel, THREADS as u32, queue.handle());
-        // SAFETY: the kernel takes four 64-bit arguments, which the driver copies before it returns,
-        // and touches only the range that the caller vouches for and the counter.
+        // SAFETY: the kernel takes four 64-bit arguments, which the driver copies before it
+        // returns, and touches only the range that the caller vouches for and the counter.
         within(self.device.context(), || unsafe {
             call!(cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, extra))
         })
