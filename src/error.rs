@@ -93,6 +93,7 @@ pub struct OutOfMemory {
     pub device_free: Option<usize>,
     /// The size of the device.
     pub device_capacity: usize,
+    pub(crate) lacks_addresses: bool,
 }
 
 impl OutOfMemory {
@@ -102,6 +103,8 @@ impl OutOfMemory {
         let ceiling = self.limit.map_or(left_to_us, |limit| limit.min(left_to_us));
         if self.requested > self.device_capacity {
             "The request is larger than the device: check how its size was computed"
+        } else if self.lacks_addresses {
+            "The arena has no addresses left between its live buffers: use source=direct"
         } else if needed <= ceiling && self.reserved == 0 {
             "It does not fit once it is rounded up to the driver's blocks: allow more memory"
         } else if needed <= ceiling {

@@ -53,6 +53,8 @@ pub(crate) struct Workshop<B: Backing> {
     chunks: Chunks<B>,
     /// The last survey, kept to save the heap a call.
     spans: Vec<Span>,
+    /// Whether the last request failed for want of addresses.
+    pub lacked_addresses: bool,
 }
 
 /// An arena with all that its slow paths need.
@@ -91,7 +93,15 @@ impl Arena {
         let mut addresses = Addresses::new(memory, unit);
         let Some(range) = addresses.reserve(driver)? else { return Ok(None) };
         let arena = Self { ranges: ShortLock::new(Ranges::new(range)), unit };
-        Ok(Some((arena, Workshop { addresses, chunks: Chunks::new(), spans: Vec::new() })))
+        Ok(Some((
+            arena,
+            Workshop {
+                addresses,
+                chunks: Chunks::new(),
+                spans: Vec::new(),
+                lacked_addresses: false,
+            },
+        )))
     }
 
     /// A range that `owner` can use at once, if one of its free blocks fits.

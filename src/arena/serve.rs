@@ -38,6 +38,7 @@ pub(crate) enum Outcome<T> {
 
 impl<B: Backing> Work<'_, B> {
     pub fn serve(&mut self, asker: &Asker<'_, B>) -> Result<Outcome<Cut>, BackingError> {
+        self.shop.lacked_addresses = false;
         if asker.terms.is_none()
             && let Some(cut) = self.take_passed(asker)?
         {
@@ -114,19 +115,14 @@ impl<B: Backing> Work<'_, B> {
     /// Reserves more addresses, for when live pages have cut the rest into pieces that are too
     /// short. If old mappings are the cause it declines, so that the caller waits for them.
     fn add_addresses(&mut self) -> Result<bool, BackingError> {
-        let vacated = self.shop.chunks.vacated_bytes();
-        if vacated > self.shop.addresses.total() / 4 {
+        if self.shop.chunks.vacated_bytes() > self.shop.addresses.total() / 4 {
             return Ok(false);
         }
-        match self.shop.addresses.reserve(self.driver)? {
-            Some(range) => self.arena.ranges.lock().add(range),
-            None if vacated > 0 => return Ok(false),
-            None => {
-                let problem =
-                    "the arena has no addresses left between its live buffers; use source=direct";
-                return Err(BackingError::Failed(problem.into()));
-            }
-        }
+        let Some(range) = self.shop.addresses.reserve(self.driver)? else {
+            self.shop.lacked_addresses = true;
+            return Ok(false);
+        };
+        self.arena.ranges.lock().add(range);
         Ok(true)
     }
 

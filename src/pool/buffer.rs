@@ -104,7 +104,7 @@ impl<B: Backing> Drop for Buffer<B> {
             self.home.shared.put(&self.home.lane, page, Place::Buffer(self.len));
         }
         if self.home.shared.watches_drops() {
-            self.home.shared.after_drop();
+            self.home.shared.after_drop(self.len);
         }
     }
 }

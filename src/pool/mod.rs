@@ -140,10 +140,13 @@ impl<B: Backing> Pool<B> {
         let Link { lane, shared } = &*stream.link;
         let (mut round, mut hook_helps) = (0, true);
         loop {
-            if let Some(page) = shared.slow().serve(lane, request)? {
+            let mut slow = shared.slow();
+            if let Some(page) = slow.serve(lane, request)? {
                 return Ok(Buffer::new(Some(page), request.bytes, stream));
             }
-            let shortage = shared.out_of_memory(request.bytes);
+            let lacks_addresses = slow.state.workshop.as_ref().is_some_and(|s| s.lacked_addresses);
+            drop(slow);
+            let shortage = OutOfMemory { lacks_addresses, ..shared.out_of_memory(request.bytes) };
             // Even a hook that found nothing earns one more try: on another thread it may just
             // have freed everything.
             let answer = hook_helps.then(|| self.owner.reclaim.run(&shortage, round)).flatten();

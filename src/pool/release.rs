@@ -21,8 +21,8 @@ use crate::timeline::Marks;
 #[derive(Default)]
 pub(super) struct Rest {
     drops: usize,
-    /// It ends early if this much is cached.
-    until_cached: usize,
+    /// It ends early once this much has been dropped.
+    bytes: usize,
 }
 
 impl<B: Backing> Slow<'_, B> {
@@ -148,20 +148,20 @@ impl<B: Backing> Shared<B> {
     }
 
     #[cold]
-    pub fn after_drop(&self) {
-        let (closed, cached) = (self.closed.load(Ordering::Relaxed), self.cached());
-        if !closed && self.policy.max_cached.is_none_or(|cap| cached <= cap) {
+    pub fn after_drop(&self, bytes: usize) {
+        let closed = self.closed.load(Ordering::Relaxed);
+        if !closed && self.policy.max_cached.is_none_or(|cap| self.cached() <= cap) {
             return;
         }
         let mut slow = self.slow();
         let rest = &mut slow.state.rest;
-        if rest.drops > 0 && cached < rest.until_cached {
-            rest.drops -= 1;
+        if rest.drops > 0 && bytes < rest.bytes {
+            *rest = Rest { drops: rest.drops - 1, bytes: rest.bytes - bytes };
             return;
         }
         log_failure(if closed { slow.trim_to(0, Search::Quick) } else { slow.enforce_cap() });
         let searched = slow.state.workshop.as_ref().map_or(0, Workshop::surveyed);
-        slow.state.rest = Rest { drops: searched / 32, until_cached: self.cached() + 128 * MIB };
+        slow.state.rest = Rest { drops: searched / 32, bytes: 128 * MIB };
     }
 
     /// Releases all that is not in use, now and at each later drop.

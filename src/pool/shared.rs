@@ -162,6 +162,7 @@ impl<B: Backing> Shared<B> {
             limit: self.policy.limit,
             device_free: self.driver.backing.free_bytes().ok(),
             device_capacity: self.driver.properties.capacity,
+            lacks_addresses: false,
         }
     }
 }

@@ -280,3 +280,33 @@ fn buffers_that_pin_the_top_of_a_growing_scratch_do_not_exhaust_the_addresses() 
     drop((kept, bench));
     assert_eq!((device.used_bytes(), device.reserved_addresses()), (0, 0));
 }
+
+#[test]
+fn an_arena_that_can_get_no_more_addresses_still_reuses_those_behind_a_fence() {
+    let device = SimDevice::default();
+    let refuse = || Fault::on(Call::ReserveAddresses).with(BackingError::OutOfMemory);
+    device.inject(refuse().times(4));
+    let bench = Bench::on(device, "");
+    bench.device.inject(refuse().times(u64::MAX));
+    assert!(bench.device.reserved_addresses() < 81 * GIB);
+    assert_eq!(bench.main.touch(50 * GIB), bench.lane().touch(50 * GIB));
+}
+
+#[test]
+fn many_holes_do_not_delay_the_release_of_a_large_buffer() {
+    for closed in [false, true] {
+        let bench = Bench::new(if closed { "" } else { "max_cached=64MiB" });
+        let (device, large) = (bench.device.clone(), bench.main.take(4 * GIB));
+        if closed {
+            bench.lane().read(&large, &bench.main);
+        }
+        let small: Vec<_> = (0..4000).map(|_| bench.main.take(4 * MIB)).collect();
+        let mut walls: Vec<_> = small.into_iter().step_by(2).collect();
+        let _kept_open = (!closed).then_some(bench);
+        walls.swap_remove(1000);
+        device.synchronize();
+        let before = device.used_bytes();
+        drop(large);
+        assert!(before - device.used_bytes() > 4 * GIB - 48 * MIB, "closed: {closed}");
+    }
+}
