@@ -41,7 +41,6 @@ pub(crate) struct Tally {
     pub loose: usize,
     pub created: u64,
     pub released: u64,
-    pub mapped: u64,
     pub moved: u64,
     pub swept: u64,
 }
@@ -116,7 +115,6 @@ impl<B: Backing> Chunks<B> {
         self.placed.insert(start, key);
         self.tally.loose -= chunk.size;
         self.tally.placed += chunk.size;
-        self.tally.mapped += 1;
         Ok(())
     }
 

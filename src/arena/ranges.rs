@@ -157,8 +157,14 @@ impl Ranges {
     /// Takes `len` bytes from the start of one of the owner's smallest free blocks that has them.
     #[inline]
     pub fn take(&mut self, owner: Owner, len: usize) -> Option<Span> {
-        let Span { id, start, .. } = self.find(owner, len)?;
-        Some(self.cut(id, start..start + len))
+        Some(self.cut_front(self.find(owner, len)?.id, len))
+    }
+
+    /// Takes the first `len` bytes of a free block.
+    #[inline]
+    pub fn cut_front(&mut self, id: BlockId, len: usize) -> Span {
+        let start = self.blocks[id].start;
+        self.cut(id, start..start + len)
     }
 
     /// The block that [`take`](Self::take) would cut from.

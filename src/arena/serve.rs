@@ -51,7 +51,8 @@ impl<B: Backing> Work<'_, B> {
             }
             _ => true,
         };
-        let loose = self.usable_loose(asker);
+        let may_fill = asker.may_move && asker.terms.is_some();
+        let loose = if may_fill { self.usable_loose(asker) } else { Vec::new() };
 
         // Planned and claimed under one hold of the lock, so that no hit comes between.
         let mut ranges = self.arena.ranges.lock();
@@ -80,8 +81,7 @@ impl<B: Backing> Work<'_, B> {
         let mut ranges = self.arena.ranges.lock();
         let whole = window.iter().fold(None, |_, block| Some(ranges.put(block.id, block.state)));
         let (Some(whole), true) = (whole, done?) else { return Ok(Outcome::Full) };
-        let start = ranges.span(whole).start;
-        Ok(Outcome::Served(ranges.cut(whole, start..start + asker.len).into()))
+        Ok(Outcome::Served(ranges.cut_front(whole, asker.len).into()))
     }
 
     /// A range from another owner's block whose work has passed. It takes no survey, so a stream
@@ -106,7 +106,7 @@ impl<B: Backing> Work<'_, B> {
             if let Some(span) =
                 ranges.find(owner, asker.len).filter(|now| now.epoch() <= seen.epoch())
             {
-                return Ok(Some(ranges.cut(span.id, span.start..span.start + asker.len).into()));
+                return Ok(Some(ranges.cut_front(span.id, asker.len).into()));
             }
         }
         Ok(None)
@@ -128,7 +128,12 @@ impl<B: Backing> Work<'_, B> {
 
     /// For each other owner of useful free blocks, the last epoch that the asker need not wait for.
     fn safe_epochs(&mut self, asker: &Asker<'_, B>) -> Result<Vec<(Owner, Epoch)>, BackingError> {
-        self.arena.ranges.lock().survey(asker.len.min(self.arena.unit), &mut self.shop.spans);
+        let ranges = self.arena.ranges.lock();
+        if ranges.owners().all(|owner| owner == asker.owner) {
+            return Ok(Vec::new());
+        }
+        ranges.survey(asker.len.min(self.arena.unit), &mut self.shop.spans);
+        drop(ranges);
         let mut latest: Vec<(Owner, Epoch)> = Vec::new();
         for span in &self.shop.spans {
             if let State::Free(owner, epoch) = span.state
@@ -187,8 +192,6 @@ impl<B: Backing> Work<'_, B> {
                 size: range.len(),
                 at: Some(range.start),
             }));
-        } else {
-            donors.clear();
         }
         Some(plan::fill(spans, window, donors, terms, self.arena.unit))
     }

@@ -77,7 +77,7 @@ impl<B: Backing> Slow<'_, B> {
             may_move: self.policy.move_chunks,
             terms: None,
             max_growth: 0,
-            suspicion: self.policy.suspect_threshold - 1,
+            suspicion: self.policy.first_suspicion(),
         };
         if let Outcome::Served(page) = self.attempt(lane, request, &asker)? {
             return Ok(Some(page));
@@ -156,7 +156,7 @@ impl<B: Backing> Slow<'_, B> {
         // The page before its chunks and in one step, or they would count as cached for a moment.
         let mut totals = self.ledger.open();
         if let Ok(Outcome::Served(page)) = &page {
-            let mapped = after.mapped > before.mapped;
+            let mapped = after.created > before.created || after.moved > before.moved;
             let books = &mut lane.cache.lock().books;
             books.shift(page, Place::Arena, Place::Buffer(request.bytes));
             books.count(

@@ -20,7 +20,7 @@ impl<B: Backing> Shared<B> {
     /// A page that is suspect until it is reused.
     #[inline]
     pub fn new_page(&self, address: u64, size: usize, bucket: u16) -> Page {
-        let suspicion = self.policy.suspect_threshold - 1;
+        let suspicion = self.policy.first_suspicion();
         Page { address, size, block: None, bucket, epoch: Epoch::PAST, suspicion, used: false }
     }
 }
@@ -44,8 +44,10 @@ impl<B: Backing> Slow<'_, B> {
             return Ok(Some(page));
         }
         let mut size = self.policy.new_page_size(&mut lane.cache.lock(), request);
-        let usage = self.totals().books.total.usage();
-        let budget = self.budget(request);
+        let totals = self.totals();
+        let usage = totals.books.total.usage();
+        let budget = self.policy.budget(totals.recent_peak_with(request.bytes));
+        drop(totals);
         let allowance = self.policy.idle_allowance;
         let spare = (usage.cached.now + usage.pending.now).saturating_sub(allowance);
         let excess = (usage.reserved.now + size).saturating_sub(budget).min(spare);
@@ -65,11 +67,6 @@ impl<B: Backing> Slow<'_, B> {
             None => self.serve_under_pressure(lane, request),
             page => Ok(page),
         }
-    }
-
-    /// The bytes that the waste budget lets the pool reserve, once `request` is live.
-    fn budget(&self, request: Request) -> usize {
-        self.policy.budget(self.totals().recent_peak_with(request.bytes))
     }
 
     #[cold]

@@ -82,6 +82,12 @@ impl Policy {
         self.layout.page_size(cache.bucket(request.bucket).expected_size().max(request.size))
     }
 
+    /// That of a new page or chunk: one idle sweep from release.
+    #[inline]
+    pub fn first_suspicion(&self) -> u8 {
+        self.suspect_threshold - 1
+    }
+
     /// The size of new chunks for a pool with this peak of live bytes.
     pub fn chunk_size(&self, peak: usize) -> usize {
         let share = (peak / CHUNKS_AT_PEAK).max(1);

@@ -66,9 +66,11 @@ impl<B: Backing> Slow<'_, B> {
             for bucket in &mut lane.cache.lock().buckets {
                 bucket.sweep(self.policy.suspect_threshold, &mut expired);
             }
+            let mut totals = self.ledger.open();
             for page in &expired {
-                self.ledger.open().books.count(page.bucket, |account| &mut account.swept);
+                totals.books.count(page.bucket, |account| &mut account.swept);
             }
+            drop(totals);
             swept += expired.len();
             self.give_up(&lane, expired);
         }
