@@ -1,5 +1,5 @@
 //! The time of a warm allocation and drop: on the simulated device, and on a GPU if there is one,
-//! beside the driver's own pool.
+//! beside the driver's own pool and its call for pinned memory.
 
 #[path = "../tests/all/support/heap.rs"]
 mod heap;
@@ -8,7 +8,10 @@ use std::hint::black_box;
 use std::time::Duration;
 
 use criterion::{Bencher, BenchmarkId, Criterion, criterion_group, criterion_main};
-use pagepool::backing::cuda::{Cuda, cudarc::driver::result};
+use pagepool::backing::cuda::{
+    Cuda, CudaOptions,
+    cudarc::driver::{result, sys},
+};
 use pagepool::backing::sim::SimDevice;
 use pagepool::{Backing, Config, Pool, Source, Stream};
 
@@ -82,6 +85,27 @@ fn on_a_gpu(criterion: &mut Criterion) {
     }
 }
 
+fn pinned_on_a_gpu(criterion: &mut Criterion) {
+    const BYTES: usize = 32 << 20;
+    let pinned = match CudaOptions::pinned().open(0) {
+        Ok(pinned) => pinned,
+        Err(error) => return println!("pair/pinned is not measured: {error}\n"),
+    };
+    let queue = pinned.context().new_stream().unwrap();
+    let mut group = criterion.benchmark_group("pair/pinned");
+    let (pool, stream) = open(pinned, &queue, Source::Auto);
+    let pair = || drop(black_box(pool.allocate(black_box(BYTES), &stream).unwrap()));
+    (0..50_000).for_each(|_| pair());
+    // Every driver call that the pool makes is in the time, new pages and waits included.
+    group.bench_function("pool/32MiB", |bencher| bencher.iter(pair));
+    // SAFETY: `new_stream` made the context current, and the memory is freed once.
+    let raw_pair = || unsafe {
+        result::free_host(result::malloc_host(BYTES, sys::CU_MEMHOSTALLOC_PORTABLE).unwrap())
+            .unwrap()
+    };
+    group.bench_function("cuMemHostAlloc/32MiB", |bencher| bencher.iter(raw_pair));
+}
+
 /// Returns a step that drops one of `count` live values, and makes one of a random size in its
 /// place.
 fn churn<T>(count: usize, at_random: bool, make: impl Fn(usize) -> T) -> impl FnMut() {
@@ -121,6 +145,6 @@ fn among_live_buffers(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
-    targets = on_the_simulated_device, on_a_gpu, among_live_buffers
+    targets = on_the_simulated_device, on_a_gpu, pinned_on_a_gpu, among_live_buffers
 }
 criterion_main!(benches);

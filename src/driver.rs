@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::backing::{Backing, Properties};
+use crate::backing::{Backing, Properties, StreamOrder};
 use crate::error::BackingError;
 use crate::sync::{AtomicU64, Ordering};
 
@@ -42,12 +42,28 @@ impl<B: Backing> Driver<B> {
         })
     }
 
+    /// Never for host-visible memory, as no stream holds the CPU back.
+    pub fn stream_order(&self) -> Option<&dyn StreamOrder<B::Stream>> {
+        self.backing.stream_order().filter(|_| !self.properties.host_visible)
+    }
+
+    /// Whether a free costs no wait once the work on that memory has passed.
+    pub fn frees_without_blocking(&self) -> bool {
+        self.backing.stream_order().is_some() && !self.properties.free_waits
+    }
+
     /// Runs a memory call or a host wait on the driver's clock.
     pub fn timed<T>(&self, call: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let result = call();
         self.nanoseconds.add(start.elapsed().as_nanos() as u64);
         result
+    }
+
+    /// Runs a call that blocks on the device.
+    pub fn host_wait<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.host_waits.add(1);
+        self.timed(wait)
     }
 
     pub fn time(&self) -> Duration {

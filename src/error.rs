@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::backing::MemoryKind;
 use crate::size::rounded;
 
 /// A result whose error is usually the pool's [`Error`].
@@ -29,6 +30,21 @@ pub enum Error {
     /// The thread that `sweep_thread` asks for did not start.
     #[error("cannot start the sweep thread: {0}")]
     Thread(std::io::Error),
+    /// The CPU cannot reach the pool's memory.
+    #[error("the CPU cannot reach this memory; use a pool of pinned, managed or unified memory")]
+    NotHostVisible,
+    /// A buffer cannot be seen as a slice of some type.
+    #[error("{bytes} bytes are no whole number of aligned `{element}`")]
+    #[non_exhaustive]
+    SliceType {
+        /// The length of the buffer.
+        bytes: usize,
+        /// The name of the type.
+        element: &'static str,
+    },
+    /// The call would have had to wait for the device, which breaks a graph capture.
+    #[error("cannot wait for the buffer's work while a graph is being captured; end the capture")]
+    Capturing,
 }
 
 /// Why a call on a [`Backing`](crate::Backing) failed.
@@ -38,7 +54,7 @@ pub enum BackingError {
     /// The device has no room. The pool answers this by making some and asking again.
     #[error("the device is out of memory")]
     OutOfMemory,
-    /// There is no driver, or no such device.
+    /// There is no driver or no such device, or it cannot do what was asked.
     #[error("{0}")]
     Unavailable(String),
     /// Any other failure. The text names the call and the cause.
@@ -89,10 +105,13 @@ pub struct OutOfMemory {
     pub pending: usize,
     /// The `limit` setting.
     pub limit: Option<usize>,
-    /// Free on the device, if the driver would say.
+    /// Free on the device, if the driver would say; for pinned memory, on the host.
     pub device_free: Option<usize>,
-    /// The size of the device.
+    /// The size of the device; for pinned memory, of the host.
     pub device_capacity: usize,
+    /// The most that a pool of managed memory may reserve at present, whatever its `limit`.
+    pub managed_cap: Option<usize>,
+    pub(crate) kind: MemoryKind,
     pub(crate) lacks_addresses: bool,
 }
 
@@ -100,8 +119,13 @@ impl OutOfMemory {
     fn advice(&self) -> &'static str {
         let needed = self.live.saturating_add(self.requested);
         let left_to_us = self.device_free.map_or(self.device_capacity, |free| free + self.reserved);
+        let left_to_us = self.managed_cap.unwrap_or(left_to_us);
         let ceiling = self.limit.map_or(left_to_us, |limit| limit.min(left_to_us));
-        if self.requested > self.device_capacity {
+        if self.managed_cap == Some(ceiling) && needed > ceiling {
+            "Drop buffers first or use smaller ones, or raise the cap with `oversubscribe`"
+        } else if self.requested > self.device_capacity && self.kind.is_on_host() {
+            "The request is larger than the host's memory: check how its size was computed"
+        } else if self.requested > self.device_capacity && self.managed_cap.is_none() {
             "The request is larger than the device: check how its size was computed"
         } else if self.lacks_addresses {
             "The arena has no addresses left between its live buffers: use source=direct"
@@ -133,8 +157,12 @@ impl fmt::Display for OutOfMemory {
         if let Some(limit) = self.limit {
             write!(f, "; the limit is {}", rounded(limit))?;
         }
+        if let Some(cap) = self.managed_cap {
+            write!(f, "; managed memory is capped at {}", rounded(cap))?;
+        }
+        let place = if self.kind.is_on_host() { "host" } else { "device" };
         let free = self.device_free.map_or_else(|| "an unknown amount".into(), rounded);
         let capacity = rounded(self.device_capacity);
-        write!(f, "; the device has {free} free of {capacity}. {}.", self.advice())
+        write!(f, "; the {place} has {free} free of {capacity}. {}.", self.advice())
     }
 }

@@ -8,6 +8,7 @@ pub mod backing;
 mod config;
 mod driver;
 mod error;
+mod pointer;
 mod pool;
 mod size;
 mod stats;
@@ -16,9 +17,9 @@ mod timeline;
 #[cfg(feature = "trace")]
 pub mod trace;
 
-pub use backing::Backing;
+pub use backing::{Advice, Backing, Location, MemoryKind};
 pub use config::{Config, CrossStream, Source, WasteBudget};
 pub use error::{BackingError, ConfigError, Error, OutOfMemory, Result};
-pub use pool::{Buffer, Pool, Stream};
+pub use pool::{Buffer, HostBuffer, Pool, Stream};
 pub use size::{ParseSizeError, Size};
 pub use stats::{BucketStats, Level, Stats, Usage};

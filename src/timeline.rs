@@ -68,6 +68,24 @@ impl<B: Backing> Timeline<B> {
         self.cover(driver, &mut self.fences.lock(), epoch).map(drop)
     }
 
+    /// A fence for the caller alone, behind the work queued so far; `None` on a retired stream.
+    pub fn own_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>, BackingError> {
+        // Keeps the stream from being retired, and then destroyed, under the call.
+        let _fences = self.fences.lock();
+        let record = || Ok(self.record(driver, Epoch::PAST)?.fence);
+        (!self.is_retired()).then(record).transpose()
+    }
+
+    /// Whether `ask` holds for the stream, which it is taken not to for a retired one.
+    pub fn is(
+        &self,
+        ask: impl FnOnce(&B::Stream) -> Result<bool, BackingError>,
+    ) -> Result<bool, BackingError> {
+        // As in `own_fence`.
+        let _fences = self.fences.lock();
+        Ok(!self.is_retired() && ask(&self.stream)?)
+    }
+
     /// Whether `epoch` has passed, by the driver's word. If not, a fence now covers it.
     pub fn has_passed(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool, BackingError> {
         if epoch > self.passed() {
@@ -123,9 +141,8 @@ impl<B: Backing> Timeline<B> {
             .cover(driver, &mut self.fences.lock(), epoch)?
             .map(|recorded| (recorded.ends, Arc::clone(&recorded.fence)));
         let Some((ends, fence)) = covering else { return Ok(false) };
-        driver.host_waits.add(1);
         tracing::debug!(on = self.serial, "host wait");
-        driver.timed(|| driver.backing.host_wait(&fence))?;
+        driver.host_wait(|| driver.backing.host_wait(&fence))?;
         self.passed.fetch_max(ends.0, Ordering::Release);
         Ok(true)
     }

@@ -6,6 +6,7 @@
 
 mod addresses;
 mod chunks;
+mod finder;
 mod index;
 mod plan;
 mod ranges;
@@ -16,6 +17,7 @@ mod touched;
 use self::addresses::Addresses;
 use self::chunks::Chunks;
 pub(crate) use self::chunks::Tally;
+use self::finder::Finder;
 pub(crate) use self::plan::Terms;
 pub(crate) use self::ranges::{BlockId, Owner};
 use self::ranges::{Ranges, Span, State};
@@ -24,7 +26,7 @@ pub(crate) use self::shrink::Search;
 use crate::backing::{Backing, Properties};
 use crate::driver::Driver;
 use crate::error::BackingError;
-use crate::sync::{Arc, ShortLock};
+use crate::sync::{Arc, Mutex, ShortLock};
 use crate::timeline::{Epoch, Marks, Timeline};
 
 /// A range for a page.
@@ -43,6 +45,8 @@ impl From<Span> for Cut {
 
 pub(crate) struct Arena {
     ranges: ShortLock<Ranges>,
+    /// Locked before `ranges`.
+    finder: Mutex<Finder>,
     /// Chunks, their addresses and the gaps between them are multiples of this power of two.
     pub unit: usize,
 }
@@ -92,7 +96,8 @@ impl Arena {
     ) -> Result<Option<(Self, Workshop<B>)>, BackingError> {
         let mut addresses = Addresses::new(memory, unit);
         let Some(range) = addresses.reserve(driver)? else { return Ok(None) };
-        let arena = Self { ranges: ShortLock::new(Ranges::new(range)), unit };
+        let ranges = ShortLock::new(Ranges::new(range));
+        let arena = Self { ranges, finder: Mutex::default(), unit };
         Ok(Some((
             arena,
             Workshop {
@@ -119,6 +124,12 @@ impl Arena {
             ranges.touched.mark(start..end);
         }
         ranges.put(block, State::Free(owner, epoch));
+    }
+
+    /// The page or the free block that `address` lies in.
+    pub fn block_at(&self, address: u64) -> Option<std::ops::Range<u64>> {
+        let block = self.finder.lock().find(&self.ranges, address as usize)?;
+        Some(block.start as u64..block.end as u64)
     }
 
     /// Frees the number of an owner that has no pages and will get none, if its work has passed.

@@ -128,6 +128,8 @@ impl std::ops::IndexMut<BlockId> for Blocks {
 pub(super) struct Ranges {
     blocks: Blocks,
     indexes: Vec<Index>,
+    /// Each range of addresses with its lowest block, which no split or join takes the id from.
+    reservations: Vec<(Range<usize>, BlockId)>,
     /// Where pages were returned since the last sweep.
     pub touched: Touched,
 }
@@ -135,7 +137,8 @@ pub(super) struct Ranges {
 impl Ranges {
     pub fn new(addresses: Range<usize>) -> Self {
         let touched = Touched::new(&addresses);
-        let mut ranges = Self { blocks: Blocks::default(), indexes: Vec::new(), touched };
+        let (blocks, indexes, reservations) = Default::default();
+        let mut ranges = Self { blocks, indexes, reservations, touched };
         ranges.add(addresses);
         ranges
     }
@@ -146,6 +149,27 @@ impl Ranges {
         let (left, right, previous, next) = Default::default();
         let gap = self.blocks.insert(Block { start, len, state, left, right, previous, next });
         self.put(gap, State::Gap);
+        self.reservations.push((addresses, gap));
+    }
+
+    pub fn len(&self) -> usize {
+        self.blocks.0.len()
+    }
+
+    /// The start of the chain that covers `address`.
+    pub fn first_block_for(&self, address: usize) -> Option<Span> {
+        let (_, first) = self.reservations.iter().find(|(range, _)| range.contains(&address))?;
+        Some(self.span(*first))
+    }
+
+    /// The next block by address.
+    pub fn after(&self, id: BlockId) -> Option<Span> {
+        self.blocks[id].right.map(|right| self.span(right))
+    }
+
+    /// For an id that may be out of date, and so name another block or none.
+    pub fn get(&self, id: BlockId) -> Option<Span> {
+        self.blocks.0.contains(id.0.get() as usize - 1).then(|| self.span(id))
     }
 
     #[inline]

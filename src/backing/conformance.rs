@@ -10,9 +10,9 @@
 
 use std::fmt;
 
-use super::{Backing, Mapping};
+use super::{Advice, Backing, HostMemory, Location, Mapping, MemoryKind, StreamOrder};
 use crate::size::MIB;
-use crate::{BackingError, Config, Pool, Source};
+use crate::{BackingError, Config, Error, HostBuffer, Pool, Source};
 
 /// A rule that a backing broke.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -43,12 +43,13 @@ pub struct Suite<B: Backing> {
     backing: B,
     streams: [B::Stream; 2],
     stall: Option<Stall<B>>,
+    host_memory: Option<fn(&Self) -> Outcome>,
 }
 
 impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
     /// A suite for `backing`, given two different idle streams.
     pub fn new(backing: B, streams: [B::Stream; 2]) -> Self {
-        Self { backing, streams, stall: None }
+        Self { backing, streams, stall: None, host_memory: None }
     }
 
     /// Adds the checks that need pending work. `stall` queues work that does not finish before the
@@ -58,6 +59,14 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         stall: impl Fn(&B::Stream) -> R + 'static,
     ) -> Self {
         Self { stall: Some(Box::new(move |stream| Box::new(stall(stream)))), ..self }
+    }
+
+    /// Adds the checks of [`HostMemory`], which write to host-visible memory and read it back.
+    pub fn with_host_memory(self) -> Self
+    where
+        B: HostMemory,
+    {
+        Self { host_memory: Some(Self::host_access), ..self }
     }
 
     /// Runs the checks, up to the first that fails.
@@ -75,6 +84,13 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         if let Some(mapping) = self.backing.mapping() {
             check("mapping", self.mappings(mapping))?;
             check("under an arena", self.pooled(Source::Arena))?;
+        }
+        if let Some(ordered) = self.backing.stream_order() {
+            check("stream order", self.stream_order(ordered))?;
+        }
+        check("copies and hints", self.copies_and_hints())?;
+        if let Some(host_access) = self.host_memory {
+            check("host access", host_access(self))?;
         }
         check("under a direct pool", self.pooled(Source::Direct))
     }
@@ -163,6 +179,82 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
             mapping.release_chunk(second, size)?;
             Ok(mapping.release_addresses(start, 4 * size)?)
         }
+    }
+
+    fn finish(&self, stream: &B::Stream) -> Result<(), BackingError> {
+        self.backing.host_wait(&self.backing.record(stream)?)
+    }
+
+    fn stream_order(&self, ordered: &dyn StreamOrder<B::Stream>) -> Outcome {
+        let (backing, stream) = (&self.backing, &self.streams[0]);
+        let resume = self.stall.as_ref().map(|stall| stall(stream));
+        let queue = || -> Result<_, Box<dyn std::error::Error>> {
+            let before = backing.record(stream)?;
+            let [first, second] = [ordered.allocate_on(MIB, stream)?, backing.allocate(MIB)?];
+            let third = ordered.allocate_on(MIB, stream)?;
+            let apart = are_disjoint(vec![(first, MIB), (second, MIB), (third, MIB)]);
+            ensure(apart, "two allocations overlap")?;
+            // SAFETY: both were allocated above, no later than this point, and no work uses them.
+            unsafe {
+                ordered.free_on(first, MIB, stream)?;
+                ordered.free_on(second, MIB, stream)?;
+            }
+            let waited = resume.is_some() && backing.has_passed(&before)?;
+            ensure(!waited, "a call waited for the device").map(|()| third)
+        };
+        let third = queue();
+        resume.into_iter().for_each(|resume| resume());
+        self.finish(stream)?;
+        // SAFETY: its allocation has taken place, and no work uses it.
+        unsafe { backing.free(third?, MIB) }?;
+        Ok(ordered.release_freed()?)
+    }
+
+    fn copies_and_hints(&self) -> Outcome {
+        let (backing, stream) = (&self.backing, &self.streams[0]);
+        let [from, to] = [backing.allocate(MIB)?, backing.allocate(MIB)?];
+        if backing.properties().kind == MemoryKind::Managed {
+            for location in [Location::Device, Location::Host] {
+                backing.prefetch(from, MIB, location, stream)?;
+                let placed = [Advice::PreferredLocation(location), Advice::AccessedBy(location)];
+                for advice in placed.into_iter().chain([Advice::ReadMostly]) {
+                    backing.advise(from, MIB, advice, true)?;
+                    backing.advise(from, MIB, advice, false)?;
+                }
+            }
+        }
+        // SAFETY: these are two allocations that nothing else uses, freed once the copy is done.
+        unsafe {
+            match backing.copy(from, to, MIB, stream) {
+                Ok(()) | Err(BackingError::Unavailable(_)) => self.finish(stream)?,
+                Err(error) => return Err(error.into()),
+            }
+            Ok(backing.free(from, MIB).and(backing.free(to, MIB))?)
+        }
+    }
+
+    fn host_access(&self) -> Outcome
+    where
+        B: HostMemory,
+    {
+        let config = Config { source: Source::Direct, ..Config::default() };
+        let pool = Pool::new(self.backing.clone(), &config)?;
+        let stream = pool.stream(self.streams[0].clone())?;
+        if !self.backing.properties().host_visible {
+            let refused = HostBuffer::zeroed(&pool, 1, &stream);
+            return ensure(matches!(refused, Err(Error::NotHostVisible)), "the CPU was let in");
+        }
+        ensure(!self.backing.is_capturing(&self.streams[0])?, "an idle stream is capturing")?;
+        let fill = |(mark, bytes)| HostBuffer::from_slice(&pool, &vec![mark; bytes], &stream);
+        let buffers = (1_u8..).zip(SIZES).map(fill).collect::<Result<Vec<_>, _>>()?;
+        self.backing.wait_for_devices()?;
+        for (mark, buffer) in (1_u8..).zip(&buffers) {
+            let aligned = buffer.host_pointer().addr().get().is_multiple_of(256);
+            ensure(aligned, "a host pointer is less aligned than its address")?;
+            let kept = buffer.slice::<u8>()?.iter().all(|byte| *byte == mark);
+            ensure(kept, "memory lost what the CPU wrote")?;
+        }
+        Ok(())
     }
 
     fn pooled(&self, source: Source) -> Outcome {

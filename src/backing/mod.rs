@@ -2,10 +2,18 @@
 
 pub mod conformance;
 pub mod cuda;
+mod hints;
+mod host;
 mod mapping;
 pub mod sim;
+mod stream_order;
 
+use std::fmt;
+
+pub use self::hints::{Advice, Location};
+pub use self::host::HostMemory;
 pub use self::mapping::Mapping;
+pub use self::stream_order::StreamOrder;
 use crate::error::BackingError;
 
 /// One kind of memory on one device, and the fences of that device's streams.
@@ -23,7 +31,7 @@ pub trait Backing: Send + Sync + 'static {
     /// The fixed facts about this memory. The pool asks once.
     fn properties(&self) -> Properties;
 
-    /// The bytes that the device has free now.
+    /// The bytes that the device has free now; for host memory, the host.
     fn free_bytes(&self) -> Result<usize, BackingError>;
 
     /// The address of `bytes` new bytes, which any stream may use at once. `bytes` is never zero.
@@ -58,6 +66,89 @@ pub trait Backing: Send + Sync + 'static {
     fn mapping(&self) -> Option<&dyn Mapping> {
         None
     }
+
+    /// The calls that allocate and free in stream order, if this memory has them. The answer must
+    /// not change. A direct pool uses them, unless the memory is host-visible.
+    fn stream_order(&self) -> Option<&dyn StreamOrder<Self::Stream>> {
+        None
+    }
+
+    /// Queues a copy of `bytes`, above zero, on `stream`. Either side may be the memory of another
+    /// backing of this type that accepts the stream. A backing that cannot copy answers
+    /// [`BackingError::Unavailable`].
+    ///
+    /// # Safety
+    ///
+    /// The two ranges do not overlap, and stay allocated until the copy is done. Until then nothing
+    /// else writes to either, or reads the target.
+    unsafe fn copy(
+        &self,
+        from: u64,
+        to: u64,
+        bytes: usize,
+        stream: &Self::Stream,
+    ) -> Result<(), BackingError> {
+        let _ = (from, to, bytes, stream);
+        Err(BackingError::Unavailable(format!("{} cannot copy", self.properties().name)))
+    }
+
+    /// Queues the move of managed memory to where it will be used. It changes no contents, and the
+    /// pool calls it for [`MemoryKind::Managed`] only.
+    fn prefetch(
+        &self,
+        address: u64,
+        bytes: usize,
+        to: Location,
+        stream: &Self::Stream,
+    ) -> Result<(), BackingError> {
+        let _ = (address, bytes, to, stream);
+        Ok(())
+    }
+
+    /// Gives advice on managed memory, or with `holds` false takes it back. It changes no contents,
+    /// and the pool calls it for [`MemoryKind::Managed`] only.
+    fn advise(
+        &self,
+        address: u64,
+        bytes: usize,
+        advice: Advice,
+        holds: bool,
+    ) -> Result<(), BackingError> {
+        let _ = (address, bytes, advice, holds);
+        Ok(())
+    }
+}
+
+/// Where memory lies, and who can reach it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// On a device, out of the CPU's reach.
+    Device,
+    /// Moved by the driver to whichever processor touches it.
+    Managed,
+    /// On the host, locked in place so that devices can reach it.
+    Pinned,
+    /// Ordinary host memory, of which the driver knows nothing.
+    Pageable,
+}
+
+impl MemoryKind {
+    /// Whether it takes the host's memory rather than a device's.
+    pub(crate) fn is_on_host(self) -> bool {
+        matches!(self, Self::Pinned | Self::Pageable)
+    }
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Device => "device",
+            Self::Managed => "managed",
+            Self::Pinned => "pinned",
+            Self::Pageable => "pageable",
+        })
+    }
 }
 
 /// The fixed facts about a backing's memory.
@@ -76,9 +167,11 @@ pub struct Properties {
     /// Whether [`Backing::free`] blocks until the whole device is idle.
     pub free_waits: bool,
     /// Whether the CPU can touch this memory. The CPU is not ordered by any stream, so the pool
-    /// then reuses a page only when the device has finished with it. The pool itself never touches
-    /// it.
+    /// then reuses a page only when the device has finished with it.
     pub host_visible: bool,
+    /// The kind of memory. Any but `Device` must be host-visible. A pool keeps `Managed` memory
+    /// within [`Backing::free_bytes`], since the driver would oversubscribe rather than refuse.
+    pub kind: MemoryKind,
 }
 
 impl Properties {
@@ -92,10 +185,17 @@ impl Properties {
             granule: 256,
             free_waits: false,
             host_visible: false,
+            kind: MemoryKind::Device,
         }
     }
 
     pub(crate) fn validate(&self) -> Result<(), BackingError> {
+        if self.kind != MemoryKind::Device && !self.host_visible {
+            let Self { name, kind, .. } = self;
+            return Err(BackingError::Failed(format!(
+                "{name}: {kind} memory must be host_visible"
+            )));
+        }
         let unit = |bytes: usize| bytes.is_power_of_two() && bytes <= crate::size::GIB;
         if unit(self.alignment) && unit(self.granule) {
             return Ok(());

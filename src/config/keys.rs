@@ -51,6 +51,8 @@ pub(super) const KEYS: &[Key] = &[
     key!(chunk_size),
     key!(move_chunks),
     key!(max_bucket_page),
+    key!(oversubscribe),
+    key!(prefetch),
 ];
 
 pub(super) fn find(name: &str) -> Option<&'static Key> {

@@ -38,7 +38,7 @@ pub struct Config {
     /// this much idle, and an arena may grow to this size. Default: 64 MiB.
     pub idle_allowance: Size,
     /// What to do when the budget is spent and the memory that would serve is still in use by
-    /// another stream's queued work. Default: [`CrossStream::Wait`].
+    /// another stream's queued work, or for host-visible memory by any. Default: [`CrossStream::Wait`].
     pub cross_stream: CrossStream,
     /// Every address is a multiple of this: a power of two from 256 to 1 GiB. Default: 256.
     pub alignment: usize,
@@ -72,6 +72,12 @@ pub struct Config {
     /// their drop, to merge with their neighbours; an idle page would pin its chunk. Default: 64
     /// KiB.
     pub max_bucket_page: usize,
+    /// How far a pool of managed memory may go past the device's free memory. The driver then pages
+    /// to and from the host, which is slow and has hung cards. Default: 0.
+    pub oversubscribe: Size,
+    /// Whether each new buffer of managed memory is prefetched to the device, on its stream.
+    /// Default: false.
+    pub prefetch: bool,
 }
 
 /// Where a pool gets its pages.
@@ -103,7 +109,8 @@ pub enum WasteBudget {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CrossStream {
-    /// Make the asking stream wait, on the device, for the other stream's work.
+    /// Make the asking stream wait, on the device, for the other stream's work. For host-visible
+    /// memory it is the asking thread that waits.
     Wait,
     /// Reserve more. Streams then wait for each other only when memory runs out.
     Grow,
@@ -129,6 +136,8 @@ impl Default for Config {
             chunk_size: 24 * MIB,
             move_chunks: true,
             max_bucket_page: 64 * KIB,
+            oversubscribe: Size::Bytes(0),
+            prefetch: false,
         }
     }
 }
@@ -185,6 +194,7 @@ impl Config {
             ("limit", self.limit),
             ("max_cached", self.max_cached),
             ("idle_allowance", Some(self.idle_allowance)),
+            ("oversubscribe", Some(self.oversubscribe)),
         ];
         for (key, size) in sizes {
             if let Some(Size::Percent(percent)) = size {

@@ -6,6 +6,7 @@ use super::books::Place;
 use super::bucket::{Page, Stock};
 use super::lane::Lane;
 use super::layout::Request;
+use super::shared::Shared;
 use super::slow::Slow;
 use crate::backing::Backing;
 use crate::error::BackingError;
@@ -19,14 +20,16 @@ pub(super) enum Wait {
     OnDevice,
 }
 
-impl<B: Backing> Slow<'_, B> {
+impl<B: Backing> Shared<B> {
     pub fn borrow_own(&self, lane: &Arc<Lane<B>>, request: Request) -> Option<Page> {
         self.ledger.turn_to(lane);
         let mut cache = lane.cache.lock();
         let page = cache.bucket(request.bucket).take(request.size)?;
         Some(cache.reuse(page, Place::Idle, request.bytes))
     }
+}
 
+impl<B: Backing> Slow<'_, B> {
     /// An idle or pending page of any stream that serves `request` on `lane`.
     pub fn borrow(
         &self,

@@ -6,9 +6,9 @@ use std::sync::OnceLock;
 use super::books::Place;
 use super::bucket::Page;
 use super::stream::{Link, Stream};
-use crate::backing::Backing;
-use crate::error::{Error, Result};
-use crate::sync::{Arc, Mutex};
+use crate::backing::{Advice, Backing};
+use crate::error::Result;
+use crate::sync::{Arc, Mutex, MutexGuard};
 use crate::timeline::Timeline;
 
 /// Uninitialised memory from a [`Pool`](crate::Pool), which gets it back when this is dropped.
@@ -19,17 +19,27 @@ pub struct Buffer<B: Backing> {
     /// `None` in an empty buffer.
     page: Option<Page>,
     len: usize,
-    home: Arc<Link<B>>,
+    pub(super) home: Arc<Link<B>>,
     /// Boxed, since few buffers have any and the rest should fit a cache line.
-    other_streams: OnceLock<Box<Streams<B>>>,
+    extras: OnceLock<Box<Mutex<Extras<B>>>>,
 }
 
-type Streams<B> = Mutex<Vec<Arc<Timeline<B>>>>;
+/// What a drop has to see to, besides the page.
+pub(super) struct Extras<B: Backing> {
+    pub other_streams: Vec<Arc<Timeline<B>>>,
+    pub advice: Vec<Advice>,
+}
+
+impl<B: Backing> Default for Extras<B> {
+    fn default() -> Self {
+        Self { other_streams: Vec::new(), advice: Vec::new() }
+    }
+}
 
 impl<B: Backing> Buffer<B> {
     #[inline]
     pub(super) fn new(page: Option<Page>, len: usize, stream: &Stream<B>) -> Self {
-        Self { page, len, home: Arc::clone(&stream.link), other_streams: OnceLock::new() }
+        Self { page, len, home: Arc::clone(&stream.link), extras: OnceLock::new() }
     }
 
     /// The device address of the first byte, or 0 if the buffer is empty.
@@ -60,16 +70,26 @@ impl<B: Backing> Buffer<B> {
     pub fn use_on(&self, stream: &Stream<B>) -> Result<()> {
         let timeline = &stream.link.lane.timeline;
         stream.link.check(&self.home.shared)?;
-        if timeline.is_retired() {
-            return Err(Error::RetiredStream);
-        }
+        stream.link.check_in_service()?;
         if !Arc::ptr_eq(timeline, &self.home.lane.timeline) {
-            let mut others = self.other_streams.get_or_init(Box::default).lock();
+            let others = &mut self.extras().other_streams;
             if !others.iter().any(|known| Arc::ptr_eq(known, timeline)) {
                 others.push(Arc::clone(timeline));
             }
         }
         Ok(())
+    }
+
+    pub(super) fn extras(&self) -> MutexGuard<'_, Extras<B>> {
+        self.extras.get_or_init(Box::default).lock()
+    }
+
+    /// Every stream that may have used it.
+    pub(super) fn streams(&self) -> Vec<Arc<Timeline<B>>> {
+        let others = self.extras.get().map(|extras| extras.lock().other_streams.clone());
+        let mut streams = others.unwrap_or_default();
+        streams.push(Arc::clone(&self.home.lane.timeline));
+        streams
     }
 
     /// The page, noted as used by its own stream up to now.
@@ -80,14 +100,11 @@ impl<B: Backing> Buffer<B> {
 
     #[cold]
     fn drop_with_fences(&mut self) {
-        let others = self.other_streams.take().map(|mut others| std::mem::take(others.get_mut()));
+        let extras = self.extras.take().map(|mut extras| std::mem::take(extras.get_mut()));
+        let Extras { other_streams, advice } = extras.unwrap_or_default();
+        self.withdraw_at_drop(&advice);
         if let Some(page) = self.take_page() {
-            self.home.shared.put_fenced(
-                &self.home.lane,
-                page,
-                self.len,
-                &others.unwrap_or_default(),
-            );
+            self.home.shared.put_fenced(&self.home.lane, page, self.len, &other_streams);
         }
     }
 }
@@ -95,7 +112,7 @@ impl<B: Backing> Buffer<B> {
 impl<B: Backing> Drop for Buffer<B> {
     fn drop(&mut self) {
         let Link { lane, shared } = &*self.home;
-        if self.other_streams.get().is_some()
+        if self.extras.get().is_some()
             || lane.fence_at_drop
             || shared.driver.properties.host_visible
         {

@@ -88,7 +88,7 @@ impl<B: Backing> Slow<'_, B> {
         self.with_arena(|work| work.unmap_passed())?;
         let peak = self.totals().recent_peak_with(request.bytes);
         let reserved = self.reserved();
-        let headroom = self.policy.headroom(reserved);
+        let headroom = self.headroom()?;
         let budget = self.policy.budget(peak).max(self.policy.idle_allowance);
         let allowance = budget.saturating_sub(reserved).min(headroom);
         let terms = Terms { allowance, chunk_size: self.policy.chunk_size(peak), exact: false };
@@ -131,7 +131,7 @@ impl<B: Backing> Slow<'_, B> {
                 _ => self.release_idle(usize::MAX, None, Search::Thorough)?,
             }
             self.give_up_idle(usize::MAX, None);
-            asker.max_growth = self.policy.headroom(self.reserved());
+            asker.max_growth = self.headroom()?;
             if let Outcome::Served(page) = self.attempt(lane, request, &asker)? {
                 return Ok(Some(page));
             }

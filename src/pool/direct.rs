@@ -1,31 +1,22 @@
 //! The direct source: each page is one driver allocation.
 
-use hashbrown::HashMap;
-
+use super::allocations::Allocation;
 use super::books::Place;
 use super::bucket::Page;
+use super::lane::Lane;
 use super::slow::Slow;
 use crate::backing::{Backing, Properties};
 use crate::driver::if_room;
 use crate::error::BackingError;
 use crate::timeline::Marks;
 
-/// What the driver handed out, which for a padded page starts before the page.
-#[derive(Clone, Copy)]
-struct Allocation {
-    base: u64,
-    bytes: usize,
-}
-
 pub(super) struct Direct<B: Backing> {
-    /// By the address of the page.
-    allocations: HashMap<u64, Allocation>,
-    /// The bytes we have in each of the blocks that the driver packs small allocations into.
-    blocks: HashMap<u64, usize>,
     /// Pages on their way to the driver. They stay here, booked as pending, if a call fails.
     condemned: Vec<Page>,
     /// The work that may still use them.
     condemned_users: Marks<B>,
+    /// Covers the frees that were queued on streams, until their memory has been released.
+    queued_frees: Marks<B>,
     /// Set once a large allocation has come back less aligned than the granule.
     always_pad: bool,
 }
@@ -33,21 +24,19 @@ pub(super) struct Direct<B: Backing> {
 impl<B: Backing> Direct<B> {
     pub fn new() -> Self {
         Self {
-            allocations: HashMap::new(),
-            blocks: HashMap::new(),
             condemned: Vec::new(),
             condemned_users: Marks::new(),
+            queued_frees: Marks::new(),
             always_pad: false,
         }
     }
 
-    /// Queues idle pages for [`Slow::free_condemned`]; `users` covers the work on them.
+    /// Queues idle pages to be freed; `users` covers the work on them.
     pub fn condemn(&mut self, pages: Vec<Page>, users: &Marks<B>) {
         self.condemned.extend(pages);
         self.condemned_users.merge(users);
     }
 
-    #[cfg(test)]
     pub fn condemned_bytes(&self) -> usize {
         self.condemned.iter().map(|page| page.size).sum()
     }
@@ -58,68 +47,38 @@ impl<B: Backing> Direct<B> {
         let given = properties.alignment.max(if owns_granules { properties.granule } else { 1 });
         size + alignment.saturating_sub(given)
     }
-
-    /// The least that an allocation of `bytes` can take from the device.
-    fn least_cost(&self, granule: usize, bytes: usize) -> usize {
-        let may_pack =
-            bytes <= granule / 2 && self.blocks.values().any(|used| used + bytes <= granule);
-        if may_pack { 0 } else { bytes.next_multiple_of(granule) }
-    }
-
-    /// Notes an allocation, and returns what it took from the device.
-    fn enter(&mut self, granule: usize, Allocation { base, bytes }: Allocation) -> usize {
-        if bytes > granule / 2 {
-            return bytes.next_multiple_of(granule);
-        }
-        let used = self.blocks.entry(base / granule as u64).or_default();
-        *used += bytes;
-        if *used == bytes { granule } else { 0 }
-    }
-
-    /// Notes a free, and returns what it gave back to the device.
-    fn leave(&mut self, granule: usize, Allocation { base, bytes }: Allocation) -> usize {
-        if bytes > granule / 2 {
-            return bytes.next_multiple_of(granule);
-        }
-        let block = base / granule as u64;
-        let used = self.blocks.entry(block).or_default();
-        *used -= bytes;
-        if *used > 0 {
-            return 0;
-        }
-        self.blocks.remove(&block);
-        granule
-    }
 }
 
 impl<B: Backing> Slow<'_, B> {
-    /// A new page of `size` bytes, or `None` if the limit or the device has no room for it.
-    /// The page itself is left for the caller to book.
+    /// A new page of `size` bytes for `lane`, or `None` if the limit or the device has no room for
+    /// it. The page itself is left for the caller to book.
     pub fn allocate_page(
         &mut self,
+        lane: &Lane<B>,
         bucket: u16,
         size: usize,
     ) -> Result<Option<Page>, BackingError> {
+        let headroom = self.headroom()?;
         let (shared, direct) = (self.shared, &mut self.state.direct);
         let (driver, granule) = (&shared.driver, shared.driver.properties.granule);
         let alignment = shared.policy.layout.alignment;
         let bytes = direct.padded(&driver.properties, size, alignment);
-        let headroom = shared.policy.headroom(shared.reserved());
         if bytes.next_multiple_of(granule) > headroom
-            && direct.least_cost(granule, bytes) > headroom
+            && shared.allocations.lock().least_cost(bytes) > headroom
         {
             return Ok(None);
         }
-        let Some(base) = if_room(driver.timed(|| driver.backing.allocate(bytes)))? else {
-            return Ok(None);
+        let allocate = || match driver.stream_order() {
+            Some(ordered) => ordered.allocate_on(bytes, &lane.timeline.stream),
+            None => driver.backing.allocate(bytes),
         };
-        let allocation = Allocation { base, bytes };
+        let Some(base) = if_room(driver.timed(allocate))? else { return Ok(None) };
         let address = base.next_multiple_of(alignment as u64);
         let misaligned = address - base > (bytes - size) as u64;
-        let cost = direct.enter(granule, allocation);
         tracing::debug!(bytes, address, "driver allocation");
         let page = shared.new_page(if misaligned { base } else { address }, size, bucket);
-        direct.allocations.insert(page.address, allocation);
+        let allocation = Allocation { base, bytes, page_size: size };
+        let cost = shared.allocations.lock().enter(page.address, allocation);
         let mut totals = shared.ledger.open();
         totals.books.total.reserved.raise(cost);
         totals.books.count(bucket, |account| &mut account.driver_allocations);
@@ -131,6 +90,9 @@ impl<B: Backing> Slow<'_, B> {
         totals.books.shift(&page, Place::Driver, Place::Pending);
         drop(totals);
         direct.condemned.push(page);
+        if driver.stream_order().is_some() {
+            direct.condemned_users.add(&lane.timeline, lane.timeline.now());
+        }
         self.free_condemned()?;
         if !misaligned {
             return Ok(None);
@@ -139,32 +101,88 @@ impl<B: Backing> Slow<'_, B> {
             let problem = format!("the backing gave {base:#x}, less aligned than it promises");
             return Err(BackingError::Failed(problem));
         }
-        self.allocate_page(bucket, size)
+        self.allocate_page(lane, bucket, size)
     }
 
-    /// Frees the condemned pages as one batch, since the first free waits for the whole device.
+    /// Waits for the work on the condemned pages, and frees them. That is one batch, since the
+    /// first free may wait for the whole device.
     pub fn free_condemned(&mut self) -> Result<(), BackingError> {
-        let (shared, direct) = (self.shared, &mut self.state.direct);
-        let driver = &shared.driver;
+        let (driver, direct) = (&self.shared.driver, &mut self.state.direct);
         if direct.condemned.is_empty() {
             return Ok(());
         }
-        tracing::debug!(pages = direct.condemned.len(), "driver frees");
         if !direct.condemned_users.host_wait(driver)? && driver.properties.free_waits {
             driver.host_waits.add(1);
         }
-        direct.condemned_users = Marks::new();
+        // SAFETY: `free_each` passes live allocations that no buffer has, and the work on them was
+        // waited for above.
+        self.free_each(|base, bytes| unsafe { driver.backing.free(base, bytes) })
+    }
+
+    /// Like [`free_condemned`](Self::free_condemned), for callers that nobody asked to block. Where
+    /// a free need not block, the pages are left for a later call until their work has passed.
+    pub fn free_condemned_in_time(&mut self) -> Result<(), BackingError> {
+        let (driver, users) = (&self.shared.driver, &self.state.direct.condemned_users);
+        if driver.frees_without_blocking() {
+            users.poll(driver)?;
+            if !users.have_passed() {
+                return Ok(());
+            }
+        }
+        self.free_condemned()
+    }
+
+    /// Frees the condemned pages to make room for an allocation on `lane`. With a stream-ordered
+    /// backing that allocation can have their memory at once, and the host does not wait.
+    pub fn free_condemned_for(&mut self, lane: &Lane<B>) -> Result<(), BackingError> {
+        let (driver, timeline) = (&self.shared.driver, &lane.timeline);
+        let direct = &self.state.direct;
+        let Some(ordered) = driver.stream_order().filter(|_| !direct.condemned.is_empty()) else {
+            return self.free_condemned();
+        };
+        if !self.policy.may_wait && !direct.condemned_users.are_behind(timeline) {
+            return self.free_condemned_in_time();
+        }
+        direct.condemned_users.order(driver, timeline)?;
+        // SAFETY: `free_each` passes live allocations that no buffer has, and the stream was put
+        // behind the work on them above.
+        let free = |base, bytes| unsafe { ordered.free_on(base, bytes, &timeline.stream) };
+        let outcome = self.free_each(free);
+        self.state.direct.queued_frees.add(timeline, timeline.now());
+        outcome
+    }
+
+    /// Has the driver let go of what was freed in stream order, if those frees have taken place or
+    /// `wait` says to wait for them.
+    pub fn release_queued_frees(&mut self, wait: bool) -> Result<(), BackingError> {
+        let (driver, frees) = (&self.shared.driver, &mut self.state.direct.queued_frees);
+        let Some(ordered) = driver.stream_order().filter(|_| frees.streams() > 0) else {
+            return Ok(());
+        };
+        if wait {
+            frees.host_wait(driver)?;
+        }
+        frees.poll(driver)?;
+        if frees.have_passed() {
+            driver.timed(|| ordered.release_freed())?;
+            *frees = Marks::new();
+        }
+        Ok(())
+    }
+
+    /// Calls `free` with the address and size of each condemned page's allocation.
+    fn free_each(
+        &mut self,
+        free: impl Fn(u64, usize) -> Result<(), BackingError>,
+    ) -> Result<(), BackingError> {
+        let (shared, direct) = (self.shared, &mut self.state.direct);
+        tracing::debug!(pages = direct.condemned.len(), "driver frees");
         let mut outcome = Ok(());
         for page in std::mem::take(&mut direct.condemned) {
-            let allocation = direct.allocations[&page.address];
-            // SAFETY: the table holds exactly what `allocate` took and gave, until it is freed
-            // here. No buffer has the page, since we own it, and the work on it was waited for
-            // above.
-            match driver.timed(|| unsafe { driver.backing.free(allocation.base, allocation.bytes) })
-            {
+            let Some(allocation) = shared.allocations.lock().get(page.address) else { continue };
+            match shared.driver.timed(|| free(allocation.base, allocation.bytes)) {
                 Ok(()) => {
-                    direct.allocations.remove(&page.address);
-                    let returned = direct.leave(driver.properties.granule, allocation);
+                    let returned = shared.allocations.lock().leave(page.address);
                     let books = &mut shared.ledger.open().books;
                     books.total.reserved.lower(returned);
                     books.shift(&page, Place::Pending, Place::Driver);
@@ -175,6 +193,9 @@ impl<B: Backing> Slow<'_, B> {
                     outcome = outcome.and(Err(error));
                 }
             }
+        }
+        if direct.condemned.is_empty() {
+            direct.condemned_users = Marks::new();
         }
         outcome
     }

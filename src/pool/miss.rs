@@ -58,7 +58,9 @@ impl<B: Backing> Slow<'_, B> {
                 return Ok(Some(page));
             }
             tracing::debug!(excess, "over the waste budget");
-            self.release_idle(excess, Some(request), Search::Quick)?;
+            let leaving = self.state.direct.condemned_bytes();
+            self.give_up_idle(excess.saturating_sub(leaving), Some(request));
+            self.free_condemned_for(lane)?;
         }
         if self.reserved() + size > budget.saturating_add(allowance) {
             size = self.policy.layout.page_size(request.size);
@@ -90,7 +92,7 @@ impl<B: Backing> Slow<'_, B> {
     }
 
     fn grow(&mut self, lane: &Arc<Lane<B>>, request: Request, size: usize) -> Served {
-        let Some(page) = self.allocate_page(request.bucket, size)? else { return Ok(None) };
+        let Some(page) = self.allocate_page(lane, request.bucket, size)? else { return Ok(None) };
         self.ledger.turn_to(lane);
         let books = &mut lane.cache.lock().books;
         books.shift(&page, Place::Driver, Place::Buffer(request.bytes));

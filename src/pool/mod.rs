@@ -2,17 +2,23 @@
 //!
 //! `docs/design.md` defines the words used here. A *lane* is what the pool keeps for one stream.
 
+mod allocations;
 mod books;
 mod borrow;
 mod bucket;
 mod buffer;
 mod carve;
+mod ceiling;
 mod direct;
+mod hints;
+mod host;
+mod in_flight;
 #[cfg(test)]
 mod invariants;
 mod lane;
 mod layout;
 mod ledger;
+mod migrate;
 mod miss;
 #[cfg(test)]
 mod model;
@@ -24,10 +30,13 @@ mod shared;
 mod slow;
 mod stream;
 mod sweep;
+mod uses;
 
 use std::fmt;
+use std::ops::Range;
 
 pub use self::buffer::Buffer;
+pub use self::host::HostBuffer;
 use self::layout::Request;
 use self::reclaim::Reclaim;
 use self::shared::{Lookup, Shared};
@@ -36,7 +45,7 @@ use self::stream::Link;
 pub use self::stream::Stream;
 use self::sweep::SweepThread;
 use crate::arena::Search;
-use crate::backing::Backing;
+use crate::backing::{Backing, Location};
 use crate::config::Config;
 use crate::driver::Driver;
 use crate::error::{BackingError, Error, OutOfMemory, Result};
@@ -101,11 +110,16 @@ impl<B: Backing> Pool<B> {
     /// memory, and calls the [reclaim hook](Self::set_reclaim_hook).
     #[inline]
     pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        let Link { lane, shared } = &*stream.link;
         stream.link.check(&self.owner.shared)?;
-        if bytes.wrapping_sub(1) >= shared.policy.max_request {
-            return Self::allocate_none_or_too_much(bytes, stream);
+        if bytes.wrapping_sub(1) >= stream.link.shared.policy.max_plain_request {
+            return self.allocate_unusual(bytes, stream);
         }
+        self.allocate_plain(bytes, stream)
+    }
+
+    #[inline(always)]
+    fn allocate_plain(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
+        let Link { lane, shared } = &*stream.link;
         let request = shared.policy.layout.request(bytes);
         match shared.look_up(lane, request) {
             Lookup::Hit(page) => Ok(Buffer::new(Some(page), bytes, stream)),
@@ -114,12 +128,19 @@ impl<B: Backing> Pool<B> {
         }
     }
 
+    /// Nothing, too much, or with a prefetch: one comparison keeps all three off the hit path.
     #[cold]
-    fn allocate_none_or_too_much(bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        match bytes {
-            0 => Ok(Buffer::new(None, 0, stream)),
-            _ => Err(Error::OutOfMemory(Box::new(stream.link.shared.out_of_memory(bytes)))),
+    fn allocate_unusual(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
+        let shared = &stream.link.shared;
+        if bytes == 0 {
+            return Ok(Buffer::new(None, 0, stream));
         }
+        if bytes > shared.policy.max_request {
+            return Err(Error::OutOfMemory(Box::new(shared.out_of_memory(bytes))));
+        }
+        let buffer = self.allocate_plain(bytes, stream)?;
+        buffer.prefetch(Location::Device, stream)?;
+        Ok(buffer)
     }
 
     #[cold]
@@ -138,6 +159,11 @@ impl<B: Backing> Pool<B> {
     #[cold]
     fn allocate_missed(&self, request: Request, stream: &Stream<B>) -> Result<Buffer<B>> {
         let Link { lane, shared } = &*stream.link;
+        if shared.driver.properties.host_visible
+            && let Some(page) = shared.reuse_pending(lane, request)?
+        {
+            return Ok(Buffer::new(Some(page), request.bytes, stream));
+        }
         let (mut round, mut hook_helps) = (0, true);
         loop {
             let mut slow = shared.slow();
@@ -199,6 +225,18 @@ impl<B: Backing> Pool<B> {
         let before = slow.reserved();
         release(&mut slow)?;
         Ok(before - slow.reserved())
+    }
+
+    /// The page that `address` lies in, if it is this pool's. It never waits for the driver.
+    ///
+    /// A live buffer starts where its page does, and may be shorter. For memory that no buffer has,
+    /// the answer is whatever piece of the pool lies there now, if any.
+    pub fn page_at(&self, address: u64) -> Option<Range<u64>> {
+        let shared = &self.owner.shared;
+        match &shared.arena {
+            Some(arena) => arena.block_at(address),
+            None => shared.allocations.lock().page_at(address),
+        }
     }
 
     /// The figures of the pool and of each bucket. It never waits for the driver.

@@ -5,12 +5,13 @@ use proptest::sample::select;
 
 use crate::backing::sim::{Fault, SimDevice, SimOptions, SimStream};
 use crate::size::MIB;
-use crate::{BackingError, Buffer, Config, Error, Pool, Stream};
+use crate::{Backing, BackingError, Buffer, Config, Error, MemoryKind, Pool, Stream};
 
 #[derive(Clone, Debug)]
 enum Step {
     Allocate { stream: usize, bytes: usize },
     Use { buffer: usize, stream: usize },
+    Migrate { buffer: usize, stream: usize },
     Drop(usize),
     FinishStream(usize),
     FinishDevice,
@@ -26,6 +27,7 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         30 => (0..3_usize, bytes).prop_map(|(stream, bytes)| Step::Allocate { stream, bytes }),
         5 => (any::<usize>(), 0..3_usize).prop_map(|(buffer, stream)| Step::Use { buffer, stream }),
+        2 => (any::<usize>(), 0..3_usize).prop_map(|(buffer, stream)| Step::Migrate { buffer, stream }),
         26 => any::<usize>().prop_map(Step::Drop),
         2 => (0..3_usize).prop_map(Step::FinishStream),
         1 => Just(Step::FinishDevice),
@@ -37,8 +39,8 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 fn settings() -> impl Strategy<Value = String> {
-    let choices: [&[&str]; 11] = [
-        &["source=direct", "source=arena", "source=arena"],
+    let choices: [&[&str]; 12] = [
+        &["source=direct", "source=auto", "source=auto"],
         &["", "", "limit=200MiB"],
         &["", "", "max_cached=30MiB"],
         &["", "max_waste=0%, idle_allowance=0", "max_waste=none"],
@@ -49,6 +51,7 @@ fn settings() -> impl Strategy<Value = String> {
         &["", "chunk_size=2MiB", "chunk_size=10MiB"],
         &["", "", "move_chunks=false"],
         &["", "max_bucket_page=0", "max_bucket_page=20MiB"],
+        &["", "prefetch=true"],
     ];
     choices.map(select).prop_map(|settings| settings.join(","))
 }
@@ -91,6 +94,8 @@ impl Model {
                     let written = self.device.new_stream();
                     written.wait_for(queue).unwrap();
                     self.live.push((buffer, written));
+                } else if self.config.prefetch {
+                    self.note_unseen_peak(bytes);
                 }
             }
             Step::Use { buffer, stream } if !self.live.is_empty() => {
@@ -100,10 +105,20 @@ impl Model {
                 queue.wait_for(written).unwrap();
                 queue.read(buffer.address(), buffer.len()).unwrap();
             }
+            Step::Migrate { buffer, stream } if !self.live.is_empty() => {
+                let (index, (queue, stream)) = (buffer % self.live.len(), &self.streams[stream]);
+                let (buffer, written) = &mut self.live[index];
+                let outcome = buffer.migrate(&self.pool, stream);
+                if outcome.is_ok() {
+                    written.wait_for(queue).unwrap();
+                }
+                self.expect(outcome);
+                self.note_unseen_peak(self.live[index].0.len());
+            }
             Step::Drop(buffer) if !self.live.is_empty() => {
                 self.live.swap_remove(buffer % self.live.len());
             }
-            Step::Use { .. } | Step::Drop(_) => {}
+            Step::Use { .. } | Step::Migrate { .. } | Step::Drop(_) => {}
             Step::FinishStream(stream) => self.streams[stream].0.synchronize(),
             Step::FinishDevice => self.check_no_bytes_are_shared(),
             Step::ReplaceStream { stream, destroy } => {
@@ -127,6 +142,14 @@ impl Model {
         }
     }
 
+    /// For a call that may have had a buffer of `bytes` more for a moment.
+    fn note_unseen_peak(&mut self, bytes: usize) {
+        let live: usize = self.live.iter().map(|(buffer, _)| buffer.len()).sum();
+        if self.pool.stats().total.live.peak == live + bytes {
+            self.peak_live = self.peak_live.max(live + bytes);
+        }
+    }
+
     /// Writes from unordered streams race if any two buffers share a physical byte.
     fn check_no_bytes_are_shared(&self) {
         self.device.synchronize();
@@ -145,12 +168,17 @@ impl Model {
         assert!(ranges.windows(2).all(|pair| pair[0].0 + pair[0].1 <= pair[1].0));
         assert!(ranges.iter().all(|(address, _)| address % self.config.alignment as u64 == 0));
 
+        for &(address, bytes) in ranges.iter().filter(|(_, bytes)| *bytes > 0) {
+            assert_eq!(self.pool.page_at(address + bytes - 1).unwrap().start, address);
+        }
+
         let live = self.live.iter().map(|(buffer, _)| buffer.len()).sum();
         self.peak_live = self.peak_live.max(live);
         let usage = self.pool.stats().total;
         assert_eq!((usage.live.now, usage.live.peak), (live, self.peak_live));
         assert_eq!(usage.reserved.now, self.device.used_bytes());
         let limit = self.config.limit.map_or(usize::MAX, |limit| limit.of(0));
+        let limit = limit.min(self.device.properties().capacity);
         assert!(usage.reserved.now <= limit || self.faulted);
     }
 }
@@ -164,11 +192,13 @@ proptest! {
         capacity in select(vec![256 * MIB, 4096 * MIB]),
         free_waits: bool,
         host_visible in prop::bool::weighted(0.2),
+        memory in select([[MemoryKind::Device; 4].as_slice(), &[MemoryKind::Managed, MemoryKind::Pinned]].concat()),
+        stream_ordered in prop::bool::weighted(0.25),
         with_faults: bool,
         pool_goes_first: bool,
         steps in prop::collection::vec(step(), 1..300),
     ) {
-        let device = SimDevice::with_options(&SimOptions { capacity, free_waits, host_visible, mapping: true });
+        let device = SimDevice::with_options(&SimOptions { capacity, free_waits, host_visible, memory, stream_ordered, mapping: true });
         let mut config = Config::default();
         config.apply_list(&settings).unwrap();
         let pool = Pool::new(device.clone(), &config).unwrap();

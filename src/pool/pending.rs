@@ -5,14 +5,16 @@ use std::collections::VecDeque;
 use super::books::Place;
 use super::bucket::Page;
 use super::lane::Lane;
+use super::layout::Request;
+use super::miss::Served;
 use super::shared::Shared;
-use super::slow::Slow;
 use crate::backing::Backing;
 use crate::error::BackingError;
 use crate::sync::Arc;
 use crate::timeline::{Marks, Timeline};
 
-/// The pending pages, oldest first. Any thread may add one, but only [`Slow`] takes them out.
+/// The pending pages, oldest first. Any thread may add one. Only [`Slow`](super::slow::Slow) takes
+/// them out, except in a host-visible pool, where they leave in no other way than by `settle`.
 pub(super) struct Pending<B: Backing> {
     pub parked: VecDeque<Parked<B>>,
     /// Covers the marks of them all.
@@ -36,6 +38,11 @@ impl<B: Backing> Pending<B> {
 
     fn take_ready(&mut self) -> Vec<Parked<B>> {
         let mut ready = Vec::new();
+        if self.marks.streams() == 1 && !self.marks.have_passed() {
+            // One stream's pages pass in order, so a deep queue need not be looked through.
+            let oldest = || self.parked.pop_front_if(|parked| parked.marks.have_passed());
+            return std::iter::from_fn(oldest).collect();
+        }
         if self.checked_at == Some(self.marks.progress()) && !self.parked.is_empty() {
             return ready;
         }
@@ -104,9 +111,7 @@ impl<B: Backing> Shared<B> {
         home.cache.lock().books.shift(&page, Place::Buffer(bytes), Place::Pending);
         pending.push(Parked { page, home: Arc::clone(home), marks });
     }
-}
 
-impl<B: Backing> Slow<'_, B> {
     fn pending_marks(&self) -> Marks<B> {
         self.pending.lock().marks.clone()
     }
@@ -114,11 +119,47 @@ impl<B: Backing> Slow<'_, B> {
     /// Makes idle the pending pages whose fences have passed.
     pub fn settle(&self) -> Result<(), BackingError> {
         let polled = self.pending_marks().poll(&self.driver);
-        let passed = self.pending.lock().take_ready();
-        for Parked { page, home, .. } in passed {
+        // Held throughout, so that a thread that is short of memory finds each page here or there.
+        let mut pending = self.pending.lock();
+        for Parked { page, home, .. } in pending.take_ready() {
             self.put(&home, page, Place::Pending);
         }
         polled
+    }
+
+    /// The usual way for host-visible memory to be reused, so it does not take the slow lock.
+    pub fn reuse_pending(&self, lane: &Arc<Lane<B>>, request: Request) -> Served {
+        self.settle()?;
+        if let Some(page) = self.borrow_own(lane, request) {
+            return Ok(Some(page));
+        }
+        if !self.policy.may_wait {
+            return Ok(None);
+        }
+        // A CPU that runs ahead of the device would take memory without end. A whole budget may be
+        // in flight, so that the CPU can fill one set of buffers while the device reads another.
+        let totals = self.totals();
+        let budget = self.policy.budget(totals.recent_peak_with(request.bytes));
+        let allowed = budget.max(self.policy.idle_allowance);
+        let mut in_flight = totals.books.total.pending.level().now;
+        drop(totals);
+        if in_flight <= allowed {
+            return Ok(None);
+        }
+        let mut oldest = Marks::new();
+        let pending = self.pending.lock();
+        in_flight = pending.parked.iter().map(|parked| parked.page.size).sum();
+        for parked in &pending.parked {
+            if in_flight <= allowed {
+                break;
+            }
+            oldest.merge(&parked.marks);
+            in_flight -= parked.page.size;
+        }
+        drop(pending);
+        oldest.host_wait(&self.driver)?;
+        self.settle()?;
+        Ok(self.borrow_own(lane, request))
     }
 
     /// Blocks until every page that is pending now is idle.

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use super::lane::Cache;
 use super::layout::{Layout, MAX_REQUEST, Request};
-use crate::backing::Properties;
+use crate::backing::{MemoryKind, Properties};
 use crate::config::{Config, CrossStream, Source, WasteBudget};
+use crate::size::MIB;
 
 /// New chunks are this small a part of a small pool, which bounds the waste at their edges.
 const CHUNKS_AT_PEAK: usize = 8;
@@ -16,7 +17,11 @@ pub(super) struct Policy {
     pub buckets: usize,
     /// Larger requests cannot succeed, whatever the pool gives up.
     pub max_request: usize,
+    /// Requests up to this size need nothing but a page.
+    pub max_plain_request: usize,
     pub limit: Option<usize>,
+    /// How far the pool may pass the device's free bytes; `None` where the driver would refuse.
+    pub oversubscribe: Option<usize>,
     pub max_cached: Option<usize>,
     /// A share of the recent peak; infinite for no budget.
     max_waste: f64,
@@ -28,6 +33,8 @@ pub(super) struct Policy {
     pub sweep_interval: Duration,
     /// Larger pages are not kept in buckets.
     pub max_bucket_page: usize,
+    /// Larger pages are made to fit their request, not their bucket's expected size.
+    max_shared_page: usize,
     pub move_chunks: bool,
     chunk_sizes: std::ops::RangeInclusive<usize>,
 }
@@ -42,7 +49,10 @@ impl Policy {
         let unit = unit.unwrap_or(1);
         let capacity = properties.capacity;
         let limit = config.limit.map(|size| size.of(capacity));
-        let max_request = capacity.min(MAX_REQUEST).min(limit.unwrap_or(usize::MAX));
+        let managed = properties.kind == MemoryKind::Managed;
+        let oversubscribe = managed.then(|| config.oversubscribe.of(capacity));
+        let most = capacity.saturating_add(oversubscribe.unwrap_or(0));
+        let max_request = most.min(MAX_REQUEST).min(limit.unwrap_or(usize::MAX));
         let layout = Layout {
             min_page: config.min_page,
             per_doubling: config.buckets_per_doubling.unwrap_or(per_doubling) as usize,
@@ -54,7 +64,9 @@ impl Policy {
             layout,
             buckets: usize::from(layout.request(max_request.max(1)).bucket) + 1,
             max_request,
+            max_plain_request: if managed && config.prefetch { 0 } else { max_request },
             limit,
+            oversubscribe,
             max_cached: config.max_cached.map(|size| size.of(capacity)),
             max_waste: match config.max_waste {
                 WasteBudget::Auto => max_waste,
@@ -68,6 +80,8 @@ impl Policy {
             sweep_period: config.sweep_period.unwrap_or(u64::MAX),
             sweep_interval: config.sweep_interval,
             max_bucket_page,
+            // Each spare byte of pinned memory is taken from the system, and takes time to pin.
+            max_shared_page: if properties.kind == MemoryKind::Pinned { MIB } else { usize::MAX },
             move_chunks: config.move_chunks,
             chunk_sizes: unit..=config.chunk_size.next_multiple_of(unit),
         }
@@ -78,6 +92,9 @@ impl Policy {
     pub fn new_page_size(&self, cache: &mut Cache, request: Request) -> usize {
         if request.size > self.max_bucket_page {
             return request.size;
+        }
+        if request.size > self.max_shared_page {
+            return self.layout.page_size(request.size);
         }
         self.layout.page_size(cache.bucket(request.bucket).expected_size().max(request.size))
     }
@@ -97,10 +114,5 @@ impl Policy {
     /// The bytes that the waste budget lets the pool reserve, for a `peak` above zero.
     pub fn budget(&self, peak: usize) -> usize {
         (peak as f64 * (1.0 + self.max_waste)) as usize
-    }
-
-    /// The bytes that the limit leaves above `reserved`.
-    pub fn headroom(&self, reserved: usize) -> usize {
-        self.limit.map_or(usize::MAX, |limit| limit.saturating_sub(reserved))
     }
 }

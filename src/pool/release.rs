@@ -103,6 +103,7 @@ impl<B: Backing> Slow<'_, B> {
             self.wait_for_pending()?;
             self.trim_idle_to(target, search)?;
         }
+        self.release_queued_frees(true)?;
         self.forget_unused_streams();
         Ok(())
     }
@@ -132,7 +133,8 @@ impl<B: Backing> Slow<'_, B> {
         // A little more than it must, so that frees come in batches.
         let bytes = cached - cap + cap / 8;
         if self.arena.is_none() {
-            return self.release_idle(bytes, None, Search::Quick);
+            self.give_up_idle(bytes, None);
+            return self.free_condemned_in_time();
         }
         self.give_up_idle(usize::MAX, None);
         self.with_arena(|work| {

@@ -3,6 +3,7 @@
 //! Locks are taken in this order: `slow`, `pending`, `lanes`, the ledger, one lane's cache, the
 //! arena's ranges. Only `slow` is held across memory calls and waits, and a hit never blocks on it.
 
+use super::allocations::Allocations;
 use super::books::Place;
 use super::bucket::Page;
 use super::direct::Direct;
@@ -17,9 +18,9 @@ use crate::arena::{Arena, Search, Workshop};
 use crate::backing::Backing;
 use crate::config::{Config, Source};
 use crate::driver::Driver;
-use crate::error::{ConfigError, OutOfMemory, Result};
+use crate::error::{ConfigError, Result};
 use crate::stats::{BucketStats, Stats};
-use crate::sync::{Arc, AtomicBool, Mutex, MutexGuard, Ordering};
+use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering};
 
 pub(super) struct Shared<B: Backing> {
     pub policy: Policy,
@@ -28,6 +29,13 @@ pub(super) struct Shared<B: Backing> {
     pub pending: Mutex<Pending<B>>,
     pub lanes: Mutex<Lanes<B>>,
     pub ledger: Ledger<B>,
+    /// Apart from `slow`, so that the lookup of an address never waits for the driver. No other lock
+    /// is taken under it.
+    pub allocations: Mutex<Allocations>,
+    /// See [`super::ceiling`].
+    pub device_share: AtomicU64,
+    /// What new host buffers start with.
+    pub implicit_wait: AtomicBool,
     /// Set when the last `Pool` is gone. Nothing can reuse a page then, so drops release them.
     pub closed: AtomicBool,
     /// Last, so that the backing outlives its streams and fences.
@@ -53,6 +61,9 @@ impl<B: Backing> Shared<B> {
             pending: Mutex::new(Pending::new()),
             lanes: Mutex::new(Lanes::new()),
             ledger: Ledger::new(policy.buckets),
+            allocations: Mutex::new(Allocations::new(driver.properties.granule)),
+            device_share: AtomicU64::new(0),
+            implicit_wait: AtomicBool::new(true),
             closed: AtomicBool::new(false),
             policy,
             driver,
@@ -148,21 +159,6 @@ impl<B: Backing> Shared<B> {
             stream_waits: self.driver.stream_waits.get(),
             host_waits: self.driver.host_waits.get(),
             driver_time: self.driver.time(),
-        }
-    }
-
-    pub fn out_of_memory(&self, requested: usize) -> OutOfMemory {
-        let usage = self.totals().books.total.usage();
-        OutOfMemory {
-            requested,
-            live: usage.live.now,
-            reserved: usage.reserved.now,
-            cached: usage.cached.now,
-            pending: usage.pending.now,
-            limit: self.policy.limit,
-            device_free: self.driver.backing.free_bytes().ok(),
-            device_capacity: self.driver.properties.capacity,
-            lacks_addresses: false,
         }
     }
 }

@@ -31,17 +31,23 @@ impl<B: Backing> Link<B> {
         if self.lane.fence_at_drop { self.check_thread() } else { Ok(()) }
     }
 
+    pub fn check_in_service(&self) -> Result<()> {
+        if self.lane.timeline.is_retired() { Err(Error::RetiredStream) } else { Ok(()) }
+    }
+
     #[cold]
     fn check_thread(&self) -> Result<()> {
-        if self.lane.timeline.is_retired() {
-            return Err(Error::RetiredStream);
-        }
+        self.check_in_service()?;
         self.shared.driver.backing.identify(&self.lane.timeline.stream)?;
         Ok(())
     }
 }
 
 impl<B: Backing> Stream<B> {
+    pub(super) fn queue(&self) -> &B::Stream {
+        &self.link.lane.timeline.stream
+    }
+
     /// Ends the pool's use of a stream that its owner is about to destroy.
     ///
     /// Only a stream that the pool cannot keep alive needs this, such as one borrowed from another

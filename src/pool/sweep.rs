@@ -54,6 +54,9 @@ impl<B: Backing> Slow<'_, B> {
     fn tidy(&mut self) -> Result<(), BackingError> {
         self.settle()?;
         self.with_arena(|work| work.release_passed())?;
+        if self.driver.frees_without_blocking() {
+            self.free_condemned_in_time()?;
+        }
         self.enforce_cap()
     }
 
@@ -76,10 +79,11 @@ impl<B: Backing> Slow<'_, B> {
         }
         tracing::debug!(pages = swept, "sweep");
         let threshold = self.policy.suspect_threshold;
-        let freed = self.free_condemned().and(self.with_arena(|work| {
+        let freed = self.free_condemned_in_time().and(self.with_arena(|work| {
             work.sweep(threshold);
             work.release_passed()
         }));
+        let freed = freed.and(self.release_queued_frees(false));
         self.forget_unused_streams();
         tidied.and(freed)
     }

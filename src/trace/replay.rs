@@ -236,8 +236,11 @@ impl<'a, R: Rig> Run<'a, R> {
         let steady_steps = steady.len() - 1;
         self.live.iter().flatten().try_for_each(|live| self.check(live))?;
         self.rig.end_step()?;
+        let properties = self.pool.backing().properties();
         Ok(Report {
-            device: self.pool.backing().properties().name,
+            device: properties.name,
+            memory: properties.kind,
+            contents_checked: self.rig.checks_before_free(),
             allocations: self.allocations,
             steps,
             steady_driver_time: (steady[steady_steps] - steady[0]) / steady_steps as u32,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::backing::MemoryKind;
 use crate::size::rounded;
 use crate::stats::Stats;
 
@@ -12,6 +13,8 @@ use crate::stats::Stats;
 pub struct Report {
     /// The name of the device.
     pub device: String,
+    /// The kind of memory.
+    pub memory: MemoryKind,
     /// The trace's allocations.
     pub allocations: u64,
     /// The trace's ends of steps.
@@ -25,10 +28,11 @@ pub struct Report {
     pub recorded_step_time: Option<Duration>,
     /// The mean wall time of an allocation or a free, from a cold pool, driver calls included.
     pub ns_per_op: f64,
-    /// On a GPU, the largest fall in the free memory that `cuMemGetInfo` reported.
+    /// For a GPU's device memory, the largest fall in the free memory that `cuMemGetInfo` reported.
     pub observed_peak_bytes: Option<usize>,
     /// Whether the replay was asked to [verify](super::Replay::verify), and so passed those checks.
     pub verified: bool,
+    pub(super) contents_checked: bool,
 }
 
 impl Report {
@@ -53,6 +57,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (stats, usage) = (&self.stats, &self.stats.total);
         writeln!(f, "device          {}", self.device)?;
+        writeln!(f, "memory          {}", self.memory)?;
         writeln!(f, "source          {}", stats.source)?;
         writeln!(f, "allocations     {} in {} steps", self.allocations, self.steps)?;
         writeln!(f, "peak live       {}", rounded(usage.live.peak))?;
@@ -82,9 +87,9 @@ impl fmt::Display for Report {
             stats.stream_waits, stats.host_waits
         )?;
         write!(f, "time            {:.0} ns an operation, from cold", self.ns_per_op)?;
-        match (self.verified, self.observed_peak_bytes) {
-            (true, Some(_)) => write!(f, "\nverified        every buffer kept its contents"),
-            (true, None) => {
+        match (self.verified, self.contents_checked) {
+            (true, true) => write!(f, "\nverified        every buffer kept its contents"),
+            (true, false) => {
                 write!(f, "\nverified        no buffers overlapped, and no streams raced")
             }
             (false, _) => Ok(()),

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::replay::ReplayError;
-use crate::backing::Backing;
 use crate::backing::cuda::verify::Verifier;
 use crate::backing::cuda::{Cuda, CudaQueue};
 use crate::backing::sim::{SimDevice, SimStream};
+use crate::backing::{Backing, HostMemory, MemoryKind};
 use crate::error::BackingError;
 use crate::pool::{Buffer, Pool};
 
@@ -129,7 +129,7 @@ impl Rig for Gpu {
     }
 
     fn end_step(&self) -> Result<(), ReplayError> {
-        let Some(verifier) = &self.verifier else { return Ok(self.device.synchronize()?) };
+        let Some(verifier) = &self.verifier else { return Ok(self.device.wait_for_devices()?) };
         match verifier.wrong_words()? {
             0 => Ok(()),
             words => {
@@ -143,7 +143,9 @@ impl Rig for Gpu {
     }
 
     fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {
-        self.device.free_bytes().map(Some)
+        // The other kinds do not show in the device's free bytes as they are allocated.
+        let shows = self.device.choice().kind == MemoryKind::Device;
+        shows.then(|| self.device.free_bytes()).transpose()
     }
 
     fn order(&self, queue: &CudaQueue, other: &CudaQueue) -> Result<(), BackingError> {

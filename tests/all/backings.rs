@@ -6,33 +6,35 @@ use pagepool::backing::conformance::Suite;
 use pagepool::backing::cuda::Cuda;
 use pagepool::backing::sim::{Call, Fault, SimDevice, SimFence, SimOptions, SimStream};
 use pagepool::backing::{Mapping, Properties, StreamInfo};
-use pagepool::{Backing, BackingError, Pool};
+use pagepool::{Backing, BackingError, MemoryKind, Pool};
 
 use crate::support::{GIB, KIB, MIB, config, device_with};
 
-fn conformance<B: Backing<Stream = SimStream> + Clone>(
-    backing: B,
-    device: &SimDevice,
-) -> Result<(), String> {
-    let suite =
-        Suite::new(backing, [device.new_stream(), device.new_stream()]).with_stall(|stream| {
-            stream.write(0, 0).unwrap();
-            || ()
-        });
-    suite.run().map_err(|failure| failure.to_string())
+fn suite<B: Backing<Stream = SimStream> + Clone>(backing: B, device: &SimDevice) -> Suite<B> {
+    Suite::new(backing, [device.new_stream(), device.new_stream()]).with_stall(|stream| {
+        stream.write(0, 0).unwrap();
+        || ()
+    })
 }
 
 #[test]
 fn the_simulated_device_conforms_within_48_mib() {
-    let variants: [fn(&mut SimOptions); 4] =
-        [|_| (), |o| o.mapping = false, |o| o.free_waits = false, |o| o.host_visible = true];
-    for variant in variants {
-        let device = device_with(|options| {
-            options.capacity = 48 * MIB;
-            variant(options);
-        });
-        conformance(device.clone(), &device).unwrap();
-        assert_eq!((device.used_bytes(), device.breaches()), (0, vec![]));
+    let variants: [fn(&mut SimOptions); 5] = [
+        |_| (),
+        |o| o.mapping = false,
+        |o| o.free_waits = false,
+        |o| o.host_visible = true,
+        |o| o.stream_ordered = true,
+    ];
+    for memory in [MemoryKind::Device, MemoryKind::Managed, MemoryKind::Pinned] {
+        for variant in variants {
+            let device = device_with(|options| {
+                (options.capacity, options.memory) = (48 * MIB, memory);
+                variant(options);
+            });
+            suite(device.clone(), &device).with_host_memory().run().unwrap();
+            assert_eq!((device.used_bytes(), device.breaches()), (0, vec![]));
+        }
     }
 }
 
@@ -41,6 +43,7 @@ enum Quirk {
     Overlaps,
     OverstatesAlignment,
     OverstatesGranule,
+    HidesFromTheHost,
     OneId,
     FencesPassAtOnce,
     SkipsStreamWaits,
@@ -59,6 +62,7 @@ impl Backing for Quirky {
         match self.1 {
             Quirk::OverstatesAlignment => properties.alignment = 4096,
             Quirk::OverstatesGranule => properties.granule = 16 * MIB,
+            Quirk::HidesFromTheHost => properties.kind = MemoryKind::Pinned,
             _ => {}
         }
         properties
@@ -98,13 +102,14 @@ fn the_suite_names_what_a_backing_gets_wrong() {
     for (quirk, problem) in [
         (Quirk::Overlaps, "two allocations overlap"),
         (Quirk::OverstatesAlignment, "not aligned"),
+        (Quirk::HidesFromTheHost, "must be host_visible"),
         (Quirk::OneId, "share an id"),
         (Quirk::FencesPassAtOnce, "passed ahead of the work"),
         (Quirk::SkipsStreamWaits, "did not wait"),
     ] {
         let device = SimDevice::default();
-        let failure = conformance(Quirky(device.clone(), quirk), &device).unwrap_err();
-        assert!(failure.contains(problem), "{failure}");
+        let failure = suite(Quirky(device.clone(), quirk), &device).run().unwrap_err();
+        assert!(failure.to_string().contains(problem), "{failure}");
     }
 }
 

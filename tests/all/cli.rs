@@ -62,6 +62,34 @@ fn json_has_the_keys_that_scripts_depend_on() {
 }
 
 #[test]
+fn each_kind_of_memory_replays_on_the_simulated_device_at_its_own_price() {
+    let run = |options: &str| -> Value {
+        serde_json::from_str(&pagepool(&format!("replay good.trace --json {options}"), "").stdout)
+            .unwrap()
+    };
+    for (options, memory, source, dear) in [
+        ("--memory device", "device", "arena", false),
+        ("--stream-ordered", "device", "direct", false),
+        ("--memory Managed", "managed", "direct", false),
+        ("--memory unified", "managed", "direct", false),
+        ("--memory pinned", "pinned", "direct", true),
+    ] {
+        let json = run(options);
+        assert_eq!([&json["memory"], &json["source"]], [memory, source]);
+        assert_eq!(json["steady_driver_us_per_step"].as_f64().unwrap() > 100_000.0, dear);
+    }
+    let oversubscribed = run("--memory managed --device-memory 100MiB --set oversubscribe=1GiB");
+    assert_eq!(oversubscribed["peak_live_bytes"], 300_001_000);
+}
+
+#[test]
+fn doctor_says_plainly_that_there_is_no_driver_or_no_device() {
+    let Outcome { status, stdout, .. } = pagepool("doctor", "");
+    assert!(stdout.starts_with("There is no CUDA driver") || stdout.contains("It sees no device"));
+    assert!(status == 0 && stdout.contains("--device sim"), "{stdout}");
+}
+
+#[test]
 fn set_overrides_the_file_which_overrides_the_variable() {
     let shown = pagepool(
         "config --config pool.toml --set alignment=1KiB --set min_page=4KiB",
@@ -80,6 +108,9 @@ fn a_failed_run_exits_with_1_and_bad_input_with_2() {
         ("good.trace --device-memory 100MiB", "", 1, "allocation 1, in step 1: out of memory"),
         ("good.trace --set limit=100MiB", "", 1, "the limit is 100.00 MiB"),
         ("good.trace --device cuda:1", "", 1, "CUDA"),
+        ("good.trace --memory managed --device-memory 100MiB", "", 1, "`oversubscribe`"),
+        ("good.trace --memory pinned --set source=arena", "", 2, "cannot map memory"),
+        ("good.trace --memory flash", "", 2, "--memory"),
         ("bad.trace", "", 2, "bad.trace:2: buffer 1 is not live"),
         ("missing.trace", "", 2, "missing.trace"),
         (".", "", 2, "error: .:"),

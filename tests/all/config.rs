@@ -7,8 +7,9 @@ use pagepool::{Config, CrossStream, Error, Pool, Size, Source, WasteBudget};
 
 use crate::support::{GIB, MIB, config};
 
-/// Every key with a value that is not its default, as users may have stored it.
-const EVERY_KEY: &str = r#"source = "direct"
+/// Keys with values that are not their defaults, as users may have stored them. Together with
+/// `MANAGED_KEYS` it has every key.
+const POOL_KEYS: &str = r#"source = "direct"
 limit = "80%"
 max_cached = "512MiB"
 max_waste = "12.5%"
@@ -26,6 +27,7 @@ chunk_size = "8MiB"
 move_chunks = false
 max_bucket_page = "1MiB"
 "#;
+const MANAGED_KEYS: &str = "oversubscribe = \"25%\"\nprefetch = true\n";
 
 fn from_toml(document: &str) -> Result<Config, pagepool::ConfigError> {
     let mut config = Config::default();
@@ -47,14 +49,17 @@ fn every_key_reaches_its_field_from_toml_and_from_a_list() {
     (expected.sweep_period, expected.sweep_thread) = (None, true);
     expected.sweep_interval = Duration::from_secs(90);
     (expected.chunk_size, expected.move_chunks, expected.max_bucket_page) = (8 * MIB, false, MIB);
+    assert_eq!(from_toml(POOL_KEYS).unwrap(), expected);
+    (expected.oversubscribe, expected.prefetch) = (Size::Percent(25.0), true);
 
-    assert_eq!(from_toml(EVERY_KEY).unwrap(), expected);
+    let every_key = &[POOL_KEYS, MANAGED_KEYS].concat();
+    assert_eq!(from_toml(every_key).unwrap(), expected);
     assert_eq!(
-        from_toml(&format!("\u{feff}{}", EVERY_KEY.replace('\n', "\r\n"))).unwrap(),
+        from_toml(&format!("\u{feff}{}", every_key.replace('\n', "\r\n"))).unwrap(),
         expected
     );
-    assert_eq!(config(EVERY_KEY), expected);
-    assert_eq!(expected.to_toml(), EVERY_KEY);
+    assert_eq!(config(every_key), expected);
+    assert_eq!(expected.to_toml(), *every_key);
 }
 
 #[test]

@@ -8,9 +8,17 @@ mod config;
 mod figures;
 mod gpu;
 mod handles;
+mod host_access;
+mod lookup;
+mod managed;
+mod migration;
+mod pinned;
 mod release;
 mod running_out;
+#[cfg(target_os = "linux")]
+mod stand_in;
 mod stats;
+mod stream_ordered;
 mod streams;
 mod support;
 mod traces;

@@ -5,11 +5,6 @@ use pagepool::{Error, Pool};
 
 use crate::support::{Bench, GIB, KIB, MIB, SOURCES, config, device_with};
 
-fn waits(bench: &Bench) -> (u64, u64) {
-    let stats = bench.pool.stats();
-    (stats.stream_waits, stats.host_waits)
-}
-
 #[test]
 fn a_stream_reuses_its_own_memory_without_a_fence() {
     Bench::for_each_source("", |bench| {
@@ -26,7 +21,7 @@ fn a_finished_streams_memory_goes_to_another_without_a_wait() {
         let address = bench.main.touch(GIB);
         bench.main.queue.synchronize();
         assert_eq!(bench.lane().touch(GIB), address);
-        assert_eq!(waits(&bench), (0, 0));
+        assert_eq!(bench.waits(), (0, 0));
     });
 }
 
@@ -34,7 +29,7 @@ fn a_finished_streams_memory_goes_to_another_without_a_wait() {
 fn within_the_budget_the_pool_grows_rather_than_wait() {
     Bench::for_each_source("max_waste=150%", |bench| {
         assert_ne!(bench.main.touch(GIB), bench.lane().touch(GIB));
-        assert_eq!(waits(&bench), (0, 0));
+        assert_eq!(bench.waits(), (0, 0));
     });
 }
 
@@ -45,7 +40,7 @@ fn past_the_budget_one_stream_wait_frees_all_that_it_covers() {
         let (reserved, side) = (bench.reserved(), bench.lane());
         let _held = [side.take(GIB), side.take(GIB), side.take(GIB)];
         assert!(bench.reserved() <= reserved * 3 / 2);
-        assert_eq!((waits(&bench), bench.pool.stats().fences), ((1, 0), 1));
+        assert_eq!((bench.waits(), bench.pool.stats().fences), ((1, 0), 1));
     });
 }
 
@@ -58,7 +53,7 @@ fn a_fence_does_not_cover_memory_dropped_after_it() {
         bench.main.queue.write(late.address(), GIB).unwrap();
         drop(late);
         let _second = side.take(GIB);
-        assert_eq!(waits(&bench), (2, 0));
+        assert_eq!(bench.waits(), (2, 0));
     });
 }
 
@@ -66,7 +61,7 @@ fn a_fence_does_not_cover_memory_dropped_after_it() {
 fn a_setting_prefers_growth_to_stream_waits() {
     Bench::for_each_source("cross_stream=grow", |bench| {
         assert_ne!(bench.main.touch(GIB), bench.lane().touch(GIB));
-        assert_eq!(waits(&bench), (0, 0));
+        assert_eq!(bench.waits(), (0, 0));
     });
 }
 
@@ -111,7 +106,7 @@ fn past_the_budget_a_pending_page_is_reused_behind_all_its_streams() {
         readers.iter().for_each(|reader| reader.read(&buffer, &bench.main));
         drop(buffer);
         assert_eq!(bench.main.touch(GIB), address);
-        assert_eq!(waits(&bench), (2, 0));
+        assert_eq!(bench.waits(), (2, 0));
     });
 }
 
@@ -124,7 +119,7 @@ fn a_fence_that_fails_at_the_drop_is_recorded_later() {
         bench.device.inject(Fault::on(Call::Record));
         drop(buffer);
         assert_eq!(bench.main.touch(GIB), address);
-        assert_eq!(waits(&bench), (1, 0));
+        assert_eq!(bench.waits(), (1, 0));
     });
 }
 
@@ -145,7 +140,7 @@ fn the_host_is_not_a_stream() {
         let held = by_cpu();
         assert_ne!(held.address(), in_flight);
         assert_eq!(by_cpu().address(), in_flight);
-        assert_eq!(waits(&bench), (0, 1));
+        assert_eq!(bench.waits(), (0, 1));
     }
 }
 
@@ -186,7 +181,7 @@ fn a_retired_stream_is_never_touched_and_its_work_is_still_respected() {
         assert!(matches!(buffer.use_on(&side.stream), Err(Error::RetiredStream)));
         drop(buffer);
         assert_eq!(bench.main.touch(GIB), address);
-        assert_eq!(waits(&bench), (1, 0));
+        assert_eq!(bench.waits(), (1, 0));
     });
 }
 

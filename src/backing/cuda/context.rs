@@ -1,13 +1,14 @@
-//! Finding the driver, and calling it in the right context from any thread.
+//! Calling the driver in the right context from any thread.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUcontext, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
 
+use super::system;
 use crate::error::BackingError;
 
 /// The result of the driver call `name`.
@@ -31,41 +32,9 @@ macro_rules! call {
 }
 pub(super) use call;
 
-/// cudarc panics without the library or one of its calls, and has no probe of its own when an
-/// application links it.
-fn find_driver() -> Result<(), &'static str> {
-    static LIBRARY: OnceLock<Option<libloading::Library>> = OnceLock::new();
-    let names: &[&str] =
-        if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
-    // SAFETY: the CUDA driver's initialisers have no preconditions, and it is never unloaded.
-    let load = |name: &&str| unsafe { libloading::Library::new(*name) }.ok();
-    let library = LIBRARY.get_or_init(|| names.iter().find_map(load)).as_ref();
-    let library = library.ok_or("is not installed")?;
-    // The newest call that we or cudarc make without asking first; it came with CUDA 11.
-    // SAFETY: the symbol is only looked up, never used.
-    let newest = unsafe { library.get::<*const ()>("cuDevicePrimaryCtxRelease_v2") };
-    newest.map(drop).map_err(|_| "is older than CUDA 11")
-}
-
 /// The primary context of a device. The calling thread's current context stays as it was.
 pub(super) fn open(ordinal: usize) -> Result<Arc<CudaContext>, BackingError> {
-    let unavailable = |why: String| Err(BackingError::Unavailable(why));
-    if let Err(why) = find_driver() {
-        return unavailable(format!("no CUDA driver: its library (libcuda) {why}"));
-    }
-    let mut count = 0;
-    // SAFETY: the library is there.
-    match unsafe { sys::cuInit(0) } {
-        CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => {}
-        status => {
-            check("cuInit", status)?;
-            // SAFETY: `count` is valid for a write.
-            unsafe { call!(cuDeviceGetCount(&mut count)) }?;
-        }
-    }
-    if ordinal >= count as usize {
-        return unavailable(format!("no CUDA device {ordinal}: the driver sees {count}"));
-    }
+    system::device(ordinal)?;
     let previous = current()?;
     let context = CudaContext::new(ordinal).map_err(|error| failure("opening the device", error));
     // SAFETY: `previous` is null or was current on this thread a moment ago.
@@ -85,11 +54,22 @@ pub(super) fn within<T>(
     context: &CudaContext,
     action: impl FnOnce() -> Result<T, BackingError>,
 ) -> Result<T, BackingError> {
-    if current()? == context.cu_ctx() {
+    // SAFETY: the reference keeps the context alive.
+    unsafe { within_handle(context.cu_ctx(), action) }
+}
+
+/// # Safety
+///
+/// `context` stays alive throughout.
+pub(super) unsafe fn within_handle<T>(
+    context: CUcontext,
+    action: impl FnOnce() -> Result<T, BackingError>,
+) -> Result<T, BackingError> {
+    if current()? == context {
         return action();
     }
-    // SAFETY: the reference keeps the context alive.
-    unsafe { call!(cuCtxPushCurrent_v2(context.cu_ctx())) }?;
+    // SAFETY: the caller promises a live context.
+    unsafe { call!(cuCtxPushCurrent_v2(context)) }?;
     let outcome = action();
     // SAFETY: it pops what was pushed above, into a valid place. A failure is not reported, since
     // the caller must learn what `action` did.

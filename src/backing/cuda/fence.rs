@@ -22,7 +22,7 @@ unsafe impl Sync for Event {}
 /// The events of one context that no fence is using.
 #[derive(Debug)]
 pub(super) struct Events {
-    context: Held<CudaContext>,
+    pub context: Held<CudaContext>,
     spare: Mutex<Vec<Event>>,
 }
 

@@ -16,17 +16,31 @@
 //! A runtime that does not use cudarc nearly always works in the primary context, which
 //! [`Cuda::new`] opens. Wrap its streams with cudarc's `CudaContext::wrap_borrowed_stream`, and
 //! [retire](crate::Stream::retire) each before it is destroyed.
+//!
+//! [`CudaOptions`] opens pinned, managed and unified memory, and the driver's stream-ordered pools.
 
+mod backing;
 mod context;
 mod device;
+mod driver_pool;
 mod fence;
+mod library;
+mod managed;
 mod mapping;
+mod options;
+mod peers;
+mod pinned;
+mod pointer;
 mod stream;
+mod system;
 #[cfg(feature = "trace")]
 pub(crate) mod verify;
 
 pub use cudarc;
 
-pub use self::device::Cuda;
+pub use self::backing::Cuda;
 pub use self::fence::CudaFence;
+pub use self::options::{Choice, CudaOptions};
+pub use self::pointer::PointerInfo;
 pub use self::stream::CudaQueue;
+pub use self::system::{DeviceInfo, System};

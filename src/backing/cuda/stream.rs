@@ -50,11 +50,16 @@ impl CudaQueue {
     }
 
     /// The handle serves as the id: the driver cannot reuse it while we hold the stream, and asking
-    /// the driver for an id would break a running graph capture.
-    pub(super) fn info(&self) -> StreamInfo {
-        match self.thread {
-            Some(id) => StreamInfo { id, fence_at_drop: true },
-            None => StreamInfo::new(self.stream.cu_stream().addr().max(LEGACY) as u64),
+    /// the driver for an id would break a running graph capture. Default streams have the same
+    /// handles in every context, so theirs take in the number of the context.
+    pub(super) fn info(&self, context: usize) -> StreamInfo {
+        match (self.thread, self.stream.cu_stream().addr()) {
+            (Some(thread), _) => {
+                StreamInfo { id: thread + ((context as u64) << 48), fence_at_drop: true }
+            }
+            // Odd, as no real handle is.
+            (None, 0 | LEGACY) => StreamInfo::new((LEGACY + 2 * context) as u64),
+            (None, handle) => StreamInfo::new(handle as u64),
         }
     }
 

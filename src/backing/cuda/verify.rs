@@ -7,7 +7,7 @@ use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use super::context::{call, failure, within};
 use super::{Cuda, CudaQueue};
-use crate::backing::Backing;
+use crate::backing::{Backing, HostMemory};
 use crate::error::BackingError;
 
 const PTX: &str = concat!(include_str!("verify.ptx"), "\0");
@@ -18,11 +18,6 @@ impl Cuda {
     pub(crate) fn new_queue(&self) -> Result<CudaQueue, BackingError> {
         let create = || self.context().new_stream().map_err(|e| failure("cuStreamCreate", e));
         within(self.context(), create).map(CudaQueue::from)
-    }
-
-    pub(crate) fn synchronize(&self) -> Result<(), BackingError> {
-        // SAFETY: it takes no arguments, and the context is current.
-        within(self.context(), || unsafe { call!(cuCtxSynchronize()) })
     }
 }
 
@@ -36,6 +31,8 @@ pub(crate) struct Verifier {
 
 impl Verifier {
     pub fn new(device: &Cuda) -> Result<Self, BackingError> {
+        // The counter is in device memory, whatever the buffers are in.
+        let device = &Cuda::on_context(device.context().clone())?;
         let (module, kernel) = (ptr::null_mut(), ptr::null_mut());
         let mut this = Self { device: device.clone(), module, kernel, errors: device.allocate(8)? };
         // SAFETY: the text and the name end in a null, the outputs are valid for writes, and the
@@ -48,7 +45,7 @@ impl Verifier {
         // The first launch takes device memory, which must not be put down to the pool.
         // SAFETY: it covers no bytes.
         unsafe { this.check(&device.context().default_stream().into(), 0, 0, 0) }?;
-        device.synchronize()?;
+        device.wait_for_devices()?;
         Ok(this)
     }
 
@@ -102,7 +99,7 @@ impl Verifier {
 
     /// Waits for the device, and returns how many wrong words the checks have found.
     pub fn wrong_words(&self) -> Result<u64, BackingError> {
-        self.device.synchronize()?;
+        self.device.wait_for_devices()?;
         let mut count = 0_u64;
         let target = ptr::from_mut(&mut count).cast();
         // SAFETY: both places hold eight bytes.
@@ -116,7 +113,7 @@ impl Verifier {
 impl Drop for Verifier {
     fn drop(&mut self) {
         // These fail only if the module never loaded or the context is lost; nothing leaks then.
-        let _ = self.device.synchronize();
+        let _ = self.device.wait_for_devices();
         // SAFETY: the counter and the module are ours, and no work is left that could use them.
         unsafe {
             let _ = self.device.free(self.errors, 8);

@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 use super::queues::{Queues, Work};
 
 #[derive(Clone)]
-struct Span {
+pub(super) struct Span {
     end: u64,
     /// The last write and the reads since, each with whether it writes.
     work: SmallVec<[(Work, bool); 1]>,
@@ -55,7 +55,7 @@ impl Accesses {
         }
     }
 
-    fn forget(&mut self, bytes: Range<u64>) -> Vec<(u64, Span)> {
+    pub fn forget(&mut self, bytes: Range<u64>) -> Vec<(u64, Span)> {
         self.split_at(bytes.start);
         self.split_at(bytes.end);
         self.0.extract_if(bytes, |_, _| true).collect()

@@ -2,8 +2,8 @@
 
 use crate::error::BackingError;
 
-/// A driver call, named after its method of [`Backing`](crate::Backing) or
-/// [`Mapping`](crate::backing::Mapping).
+/// A driver call, named after its method of [`Backing`](crate::Backing) or of one of the
+/// optional traits beside it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant is its method's name")]
@@ -21,6 +21,13 @@ pub enum Call {
     ReleaseChunk,
     Map,
     Unmap,
+    AllocateOn,
+    FreeOn,
+    ReleaseFreed,
+    Copy,
+    Prefetch,
+    Advise,
+    WaitForDevices,
 }
 
 /// A failure for [`SimDevice::inject`](super::SimDevice::inject). Unless changed, it strikes the

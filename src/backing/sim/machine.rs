@@ -8,11 +8,13 @@ use smallvec::SmallVec;
 
 use super::SimOptions;
 use super::accesses::Accesses;
+use super::contents::Contents;
 use super::fault::{Call, Fault};
 use super::mapping::Virtual;
 use super::memory::Memory;
 use super::prices;
 use super::queues::{Clock, Queues};
+use crate::backing::{Advice, Location, MemoryKind};
 use crate::error::BackingError;
 
 const MAX_CAPACITY: usize = 1 << 46;
@@ -31,18 +33,25 @@ pub(super) struct Device {
     pub regions: BTreeMap<u64, Region>,
     pub mapped: Virtual,
     accesses: Accesses,
+    /// The bytes of the allocations that work has touched.
+    pub touched: usize,
     pub faults: Vec<Fault>,
     pub calls: HashMap<Call, u64>,
     pub driver_time: Duration,
     pub breaches: Vec<String>,
 }
 
+#[derive(Default)]
 pub(super) struct Region {
     pub bytes: usize,
     /// The handle of the chunk behind it; `None` for an allocation.
     pub chunk: Option<u64>,
     /// The work that has used these addresses.
     pub users: Clock,
+    pub touched: bool,
+    pub contents: Contents,
+    pub prefetched: Option<Location>,
+    pub advice: Vec<Advice>,
 }
 
 pub(super) fn breach<T>(rule: String) -> Result<T, BackingError> {
@@ -55,6 +64,27 @@ impl Device {
         // Every fault sees the call, so that each keeps its own count.
         let struck = self.faults.iter_mut().filter_map(|fault| fault.strike(call));
         struck.reduce(|first, _| first).map_or(Ok(()), Err)
+    }
+
+    /// The allocation that holds all of these bytes, and its start.
+    pub fn allocation(&mut self, address: u64, bytes: usize) -> Option<(u64, &mut Region)> {
+        let (&start, region) = self.regions.range_mut(..=address).next_back()?;
+        let holds = address.checked_add(bytes as u64)? <= start + region.bytes as u64;
+        (holds && region.chunk.is_none()).then_some((start, region))
+    }
+
+    pub fn region_at(&mut self, address: u64) -> Option<&mut Region> {
+        Some(self.allocation(address, 1)?.1)
+    }
+
+    pub fn managed_region(&mut self, at: u64, bytes: usize) -> Result<&mut Region, BackingError> {
+        let managed = self.options.memory == MemoryKind::Managed;
+        match self.allocation(at, bytes) {
+            Some((_, region)) if managed => Ok(region),
+            _ => {
+                breach(format!("a hint for {bytes} bytes at {at:#x}, which are not managed memory"))
+            }
+        }
     }
 
     /// Keeps the breach, if `outcome` is one.
@@ -71,14 +101,25 @@ impl Device {
 impl Machine {
     pub fn add_device(&mut self, options: &SimOptions) -> usize {
         let ordinal = self.devices.len();
-        let options =
-            SimOptions { capacity: options.capacity.min(MAX_CAPACITY), ..options.clone() };
+        let on_device = options.memory == MemoryKind::Device;
+        let options = SimOptions {
+            capacity: options.capacity.min(MAX_CAPACITY),
+            free_waits: options.free_waits && !options.stream_ordered,
+            mapping: options.mapping && on_device && !options.stream_ordered,
+            host_visible: options.host_visible || !on_device,
+            ..options.clone()
+        };
+        let room = match options.memory {
+            MemoryKind::Managed => MAX_CAPACITY,
+            _ => options.capacity,
+        };
         self.devices.push(Device {
-            memory: Memory::new(options.capacity, ((ordinal as u64 % 128) << 56) + (1 << 40)),
+            memory: Memory::new(room, ((ordinal as u64 % 128) << 56) + (1 << 40)),
             options,
             regions: BTreeMap::new(),
             mapped: Virtual::default(),
             accesses: Accesses::default(),
+            touched: 0,
             faults: Vec::new(),
             calls: HashMap::new(),
             driver_time: Duration::ZERO,
@@ -87,8 +128,17 @@ impl Machine {
         ordinal
     }
 
+    /// Whether the streams of device `user` can use the memory of device `owner`.
+    pub fn reaches(&self, user: usize, owner: usize) -> bool {
+        user == owner || self.devices[owner].options.memory != MemoryKind::Device
+    }
+
     pub fn synchronize(&mut self, ordinal: usize) {
-        self.queues.finish_device(ordinal);
+        for user in 0..self.devices.len() {
+            if self.reaches(user, ordinal) {
+                self.queues.finish_device(user);
+            }
+        }
         self.devices[ordinal].accesses.clear();
     }
 
@@ -98,12 +148,20 @@ impl Machine {
         }
         let device = &mut self.devices[ordinal];
         let address = device.memory.allocate(bytes)?;
-        device.regions.insert(address, Region { bytes, chunk: None, users: Clock::default() });
-        device.driver_time += prices::ALLOCATE.of(bytes);
+        device.regions.insert(address, Region { bytes, ..Region::default() });
+        let price = if device.options.memory.is_on_host() { prices::PIN } else { prices::ALLOCATE };
+        device.driver_time += price.of(bytes);
         Ok(address)
     }
 
-    pub fn free(&mut self, ordinal: usize, address: u64, bytes: usize) -> Result<(), BackingError> {
+    /// With a `stream`, the free comes after that stream's work.
+    pub fn free(
+        &mut self,
+        ordinal: usize,
+        address: u64,
+        bytes: usize,
+        stream: Option<usize>,
+    ) -> Result<(), BackingError> {
         let device = &mut self.devices[ordinal];
         let Some(region) = device
             .regions
@@ -114,12 +172,22 @@ impl Machine {
                 "free of {bytes} bytes at {address:#x}, which is no allocation"
             ));
         };
-        if !device.options.free_waits && !self.queues.has_passed(&region.users) {
+        let in_time = match stream {
+            Some(stream) => self.queues.all_precede(&region.users, stream),
+            None => device.options.free_waits || self.queues.has_passed(&region.users),
+        };
+        if !in_time {
             return breach(format!("free of {address:#x} while queued work uses it"));
         }
+        device.touched -= if region.touched { bytes } else { 0 };
         device.regions.remove(&address);
         device.memory.free(address, bytes);
-        device.driver_time += prices::FREE.of(bytes);
+        if stream.is_some() {
+            // The driver keeps these bytes from other streams until the free has taken place.
+            device.accesses.forget(address..address + bytes as u64);
+        }
+        let price = if device.options.memory.is_on_host() { prices::UNPIN } else { prices::FREE };
+        device.driver_time += price.of(bytes);
         if device.options.free_waits {
             self.synchronize(ordinal);
         }
@@ -135,7 +203,11 @@ impl Machine {
         writes: bool,
     ) -> Result<(), BackingError> {
         self.queues.check_alive(stream)?;
-        let Device { regions, accesses, .. } = &mut self.devices[ordinal];
+        // An address has its device in the top byte.
+        let owner = Some((address >> 56) as usize)
+            .filter(|owner| *owner < self.devices.len() && self.reaches(ordinal, *owner))
+            .filter(|owner| *owner != ordinal % 128);
+        let Device { regions, accesses, touched, .. } = &mut self.devices[owner.unwrap_or(ordinal)];
         let mut parts = SmallVec::<[_; 2]>::new();
         let (mut at, end) = (address, address.saturating_add(bytes as u64));
         while at < end {
@@ -163,7 +235,12 @@ impl Machine {
         }
         let work = self.queues.enqueue(stream);
         for (start, physical) in parts {
-            regions.entry(start).and_modify(|region| region.users.add(work));
+            regions.entry(start).and_modify(|region| {
+                region.users.add(work);
+                if region.chunk.is_none() && !std::mem::replace(&mut region.touched, true) {
+                    *touched += region.bytes;
+                }
+            });
             accesses.note(physical, work, writes);
         }
         Ok(())

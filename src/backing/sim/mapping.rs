@@ -6,7 +6,6 @@ use hashbrown::HashMap;
 
 use super::machine::{Machine, Region, breach};
 use super::memory::GRANULE;
-use super::queues::Clock;
 use super::{Call, SimDevice, prices};
 use crate::backing::Mapping;
 use crate::error::BackingError;
@@ -128,9 +127,8 @@ impl Mapping for SimDevice {
                 ));
             };
             whole.mappings += 1;
-            device
-                .regions
-                .insert(address, Region { bytes, chunk: Some(chunk), users: Clock::default() });
+            let region = Region { bytes, chunk: Some(chunk), ..Region::default() };
+            device.regions.insert(address, region);
             device.driver_time += prices::MAP.of(bytes);
             Ok(())
         })

@@ -1,8 +1,9 @@
 //! A simulated device, for tests and replays without a GPU.
 //!
-//! It keeps addresses but no contents, so a device of any size costs next to nothing. It rounds and
-//! prices calls as the CUDA driver does, and it is strict: what would be undefined on a GPU is an
-//! error here, and is kept in [`SimDevice::breaches`] in case the caller hides it.
+//! Its work touches addresses but no contents, so a device of any size costs next to nothing; only
+//! what the CPU writes to host-visible memory is kept. It rounds and prices calls as the CUDA driver
+//! does, and it is strict: what would be undefined on a GPU is an error here, and is kept in
+//! [`SimDevice::breaches`] in case the caller hides it.
 //!
 //! ```
 //! use pagepool::{Config, Pool, backing::sim::SimDevice};
@@ -19,6 +20,8 @@
 //! ```
 
 mod accesses;
+mod backing;
+mod contents;
 mod fault;
 mod machine;
 mod mapping;
@@ -32,11 +35,10 @@ use std::time::Duration;
 
 pub use self::fault::{Call, Fault};
 use self::machine::Machine;
-use self::memory::{ALIGNMENT, GRANULE};
 use self::queues::Clock;
-use super::{Backing, Mapping, Properties, StreamInfo};
+use super::{Advice, Location, MemoryKind};
 use crate::error::BackingError;
-use crate::size::{GIB, rounded};
+use crate::size::GIB;
 
 /// What kind of device to simulate.
 #[derive(Clone, Debug)]
@@ -47,15 +49,31 @@ pub struct SimOptions {
     /// Whether a free waits for the device, as `cuMemFree` does. If not, a free under queued work
     /// is a breach. Default: true.
     pub free_waits: bool,
-    /// Whether it offers [`Mapping`]. Default: true.
+    /// Whether it offers [`Mapping`](super::Mapping) for device memory. Default: true.
     pub mapping: bool,
-    /// See [`Properties::host_visible`]. Default: false.
+    /// Makes device memory [host-visible](super::Properties::host_visible), as the other kinds
+    /// always are. Default: false.
     pub host_visible: bool,
+    /// The kind of memory. The streams of any device in the machine can use all but device memory.
+    /// Managed memory is never refused, and counts as used once work has touched it. Default:
+    /// `Device`.
+    pub memory: MemoryKind,
+    /// Whether it is a driver's stream-ordered pool, which offers
+    /// [`StreamOrder`](super::StreamOrder) in place of mapping, and whose frees never wait.
+    /// Default: false.
+    pub stream_ordered: bool,
 }
 
 impl Default for SimOptions {
     fn default() -> Self {
-        Self { capacity: 80 * GIB, free_waits: true, mapping: true, host_visible: false }
+        Self {
+            capacity: 80 * GIB,
+            free_waits: true,
+            mapping: true,
+            host_visible: false,
+            memory: MemoryKind::Device,
+            stream_ordered: false,
+        }
     }
 }
 
@@ -108,7 +126,7 @@ impl SimDevice {
         SimStream { device: self.clone(), id: self.machine().queues.add(self.ordinal) }
     }
 
-    /// Finishes the work on all of this device's streams.
+    /// Finishes the work on all the streams that can use this memory.
     pub fn synchronize(&self) {
         self.machine().synchronize(self.ordinal);
     }
@@ -148,6 +166,18 @@ impl SimDevice {
         self.machine().devices[self.ordinal].driver_time
     }
 
+    /// Where the allocation at `address` was last prefetched to.
+    pub fn prefetched(&self, address: u64) -> Option<Location> {
+        self.machine().devices[self.ordinal].region_at(address)?.prefetched
+    }
+
+    /// The advice that holds on some part of the allocation at `address`.
+    pub fn advice(&self, address: u64) -> Vec<Advice> {
+        let mut machine = self.machine();
+        let region = machine.devices[self.ordinal].region_at(address);
+        region.map(|region| region.advice.clone()).unwrap_or_default()
+    }
+
     /// The rules broken on this device so far, up to the first hundred.
     pub fn breaches(&self) -> Vec<String> {
         self.machine().devices[self.ordinal].breaches.clone()
@@ -171,7 +201,7 @@ impl SimDevice {
 
     fn check_stream(&self, machine: &Machine, stream: &SimStream) -> Result<(), BackingError> {
         if !Arc::ptr_eq(&self.machine, &stream.device.machine)
-            || self.ordinal != stream.device.ordinal
+            || !machine.reaches(stream.device.ordinal, self.ordinal)
         {
             return Err(BackingError::Failed("the stream belongs to another device".into()));
         }
@@ -226,74 +256,6 @@ impl SimStream {
         let mut machine = self.device.machine();
         let outcome = machine.launch(self.device.ordinal, self.id, address, bytes, writes);
         machine.devices[self.device.ordinal].note(outcome)
-    }
-}
-
-impl Backing for SimDevice {
-    type Stream = SimStream;
-    type Fence = SimFence;
-
-    fn properties(&self) -> Properties {
-        let options = self.machine().devices[self.ordinal].options.clone();
-        Properties {
-            name: format!("sim:{} (simulated, {})", self.ordinal, rounded(options.capacity)),
-            capacity: options.capacity,
-            alignment: ALIGNMENT,
-            granule: GRANULE,
-            free_waits: options.free_waits,
-            host_visible: options.host_visible,
-        }
-    }
-
-    fn free_bytes(&self) -> Result<usize, BackingError> {
-        self.call(Call::FreeBytes, |machine| {
-            let device = &mut machine.devices[self.ordinal];
-            device.driver_time += prices::FREE_BYTES.of(0);
-            Ok(device.memory.available())
-        })
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
-        self.call(Call::Allocate, |machine| machine.allocate(self.ordinal, bytes))
-    }
-
-    unsafe fn free(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
-        self.call(Call::Free, |machine| machine.free(self.ordinal, address, bytes))
-    }
-
-    fn identify(&self, stream: &SimStream) -> Result<StreamInfo, BackingError> {
-        self.check_stream(&self.machine(), stream)?;
-        Ok(StreamInfo::new(stream.id as u64))
-    }
-
-    fn record(&self, stream: &SimStream) -> Result<SimFence, BackingError> {
-        self.call(Call::Record, |machine| {
-            self.check_stream(machine, stream)?;
-            Ok(SimFence { device: self.clone(), clock: machine.queues.clock(stream.id) })
-        })
-    }
-
-    fn has_passed(&self, fence: &SimFence) -> Result<bool, BackingError> {
-        self.call(Call::HasPassed, |machine| {
-            self.check_machine(&fence.device).map(|()| machine.queues.has_passed(&fence.clock))
-        })
-    }
-
-    fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<(), BackingError> {
-        self.call(Call::StreamWait, |machine| {
-            self.check_stream(machine, stream)?;
-            self.check_machine(&fence.device).map(|()| machine.queues.wait(stream.id, &fence.clock))
-        })
-    }
-
-    fn host_wait(&self, fence: &SimFence) -> Result<(), BackingError> {
-        self.call(Call::HostWait, |machine| {
-            self.check_machine(&fence.device).map(|()| machine.queues.finish(&fence.clock))
-        })
-    }
-
-    fn mapping(&self) -> Option<&dyn Mapping> {
-        self.machine().devices[self.ordinal].options.mapping.then_some(self)
     }
 }
 

@@ -30,6 +30,13 @@ pub(super) const FREE: Price = Price(&[
     (4 * GIB, 1797.0),
 ]);
 
+/// The driver packs small pinned allocations as it does device memory. Their price is not measured:
+/// they are charged for their share of a block.
+pub(super) const PIN: Price =
+    Price(&[(0, 0.0), (2 * MIB, 1030.0), (32 * MIB, 12_406.0), (256 * MIB, 96_420.0)]);
+pub(super) const UNPIN: Price =
+    Price(&[(0, 0.0), (2 * MIB, 388.0), (32 * MIB, 3336.0), (256 * MIB, 24_305.0)]);
+
 pub(super) const FREE_BYTES: Price = Price(&[(0, 5.0)]);
 pub(super) const RESERVE_ADDRESSES: Price = Price(&[(0, 17.0)]);
 pub(super) const CREATE_CHUNK: Price = Price(&[(32 * MIB, 10.0), (128 * MIB, 10.7), (GIB, 18.0)]);

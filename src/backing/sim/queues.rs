@@ -87,6 +87,10 @@ impl Queues {
             || awaited.is_some_and(|tick| work.tick <= *tick)
     }
 
+    pub fn all_precede(&self, clock: &Clock, stream: usize) -> bool {
+        clock.iter().all(|work| self.precedes(work, stream))
+    }
+
     pub fn has_passed(&self, clock: &Clock) -> bool {
         clock.iter().all(|work| self.is_done(work))
     }

@@ -1,5 +1,6 @@
 //! The `pagepool` command.
 
+mod doctor;
 mod options;
 mod replay;
 
@@ -23,6 +24,8 @@ enum Command {
     Replay(replay::Arguments),
     /// Print every setting as TOML, after applying the given ones.
     Config(options::Settings),
+    /// Show the driver, what each device can do, and the backing that each kind of memory gets.
+    Doctor,
 }
 
 /// Why the command stops, and with which status.
@@ -45,6 +48,7 @@ fn run(command: Command) -> Result<(), Failure> {
     let output = match command {
         Command::Replay(arguments) => replay::run(&arguments)?,
         Command::Config(settings) => settings.load()?.to_toml(),
+        Command::Doctor => doctor::run()?,
     };
     match writeln!(io::stdout(), "{}", output.trim_end()) {
         // A reader such as `head` may leave early.

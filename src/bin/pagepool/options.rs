@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use clap::Args;
-use pagepool::backing::cuda::Cuda;
+use clap::{Args, ValueEnum};
+use pagepool::backing::cuda::{Cuda, CudaOptions};
 use pagepool::backing::sim::{SimDevice, SimOptions};
-use pagepool::{Backing, BackingError, Config, Size};
+use pagepool::{Backing, BackingError, Config, MemoryKind, Size};
 
 use crate::Failure;
 
@@ -63,6 +63,26 @@ fn parse_choice(text: &str) -> Result<Choice, String> {
     .ok_or_else(|| "expected auto, sim, cuda or cuda:N".into())
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Memory {
+    Device,
+    Managed,
+    Pinned,
+    /// Managed where that works, else pinned
+    Unified,
+}
+
+impl Memory {
+    pub fn options(self) -> CudaOptions {
+        match self {
+            Self::Device => CudaOptions::device(),
+            Self::Managed => CudaOptions::managed(),
+            Self::Pinned => CudaOptions::pinned(),
+            Self::Unified => CudaOptions::unified(),
+        }
+    }
+}
+
 #[derive(Args)]
 pub struct Target {
     /// Where to run; auto takes the first GPU, or the simulated device if there is none
@@ -71,6 +91,12 @@ pub struct Target {
     /// The capacity of the simulated device, which auto then takes [default: 80GiB]
     #[arg(long, value_name = "SIZE")]
     device_memory: Option<Size>,
+    /// The kind of memory
+    #[arg(long, value_enum, default_value = "device", ignore_case = true)]
+    memory: Memory,
+    /// Take it from a stream-ordered pool of the driver's, where there is one
+    #[arg(long)]
+    stream_ordered: bool,
 }
 
 pub enum Device {
@@ -84,25 +110,38 @@ impl Target {
             (Choice::Cuda(_), Some(_)) => Err(Failure::input(
                 "--device-memory sizes the simulated device; on a GPU use --set limit=SIZE",
             )),
-            (Choice::Cuda(ordinal), None) => {
-                Cuda::new(ordinal).map(Device::Cuda).map_err(Failure::run)
-            }
-            (Choice::Auto, None) => match Cuda::new(0) {
-                Err(BackingError::Unavailable(_)) => Ok(Device::Sim(SimDevice::default())),
-                Err(broken) => Err(Failure::run(format!("{broken}; --device sim needs no GPU"))),
-                Ok(device) => Ok(Device::Cuda(device)),
+            (Choice::Cuda(ordinal), None) => self.open_cuda(ordinal),
+            // Device memory is asked about, since only the lack of a GPU should mean a simulation.
+            (Choice::Auto, None) => match CudaOptions::device().choose(0) {
+                Err(BackingError::Unavailable(_)) => self.open_sim(),
+                _ => self.open_cuda(0).map_err(|failure| {
+                    Failure::run(format!("{}; --device sim needs no GPU", failure.message))
+                }),
             },
-            (Choice::Sim, None) => Ok(Device::Sim(SimDevice::default())),
-            (Choice::Sim | Choice::Auto, Some(size)) => {
-                let capacity = size.of(SimOptions::default().capacity);
-                let device = SimDevice::new(capacity);
-                if capacity == 0 || device.properties().capacity != capacity {
-                    return Err(Failure::input(
-                        "--device-memory must be above zero, and 64TiB at most",
-                    ));
-                }
-                Ok(Device::Sim(device))
-            }
+            (Choice::Sim | Choice::Auto, _) => self.open_sim(),
         }
+    }
+
+    fn open_cuda(&self, ordinal: usize) -> Result<Device, Failure> {
+        let options = self.memory.options().stream_ordered(self.stream_ordered);
+        options.open(ordinal).map(Device::Cuda).map_err(Failure::run)
+    }
+
+    fn open_sim(&self) -> Result<Device, Failure> {
+        let mut options = SimOptions::default();
+        if let Some(size) = self.device_memory {
+            options.capacity = size.of(options.capacity);
+        }
+        options.stream_ordered = self.stream_ordered;
+        options.memory = match self.memory {
+            Memory::Device => MemoryKind::Device,
+            Memory::Managed | Memory::Unified => MemoryKind::Managed,
+            Memory::Pinned => MemoryKind::Pinned,
+        };
+        let device = SimDevice::with_options(&options);
+        if options.capacity == 0 || device.properties().capacity != options.capacity {
+            return Err(Failure::input("--device-memory must be above zero, and 64TiB at most"));
+        }
+        Ok(Device::Sim(device))
     }
 }

@@ -1,5 +1,6 @@
 //! `pagepool replay`.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -35,7 +36,13 @@ pub fn run(arguments: &Arguments) -> Result<String, Failure> {
     let replay = Replay::new(&trace, &config).verify(arguments.verify);
     let report = match arguments.target.open()? {
         Device::Sim(device) => replay.on_sim(&device),
-        Device::Cuda(device) => replay.on_cuda(&device),
+        Device::Cuda(device) => {
+            if !device.choice().reasons.is_empty() {
+                // Only a note, and there is nowhere to report a failure to write it.
+                let _ = writeln!(io::stderr(), "note: {}", device.choice());
+            }
+            replay.on_cuda(&device)
+        }
     };
     let report = report.map_err(|error| match error {
         ReplayError::Pool(Error::Config(error)) => Failure::input(error),
@@ -53,6 +60,7 @@ fn to_json(report: &Report) -> serde_json::Value {
     let (stats, usage) = (&report.stats, &report.stats.total);
     json!({
         "device": report.device,
+        "memory": report.memory.to_string(),
         "source": stats.source.to_string(),
         "allocations": report.allocations,
         "steps": report.steps,

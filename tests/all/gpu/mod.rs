@@ -1,33 +1,44 @@
 //! Tests on a real GPU. Run them with `cargo test --release -- --ignored`.
 
-mod rig;
+/// Makes two tests of each function: one for a GPU, and one for the stand-in driver.
+macro_rules! on_gpu_and_stand_in {
+    ($($name:ident),+) => {
+        mod on_gpu {$(
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn $name() {
+                super::$name(&super::Gpu::take());
+            }
+        )+}
+
+        #[cfg(target_os = "linux")]
+        mod on_stand_in {$(
+            #[test]
+            fn $name() {
+                use crate::stand_in::driver::{MODERN, with};
+                with(&[MODERN], |_| super::$name(&super::Gpu::take()));
+            }
+        )+}
+    };
+}
+
+pub mod memory;
+mod pointers;
+pub mod rig;
 
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
-use pagepool::backing::conformance::Suite;
 use pagepool::backing::cuda::cudarc::driver::{CudaStream, result};
 use pagepool::backing::cuda::{Cuda, CudaQueue};
 use pagepool::trace::{Replay, Trace};
 use pagepool::{Backing, Buffer, Error, Pool};
 
-use self::rig::{Gpu, copy, fill, holds, is_busy, stall};
+use self::rig::{Gpu, LONG, copy, fill, holds, is_busy};
 use crate::support::{GIB, KIB, MIB, SOURCES, bundled_traces, config};
-
-const LONG: Duration = Duration::from_millis(500);
 
 fn take(pool: &Pool<Cuda>, queue: &Arc<CudaStream>, bytes: usize) -> Buffer<Cuda> {
     pool.allocate(bytes, &pool.stream(queue).unwrap()).unwrap()
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn device_memory_conforms() {
-    let gpu = Gpu::take();
-    let (first, second) = (gpu.queue(), gpu.queue());
-    let suite = Suite::new(gpu.device.clone(), [first.into(), second.into()]);
-    suite.with_stall(move |queue| stall(queue.stream())).run().unwrap();
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use pagepool::backing::cuda::Cuda;
 use pagepool::backing::cuda::cudarc::driver::{CudaContext, CudaStream, result, sys};
+use pagepool::backing::cuda::{Cuda, CudaOptions};
 use pagepool::{Buffer, Pool};
 
 /// Writes `value` to each 32-bit word of a range, over and over, for `ns` nanoseconds.
@@ -44,6 +44,8 @@ WORD:
     ret;
 }";
 
+pub const LONG: Duration = Duration::from_millis(500);
+
 pub struct Gpu {
     pub device: Cuda,
     slow_fill: sys::CUfunction,
@@ -69,6 +71,10 @@ impl Gpu {
         Pool::new(self.device.clone(), &crate::support::config(settings)).unwrap()
     }
 
+    pub fn open(&self, options: CudaOptions) -> Cuda {
+        options.on_context(self.device.context().clone()).unwrap()
+    }
+
     pub fn queue(&self) -> Arc<CudaStream> {
         self.device.context().new_stream().unwrap()
     }
@@ -87,10 +93,11 @@ impl Gpu {
         }
     }
 
-    pub fn slow_fill(&self, queue: &CudaStream, buffer: &Buffer<Cuda>, byte: u8, time: Duration) {
-        assert!(buffer.len() >= 65536 && buffer.len().is_multiple_of(4));
+    pub fn slow_fill(&self, queue: &CudaStream, memory: impl Memory, byte: u8, time: Duration) {
+        let (address, bytes) = memory.extent();
+        assert!(bytes >= 65536 && bytes.is_multiple_of(4));
         let word = u32::from_ne_bytes([byte; 4]).into();
-        let mut arguments = [buffer.address(), buffer.len() as u64, word, time.as_nanos() as u64];
+        let mut arguments = [address, bytes as u64, word, time.as_nanos() as u64];
         let mut pointers = arguments.each_mut().map(|value| ptr::from_mut(value).cast());
         // SAFETY: the arguments are the kernel's, and its 64 blocks stay within the buffer.
         unsafe {
@@ -107,17 +114,49 @@ impl Gpu {
     }
 }
 
-pub fn fill(queue: &CudaStream, buffer: &Buffer<Cuda>, byte: u8) {
-    // SAFETY: the buffer is live.
-    unsafe { result::memset_d8_async(buffer.address(), byte, buffer.len(), queue.cu_stream()) }
-        .unwrap();
+/// Live memory: a buffer, or an address and a length.
+pub trait Memory {
+    fn extent(self) -> (u64, usize);
 }
 
-pub fn copy(queue: &CudaStream, from: &Buffer<Cuda>, to: &Buffer<Cuda>) {
-    assert_eq!(from.len(), to.len());
-    // SAFETY: both buffers are live, and of this length.
-    unsafe { result::memcpy_dtod_async(to.address(), from.address(), to.len(), queue.cu_stream()) }
-        .unwrap();
+impl Memory for &Buffer<Cuda> {
+    fn extent(self) -> (u64, usize) {
+        (self.address(), self.len())
+    }
+}
+
+impl Memory for (u64, usize) {
+    fn extent(self) -> (u64, usize) {
+        self
+    }
+}
+
+pub fn fill(queue: &CudaStream, memory: impl Memory, byte: u8) {
+    let (address, bytes) = memory.extent();
+    // SAFETY: the memory is live.
+    unsafe { result::memset_d8_async(address, byte, bytes, queue.cu_stream()) }.unwrap();
+}
+
+pub fn copy(queue: &CudaStream, from: impl Memory, to: impl Memory) {
+    let ((from, bytes), (to, room)) = (from.extent(), to.extent());
+    assert_eq!(bytes, room);
+    // SAFETY: both are live, and of this length.
+    unsafe { sys::cuMemcpyAsync(to, from, bytes, queue.cu_stream()) }.result().unwrap();
+}
+
+/// Captures `work` in a global-mode graph, and returns a function that launches it.
+pub fn capture(queue: &CudaStream, work: impl FnOnce()) -> Box<dyn Fn(&CudaStream)> {
+    let (mut graph, mut runnable, stream) = (ptr::null_mut(), ptr::null_mut(), queue.cu_stream());
+    let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+    // SAFETY: the stream is live, and the outputs are valid for writes.
+    unsafe {
+        sys::cuStreamBeginCapture_v2(stream, mode).result().unwrap();
+        work();
+        sys::cuStreamEndCapture(stream, &mut graph).result().unwrap();
+        sys::cuGraphInstantiateWithFlags(&mut runnable, graph, 0).result().unwrap();
+    }
+    // SAFETY: the graph is never destroyed, and tests launch it only while its memory is live.
+    Box::new(move |on| unsafe { sys::cuGraphLaunch(runnable, on.cu_stream()) }.result().unwrap())
 }
 
 /// Waits for the device, and says whether every byte of the buffer is `byte`.

@@ -5,7 +5,7 @@ pub mod heap;
 use std::path::PathBuf;
 
 use pagepool::backing::sim::{SimDevice, SimOptions, SimStream};
-use pagepool::{Buffer, Config, Error, OutOfMemory, Pool, Stream, Usage};
+use pagepool::{Buffer, Config, Error, MemoryKind, OutOfMemory, Pool, Stream, Usage};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -56,6 +56,10 @@ impl Bench {
         Self { main: Lane::new(&pool), device, pool }
     }
 
+    pub fn of(memory: MemoryKind, settings: &str) -> Self {
+        Self::on(device_with(|options| options.memory = memory), settings)
+    }
+
     pub fn for_each_source(settings: &str, test: impl Fn(Self)) {
         for source in SOURCES {
             println!("{source}");
@@ -69,6 +73,12 @@ impl Bench {
 
     pub fn usage(&self) -> Usage {
         self.pool.stats().total
+    }
+
+    /// Those of streams, and those of the host.
+    pub fn waits(&self) -> (u64, u64) {
+        let stats = self.pool.stats();
+        (stats.stream_waits, stats.host_waits)
     }
 
     pub fn reserved(&self) -> usize {

@@ -1,0 +1,298 @@
+//! The CUDA backing: one kind of memory in one context, and the fences of the streams that use it.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUstreamCaptureStatus;
+
+use super::context::{Held, call, within};
+use super::driver_pool::DriverPool;
+use super::fence::{CudaFence, Events};
+use super::mapping::Mapper;
+use super::options::{Choice, CudaOptions};
+use super::peers::Peers;
+use super::pinned::{self, Pinned};
+use super::stream::CudaQueue;
+use super::system::DeviceInfo;
+use super::{device, managed};
+use crate::backing::{
+    Advice, Backing, HostMemory, Location, Mapping, MemoryKind, Properties, StreamInfo, StreamOrder,
+};
+use crate::error::BackingError;
+use crate::size::MIB;
+
+/// CUDA memory for one device: its own, or by [`CudaOptions`] pinned or managed. Clones share
+/// everything.
+///
+/// Any thread may use it: each call makes its context current, and restores the caller's.
+#[derive(Clone, Debug)]
+pub struct Cuda(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    source: Source,
+    mapper: Option<Mapper>,
+    peers: Peers,
+    properties: Properties,
+    choice: Choice,
+    info: DeviceInfo,
+}
+
+#[derive(Debug)]
+enum Source {
+    Device,
+    Managed,
+    Pinned(Pinned),
+    Pool(DriverPool),
+}
+
+impl Cuda {
+    pub(super) const GRANULE: usize = 2 * MIB;
+
+    /// Device memory in the primary context of device `ordinal`, which the CUDA runtime uses too.
+    /// Without a driver or such a device the error is [`BackingError::Unavailable`].
+    pub fn new(ordinal: usize) -> Result<Self, BackingError> {
+        CudaOptions::device().open(ordinal)
+    }
+
+    /// Device memory in a context that the application already has.
+    pub fn on_context(context: Arc<CudaContext>) -> Result<Self, BackingError> {
+        CudaOptions::device().on_context(context)
+    }
+
+    pub(super) fn open(
+        context: Held<CudaContext>,
+        mut choice: Choice,
+        info: DeviceInfo,
+    ) -> Result<Self, BackingError> {
+        let kind = choice.kind;
+        let pool = choice.pool_place.map(|place| DriverPool::new(&context, kind, place));
+        let pool = pool.and_then(|pool| pool.inspect_err(|e| choice.fall_back(&info, e)).ok());
+        let properties = Properties {
+            name: format!("cuda:{} ({})", info.ordinal, info.name),
+            capacity: free_and_total(kind, &context)?.1,
+            alignment: 256,
+            // A driver's pool packs allocations of any size.
+            granule: if pool.is_some() { 512 } else { Self::GRANULE },
+            free_waits: pool.is_none(),
+            host_visible: kind != MemoryKind::Device,
+            kind,
+        };
+        let source = match (pool, kind) {
+            (Some(pool), _) => Source::Pool(pool),
+            (None, MemoryKind::Device) => Source::Device,
+            (None, MemoryKind::Managed) => Source::Managed,
+            (None, _) => Source::Pinned(Pinned::new(choice.write_combined)),
+        };
+        let mapper = choice.mapping.then(|| Mapper::new(context.clone()));
+        let peers = Peers::new(context);
+        Ok(Self(Arc::new(Inner { source, mapper, peers, properties, choice, info })))
+    }
+
+    /// The context, to make streams in.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.0.peers.own()
+    }
+
+    /// What memory this is, and why.
+    pub fn choice(&self) -> &Choice {
+        &self.0.choice
+    }
+
+    /// The device of its context.
+    pub fn device_info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// Lets the streams of another context use this memory, present and future, and has the pool
+    /// accept them. Pinned memory does this by itself. A grant lasts as long as the backing.
+    ///
+    /// For device memory the two devices need a path between them, and the error is otherwise
+    /// [`BackingError::Unavailable`]. Unless the memory is stream-ordered, the grant also opens the
+    /// rest of this context's plain allocations to the peer, as the driver has no finer one.
+    pub fn allow_peer(&self, peer: &Arc<CudaContext>) -> Result<(), BackingError> {
+        let (inner, own) = (&self.0, self.context());
+        if inner.peers.find(peer).is_some() {
+            return Ok(());
+        }
+        let same_device = peer.cu_device() == own.cu_device();
+        if inner.properties.kind == MemoryKind::Device && !same_device {
+            device::check_path(peer, own)?;
+        }
+        match &inner.source {
+            Source::Device => device::grant(peer, own)?,
+            Source::Pool(pool) if inner.properties.kind != MemoryKind::Managed && !same_device => {
+                pool.grant(peer.cu_device())?;
+            }
+            Source::Managed | Source::Pinned(_) | Source::Pool(_) => {}
+        }
+        inner.mapper.iter().try_for_each(|mapper| mapper.grant(peer.cu_device()))?;
+        inner.peers.add(peer);
+        Ok(())
+    }
+
+    /// The device's address for one that may be the CPU's alias of this backing's memory.
+    pub(crate) fn device_address(&self, address: u64) -> u64 {
+        match &self.0.source {
+            Source::Pinned(pinned) => pinned.device_address(address),
+            _ => address,
+        }
+    }
+
+    /// The number and the events of the stream's context, if it may use this memory.
+    fn admit(&self, queue: &CudaQueue) -> Result<(usize, Arc<Events>), BackingError> {
+        let (inner, context) = (&self.0, queue.stream().context());
+        if inner.properties.kind == MemoryKind::Pinned {
+            self.allow_peer(context)?;
+        }
+        inner.peers.find(context).ok_or_else(|| {
+            BackingError::Failed(format!(
+                "the stream is not of this context on {}, nor of one given to `Cuda::allow_peer`",
+                inner.properties.name
+            ))
+        })
+    }
+}
+
+fn free_and_total(kind: MemoryKind, context: &CudaContext) -> Result<(usize, usize), BackingError> {
+    if kind.is_on_host() { pinned::free_and_total() } else { device::free_and_total(context) }
+}
+
+impl Backing for Cuda {
+    type Stream = CudaQueue;
+    type Fence = CudaFence;
+
+    fn properties(&self) -> Properties {
+        self.0.properties.clone()
+    }
+
+    fn free_bytes(&self) -> Result<usize, BackingError> {
+        Ok(free_and_total(self.0.properties.kind, self.context())?.0)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
+        if self.0.properties.kind.is_on_host() {
+            pinned::check_room(bytes)?;
+        }
+        within(self.context(), || match &self.0.source {
+            Source::Device => device::allocate(bytes),
+            Source::Managed => managed::allocate(bytes),
+            Source::Pinned(pinned) => pinned.allocate(bytes),
+            Source::Pool(pool) => pool.allocate(bytes),
+        })
+    }
+
+    unsafe fn free(&self, address: u64, _bytes: usize) -> Result<(), BackingError> {
+        // SAFETY: the caller promises that this is a live allocation of ours, which nothing uses.
+        within(self.context(), || unsafe {
+            match &self.0.source {
+                Source::Device | Source::Managed => device::free(address),
+                Source::Pinned(pinned) => pinned.free(address),
+                Source::Pool(pool) => pool.free(address),
+            }
+        })
+    }
+
+    fn identify(&self, queue: &CudaQueue) -> Result<StreamInfo, BackingError> {
+        let (context, _) = self.admit(queue)?;
+        if queue.is_another_threads() {
+            let problem =
+                "this is another thread's default stream; each thread must register its own";
+            return Err(BackingError::Failed(problem.into()));
+        }
+        Ok(queue.info(context))
+    }
+
+    fn record(&self, queue: &CudaQueue) -> Result<CudaFence, BackingError> {
+        self.admit(queue)?.1.record(queue)
+    }
+
+    fn has_passed(&self, fence: &CudaFence) -> Result<bool, BackingError> {
+        fence.has_passed()
+    }
+
+    fn stream_wait(&self, queue: &CudaQueue, fence: &CudaFence) -> Result<(), BackingError> {
+        fence.hold_back(queue)
+    }
+
+    fn host_wait(&self, fence: &CudaFence) -> Result<(), BackingError> {
+        fence.wait()
+    }
+
+    fn mapping(&self) -> Option<&dyn Mapping> {
+        self.0.mapper.as_ref().map(|mapper| mapper as _)
+    }
+
+    fn stream_order(&self) -> Option<&dyn StreamOrder<CudaQueue>> {
+        match &self.0.source {
+            Source::Pool(pool) => Some(pool),
+            _ => None,
+        }
+    }
+
+    unsafe fn copy(
+        &self,
+        from: u64,
+        to: u64,
+        bytes: usize,
+        queue: &CudaQueue,
+    ) -> Result<(), BackingError> {
+        // SAFETY: `queue` keeps the stream alive, and the caller vouches for both ranges.
+        let copy = || unsafe { call!(cuMemcpyAsync(to, from, bytes, queue.handle())) };
+        within(queue.stream().context(), copy)
+    }
+
+    fn prefetch(
+        &self,
+        address: u64,
+        bytes: usize,
+        to: Location,
+        queue: &CudaQueue,
+    ) -> Result<(), BackingError> {
+        let own = self.context().cu_device();
+        // SAFETY: `queue` keeps the stream alive.
+        let prefetch = || unsafe { managed::prefetch(address, bytes, to, own, queue.handle()) };
+        within(queue.stream().context(), prefetch)
+    }
+
+    fn advise(
+        &self,
+        address: u64,
+        bytes: usize,
+        advice: Advice,
+        holds: bool,
+    ) -> Result<(), BackingError> {
+        let context = self.context();
+        within(context, || managed::advise(address, bytes, advice, holds, context.cu_device()))
+    }
+}
+
+// SAFETY: the driver keeps allocations apart and events behind their work. Pinned and managed memory
+// is mapped for the CPU until it is freed, and managed memory is opened only where every device
+// allows concurrent access.
+unsafe impl HostMemory for Cuda {
+    fn host_pointer(&self, address: u64, _bytes: usize) -> Result<NonNull<u8>, BackingError> {
+        let on_host = match &self.0.source {
+            Source::Pinned(pinned) => pinned.host_address(address),
+            _ => address,
+        };
+        let pointer = NonNull::new(ptr::with_exposed_provenance_mut(on_host as usize));
+        let unreachable = || BackingError::Failed(format!("the CPU cannot reach {address:#x}"));
+        pointer.filter(|_| self.0.properties.host_visible).ok_or_else(unreachable)
+    }
+
+    fn is_capturing(&self, queue: &CudaQueue) -> Result<bool, BackingError> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: `queue` keeps the stream alive, and `status` is valid for a write.
+        let ask = || unsafe { call!(cuStreamIsCapturing(queue.handle(), &mut status)) };
+        within(queue.stream().context(), ask)?;
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    fn wait_for_devices(&self) -> Result<(), BackingError> {
+        // SAFETY: it takes no arguments, and the context is current.
+        let wait = || unsafe { call!(cuCtxSynchronize()) };
+        self.0.peers.all().iter().try_for_each(|context| within(context, wait))
+    }
+}

@@ -1,0 +1,57 @@
+//! Managed memory, by the plain calls, and the hints for it. A context must be current for each.
+
+use cudarc::driver::sys::{CUdevice, CUmemAttach_flags, CUstream};
+
+use super::context::call;
+use super::{library, system};
+use crate::backing::{Advice, Location};
+use crate::error::BackingError;
+
+const CPU: CUdevice = -1;
+
+pub(super) fn allocate(bytes: usize) -> Result<u64, BackingError> {
+    let (mut address, any_stream) = (0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
+    // SAFETY: `address` is valid for a write.
+    unsafe { call!(cuMemAllocManaged(&mut address, bytes, any_stream)) }?;
+    Ok(address)
+}
+
+fn processor(location: Location, own: CUdevice) -> Result<CUdevice, BackingError> {
+    match location {
+        Location::Host => Ok(CPU),
+        Location::Device => Ok(own),
+        Location::Peer(ordinal) => system::device(ordinal),
+    }
+}
+
+/// # Safety
+///
+/// `stream` is live.
+pub(super) unsafe fn prefetch(
+    address: u64,
+    bytes: usize,
+    to: Location,
+    own: CUdevice,
+    stream: CUstream,
+) -> Result<(), BackingError> {
+    // SAFETY: the driver checks the range, and changes no contents. The caller vouches for the rest.
+    unsafe { library::cuMemPrefetchAsync(address, bytes, processor(to, own)?, stream) }
+}
+
+pub(super) fn advise(
+    address: u64,
+    bytes: usize,
+    advice: Advice,
+    holds: bool,
+    own: CUdevice,
+) -> Result<(), BackingError> {
+    // In `CUmem_advise`, the number that takes advice back follows the one that gives it.
+    let (give, location) = match advice {
+        Advice::ReadMostly => (1, Location::Device),
+        Advice::PreferredLocation(location) => (3, location),
+        Advice::AccessedBy(location) => (5, location),
+    };
+    let number = give + i32::from(!holds);
+    // SAFETY: the driver checks the range, and changes no contents.
+    unsafe { library::cuMemAdvise(address, bytes, number, processor(location, own)?) }
+}

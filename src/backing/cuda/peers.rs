@@ -1,0 +1,49 @@
+//! The contexts whose streams may use a backing's memory.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+
+use super::context::Held;
+use super::fence::Events;
+use crate::sync::Mutex;
+
+/// Each has its own events, as an event is recorded only in the context that made it.
+#[derive(Debug)]
+pub(super) struct Peers {
+    own: Arc<Events>,
+    /// It only grows, so a context keeps its number.
+    others: Mutex<Vec<Arc<Events>>>,
+}
+
+impl Peers {
+    pub fn new(own: Held<CudaContext>) -> Self {
+        Self { own: Events::new(own), others: Mutex::default() }
+    }
+
+    pub fn own(&self) -> &Held<CudaContext> {
+        &self.own.context
+    }
+
+    /// The number of a context, with the backing's own as 0, and its events.
+    pub fn find(&self, context: &CudaContext) -> Option<(usize, Arc<Events>)> {
+        let matches = |events: &Events| events.context.cu_ctx() == context.cu_ctx();
+        if matches(&self.own) {
+            return Some((0, Arc::clone(&self.own)));
+        }
+        let others = self.others.lock();
+        let index = others.iter().position(|events| matches(events))?;
+        Some((index + 1, Arc::clone(&others[index])))
+    }
+
+    /// Should two threads add one context, the second entry is never found.
+    pub fn add(&self, context: &Arc<CudaContext>) {
+        let events = Events::new(Held::context(Arc::clone(context)));
+        self.others.lock().push(events);
+    }
+
+    pub fn all(&self) -> Vec<Held<CudaContext>> {
+        let others = self.others.lock();
+        others.iter().chain([&self.own]).map(|events| events.context.clone()).collect()
+    }
+}

@@ -1,0 +1,146 @@
+//! What the driver and its devices can do. Nothing here makes a context.
+
+use std::ffi::CStr;
+
+use cudarc::driver::result;
+use cudarc::driver::sys::CUdevice;
+
+use super::context::{call, failure};
+use super::library::{self, Place};
+use super::mapping;
+use crate::error::BackingError;
+
+/// The driver's numbers for the attributes of a device.
+#[derive(Clone, Copy)]
+pub(super) enum Attribute {
+    CanMapHostMemory = 19,
+    ComputeMajor = 75,
+    ComputeMinor = 76,
+    ManagedMemory = 83,
+    ConcurrentManagedAccess = 89,
+    VirtualMemory = 102,
+    RdmaWithVirtualMemory = 110,
+    MemoryPools = 115,
+    HostNumaNode = 134,
+    HostNumaPools = 142,
+    HostPools = 144,
+}
+
+impl Attribute {
+    /// Zero with a driver that is too old to know of it.
+    fn of(self, device: CUdevice) -> i32 {
+        let mut value = 0;
+        // SAFETY: `value` is valid for a write.
+        let asked = unsafe { library::cuDeviceGetAttribute(&mut value, self as i32, device) };
+        asked.map_or(0, |()| value)
+    }
+
+    pub fn holds(self, device: CUdevice) -> bool {
+        self.of(device) != 0
+    }
+}
+
+/// The installed driver and the devices that it shows to this process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct System {
+    /// The newest CUDA that the driver supports, as major and minor.
+    pub driver_version: (u32, u32),
+    /// In the order of their ordinals.
+    pub devices: Vec<DeviceInfo>,
+}
+
+/// One device, and what it can do with this driver.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Its number in this process.
+    pub ordinal: usize,
+    /// Such as `NVIDIA H200`.
+    pub name: String,
+    /// Such as `0000:3B:00.0`. Unlike the ordinal it is the same in every process.
+    pub pci_bus_id: String,
+    /// Its memory in bytes.
+    pub memory: usize,
+    /// Major and minor.
+    pub compute_capability: (u32, u32),
+    /// Whether it can map memory at chosen addresses, which the arena needs.
+    pub mapping: bool,
+    /// Whether it has the driver's stream-ordered pools.
+    pub memory_pools: bool,
+    /// Whether it can reach pinned host memory.
+    pub host_mapping: bool,
+    /// Whether it has managed memory at all.
+    pub managed_memory: bool,
+    /// Whether the CPU may touch managed memory while this device works.
+    pub concurrent_managed_access: bool,
+}
+
+impl System {
+    /// Asks the driver. Without one the error is [`BackingError::Unavailable`].
+    pub fn probe() -> Result<Self, BackingError> {
+        let devices = (0..library::start()?).map(DeviceInfo::of).collect::<Result<_, _>>()?;
+        Ok(Self { driver_version: driver_version()?, devices })
+    }
+}
+
+impl DeviceInfo {
+    pub(super) fn of(ordinal: usize) -> Result<Self, BackingError> {
+        let device = device(ordinal)?;
+        let mut memory = 0;
+        // SAFETY: `memory` is valid for a write.
+        unsafe { call!(cuDeviceTotalMem_v2(&mut memory, device)) }?;
+        let pool_calls = ["cuMemPoolCreate", "cuMemAllocFromPoolAsync", "cuMemFreeAsync"];
+        let [major, minor] = [Attribute::ComputeMajor, Attribute::ComputeMinor];
+        Ok(Self {
+            ordinal,
+            name: result::device::get_name(device).map_err(|e| failure("cuDeviceGetName", e))?,
+            pci_bus_id: pci_bus_id(device).unwrap_or_default(),
+            memory,
+            compute_capability: (major.of(device) as u32, minor.of(device) as u32),
+            mapping: mapping::is_supported(device),
+            memory_pools: Attribute::MemoryPools.holds(device)
+                && pool_calls.into_iter().all(library::has_symbol),
+            host_mapping: Attribute::CanMapHostMemory.holds(device),
+            managed_memory: Attribute::ManagedMemory.holds(device),
+            concurrent_managed_access: Attribute::ConcurrentManagedAccess.holds(device),
+        })
+    }
+}
+
+pub(super) fn device(ordinal: usize) -> Result<CUdevice, BackingError> {
+    let count = library::start()?;
+    if ordinal >= count {
+        let problem = format!("no CUDA device {ordinal}: the driver sees {count}");
+        return Err(BackingError::Unavailable(problem));
+    }
+    result::device::get(ordinal as i32).map_err(|error| failure("cuDeviceGet", error))
+}
+
+pub(super) fn driver_version() -> Result<(u32, u32), BackingError> {
+    let mut version = 0;
+    // SAFETY: `version` is valid for a write.
+    unsafe { call!(cuDriverGetVersion(&mut version)) }?;
+    Ok((version as u32 / 1000, version as u32 % 1000 / 10))
+}
+
+/// `None` for a device that is on no such bus.
+pub(super) fn pci_bus_id(device: CUdevice) -> Option<String> {
+    let mut text = [0_u8; 32];
+    // SAFETY: the driver writes no more than the length that it is given.
+    unsafe { call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, device)) }.ok()?;
+    Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
+}
+
+/// Where a driver's pool of host memory for `device` can lie, if anywhere.
+pub(super) fn host_pool_place(device: CUdevice, driver: (u32, u32)) -> Option<Place> {
+    // A host without NUMA has no id, and is node 0.
+    let node = Place::numa_node(Attribute::HostNumaNode.of(device).max(0));
+    match driver {
+        (13.., _) if Attribute::HostPools.holds(device) => Some(Place::HOST),
+        // The attribute is younger than the pools.
+        (12, 6..9) => Some(node),
+        (13.., _) | (12, 9..) => Attribute::HostNumaPools.holds(device).then_some(node),
+        _ => None,
+    }
+}

@@ -1,0 +1,26 @@
+//! The optional ability to let the CPU read and write a backing's memory.
+
+use std::ptr::NonNull;
+
+use super::Backing;
+use crate::error::BackingError;
+
+/// A backing whose pools can make [`HostBuffer`](crate::HostBuffer)s, if its memory is
+/// [host-visible](super::Properties::host_visible).
+///
+/// # Safety
+///
+/// Safe code reads and writes memory on this trait's word. So the type keeps every rule that
+/// [`Backing`] and the methods here state: above all, allocations never overlap, and no fence
+/// passes ahead of its work. The CPU may touch idle memory while the device works on other memory.
+pub unsafe trait HostMemory: Backing {
+    /// Where the CPU finds `bytes`, above zero, of allocated memory at `address`. The pointer is as
+    /// aligned as the address, up to 256, and is good on any thread until the memory is given back.
+    fn host_pointer(&self, address: u64, bytes: usize) -> Result<NonNull<u8>, BackingError>;
+
+    /// Whether work queued on `stream` now goes into a graph, to run at times that no fence tells.
+    fn is_capturing(&self, stream: &Self::Stream) -> Result<bool, BackingError>;
+
+    /// Blocks until all work is done on every stream that could use this memory, graphs included.
+    fn wait_for_devices(&self) -> Result<(), BackingError>;
+}

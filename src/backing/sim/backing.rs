@@ -1,0 +1,192 @@
+//! The simulated device as a pool sees it.
+
+use std::ptr::NonNull;
+
+use super::machine::breach;
+use super::memory::{ALIGNMENT, GRANULE};
+use super::{Call, SimDevice, SimFence, SimStream, prices};
+use crate::backing::{
+    Advice, Backing, HostMemory, Location, Mapping, MemoryKind, Properties, StreamInfo, StreamOrder,
+};
+use crate::error::BackingError;
+use crate::size::rounded;
+
+impl Backing for SimDevice {
+    type Stream = SimStream;
+    type Fence = SimFence;
+
+    fn properties(&self) -> Properties {
+        let options = self.machine().devices[self.ordinal].options.clone();
+        Properties {
+            name: format!("sim:{} (simulated, {})", self.ordinal, rounded(options.capacity)),
+            capacity: options.capacity,
+            alignment: ALIGNMENT,
+            granule: GRANULE,
+            free_waits: options.free_waits,
+            host_visible: options.host_visible,
+            kind: options.memory,
+        }
+    }
+
+    fn free_bytes(&self) -> Result<usize, BackingError> {
+        self.call(Call::FreeBytes, |machine| {
+            let device = &mut machine.devices[self.ordinal];
+            device.driver_time += prices::FREE_BYTES.of(0);
+            Ok(match device.options.memory {
+                MemoryKind::Managed => device.options.capacity.saturating_sub(device.touched),
+                _ => device.memory.available(),
+            })
+        })
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
+        self.call(Call::Allocate, |machine| machine.allocate(self.ordinal, bytes))
+    }
+
+    unsafe fn free(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+        self.call(Call::Free, |machine| machine.free(self.ordinal, address, bytes, None))
+    }
+
+    fn identify(&self, stream: &SimStream) -> Result<StreamInfo, BackingError> {
+        self.check_stream(&self.machine(), stream)?;
+        Ok(StreamInfo::new(stream.id as u64))
+    }
+
+    fn record(&self, stream: &SimStream) -> Result<SimFence, BackingError> {
+        self.call(Call::Record, |machine| {
+            self.check_stream(machine, stream)?;
+            Ok(SimFence { device: self.clone(), clock: machine.queues.clock(stream.id) })
+        })
+    }
+
+    fn has_passed(&self, fence: &SimFence) -> Result<bool, BackingError> {
+        self.call(Call::HasPassed, |machine| {
+            self.check_machine(&fence.device).map(|()| machine.queues.has_passed(&fence.clock))
+        })
+    }
+
+    fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<(), BackingError> {
+        self.call(Call::StreamWait, |machine| {
+            self.check_stream(machine, stream)?;
+            self.check_machine(&fence.device).map(|()| machine.queues.wait(stream.id, &fence.clock))
+        })
+    }
+
+    fn host_wait(&self, fence: &SimFence) -> Result<(), BackingError> {
+        self.call(Call::HostWait, |machine| {
+            self.check_machine(&fence.device).map(|()| machine.queues.finish(&fence.clock))
+        })
+    }
+
+    fn mapping(&self) -> Option<&dyn Mapping> {
+        self.machine().devices[self.ordinal].options.mapping.then_some(self)
+    }
+
+    fn stream_order(&self) -> Option<&dyn StreamOrder<SimStream>> {
+        self.machine().devices[self.ordinal].options.stream_ordered.then_some(self)
+    }
+
+    unsafe fn copy(
+        &self,
+        from: u64,
+        to: u64,
+        bytes: usize,
+        stream: &SimStream,
+    ) -> Result<(), BackingError> {
+        self.call(Call::Copy, |machine| {
+            self.check_stream(machine, stream)?;
+            machine.launch(stream.device.ordinal, stream.id, from, bytes, false)?;
+            machine.launch(stream.device.ordinal, stream.id, to, bytes, true)
+        })
+    }
+
+    fn prefetch(
+        &self,
+        address: u64,
+        bytes: usize,
+        to: Location,
+        stream: &SimStream,
+    ) -> Result<(), BackingError> {
+        self.call(Call::Prefetch, |machine| {
+            self.check_stream(machine, stream)?;
+            let region = machine.devices[self.ordinal].managed_region(address, bytes)?;
+            // It races with nothing, but the memory has to outlast it.
+            region.users.add(machine.queues.enqueue(stream.id));
+            region.prefetched = Some(to);
+            Ok(())
+        })
+    }
+
+    fn advise(
+        &self,
+        address: u64,
+        bytes: usize,
+        advice: Advice,
+        holds: bool,
+    ) -> Result<(), BackingError> {
+        self.call(Call::Advise, |machine| {
+            let region = machine.devices[self.ordinal].managed_region(address, bytes)?;
+            region.advice.retain(|given| match (given, advice) {
+                (Advice::PreferredLocation(_), Advice::PreferredLocation(_)) => false,
+                _ => *given != advice,
+            });
+            region.advice.extend(holds.then_some(advice));
+            Ok(())
+        })
+    }
+}
+
+impl StreamOrder<SimStream> for SimDevice {
+    fn allocate_on(&self, bytes: usize, stream: &SimStream) -> Result<u64, BackingError> {
+        self.call(Call::AllocateOn, |machine| {
+            self.check_stream(machine, stream)?;
+            let address = machine.allocate(self.ordinal, bytes)?;
+            // As a write, so that work which does not wait for it is a race.
+            machine.launch(stream.device.ordinal, stream.id, address, bytes, true)?;
+            Ok(address)
+        })
+    }
+
+    unsafe fn free_on(
+        &self,
+        address: u64,
+        bytes: usize,
+        stream: &SimStream,
+    ) -> Result<(), BackingError> {
+        self.call(Call::FreeOn, |machine| {
+            self.check_stream(machine, stream)?;
+            machine.free(self.ordinal, address, bytes, Some(stream.id))
+        })
+    }
+
+    fn release_freed(&self) -> Result<(), BackingError> {
+        self.call(Call::ReleaseFreed, |_| Ok(()))
+    }
+}
+
+// SAFETY: each allocation has contents of its own on the heap, from the first request for them until
+// its free. Simulated work never touches them, so no fence can be too early.
+unsafe impl HostMemory for SimDevice {
+    fn host_pointer(&self, address: u64, bytes: usize) -> Result<NonNull<u8>, BackingError> {
+        let device = &mut self.machine().devices[self.ordinal];
+        if !device.options.host_visible {
+            return breach(format!("the CPU cannot reach {address:#x}"));
+        }
+        let Some((start, region)) = device.allocation(address, bytes) else {
+            let problem = "lies in no allocation; only a direct pool has simulated contents";
+            return breach(format!("{address:#x} {problem}"));
+        };
+        region.contents.at((address - start) as usize, region.bytes)
+    }
+
+    fn is_capturing(&self, _: &SimStream) -> Result<bool, BackingError> {
+        Ok(false)
+    }
+
+    fn wait_for_devices(&self) -> Result<(), BackingError> {
+        self.call(Call::WaitForDevices, |machine| {
+            machine.synchronize(self.ordinal);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,56 @@
+//! The most that a pool may reserve: its limit, and the cap on managed memory.
+
+use super::shared::Shared;
+use super::slow::Slow;
+use crate::backing::Backing;
+use crate::error::{BackingError, OutOfMemory};
+use crate::sync::Ordering;
+
+impl<B: Backing> Shared<B> {
+    /// The cap on a pool of managed memory, and the part of it that is the device's memory.
+    ///
+    /// Managed memory counts against the device's free bytes only while it lies there, and the
+    /// driver does not say how much does. What is ours to use is thus between `free` and
+    /// `free + reserved`, and within those bounds it is taken to be what it was.
+    fn managed_cap(&self, free: usize, reserved: usize) -> Option<(usize, usize)> {
+        let extra = self.policy.oversubscribe?;
+        let before = self.device_share.load(Ordering::Relaxed) as usize;
+        let share = before.clamp(free, free.saturating_add(reserved));
+        Some((share.saturating_add(extra), share))
+    }
+
+    pub fn out_of_memory(&self, requested: usize) -> OutOfMemory {
+        let usage = self.totals().books.total.usage();
+        let device_free = self.driver.backing.free_bytes().ok();
+        let cap = device_free.and_then(|free| self.managed_cap(free, usage.reserved.now));
+        OutOfMemory {
+            requested,
+            live: usage.live.now,
+            reserved: usage.reserved.now,
+            cached: usage.cached.now,
+            pending: usage.pending.now,
+            limit: self.policy.limit,
+            device_free,
+            device_capacity: self.driver.properties.capacity,
+            managed_cap: cap.map(|(cap, _)| cap),
+            kind: self.driver.properties.kind,
+            lacks_addresses: false,
+        }
+    }
+}
+
+impl<B: Backing> Slow<'_, B> {
+    /// The bytes by which the pool may grow.
+    pub fn headroom(&self) -> Result<usize, BackingError> {
+        let reserved = self.reserved();
+        let mut ceiling = self.policy.limit.unwrap_or(usize::MAX);
+        if self.policy.oversubscribe.is_some() {
+            let free = self.driver.timed(|| self.driver.backing.free_bytes())?;
+            if let Some((cap, share)) = self.managed_cap(free, reserved) {
+                self.device_share.store(share as u64, Ordering::Relaxed);
+                ceiling = ceiling.min(cap);
+            }
+        }
+        Ok(ceiling.saturating_sub(reserved))
+    }
+}

@@ -1,0 +1,61 @@
+//! Prefetches and advice for buffers of managed memory.
+
+use super::{Buffer, Stream};
+use crate::backing::{Advice, Backing, Location, MemoryKind};
+use crate::error::Result;
+
+/// These do nothing to memory that is not managed, so one program suits unified memory of either
+/// kind. The driver applies them to whole pages of its own, which small buffers share.
+impl<B: Backing> Buffer<B> {
+    /// Queues a move of the buffer on `stream`, so that the work after it takes no page faults.
+    pub fn prefetch(&self, to: Location, stream: &Stream<B>) -> Result<()> {
+        stream.link.check(&self.home.shared)?;
+        if self.takes_hints() {
+            self.use_on(stream)?;
+            let (backing, queue) = (&self.home.shared.driver.backing, stream.queue());
+            backing.prefetch(self.address(), self.len(), to, queue)?;
+        }
+        Ok(())
+    }
+
+    /// Tells the driver how the buffer will be used. The advice ends with the buffer, so the next
+    /// to have the memory does not inherit it.
+    pub fn advise(&self, advice: Advice) -> Result<()> {
+        if self.takes_hints() {
+            let given = &mut self.extras().advice;
+            self.set_advice(advice, true)?;
+            if !given.contains(&advice) {
+                given.push(advice);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes back all the advice on this buffer.
+    pub fn clear_advice(&self) -> Result<()> {
+        if self.takes_hints() {
+            let given = &mut self.extras().advice;
+            while let Some(&advice) = given.last() {
+                self.set_advice(advice, false)?;
+                given.pop();
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn withdraw_at_drop(&self, given: &[Advice]) {
+        for &advice in given {
+            if let Err(error) = self.set_advice(advice, false) {
+                tracing::warn!(%error, "cannot take back the advice on a dropped buffer");
+            }
+        }
+    }
+
+    fn takes_hints(&self) -> bool {
+        !self.is_empty() && self.home.shared.driver.properties.kind == MemoryKind::Managed
+    }
+
+    fn set_advice(&self, advice: Advice, holds: bool) -> Result<()> {
+        Ok(self.home.shared.driver.backing.advise(self.address(), self.len(), advice, holds)?)
+    }
+}

@@ -1,0 +1,54 @@
+//! Moving a buffer's contents to another pool.
+
+use super::stream::Link;
+use super::{Buffer, Pool, Stream};
+use crate::backing::Backing;
+use crate::error::Result;
+use crate::sync::Arc;
+
+impl<B: Backing<Stream: Clone>> Buffer<B> {
+    /// Makes this a buffer of `pool`, as if allocated on `stream`, with the same contents at a new
+    /// address. After an error it is the buffer that it was.
+    ///
+    /// The copy is queued on `stream`, behind the work queued so far on the buffer's own stream and
+    /// on those given to [`use_on`](Self::use_on). The old memory is reused once the copy is done.
+    /// Both pools must accept the stream, which for another device's takes peer access. It
+    /// becomes known to both, so one that needs to be [retired](Stream::retire) needs that in both.
+    ///
+    /// ```
+    /// use pagepool::{Config, MemoryKind, Pool, backing::sim::{SimDevice, SimOptions}};
+    ///
+    /// let (gpu, mut options) = (SimDevice::default(), SimOptions::default());
+    /// options.memory = MemoryKind::Pinned;
+    /// let host = Pool::new(gpu.add_device(&options), &Config::default())?;
+    /// let (queue, device) = (gpu.new_stream(), Pool::new(gpu, &Config::default())?);
+    ///
+    /// let mut weights = device.allocate(1 << 20, &device.stream(queue.clone())?)?;
+    /// weights.migrate(&host, &host.stream(queue)?)?;
+    /// assert_eq!((device.stats().total.live.now, host.stats().total.live.now), (0, 1 << 20));
+    /// # Ok::<(), pagepool::Error>(())
+    /// ```
+    pub fn migrate(&mut self, pool: &Pool<B>, stream: &Stream<B>) -> Result<()> {
+        stream.link.check(&pool.owner.shared)?;
+        stream.link.check_in_service()?;
+        let shared = Arc::clone(&self.home.shared);
+        let lane = shared.register(stream.queue().clone())?;
+        let here = Stream { link: Arc::new(Link { lane, shared }) };
+        let target = pool.allocate(self.len(), stream)?;
+        if !self.is_empty() {
+            let driver = &self.home.shared.driver;
+            for user in self.streams() {
+                user.order(driver, user.now(), &here.link.lane.timeline)?;
+            }
+            self.use_on(&here)?;
+            // SAFETY: these are two buffers of this length. Both pools know of the stream, and keep
+            // the memory for its work. It comes after all the work on the source, which we have to
+            // ourselves, and the target is new.
+            unsafe {
+                driver.backing.copy(self.address(), target.address(), self.len(), here.queue())
+            }?;
+        }
+        *self = target;
+        Ok(())
+    }
+}

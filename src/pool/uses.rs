@@ -1,0 +1,94 @@
+//! The device's work on one host buffer that the CPU has not yet waited for.
+
+use smallvec::SmallVec;
+
+use crate::backing::Backing;
+use crate::driver::Driver;
+use crate::error::BackingError;
+use crate::sync::{Arc, Mutex};
+use crate::timeline::{Epoch, Timeline};
+
+/// Whether a look at the device's work may block until it is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Patience {
+    Wait,
+    Ask,
+}
+
+/// The latest use on each stream, which covers the earlier ones there.
+pub(super) struct Uses<B: Backing>(Mutex<SmallVec<[Use<B>; 1]>>);
+
+struct Use<B: Backing> {
+    stream: Arc<Timeline<B>>,
+    end: End<B>,
+}
+
+enum End<B: Backing> {
+    /// The buffer's own, since one of the timeline's may be merged with a later one.
+    Fence(Arc<B::Fence>),
+    /// No fence was recorded at the time, so the timeline's next one has to do.
+    Epoch(Epoch),
+}
+
+impl<B: Backing> Uses<B> {
+    pub fn new() -> Self {
+        Self(Mutex::new(SmallVec::new()))
+    }
+
+    /// Notes the work that `stream` has queued, with a fence right behind it if `fenced`.
+    pub fn add(&self, driver: &Driver<B>, stream: &Arc<Timeline<B>>, fenced: bool) {
+        // Locked first, so that of two threads on one stream the later fence stays.
+        let mut uses = self.0.lock();
+        // A failure to record is met again, and reported, by whoever has to wait.
+        let fence = fenced.then(|| stream.own_fence(driver).ok()).flatten().flatten();
+        let end = fence.map_or_else(|| End::Epoch(stream.now()), End::Fence);
+        uses.retain(|earlier| !Arc::ptr_eq(&earlier.stream, stream));
+        uses.push(Use { stream: Arc::clone(stream), end });
+    }
+
+    /// The streams that would need a new fence before their work could be waited for.
+    pub fn unfenced(&self) -> Vec<Arc<Timeline<B>>> {
+        let uses = self.0.lock();
+        let open = uses.iter().filter(|found| matches!(found.end, End::Epoch(_)));
+        open.map(|found| Arc::clone(&found.stream)).collect()
+    }
+
+    /// Whether all the work is done, in which case it is forgotten. None may be added meanwhile.
+    pub fn finish(&self, driver: &Driver<B>, patience: Patience) -> Result<bool, BackingError> {
+        // A copy, so that a thread that only asks is not held up by one that waits.
+        let uses: SmallVec<[_; 2]> = self.0.lock().iter().map(Use::clone).collect();
+        for found in &uses {
+            if !found.finish(driver, patience)? {
+                return Ok(false);
+            }
+        }
+        self.0.lock().clear();
+        Ok(true)
+    }
+}
+
+impl<B: Backing> Use<B> {
+    fn finish(&self, driver: &Driver<B>, patience: Patience) -> Result<bool, BackingError> {
+        match (&self.end, patience) {
+            (End::Epoch(epoch), Patience::Ask) => self.stream.has_passed(driver, *epoch),
+            (End::Epoch(epoch), Patience::Wait) => {
+                self.stream.host_wait(driver, *epoch).map(|_| true)
+            }
+            (End::Fence(fence), _) if driver.backing.has_passed(fence)? => Ok(true),
+            (End::Fence(_), Patience::Ask) => Ok(false),
+            (End::Fence(fence), Patience::Wait) => {
+                driver.host_wait(|| driver.backing.host_wait(fence)).map(|()| true)
+            }
+        }
+    }
+}
+
+impl<B: Backing> Clone for Use<B> {
+    fn clone(&self) -> Self {
+        let end = match &self.end {
+            End::Fence(fence) => End::Fence(Arc::clone(fence)),
+            End::Epoch(epoch) => End::Epoch(*epoch),
+        };
+        Self { stream: Arc::clone(&self.stream), end }
+    }
+}

@@ -1,0 +1,223 @@
+//! The CPU's turn on pinned and managed buffers.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pagepool::backing::sim::{Call, Fault, SimDevice};
+use pagepool::{Backing, Error, HostBuffer, MemoryKind};
+
+use crate::support::{Bench, KIB, Lane, MIB};
+
+type Host = HostBuffer<SimDevice>;
+
+fn for_each_kind(test: impl Fn(&Bench, Host)) {
+    for kind in [MemoryKind::Pinned, MemoryKind::Managed] {
+        let bench = Bench::of(kind, "");
+        test(&bench, zeroed(&bench, KIB));
+    }
+}
+
+fn zeroed(bench: &Bench, bytes: usize) -> Host {
+    HostBuffer::zeroed(&bench.pool, bytes, &bench.main.stream).unwrap()
+}
+
+fn write(buffer: &mut Host, lane: &Lane) {
+    buffer.write_on(&lane.stream, |address| lane.queue.write(address, KIB)).unwrap().unwrap();
+}
+
+fn read(buffer: &Host, lane: &Lane) {
+    buffer.read_on(&lane.stream, |address| lane.queue.read(address, KIB)).unwrap().unwrap();
+}
+
+fn is_busy(bench: &Bench, lane: &Lane) -> bool {
+    !bench.device.has_passed(&bench.device.record(&lane.queue).unwrap()).unwrap()
+}
+
+#[test]
+fn slices_are_typed_and_a_new_buffer_never_shows_old_bytes() {
+    for_each_kind(|bench, mut buffer| {
+        buffer.slice_mut::<u16>().unwrap().fill(0x0102);
+        assert_eq!(buffer.slice::<u32>().unwrap(), [0x0102_0102; KIB / 4]);
+        let pointer = buffer.host_pointer();
+        drop(buffer);
+        let next = zeroed(bench, KIB);
+        assert_eq!((next.host_pointer(), next.slice::<u8>().unwrap()), (pointer, &[0; KIB][..]));
+
+        let odd = HostBuffer::from_slice(&bench.pool, &[1_u16, 2, 3], &bench.main.stream).unwrap();
+        assert_eq!((odd.len(), odd.slice::<[u16; 3]>().unwrap()), (6, &[[1, 2, 3]][..]));
+        assert_eq!(
+            odd.slice::<f32>().unwrap_err().to_string(),
+            "6 bytes are no whole number of aligned `f32`"
+        );
+        assert!(matches!(odd.slice::<()>(), Err(Error::SliceType { .. })));
+        assert_eq!(zeroed(bench, 0).slice_mut::<f64>().unwrap(), [0.0; 0]);
+    });
+}
+
+#[test]
+fn device_memory_gives_no_slices() {
+    let bench = Bench::new("");
+    let refusal = HostBuffer::zeroed(&bench.pool, KIB, &bench.main.stream);
+    assert!(matches!(refusal, Err(Error::NotHostVisible)));
+    assert_eq!(bench.reserved(), 0);
+    // SAFETY: it is refused.
+    let (error, buffer) = unsafe { HostBuffer::from_buffer(bench.main.take(KIB)) }.unwrap_err();
+    assert!(matches!(error, Error::NotHostVisible) && buffer.len() == KIB);
+}
+
+#[test]
+fn a_slice_waits_for_just_the_buffers_work_and_only_once() {
+    for_each_kind(|bench, mut buffer| {
+        let [first, second, bystander] = [(); 3].map(|()| bench.lane());
+        read(&buffer, &first);
+        read(&buffer, &second);
+        // Many later fences, which the pool merges among themselves.
+        (0..200).for_each(|_| _ = second.touch(4 * KIB));
+        let _others = [bystander.take(KIB), bench.main.take(KIB)];
+
+        buffer.slice_mut::<u8>().unwrap();
+        let busy = [&first, &second, &bystander, &bench.main].map(|lane| is_busy(bench, lane));
+        assert_eq!((busy, bench.waits()), ([false, true, true, true], (0, 2)));
+        write(&mut buffer, &bench.lane());
+        buffer.slice::<u8>().unwrap();
+
+        let calls =
+            || [Call::Record, Call::HasPassed, Call::HostWait].map(|c| bench.device.calls(c));
+        let before = calls();
+        buffer.slice::<u8>().and(buffer.try_slice::<u8>()).unwrap();
+        buffer.slice_mut::<u8>().unwrap();
+        assert_eq!(calls(), before);
+    });
+}
+
+#[test]
+fn the_cpu_reads_beside_the_devices_reads_but_not_its_writes() {
+    for_each_kind(|bench, mut buffer| {
+        let open = |buffer: &mut Host| {
+            (
+                buffer.try_slice::<u8>().unwrap().is_some(),
+                buffer.try_slice_mut::<u8>().unwrap().is_some(),
+            )
+        };
+        read(&buffer, &bench.main);
+        assert_eq!(open(&mut buffer), (true, false));
+        write(&mut buffer, &bench.main);
+        assert_eq!(open(&mut buffer), (false, false));
+        bench.main.queue.synchronize();
+        assert_eq!((open(&mut buffer), bench.waits()), ((true, true), (0, 0)));
+    });
+}
+
+#[test]
+fn the_wait_can_be_turned_off_for_a_buffer_or_a_pool() {
+    for_each_kind(|bench, mut earlier| {
+        let waits = |buffer: &mut Host| {
+            let lane = bench.lane();
+            bench.device.synchronize();
+            write(buffer, &lane);
+            buffer.slice::<u8>().unwrap();
+            !is_busy(bench, &lane)
+        };
+        // SAFETY: simulated work touches no contents.
+        unsafe {
+            bench.pool.set_implicit_wait(false);
+            let mut later = zeroed(bench, KIB);
+            assert_eq!([waits(&mut earlier), waits(&mut later)], [true, false]);
+
+            // What was queued while it was off is still known.
+            assert!(later.try_slice::<u8>().unwrap().is_none());
+            later.set_implicit_wait(true);
+            let before = bench.waits().1;
+            later.slice::<u8>().unwrap();
+            assert_eq!(bench.waits().1, before + 1);
+
+            earlier.set_implicit_wait(false);
+            assert_eq!([waits(&mut later), waits(&mut earlier)], [true, false]);
+        }
+        let in_flight = earlier.host_pointer();
+        drop(earlier);
+        assert!((0..3).map(|_| zeroed(bench, KIB)).all(|new| new.host_pointer() != in_flight));
+    });
+}
+
+#[test]
+fn a_buffer_that_the_device_filled_waits_for_each_of_its_streams() {
+    for_each_kind(|bench, _| {
+        let (buffer, side) = (bench.main.take(KIB), bench.lane());
+        side.read(&buffer, &bench.main);
+        // SAFETY: no slice is looked at.
+        let buffer = unsafe { HostBuffer::from_buffer(buffer) }.unwrap();
+        bench.main.queue.synchronize();
+        assert!(buffer.try_slice::<u8>().unwrap().is_none());
+    });
+}
+
+#[test]
+fn work_is_not_forgotten_after_a_panic_a_fault_or_a_retirement() {
+    let mishaps: [fn(&Bench, &Lane, &mut Host); 4] = [
+        |_, lane, buffer| {
+            let work = |address| lane.queue.write(address, KIB).map(|()| panic!("on purpose"));
+            assert!(
+                catch_unwind(AssertUnwindSafe(|| buffer.write_on(&lane.stream, work))).is_err()
+            );
+        },
+        |bench, lane, buffer| {
+            bench.device.inject(Fault::on(Call::Record));
+            write(buffer, lane);
+        },
+        |bench, lane, buffer| {
+            write(buffer, lane);
+            bench.device.inject(Fault::on(Call::HostWait));
+            assert!(matches!(buffer.slice::<u8>(), Err(Error::Backing(_))));
+        },
+        |_, lane, buffer| {
+            let work = |address| {
+                lane.queue.write(address, KIB).unwrap();
+                lane.stream.retire().unwrap();
+                lane.queue.destroy();
+            };
+            buffer.write_on(&lane.stream, work).unwrap();
+            assert!(matches!(buffer.write_on(&lane.stream, drop), Err(Error::RetiredStream)));
+        },
+    ];
+    for mishap in mishaps {
+        for_each_kind(|bench, mut buffer| {
+            mishap(bench, &bench.lane(), &mut buffer);
+            assert!(buffer.try_slice::<u8>().unwrap().is_none());
+            buffer.slice::<u8>().unwrap();
+            // It would race with the write, were that still pending.
+            write(&mut buffer, &bench.main);
+        });
+    }
+}
+
+#[test]
+fn a_buffer_in_a_graph_waits_each_time_and_is_kept_if_it_cannot() {
+    for_each_kind(|bench, mut buffer| {
+        buffer.used_in_graph();
+        let lane = bench.lane();
+        let _work = [(); 2].map(|()| {
+            let work = lane.take(MIB);
+            buffer.slice::<u8>().unwrap();
+            assert!(!is_busy(bench, &lane));
+            work
+        });
+        bench.device.inject(Fault::on(Call::WaitForDevices));
+        drop(buffer);
+        assert_eq!(bench.usage().live.now, 2 * MIB + KIB);
+    });
+}
+
+#[test]
+fn threads_share_a_buffer_and_it_outlives_its_pool() {
+    let bench = Bench::of(MemoryKind::Pinned, "");
+    let mut buffer = HostBuffer::from_slice(&bench.pool, &[7_u8; KIB], &bench.main.stream).unwrap();
+    write(&mut buffer, &bench.main);
+    let device = bench.device.clone();
+    drop(bench);
+    std::thread::scope(|scope| {
+        (0..4)
+            .for_each(|_| _ = scope.spawn(|| assert_eq!(buffer.slice::<u8>().unwrap(), [7; KIB])));
+    });
+    std::thread::spawn(|| drop(buffer)).join().unwrap();
+    assert_eq!(device.used_bytes(), 0);
+}

@@ -1,0 +1,87 @@
+//! Building the stand-in `libcuda`, and running a test or the command against it.
+
+use std::ffi::{CString, c_char};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs, thread};
+
+use pagepool::backing::cuda::cudarc::driver::sys;
+
+const SOURCE: &str = "tests/libcuda";
+const VARIABLE: &str = "STAND_IN";
+const FINISHED: &str = "finished against the stand-in";
+
+/// Two devices that can do everything.
+pub const MODERN: &str = "13000";
+
+/// The folder with the library for `setup`, which is built once for each version of its source.
+fn build(setup: &str) -> PathBuf {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let lacks: Vec<_> =
+        ["no_pools", "no_mapping"].into_iter().filter(|l| setup.contains(l)).collect();
+    let read = |entry: std::io::Result<fs::DirEntry>| fs::read(entry.unwrap().path()).unwrap();
+    let mut hasher = DefaultHasher::new();
+    (fs::read_dir(SOURCE).unwrap().map(read).collect::<Vec<_>>(), &lacks).hash(&mut hasher);
+    let folder =
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("libcuda-{:x}", hasher.finish()));
+    if !folder.exists() {
+        fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let draft = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let built = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))
+            .args(["--edition=2024", "--crate-type=cdylib", "--cap-lints=allow"])
+            .args(lacks.iter().map(|lack| format!("--cfg={lack}")))
+            .args([&format!("{SOURCE}/lib.rs"), "-o"])
+            .arg(draft.path().join("libcuda.so.1"))
+            .status();
+        assert!(built.unwrap().success());
+        std::os::unix::fs::symlink("libcuda.so.1", draft.path().join("libcuda.so")).unwrap();
+        // Another process may have been quicker.
+        assert!(fs::rename(&draft, &folder).is_ok() || folder.exists());
+    }
+    folder
+}
+
+/// A command that finds the stand-in in place of any driver. `setup` is the driver's version, and
+/// words for what is wrong with it.
+pub fn command(program: impl AsRef<Path>, setup: &str) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command.env("LD_LIBRARY_PATH", build(setup)).env(VARIABLE, setup).env_remove("PAGEPOOL_CONF");
+    command
+}
+
+/// Runs `test` against each set-up, and checks that it gave everything back. A process has one
+/// driver for good, so the calling test is run again in a process of its own for each.
+pub fn with(setups: &[&str], test: impl FnOnce(&str)) {
+    if let Ok(setup) = env::var(VARIABLE) {
+        test(&setup);
+        assert_eq!(count("held"), 0, "the driver did not get everything back");
+        return println!("{FINISHED}");
+    }
+    let name = thread::current().name().unwrap().to_owned();
+    for setup in setups {
+        let mut again = command(env::current_exe().unwrap(), setup);
+        let output = again.args(["--exact", &name, "--nocapture"]).output().unwrap();
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(output.status.success() && text.contains(FINISHED), "with `{setup}`:\n{text}");
+    }
+}
+
+fn ask(function: &str, name: &str) -> u64 {
+    let name = CString::new(name).unwrap();
+    // SAFETY: that is the signature of both of the stand-in's own functions.
+    unsafe {
+        sys::culib().get::<extern "C" fn(*const c_char) -> u64>(function).unwrap()(name.as_ptr())
+    }
+}
+
+/// How often the driver has seen a call, or an event that `tests/libcuda` names.
+pub fn count(name: &str) -> u64 {
+    ask("stand_in_count", name)
+}
+
+pub fn fail_next(call: &str) {
+    ask("stand_in_fail", call);
+}

@@ -1,0 +1,6 @@
+//! The real CUDA code against a stand-in driver, for set-ups that one GPU cannot show.
+
+mod doctor;
+pub mod driver;
+mod older_drivers;
+mod two_devices;

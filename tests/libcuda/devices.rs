@@ -1,0 +1,129 @@
+//! Devices and contexts.
+
+use std::ffi::c_char;
+
+use crate::machine::{
+    CAPACITY, CONTEXTS, DEVICES, INVALID_VALUE, Machine, NOT_INITIALIZED, Status, context_of,
+    device_of, require,
+};
+
+fn write_text(text: &str, place: *mut u8, room: i32) -> Status {
+    require(text.len() < room as usize, "too little room for a name");
+    // SAFETY: the caller has that much room.
+    unsafe { place.copy_from(format!("{text}\0").as_ptr(), text.len() + 1) };
+    Ok(())
+}
+
+fn attribute(machine: &Machine, attribute: i32, device: i32) -> Option<i32> {
+    let pools = cfg!(not(no_pools));
+    Some(match attribute {
+        19 | 83 => 1,
+        75 => 9,
+        76 | 110 => 0,
+        89 => (device == 0 || !machine.is("no-concurrent-access")).into(),
+        102 => cfg!(not(no_mapping)).into(),
+        115 => pools.into(),
+        134 if machine.version >= 12020 => -1,
+        142 if machine.version >= 12090 => pools.into(),
+        144 if machine.version >= 13000 => pools.into(),
+        _ => return None,
+    })
+}
+
+driver_calls! { machine;
+    fn cuInit(_flags: u32) {
+        if machine.is("broken") {
+            return Err(803);
+        }
+        machine.started = true;
+        Ok(())
+    }
+
+    fn cuDriverGetVersion(version: &mut i32) {
+        *version = machine.version;
+        Ok(())
+    }
+
+    fn cuGetErrorString(_error: i32, text: &mut *const c_char) {
+        *text = c"the stand-in refuses".as_ptr();
+        Ok(())
+    }
+
+    fn cuDeviceGetCount(count: &mut i32) {
+        *count = DEVICES as i32;
+        if machine.started { Ok(()) } else { Err(NOT_INITIALIZED) }
+    }
+
+    fn cuDeviceGet(device: &mut i32, ordinal: i32) {
+        require((0..DEVICES as i32).contains(&ordinal), "no such device");
+        *device = ordinal;
+        Ok(())
+    }
+
+    fn cuDeviceGetName(name: *mut u8, room: i32, _device: i32) {
+        write_text("Stand-in", name, room)
+    }
+
+    fn cuDeviceGetPCIBusId(id: *mut u8, room: i32, device: i32) {
+        write_text(&format!("0000:1{device}:00.0"), id, room)
+    }
+
+    fn cuDeviceTotalMem_v2(bytes: &mut usize, _device: i32) {
+        *bytes = CAPACITY;
+        Ok(())
+    }
+
+    fn cuDeviceGetAttribute(value: &mut i32, which: i32, device: i32) {
+        *value = attribute(machine, which, device).ok_or(INVALID_VALUE)?;
+        Ok(())
+    }
+
+    fn cuDeviceCanAccessPeer(can: &mut i32, device: i32, peer: i32) {
+        *can = (device != peer && !machine.is("no-peer-path")).into();
+        Ok(())
+    }
+
+    fn cuDevicePrimaryCtxRetain(context: &mut usize, device: i32) {
+        machine.count(&format!("context on {device}"));
+        machine.retained[device as usize] += 1;
+        *context = context_of(device as usize);
+        Ok(())
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(device: i32) {
+        machine.retained[device as usize] -= 1;
+        if machine.retained[device as usize] == 0 {
+            machine.peer_enabled = [false; DEVICES];
+        }
+        Ok(())
+    }
+
+    fn cuCtxGetCurrent(context: &mut usize) {
+        *context = CONTEXTS.with_borrow(|stack| stack.last().copied().unwrap_or(0));
+        Ok(())
+    }
+
+    fn cuCtxSetCurrent(context: usize) {
+        CONTEXTS.with_borrow_mut(|stack| {
+            stack.pop();
+            stack.extend((context != 0).then_some(context));
+        });
+        Ok(())
+    }
+
+    fn cuCtxPushCurrent_v2(context: usize) {
+        CONTEXTS.with_borrow_mut(|stack| stack.push(context));
+        Ok(())
+    }
+
+    fn cuCtxPopCurrent_v2(context: &mut usize) {
+        *context = CONTEXTS.with_borrow_mut(Vec::pop).unwrap();
+        Ok(())
+    }
+
+    fn cuCtxEnablePeerAccess(owner: usize, _flags: u32) {
+        let user = machine.current();
+        require(user != device_of(owner) && !machine.is("no-peer-path"), "no such peer");
+        if std::mem::replace(&mut machine.peer_enabled[user], true) { Err(704) } else { Ok(()) }
+    }
+}

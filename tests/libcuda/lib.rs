@@ -1,0 +1,36 @@
+//! A stand-in for the CUDA driver's library, with two devices, which `tests/all/stand_in` builds.
+//!
+//! Memory has contents, and work stays queued until something waits for it, so a missing wait shows
+//! as wrong bytes. What would be undefined with the real driver aborts the process. It has no symbol
+//! younger than CUDA 11.4; `--cfg no_pools` and `--cfg no_mapping` take more away.
+//!
+//! The variable `STAND_IN` has the driver's version, and then words for what is wrong with it.
+
+#![allow(non_snake_case)]
+
+/// Exports driver calls. Each body gets the machine as `$machine`, and gives a `Status`. Callers
+/// keep the C function's rules, so outputs can be references.
+macro_rules! driver_calls {
+    ($machine:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $body:block)+) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $type),*) -> i32 {
+            let mut guard = $crate::machine::MACHINE.lock().unwrap();
+            let $machine = &mut *guard;
+            $machine.count(stringify!($name));
+            let mut call = || -> $crate::machine::Status {
+                $machine.fail_if_asked(stringify!($name))?;
+                $body
+            };
+            call().err().unwrap_or(0)
+        }
+    )+};
+}
+
+mod devices;
+mod machine;
+#[cfg(not(no_mapping))]
+mod mapping;
+mod memory;
+#[cfg(not(no_pools))]
+mod pools;
+mod streams;

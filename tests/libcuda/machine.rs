@@ -1,0 +1,121 @@
+//! The state of the stand-in, and what tests can ask of it.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{CStr, c_char};
+use std::sync::{LazyLock, Mutex};
+
+use crate::memory::Region;
+use crate::streams::{Point, Stream, Work};
+
+pub type Status = Result<(), i32>;
+
+pub const INVALID_VALUE: i32 = 1;
+pub const OUT_OF_MEMORY: i32 = 2;
+pub const NOT_INITIALIZED: i32 = 3;
+pub const NOT_SUPPORTED: i32 = 801;
+
+pub const DEVICES: usize = 2;
+pub const CAPACITY: usize = 1 << 30;
+
+pub static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
+    let setup = std::env::var("STAND_IN").expect("STAND_IN is set");
+    let words: Vec<_> = setup.split(' ').map(String::from).collect();
+    Mutex::new(Machine { version: words[0].parse().unwrap(), words, ..Machine::default() })
+});
+
+thread_local! {
+    /// The thread's stack of contexts. Each device has one context, its primary one.
+    pub static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+}
+
+#[derive(Default)]
+pub struct Machine {
+    pub version: i32,
+    words: Vec<String>,
+    counts: HashMap<String, u64>,
+    failing: Option<String>,
+    next_handle: u64,
+    pub started: bool,
+    pub retained: [usize; DEVICES],
+    /// Whether each device's context may use the other's plain allocations.
+    pub peer_enabled: [bool; DEVICES],
+    pub regions: BTreeMap<u64, Region>,
+    pub streams: HashMap<u64, Stream>,
+    pub events: HashMap<u64, (usize, Option<Point>)>,
+    pub graphs: HashMap<u64, Vec<Work>>,
+    pub pools: HashMap<u64, crate::memory::Pool>,
+    /// Lengths by start.
+    pub reservations: BTreeMap<u64, usize>,
+    pub chunks: HashMap<u64, (usize, crate::memory::Bytes)>,
+}
+
+pub fn require(holds: bool, rule: &str) {
+    if !holds {
+        eprintln!("the stand-in driver was misused: {rule}");
+        std::process::abort();
+    }
+}
+
+pub fn context_of(device: usize) -> usize {
+    0x1000 * (device + 1)
+}
+
+pub fn device_of(context: usize) -> usize {
+    context / 0x1000 - 1
+}
+
+impl Machine {
+    pub fn is(&self, word: &str) -> bool {
+        self.words.iter().any(|known| known == word)
+    }
+
+    pub fn count(&mut self, what: &str) {
+        *self.counts.entry(what.into()).or_default() += 1;
+    }
+
+    pub fn fail_if_asked(&mut self, call: &str) -> Status {
+        self.failing.take_if(|name| name == call).map_or(Ok(()), |_| Err(999))
+    }
+
+    /// A handle, which is also the start of `bytes` of addresses that the CPU cannot reach.
+    pub fn addresses(&mut self, bytes: usize) -> u64 {
+        let start = (1 << 60) + self.next_handle;
+        self.next_handle += bytes.next_multiple_of(2 << 20) as u64;
+        start
+    }
+
+    /// The device of the current context.
+    pub fn current(&self) -> usize {
+        let context = CONTEXTS.with_borrow(|stack| stack.last().copied());
+        require(context.is_some(), "a call without a current context");
+        let device = device_of(context.unwrap());
+        require(self.retained[device] > 0, "a call in a context that is gone");
+        device
+    }
+}
+
+fn text(name: *const c_char) -> String {
+    // SAFETY: tests pass a string that ends in a null.
+    unsafe { CStr::from_ptr(name) }.to_string_lossy().into()
+}
+
+/// How often a call was made or something else happened; for `held`, what is yet to be given back.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_count(name: *const c_char) -> u64 {
+    let (machine, name) = (MACHINE.lock().unwrap(), text(name));
+    let Machine { regions, events, pools, reservations, chunks, .. } = &*machine;
+    match name.as_str() {
+        "held" => {
+            (regions.len() + events.len() + pools.len() + reservations.len() + chunks.len()) as u64
+        }
+        _ => machine.counts.get(&name).copied().unwrap_or(0),
+    }
+}
+
+/// Makes the next call of this name fail.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_fail(name: *const c_char) -> u64 {
+    MACHINE.lock().unwrap().failing = Some(text(name));
+    0
+}

@@ -1,0 +1,261 @@
+//! Plain allocations, who may reach an address, and what the driver says of one.
+
+use std::alloc::{self, Layout};
+use std::ptr;
+use std::sync::Arc;
+
+use crate::machine::{
+    CAPACITY, DEVICES, INVALID_VALUE, Machine, NOT_INITIALIZED, OUT_OF_MEMORY, Status, context_of,
+    require,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Device,
+    Managed,
+    Pinned,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Plain,
+    /// Pinned for its own context alone.
+    Unportable,
+    Pool(u64),
+    /// With the devices that were given access.
+    Mapped([bool; DEVICES]),
+}
+
+pub struct Pool {
+    pub kind: Kind,
+    pub device: usize,
+    pub access: [bool; DEVICES],
+}
+
+pub struct Storage {
+    start: usize,
+    layout: Layout,
+}
+
+pub type Bytes = Arc<Storage>;
+
+impl Storage {
+    pub fn new(bytes: usize) -> Bytes {
+        require(bytes > 0, "an allocation of no bytes");
+        let layout = Layout::from_size_align(bytes, if bytes > 1 << 20 { 2 << 20 } else { 512 });
+        let layout = layout.unwrap();
+        // SAFETY: the size is above zero.
+        Arc::new(Self { start: unsafe { alloc::alloc(layout) }.expose_provenance(), layout })
+    }
+
+    pub fn len(&self) -> usize {
+        self.layout.size()
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        // SAFETY: it was allocated with this layout.
+        unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(self.start), self.layout) };
+    }
+}
+
+pub struct Region {
+    pub kind: Kind,
+    pub origin: Origin,
+    pub device: usize,
+    pub bytes: Bytes,
+}
+
+impl Machine {
+    pub fn free_bytes(&self, device: usize) -> usize {
+        let takes = |r: &&Region| r.kind == Kind::Device && !matches!(r.origin, Origin::Mapped(_));
+        let regions = self.regions.values().filter(takes).map(|r| (r.device, r.bytes.len()));
+        let all = regions.chain(self.chunks.values().map(|(device, bytes)| (*device, bytes.len())));
+        CAPACITY - all.filter(|(on, _)| *on == device).map(|(_, len)| len).sum::<usize>()
+    }
+
+    /// The device's address of new memory, which is the CPU's too if `shared`.
+    pub fn allocate(&mut self, region: Region, shared: bool) -> Result<u64, i32> {
+        if region.kind == Kind::Device && region.bytes.len() > self.free_bytes(region.device) {
+            return Err(OUT_OF_MEMORY);
+        }
+        let address =
+            if shared { region.bytes.start as u64 } else { self.addresses(region.bytes.len()) };
+        self.regions.insert(address, region);
+        Ok(address)
+    }
+
+    fn allocate_plain(
+        &mut self,
+        kind: Kind,
+        origin: Origin,
+        len: usize,
+        shared: bool,
+    ) -> Result<u64, i32> {
+        let device = self.current();
+        self.allocate(Region { kind, origin, device, bytes: Storage::new(len) }, shared)
+    }
+
+    fn free_plain(&mut self, address: u64, pinned: bool) -> Status {
+        self.synchronize(self.current());
+        let region = self.regions.remove(&address);
+        let fits = |r: Region| {
+            matches!(r.origin, Origin::Plain | Origin::Unportable)
+                && pinned == (r.kind == Kind::Pinned)
+        };
+        require(region.is_some_and(fits), "a free of what that call did not allocate");
+        Ok(())
+    }
+
+    fn region(&self, address: u64) -> Option<(u64, &Region)> {
+        let (&start, region) = self.regions.range(..=address).next_back()?;
+        (address - start < region.bytes.len() as u64).then_some((start, region))
+    }
+
+    /// The device's address for what may be the CPU's.
+    fn on_device(&self, address: u64) -> u64 {
+        let mut pinned = self.regions.iter().filter(|(_, region)| region.kind == Kind::Pinned);
+        let found = pinned.find_map(|(start, region)| {
+            let offset = address.checked_sub(region.bytes.start as u64)?;
+            (offset < region.bytes.len() as u64).then_some(start + offset)
+        });
+        found.unwrap_or(address)
+    }
+
+    /// Calls `visit` with each piece of the memory, as work on `device` finds it.
+    pub fn visit(&self, device: usize, address: u64, len: usize, mut visit: impl FnMut(&mut [u8])) {
+        let (mut at, end) = (address, address + len as u64);
+        while at < end {
+            require(self.region(at).is_some(), "work on memory that is not allocated");
+            let (start, region) = self.region(at).unwrap();
+            let reachable = match (region.origin, region.kind) {
+                (Origin::Mapped(access), _) => access[device],
+                (Origin::Pool(pool), _) => self.pools[&pool].access[device],
+                (Origin::Unportable, _) => region.device == device,
+                (_, Kind::Device) => region.device == device || self.peer_enabled[device],
+                _ => true,
+            };
+            require(reachable, "work on memory that its device has no access to");
+            let stop = end.min(start + region.bytes.len() as u64);
+            let piece =
+                ptr::with_exposed_provenance_mut(region.bytes.start + (at - start) as usize);
+            // SAFETY: the piece lies in the storage. A test that touches it meanwhile has a bug.
+            visit(unsafe { std::slice::from_raw_parts_mut(piece, (stop - at) as usize) });
+            at = stop;
+        }
+    }
+
+    fn hint(&mut self, address: u64, what: String) -> Status {
+        self.current();
+        let managed = self.region(address).is_some_and(|(_, region)| region.kind == Kind::Managed);
+        require(managed, "a hint for memory that is not managed");
+        self.count(&what);
+        Ok(())
+    }
+
+    /// An attribute's value, and its size.
+    fn pointer_attribute(&self, address: u64, attribute: i32) -> (u64, usize) {
+        let on_device = self.on_device(address);
+        let size = if matches!(attribute, 2 | 8 | 9) { 4 } else { 8 };
+        let Some((start, region)) = self.region(on_device) else {
+            return (if attribute == 9 { -2_i64 as u64 } else { 0 }, size);
+        };
+        let reservation = self.reservations.range(..=address).next_back();
+        let (start, len) = match (region.origin, reservation) {
+            (Origin::Mapped(_), Some((start, len))) => (*start, *len),
+            _ => (start, region.bytes.len()),
+        };
+        let value = match attribute {
+            1 if matches!(region.origin, Origin::Pool(_) | Origin::Mapped(_)) => 0,
+            1 => context_of(region.device) as u64,
+            2 if region.kind == Kind::Pinned => 1,
+            2 => 2,
+            3 => on_device,
+            8 => (region.kind == Kind::Managed).into(),
+            9 => region.device as u64,
+            11 => start,
+            12 => len as u64,
+            _ => unimplemented!("pointer attribute {attribute}"),
+        };
+        (value, size)
+    }
+}
+
+driver_calls! { machine;
+    fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) {
+        (*free, *total) = (machine.free_bytes(machine.current()), CAPACITY);
+        Ok(())
+    }
+
+    fn cuMemAlloc_v2(address: &mut u64, len: usize) {
+        *address = machine.allocate_plain(Kind::Device, Origin::Plain, len, false)?;
+        Ok(())
+    }
+
+    fn cuMemAllocManaged(address: &mut u64, len: usize, flags: u32) {
+        require(flags == 1, "managed memory that not every stream may use");
+        require(!machine.is("no-concurrent-access"), "managed memory that could crash the CPU");
+        *address = machine.allocate_plain(Kind::Managed, Origin::Plain, len, true)?;
+        Ok(())
+    }
+
+    fn cuMemHostAlloc(pointer: &mut usize, len: usize, flags: u32) {
+        let origin = if flags & 1 == 0 { Origin::Unportable } else { Origin::Plain };
+        // The device sees write-combined memory at an address of its own.
+        let address = machine.allocate_plain(Kind::Pinned, origin, len, flags & 4 == 0)?;
+        *pointer = machine.regions[&address].bytes.start;
+        Ok(())
+    }
+
+    fn cuMemHostGetDevicePointer_v2(address: &mut u64, pointer: u64, _flags: u32) {
+        *address = machine.on_device(pointer);
+        Ok(())
+    }
+
+    fn cuMemFree_v2(address: u64) {
+        machine.free_plain(address, false)
+    }
+
+    fn cuMemFreeHost(pointer: u64) {
+        require(pointer < 1 << 60, "a free of pinned memory by the device's address");
+        machine.free_plain(machine.on_device(pointer), true)
+    }
+
+    fn cuMemAdvise(address: u64, _len: usize, advice: i32, device: i32) {
+        machine.hint(address, format!("advice {advice} for {device}"))
+    }
+
+    fn cuMemPrefetchAsync(address: u64, _len: usize, device: i32, stream: u64) {
+        machine.stream(stream);
+        machine.hint(address, format!("prefetch to {device}"))
+    }
+
+    fn cuMemGetAddressRange_v2(start: &mut u64, len: &mut usize, address: u64) {
+        machine.current();
+        let (found, region) = machine.region(address).ok_or(INVALID_VALUE)?;
+        (*start, *len) = (found, region.bytes.len());
+        Ok(())
+    }
+
+    fn cuPointerGetAttributes(count: u32, names: *const i32, places: *const *mut u8, address: u64) {
+        for index in 0..count as usize {
+            // SAFETY: both arrays have `count` entries, and each place the size of its attribute.
+            unsafe {
+                let (value, size) = machine.pointer_attribute(address, names.add(index).read());
+                places.add(index).read().copy_from(value.to_le_bytes().as_ptr(), size);
+            }
+        }
+        if machine.started { Ok(()) } else { Err(NOT_INITIALIZED) }
+    }
+}
+
+/// `CUmemAccessDesc`: the type of location, the device, and the flags.
+pub fn devices_in(access: *const [i32; 3], count: usize) -> impl Iterator<Item = usize> {
+    // SAFETY: the caller passes that many.
+    let all = unsafe { std::slice::from_raw_parts(access, count) }.to_vec();
+    all.into_iter().map(|[kind, device, flags]| {
+        require((kind, flags) == (1, 3), "access that is not a device's, to read and write");
+        device as usize
+    })
+}
