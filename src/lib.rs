@@ -18,6 +18,8 @@ mod timeline;
 pub mod trace;
 
 pub use backing::{Advice, Backing, Location, MemoryKind};
+/// Has [`Pod`](bytemuck::Pod), the bound on the elements of a [`HostBuffer`]'s slices.
+pub use bytemuck;
 pub use config::{Config, CrossStream, Source, WasteBudget};
 pub use error::{BackingError, ConfigError, Error, OutOfMemory, Result};
 pub use pool::{Buffer, HostBuffer, Pool, Stream};

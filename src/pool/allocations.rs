@@ -26,8 +26,12 @@ impl Allocations {
         Self { granule, all: BTreeMap::new(), blocks: HashMap::new() }
     }
 
-    pub fn get(&self, page: u64) -> Option<Allocation> {
-        self.all.get(&page).copied()
+    /// The allocation of a page that is about to be freed. Lookups no longer find the page, as the
+    /// driver may give its address to someone else before we can note the free.
+    pub fn hide(&mut self, page: u64) -> Option<Allocation> {
+        let allocation = self.all.get_mut(&page)?;
+        allocation.page_size = 0;
+        Some(*allocation)
     }
 
     /// The page that `address` lies in.

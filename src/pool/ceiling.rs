@@ -40,6 +40,15 @@ impl<B: Backing> Shared<B> {
 }
 
 impl<B: Backing> Slow<'_, B> {
+    /// The bytes that a request could have, if nothing but `live` bytes stood in its way.
+    pub fn spare_bytes(&self, live: usize) -> Result<usize, BackingError> {
+        let mut growth = self.headroom()?;
+        if self.policy.oversubscribe.is_none() {
+            growth = growth.min(self.driver.backing.free_bytes()?);
+        }
+        Ok(self.reserved().saturating_add(growth).saturating_sub(live))
+    }
+
     /// The bytes by which the pool may grow.
     pub fn headroom(&self) -> Result<usize, BackingError> {
         let reserved = self.reserved();

@@ -179,7 +179,7 @@ impl<B: Backing> Slow<'_, B> {
         tracing::debug!(pages = direct.condemned.len(), "driver frees");
         let mut outcome = Ok(());
         for page in std::mem::take(&mut direct.condemned) {
-            let Some(allocation) = shared.allocations.lock().get(page.address) else { continue };
+            let Some(allocation) = shared.allocations.lock().hide(page.address) else { continue };
             match shared.driver.timed(|| free(allocation.base, allocation.bytes)) {
                 Ok(()) => {
                     let returned = shared.allocations.lock().leave(page.address);

@@ -47,7 +47,11 @@ unsafe impl<B: HostMemory> Send for HostBuffer<B> {}
 unsafe impl<B: HostMemory> Sync for HostBuffer<B> {}
 
 impl<B: HostMemory> HostBuffer<B> {
-    /// `bytes` of zeros. It does not wait for the work that `stream` has queued.
+    /// `bytes` of zeros, in memory that no queued work uses.
+    ///
+    /// Like any allocation of host-visible memory, it waits for the oldest dropped buffer once more
+    /// is in flight than the waste budget, unless [`cross_stream`](crate::Config::cross_stream) is
+    /// `Grow`.
     pub fn zeroed(pool: &Pool<B>, bytes: usize, stream: &Stream<B>) -> Result<Self> {
         let new = Self::uninitialised(pool, bytes, stream)?;
         // SAFETY: the memory is ours, and a host-visible pool hands out none that is in flight.
@@ -55,7 +59,7 @@ impl<B: HostMemory> HostBuffer<B> {
         Ok(new)
     }
 
-    /// A copy of `values`. It does not wait for the work that `stream` has queued.
+    /// Like [`zeroed`](Self::zeroed), but a copy of `values`.
     pub fn from_slice<T: Pod>(pool: &Pool<B>, values: &[T], stream: &Stream<B>) -> Result<Self> {
         let new = Self::uninitialised(pool, size_of_val(values), stream)?;
         // SAFETY: as in `zeroed`. Being new it does not overlap `values`, which has no padding.
@@ -213,6 +217,13 @@ fn host_pointer<B: HostMemory>(buffer: &Buffer<B>) -> Result<NonNull<u8>> {
         _ if !driver.properties.host_visible => Err(Error::NotHostVisible),
         0 => Ok(NonNull::dangling()),
         bytes => Ok(driver.backing.host_pointer(buffer.address(), bytes)?),
+    }
+}
+
+/// So that `?` works on [`HostBuffer::from_buffer`].
+impl<B: HostMemory> From<(Error, Buffer<B>)> for Error {
+    fn from((error, _): (Self, Buffer<B>)) -> Self {
+        error
     }
 }
 

@@ -13,6 +13,9 @@ use crate::error::BackingError;
 use crate::sync::Arc;
 use crate::timeline::Epoch;
 
+/// Bounds the time that busy threads can keep a request trying that rounding dooms.
+const MAX_TRIES: usize = 100;
+
 /// `None` means that there is no room, whatever the pool gives up.
 pub(super) type Served = Result<Option<Page>, BackingError>;
 
@@ -27,6 +30,24 @@ impl<B: Backing> Shared<B> {
 
 impl<B: Backing> Slow<'_, B> {
     pub fn serve(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
+        // Other threads take and drop pages meanwhile, so a try can find each page in the wrong
+        // place at the wrong moment. Only one that nobody disturbed proves a lack of room.
+        let mut seen = None;
+        for _ in 0..MAX_TRIES {
+            if let Some(page) = self.try_to_serve(lane, request)? {
+                return Ok(Some(page));
+            }
+            let usage = self.totals().books.total.usage();
+            let spare = self.spare_bytes(usage.live.now)?;
+            let activity = Some((usage.hits, usage.live.now));
+            if spare < request.size || std::mem::replace(&mut seen, activity) == activity {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    fn try_to_serve(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
         self.settle()?;
         if self.arena.is_none() {
             return self.serve_directly(lane, request);

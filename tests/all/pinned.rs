@@ -52,3 +52,11 @@ fn running_out_speaks_of_the_host() {
     let message = Bench::on(device, "").main.refusal(2 * GIB).to_string();
     assert!(message.contains("the host has 1.00 GiB free") && !message.contains("device"));
 }
+
+#[test]
+fn two_threads_that_fit_the_limit_never_run_out_as_they_pass_pages_around() {
+    let bench = Bench::of(Pinned, "limit=4MiB");
+    let work = || (0..40_000).for_each(|_| _ = bench.main.touch(2 * MIB));
+    std::thread::scope(|scope| _ = [scope.spawn(work), scope.spawn(work)]);
+    assert_eq!(bench.usage().hits + bench.usage().misses, 80_000);
+}

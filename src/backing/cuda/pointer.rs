@@ -40,7 +40,7 @@ enum Context {
     Foreign(usize),
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Attributes {
     memory_type: u32,
     managed: u32,
@@ -77,11 +77,11 @@ impl PointerInfo {
             (0, None) => None,
             (handle, _) => Some(Context::Foreign(handle)),
         };
-        let mut range = found.range_start..found.range_start + found.range_size as u64;
-        if let Some(context) = info.context().filter(|_| found.context == 0) {
+        let (found, range) = match info.context().filter(|_| found.context == 0) {
             // SAFETY: `info` holds the context.
-            range = unsafe { within_handle(context, || Ok(mapped_run(address, range))) }?;
-        }
+            Some(context) => unsafe { within_handle(context, || found.in_context(address)) }?,
+            None => (found, found.range()),
+        };
         // The range of write-combined memory may be given in the device's addresses.
         let seen_as = if range.contains(&address) { address } else { found.on_device };
         info.base = address.wrapping_sub(seen_as.wrapping_sub(range.start));
@@ -94,7 +94,7 @@ impl PointerInfo {
         Self {
             kind: backing.choice().kind,
             device: Some(device.ordinal),
-            pci_bus_id: Some(device.pci_bus_id.clone()).filter(|id| !id.is_empty()),
+            pci_bus_id: device.pci_bus_id.clone(),
             base,
             size,
             pooled: true,
@@ -113,6 +113,17 @@ impl PointerInfo {
 }
 
 impl Attributes {
+    fn range(&self) -> Range<u64> {
+        self.range_start..self.range_start + self.range_size as u64
+    }
+
+    /// Asks again about memory that has no context of its own, whose range the driver gives only
+    /// to a thread that has one.
+    fn in_context(self, address: u64) -> Result<(Self, Range<u64>), BackingError> {
+        let found = Self::of(address)?.unwrap_or(self);
+        Ok((found, mapped_run(address, found.range())))
+    }
+
     /// `None` if it is no CUDA memory. It does not start the driver.
     fn of(address: u64) -> Result<Option<Self>, BackingError> {
         use CUpointer_attribute::*;

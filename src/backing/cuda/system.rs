@@ -58,8 +58,9 @@ pub struct DeviceInfo {
     pub ordinal: usize,
     /// Such as `NVIDIA H200`.
     pub name: String,
-    /// Such as `0000:3B:00.0`. Unlike the ordinal it is the same in every process.
-    pub pci_bus_id: String,
+    /// Such as `0000:3B:00.0`, if it is on such a bus. Unlike the ordinal it is the same in every
+    /// process.
+    pub pci_bus_id: Option<String>,
     /// Its memory in bytes.
     pub memory: usize,
     /// Major and minor.
@@ -95,7 +96,7 @@ impl DeviceInfo {
         Ok(Self {
             ordinal,
             name: result::device::get_name(device).map_err(|e| failure("cuDeviceGetName", e))?,
-            pci_bus_id: pci_bus_id(device).unwrap_or_default(),
+            pci_bus_id: pci_bus_id(device),
             memory,
             compute_capability: (major.of(device) as u32, minor.of(device) as u32),
             mapping: mapping::is_supported(device),
@@ -124,7 +125,6 @@ pub(super) fn driver_version() -> Result<(u32, u32), BackingError> {
     Ok((version as u32 / 1000, version as u32 % 1000 / 10))
 }
 
-/// `None` for a device that is on no such bus.
 pub(super) fn pci_bus_id(device: CUdevice) -> Option<String> {
     let mut text = [0_u8; 32];
     // SAFETY: the driver writes no more than the length that it is given.

@@ -18,7 +18,8 @@ impl Contents {
         if self.0.is_none() {
             let layout = Layout::from_size_align(size.max(1), ALIGNMENT).ok();
             // SAFETY: the size is above zero.
-            let new = |layout| Some((NonNull::new(unsafe { alloc::alloc(layout) })?, layout));
+            let new =
+                |layout| Some((NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?, layout));
             self.0 = layout.and_then(new);
         }
         let (start, _) = self.0.ok_or(BackingError::OutOfMemory)?;

@@ -35,7 +35,7 @@ fn capabilities(device: &DeviceInfo) -> Vec<(String, String)> {
     let yes_or_no = |holds| if holds { "yes" } else { "no" }.to_string();
     let (major, minor) = device.compute_capability;
     let rows = [
-        ("PCI bus id", device.pci_bus_id.clone()),
+        ("PCI bus id", device.pci_bus_id.clone().unwrap_or_else(|| "none".into())),
         ("memory", format!("{:.2} GiB", device.memory as f64 / f64::from(1 << 30))),
         ("compute capability", format!("{major}.{minor}")),
         ("mapping, for the arena", yes_or_no(device.mapping)),

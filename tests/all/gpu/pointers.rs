@@ -34,8 +34,8 @@ fn check(
     for info in thread::scope(|scope| scope.spawn(look).join().unwrap()) {
         assert_eq!((info.kind, info.device, info.base, info.size), (kind, Some(0), base, size));
         assert_eq!(info.context(), Some(gpu.device.context().cu_ctx()));
-        let bus_id = info.pci_bus_id.unwrap();
-        assert!(bus_id == gpu.device.device_info().pci_bus_id && bus_id.split(':').count() == 3);
+        assert_eq!(info.pci_bus_id, gpu.device.device_info().pci_bus_id);
+        assert_eq!(info.pci_bus_id.unwrap().split(':').count(), 3);
     }
 }
 
