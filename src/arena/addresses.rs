@@ -31,6 +31,11 @@ impl Addresses {
         self.reservations.iter().map(|(_, len)| len).sum()
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub fn usable(&self) -> usize {
+        self.total() - self.reservations.len() * self.unit
+    }
+
     /// One more range, aligned to the unit; `None` if the process has too few addresses left.
     pub fn reserve<B: Backing>(
         &mut self,

@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use slab::Slab;
-use smallvec::SmallVec;
 
-use super::ranges::BlockId;
 use crate::backing::{Backing, Mapping};
 use crate::driver::{Driver, if_room};
 use crate::error::BackingError;
@@ -27,8 +25,6 @@ pub(super) struct Chunk {
 pub(super) struct Vacated<B: Backing> {
     start: usize,
     chunk: usize,
-    /// The taken blocks that keep the address from being used.
-    blocks: SmallVec<[BlockId; 1]>,
     users: Marks<B>,
 }
 
@@ -118,13 +114,13 @@ impl<B: Backing> Chunks<B> {
         Ok(())
     }
 
-    /// Makes the chunk at `start` loose. `blocks` cover it, and were free but for `users`.
-    pub fn lift(&mut self, start: usize, blocks: SmallVec<[BlockId; 1]>, users: Marks<B>) {
+    /// Makes the chunk at `start` loose. Its addresses were free but for `users`, and are claimed.
+    pub fn lift(&mut self, start: usize, users: Marks<B>) {
         let Some(chunk) = self.placed.remove(&start) else { return };
         self.tally.placed -= self.all[chunk].size;
         self.tally.loose += self.all[chunk].size;
         self.loose.insert(chunk, users.clone());
-        self.vacated.push(Vacated { start, chunk, blocks, users });
+        self.vacated.push(Vacated { start, chunk, users });
     }
 
     pub fn vacated_bytes(&self) -> usize {
@@ -138,11 +134,11 @@ impl<B: Backing> Chunks<B> {
         users
     }
 
-    /// Unmaps the old addresses whose work has passed, and hands their blocks to `unmapped`.
+    /// Unmaps the old addresses whose work has passed, and hands each to `unmapped`.
     pub fn unmap_passed(
         &mut self,
         driver: &Driver<B>,
-        mut unmapped: impl FnMut(&[BlockId]),
+        mut unmapped: impl FnMut(Range<usize>),
     ) -> Result<(), BackingError> {
         let mapping = mapping(driver)?;
         let mut outcome = self.vacated_users().poll(driver);
@@ -151,12 +147,12 @@ impl<B: Backing> Chunks<B> {
                 return true;
             }
             let chunk = &mut self.all[vacated.chunk];
-            // SAFETY: it is a whole mapping. Its blocks have been taken since they were last free,
+            // SAFETY: it is a whole mapping. Its addresses were claimed when they were last free,
             // so no buffer is there, and the work of the buffers before has passed.
             outcome = driver.timed(|| unsafe { mapping.unmap(vacated.start as u64, chunk.size) });
             if outcome.is_ok() {
                 chunk.mappings -= 1;
-                unmapped(&vacated.blocks);
+                unmapped(vacated.start..vacated.start + chunk.size);
             }
             outcome.is_err()
         });
@@ -184,35 +180,19 @@ impl<B: Backing> Chunks<B> {
         outcome
     }
 
-    /// Checks the table against the arena's blocks.
-    #[cfg(test)]
-    pub fn check_invariants(&self, spans: &[super::ranges::Span]) {
-        use super::plan::overlapping;
-        use super::ranges::State;
-
+    /// The current addresses of chunks, and those with the old ones, after checking the table.
+    #[cfg(any(test, fuzzing))]
+    pub fn check_invariants(&self) -> (rangemap::RangeSet<usize>, Vec<Range<usize>>) {
         let size = |key: &usize| self.all[*key].size;
-        assert_eq!(self.tally.placed, self.placed.values().map(size).sum());
-        assert_eq!(self.tally.loose, self.loose.keys().map(size).sum());
+        assert_eq!(self.tally.placed, self.placed.values().map(size).sum::<usize>());
+        assert_eq!(self.tally.loose, self.loose.keys().map(size).sum::<usize>());
         assert_eq!(self.all.len(), self.placed.len() + self.loose.len());
+        let range = |(at, key): (&usize, &usize)| *at..at + size(key);
         let old = self.vacated.iter().map(|vacated| (&vacated.start, &vacated.chunk));
-        let mut mapped: Vec<_> =
-            self.placed.iter().chain(old).map(|(at, key)| *at..at + size(key)).collect();
-        assert_eq!(mapped.len(), self.all.iter().map(|(_, chunk)| chunk.mappings).sum());
+        let mut mapped: Vec<_> = self.placed.iter().chain(old).map(range).collect();
+        assert_eq!(mapped.len(), self.all.iter().map(|(_, chunk)| chunk.mappings).sum::<usize>());
         mapped.sort_by_key(|range| range.start);
         assert!(mapped.windows(2).all(|pair| pair[0].end <= pair[1].start));
-        assert!(
-            mapped
-                .iter()
-                .all(|range| overlapping(spans, range).all(|(s, _)| s.state != State::Gap))
-        );
-        let backed =
-            spans.iter().filter(|span| span.state != State::Gap).map(|span| span.end - span.start);
-        assert_eq!(backed.sum::<usize>(), mapped.iter().map(Range::len).sum());
-        for Vacated { start, chunk, .. } in &self.vacated {
-            assert!(
-                overlapping(spans, &(*start..start + size(chunk)))
-                    .all(|(s, _)| s.state == State::Taken)
-            );
-        }
+        (self.placed.iter().map(range).collect(), mapped)
     }
 }

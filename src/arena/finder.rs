@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::ranges::{BlockId, Ranges, Span, State};
+use super::ranges::{Block, BlockId, Ranges, Use};
 use crate::sync::ShortLock;
 
 /// The blocks between two signposts, and so the most that one hold of the lock visits.
@@ -19,32 +19,36 @@ pub(super) struct Finder {
 }
 
 impl Finder {
-    /// The mapped block that `address` lies in.
+    /// The owner's block that `address` lies in.
     pub fn find(&mut self, ranges: &ShortLock<Ranges>, address: usize) -> Option<Range<usize>> {
         loop {
             let ranges = ranges.lock();
-            let (first, blocks) = (ranges.first_block_for(address)?, ranges.len());
-            let nearest = self.signposts.range(first.start..=address).next_back();
-            let from = match nearest.map(|(&start, &id)| (start, ranges.get(id))) {
+            let (first, blocks) = (ranges.foreign_below(address)?, ranges.len());
+            let nearest = self.signposts.range(ranges.block(first).start..=address).next_back();
+            let from = match nearest {
                 None => first,
-                Some((start, Some(span))) if span.start == start => span,
-                Some((start, _)) => {
+                Some((&start, &id)) if ranges.get(id).is_some_and(|b| b.start == start) => id,
+                Some((&start, _)) => {
                     drop(ranges);
                     self.signposts.remove(&start);
                     continue;
                 }
             };
-            let onward = |span: &Span| ranges.after(span.id).filter(|_| span.end <= address);
-            let reached = std::iter::successors(Some(from), onward).take(STRIDE + 1).last()?;
+            let onward = |id: &BlockId| {
+                let block = ranges.block(*id);
+                block.right.filter(|_| block.range().end <= address)
+            };
+            let id = std::iter::successors(Some(from), onward).take(STRIDE + 1).last()?;
+            let reached: Block = *ranges.block(id);
             drop(ranges);
-            if address < reached.end {
-                return (reached.state != State::Gap).then_some(reached.start..reached.end);
+            if address < reached.range().end {
+                return (reached.state != Use::Foreign).then(|| reached.range());
             }
             // Stale signposts that no search comes by would pile up.
             if self.signposts.len() > blocks {
                 self.signposts.clear();
             }
-            self.signposts.insert(reached.start, reached.id);
+            self.signposts.insert(reached.start, id);
         }
     }
 }

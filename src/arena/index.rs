@@ -8,7 +8,7 @@ const STEPS_LOG: u32 = 5;
 const STEPS: usize = 1 << STEPS_LOG;
 const LEVELS: usize = usize::BITS as usize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Class(usize);
 
 impl Class {

@@ -1,52 +1,46 @@
 //! The arena: pages are cut from one range of addresses, and chunks of physical memory are kept
 //! under the parts that need them.
 //!
-//! Taking and returning a range touches only [`ranges`], under a lock that no driver call holds.
-//! Everything else needs the [`Workshop`], which the pool keeps under its slow lock.
+//! Taking and returning a range touches only the stream's own [`Holding`]. The [`Map`] moves memory
+//! between holdings, and no driver call is made under either lock. Everything else needs the
+//! [`Workshop`], which the pool keeps under its slow lock.
 
 mod addresses;
 mod chunks;
 mod finder;
+mod holding;
 mod index;
+mod map;
 mod plan;
 mod ranges;
 mod serve;
 mod shrink;
 mod touched;
 
+use std::ops::Range;
+
 use self::addresses::Addresses;
 use self::chunks::Chunks;
 pub(crate) use self::chunks::Tally;
-use self::finder::Finder;
+pub(crate) use self::holding::{Cut, Holding, Owner};
+use self::map::Map;
 pub(crate) use self::plan::Terms;
-pub(crate) use self::ranges::{BlockId, Owner};
-use self::ranges::{Ranges, Span, State};
+use self::plan::{Span, State};
+pub(crate) use self::ranges::BlockId;
 pub(crate) use self::serve::{Asker, Outcome};
 pub(crate) use self::shrink::Search;
+use self::touched::Touched;
 use crate::backing::{Backing, Properties};
 use crate::driver::Driver;
 use crate::error::BackingError;
-use crate::sync::{Arc, Mutex, ShortLock};
-use crate::timeline::{Epoch, Marks, Timeline};
-
-/// A range for a page.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Cut {
-    pub block: BlockId,
-    pub address: u64,
-}
-
-impl From<Span> for Cut {
-    #[inline]
-    fn from(span: Span) -> Self {
-        Self { block: span.id, address: span.start as u64 }
-    }
-}
+use crate::sync::{Arc, Mutex};
+use crate::timeline::{Marks, Timeline};
 
 pub(crate) struct Arena {
-    ranges: ShortLock<Ranges>,
-    /// Locked before `ranges`.
-    finder: Mutex<Finder>,
+    /// Locked before any holding.
+    map: Mutex<Map>,
+    /// What each holding's bitmap starts as.
+    untouched: Touched,
     /// Chunks, their addresses and the gaps between them are multiples of this power of two.
     pub unit: usize,
 }
@@ -55,8 +49,9 @@ pub(crate) struct Arena {
 pub(crate) struct Workshop<B: Backing> {
     addresses: Addresses,
     chunks: Chunks<B>,
-    /// The last survey, kept to save the heap a call.
+    /// The last survey and the last sweep's bitmap, kept to save the heap a call.
     spans: Vec<Span>,
+    touched: Touched,
     /// Whether the last request failed for want of addresses.
     pub lacked_addresses: bool,
 }
@@ -96,68 +91,66 @@ impl Arena {
     ) -> Result<Option<(Self, Workshop<B>)>, BackingError> {
         let mut addresses = Addresses::new(memory, unit);
         let Some(range) = addresses.reserve(driver)? else { return Ok(None) };
-        let ranges = ShortLock::new(Ranges::new(range));
-        let arena = Self { ranges, finder: Mutex::default(), unit };
+        let untouched = Touched::new(&range);
+        let map = Mutex::new(Map::new(range, Holding::new(Owner::NOBODY, untouched.clone())));
+        let arena = Self { map, untouched: untouched.clone(), unit };
         Ok(Some((
             arena,
             Workshop {
                 addresses,
                 chunks: Chunks::new(),
                 spans: Vec::new(),
+                touched: untouched,
                 lacked_addresses: false,
             },
         )))
     }
 
-    /// A range that `owner` can use at once, if one of its free blocks fits.
-    #[inline]
-    pub fn take(&self, owner: Owner, len: usize) -> Option<Cut> {
-        self.ranges.lock().take(owner, len).map(Cut::from)
+    /// An empty holding. No other that is yet to be [forgotten](Self::forget) has this owner.
+    pub fn new_holding(&self, owner: Owner) -> Arc<Holding> {
+        Arc::new(Holding::new(owner, self.untouched.clone()))
     }
 
-    /// Takes a range back. Only work on `owner`, up to `epoch`, may still use it.
-    #[inline]
-    pub fn put(&self, block: BlockId, owner: Owner, epoch: Epoch, used: bool) {
-        let mut ranges = self.ranges.lock();
-        if used {
-            let Span { start, end, .. } = ranges.span(block);
-            ranges.touched.mark(start..end);
-        }
-        ranges.put(block, State::Free(owner, epoch));
+    /// Takes a page out of its holding. The arena leaves its memory alone until it is attached.
+    pub fn detach(&self, holding: &Holding, page: BlockId) {
+        self.map.lock().detach(holding, page);
+    }
+
+    /// Makes detached memory a page of `holding`.
+    pub fn attach(&self, holding: &Arc<Holding>, address: u64, len: usize) -> BlockId {
+        self.map.lock().attach(holding, address as usize..address as usize + len)
     }
 
     /// The page or the free block that `address` lies in.
-    pub fn block_at(&self, address: u64) -> Option<std::ops::Range<u64>> {
-        let block = self.finder.lock().find(&self.ranges, address as usize)?;
+    pub fn block_at(&self, address: u64) -> Option<Range<u64>> {
+        let holding = self.map.lock().holding_at(address as usize)?;
+        let block = holding.block_at(address as usize)?;
         Some(block.start as u64..block.end as u64)
     }
 
     /// Frees the number of an owner that has no pages and will get none, if its work has passed.
-    pub fn forget<B: Backing>(
-        &self,
-        driver: &Driver<B>,
-        owner: Owner,
-        timeline: &Timeline<B>,
-    ) -> Result<bool, BackingError> {
-        let latest = self.ranges.lock().owned_by(owner).map(|span| span.epoch()).max();
-        let latest = latest.unwrap_or(Epoch::PAST);
-        let passed = timeline.has_passed(driver, latest)?;
+    /// It does not ask the driver.
+    pub fn forget<B: Backing>(&self, holding: &Holding, timeline: &Timeline<B>) -> bool {
+        let passed = holding.latest() <= timeline.passed();
         if passed {
-            self.ranges.lock().hand_over(owner, latest, State::Free(Owner::NOBODY, Epoch::PAST));
+            self.map.lock().dismiss(holding);
         }
-        Ok(passed)
+        passed
     }
 
-    /// The bytes in free blocks, after checking the blocks and the chunks against each other.
-    #[cfg(test)]
-    pub fn check_invariants<B: Backing>(&self, shop: &Workshop<B>) -> usize {
-        let spans = self.ranges.lock().check_invariants();
-        shop.chunks.check_invariants(&spans);
-        spans
-            .iter()
-            .filter(|span| matches!(span.state, State::Free(..)))
-            .map(|span| span.end - span.start)
-            .sum()
+    /// The bytes in free blocks and those that are detached, after checking the blocks and the
+    /// chunks against each other.
+    #[cfg(any(test, fuzzing))]
+    pub fn check_invariants<B: Backing>(&self, shop: &Workshop<B>) -> (usize, usize) {
+        let map = self.map.lock();
+        let blocks = map.check_invariants();
+        let (placed, mapped) = shop.chunks.check_invariants();
+        assert!(blocks.iter().all(|block| placed.gaps(&block.range()).next().is_none()));
+        assert!(mapped.iter().all(|range| !map.gaps.overlaps(range)));
+        let covered: usize = mapped.iter().chain(map.gaps.iter()).map(Range::len).sum();
+        assert_eq!(covered, shop.addresses.usable());
+        let free = blocks.iter().filter(|block| block.epoch().is_some()).map(|block| block.len);
+        (free.sum(), shop.tally().placed - blocks.iter().map(|block| block.len).sum::<usize>())
     }
 }
 
@@ -182,25 +175,8 @@ impl<B: Backing> Workshop<B> {
 }
 
 /// The runs of neighbouring free blocks, whoever owns them.
-fn free_runs(spans: &[Span]) -> impl Iterator<Item = std::ops::Range<usize>> {
+fn free_runs(spans: &[Span]) -> impl Iterator<Item = Range<usize>> {
     let is_free = |span: &Span| span.state != State::Gap;
     let runs = spans.chunk_by(move |a, b| a.end == b.start && is_free(a) && is_free(b));
     runs.filter(move |run| is_free(&run[0])).map(|run| run[0].start..run[run.len() - 1].end)
-}
-
-/// Takes `parts` of the surveyed `spans`, and gives the blocks of each in address order. The parts
-/// are in address order and do not overlap.
-fn claim(ranges: &mut Ranges, spans: &[Span], parts: &[std::ops::Range<usize>]) -> Vec<Vec<Span>> {
-    // From the top down, as a cut leaves a block's id to what lies below it.
-    let claim_part = |part| {
-        let mut blocks: Vec<_> = plan::overlapping(spans, part)
-            .rev()
-            .map(|(span, part)| ranges.cut(span.id, part))
-            .collect();
-        blocks.reverse();
-        blocks
-    };
-    let mut claimed: Vec<_> = parts.iter().rev().map(claim_part).collect();
-    claimed.reverse();
-    claimed
 }

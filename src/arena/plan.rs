@@ -5,7 +5,40 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use super::ranges::{Span, State};
+use super::holding::Owner;
+use super::ranges::BlockId;
+use crate::timeline::Epoch;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// Mapped and idle, but for its owner's work up to the epoch.
+    Free(Owner, Epoch),
+    /// Nothing is mapped here.
+    Gap,
+}
+
+/// A gap or a free block, as it was when it was looked at.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    /// Its place in its owner's ranges, until it is claimed.
+    pub block: Option<BlockId>,
+    pub start: usize,
+    pub end: usize,
+    pub state: State,
+}
+
+impl Span {
+    pub fn gap(range: &Range<usize>) -> Self {
+        Self { block: None, start: range.start, end: range.end, state: State::Gap }
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        match self.state {
+            State::Free(_, epoch) => epoch,
+            State::Gap => Epoch::PAST,
+        }
+    }
+}
 
 /// A chunk that could be mapped somewhere new.
 #[derive(Clone, Copy, Debug)]

@@ -1,5 +1,6 @@
-//! The arena's addresses, as a chain of blocks. Taking and returning one is constant work.
+//! One owner's addresses, as a chain of blocks. Taking and returning one is constant work.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::ops::Range;
 
@@ -12,82 +13,46 @@ use crate::timeline::Epoch;
 /// The blocks of a class that are compared for the best fit.
 const CANDIDATES: usize = 6;
 
+/// It means something only in the [`Ranges`] that it came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BlockId(NonZeroU32);
 
-/// A stream, as the arena numbers them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Owner(pub u32);
-
-impl Owner {
-    /// Has the free memory of streams that are gone, all of whose work has passed.
-    pub const NOBODY: Self = Self(0);
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
-    /// A page, an old mapping, or part of a plan that is being carried out.
+pub(super) enum Use {
+    /// A page.
     Taken,
-    /// Mapped and idle, but for its owner's work up to the epoch.
-    Free(Owner, Epoch),
-    /// Nothing is mapped here.
-    Gap,
+    /// Mapped and idle, but for the owner's work up to the epoch.
+    Free(Epoch),
+    /// Not this owner's.
+    Foreign,
 }
 
-impl State {
-    /// The state of two neighbours as one block. Free blocks of different streams stay apart, so
-    /// that each stream can reuse its own without a fence.
-    #[inline]
-    fn merged(self, other: Self) -> Option<Self> {
-        match (self, other) {
-            (Self::Free(owner, a), Self::Free(same, b)) if owner == same => {
-                Some(Self::Free(owner, a.max(b)))
-            }
-            (Self::Gap, Self::Gap) => Some(Self::Gap),
-            _ => None,
-        }
-    }
-
-    /// Gaps are listed in the first index, and each owner's free blocks in its own.
-    #[inline]
-    fn index(self) -> Option<usize> {
-        match self {
-            Self::Taken => None,
-            Self::Gap => Some(0),
-            Self::Free(owner, _) => Some(owner.0 as usize + 1),
-        }
-    }
-}
-
-/// A block as it was when it was looked at.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Span {
-    pub id: BlockId,
+pub(super) struct Block {
     pub start: usize,
-    pub end: usize,
-    pub state: State,
-}
-
-impl Span {
-    pub fn epoch(&self) -> Epoch {
-        match self.state {
-            State::Free(_, epoch) => epoch,
-            State::Taken | State::Gap => Epoch::PAST,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Block {
-    start: usize,
-    len: usize,
-    state: State,
+    pub len: usize,
+    pub state: Use,
     /// Its neighbours by address.
-    left: Option<BlockId>,
-    right: Option<BlockId>,
-    /// Its neighbours in the list of its size class, unless it is taken.
+    pub left: Option<BlockId>,
+    pub right: Option<BlockId>,
+    /// Its neighbours in the list of its size class, if it is free.
     previous: Option<BlockId>,
     next: Option<BlockId>,
+}
+
+impl Block {
+    #[inline]
+    pub fn range(&self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+
+    #[inline]
+    pub fn epoch(&self) -> Option<Epoch> {
+        match self.state {
+            Use::Free(epoch) => Some(epoch),
+            Use::Taken | Use::Foreign => None,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -124,83 +89,94 @@ impl std::ops::IndexMut<BlockId> for Blocks {
     }
 }
 
-/// The blocks cover the arena, and no two neighbours could be merged.
+/// The blocks cover every address. No two neighbours are both free, or both foreign.
 pub(super) struct Ranges {
     blocks: Blocks,
-    indexes: Vec<Index>,
-    /// Each range of addresses with its lowest block, which no split or join takes the id from.
-    reservations: Vec<(Range<usize>, BlockId)>,
+    free: Index,
+    /// By their start. Hits and drops never change these, so they lead to a block by its address.
+    foreign: BTreeMap<usize, BlockId>,
     /// Where pages were returned since the last sweep.
     pub touched: Touched,
 }
 
 impl Ranges {
-    pub fn new(addresses: Range<usize>) -> Self {
-        let touched = Touched::new(&addresses);
-        let (blocks, indexes, reservations) = Default::default();
-        let mut ranges = Self { blocks, indexes, reservations, touched };
-        ranges.add(addresses);
-        ranges
-    }
-
-    /// Adds a gap, which must not touch the addresses that are here already.
-    pub fn add(&mut self, addresses: Range<usize>) {
-        let (start, len, state) = (addresses.start, addresses.len(), State::Taken);
-        let (left, right, previous, next) = Default::default();
-        let gap = self.blocks.insert(Block { start, len, state, left, right, previous, next });
-        self.put(gap, State::Gap);
-        self.reservations.push((addresses, gap));
+    pub fn new(touched: Touched) -> Self {
+        let (mut blocks, (left, right, previous, next)) = (Blocks::default(), Default::default());
+        let (start, len, state) = (0, usize::MAX, Use::Foreign);
+        let all = blocks.insert(Block { start, len, state, left, right, previous, next });
+        Self { blocks, free: Index::new(), foreign: BTreeMap::from([(0, all)]), touched }
     }
 
     pub fn len(&self) -> usize {
         self.blocks.0.len()
     }
 
-    /// The start of the chain that covers `address`.
-    pub fn first_block_for(&self, address: usize) -> Option<Span> {
-        let (_, first) = self.reservations.iter().find(|(range, _)| range.contains(&address))?;
-        Some(self.span(*first))
-    }
-
-    /// The next block by address.
-    pub fn after(&self, id: BlockId) -> Option<Span> {
-        self.blocks[id].right.map(|right| self.span(right))
+    #[inline]
+    pub fn block(&self, id: BlockId) -> &Block {
+        &self.blocks[id]
     }
 
     /// For an id that may be out of date, and so name another block or none.
-    pub fn get(&self, id: BlockId) -> Option<Span> {
-        self.blocks.0.contains(id.0.get() as usize - 1).then(|| self.span(id))
+    pub fn get(&self, id: BlockId) -> Option<&Block> {
+        self.blocks.0.get(id.0.get() as usize - 1)
     }
 
-    #[inline]
-    pub fn span(&self, id: BlockId) -> Span {
-        let Block { start, len, state, .. } = self.blocks[id];
-        Span { id, start, end: start + len, state }
+    /// The last foreign block that starts at or below `address`.
+    pub fn foreign_below(&self, address: usize) -> Option<BlockId> {
+        self.foreign.range(..=address).next_back().map(|(_, id)| *id)
     }
 
-    /// Takes `len` bytes from the start of one of the owner's smallest free blocks that has them.
-    #[inline]
-    pub fn take(&mut self, owner: Owner, len: usize) -> Option<Span> {
-        Some(self.cut_front(self.find(owner, len)?.id, len))
+    /// The owner's block that has `address`, given that `beside`, the next one up or down, is
+    /// foreign.
+    pub fn across_border(&self, address: usize, beside: usize) -> Option<BlockId> {
+        let foreign = &self.blocks[self.foreign_below(beside)?];
+        let id = if beside < address { foreign.right } else { foreign.left };
+        id.filter(|id| self.blocks[*id].range().contains(&address))
+    }
+
+    /// Makes foreign addresses a taken block.
+    pub fn receive(&mut self, range: Range<usize>) -> BlockId {
+        let mut id = self.foreign_below(range.start).expect("no mapped address is zero");
+        if range.end < self.blocks[id].range().end {
+            let above = self.split(id, range.end);
+            self.foreign.insert(range.end, above);
+        }
+        if self.foreign.remove(&range.start).is_none() {
+            id = self.split(id, range.start);
+        }
+        self.blocks[id].state = Use::Taken;
+        id
+    }
+
+    /// Makes a taken block foreign.
+    pub fn surrender(&mut self, id: BlockId) -> Range<usize> {
+        let block = self.blocks[id];
+        if let Some(right) = self.foreign.remove(&block.range().end) {
+            self.join(id, right);
+        }
+        self.blocks[id].state = Use::Foreign;
+        match block.left.filter(|left| self.blocks[*left].state == Use::Foreign) {
+            Some(left) => self.join(left, id),
+            None => _ = self.foreign.insert(block.start, id),
+        }
+        block.range()
     }
 
     /// Takes the first `len` bytes of a free block.
     #[inline]
-    pub fn cut_front(&mut self, id: BlockId, len: usize) -> Span {
+    pub fn cut_front(&mut self, id: BlockId, len: usize) -> BlockId {
         let start = self.blocks[id].start;
         self.cut(id, start..start + len)
     }
 
-    /// The block that [`take`](Self::take) would cut from.
+    /// One of the smallest free blocks that have `len` bytes.
     #[inline(always)]
-    pub fn find(&self, owner: Owner, len: usize) -> Option<Span> {
-        let index = self.indexes.get(State::Free(owner, Epoch::PAST).index()?)?;
-        let class = Class::of(len);
-        let id = match self.best_fit(index.head(class), len) {
-            Some(id) => id,
-            None => self.best_fit(index.head(index.first_from(class.next())?), len)?,
-        };
-        Some(self.span(id))
+    pub fn find(&self, len: usize) -> Option<BlockId> {
+        let (index, class) = (&self.free, Class::of(len));
+        match self.best_fit(index.head(class), len) {
+            None => self.best_fit(index.head(index.first_from(class.next())?), len),
+            id => id,
+        }
     }
 
     /// The smallest and then the lowest of the first blocks in a list that have `len` bytes.
@@ -216,11 +192,10 @@ impl Ranges {
         best
     }
 
-    /// Takes part of a block that is not taken. The result has the state that the part had. What
-    /// lies before the part keeps the block's id.
+    /// Takes part of a free block. What lies before the part keeps the block's id.
     #[inline]
-    pub fn cut(&mut self, mut id: BlockId, part: Range<usize>) -> Span {
-        let Span { start, end, state, .. } = self.span(id);
+    pub fn cut(&mut self, mut id: BlockId, part: Range<usize>) -> BlockId {
+        let Range { start, end } = self.blocks[id].range();
         self.unlist(id);
         if start < part.start {
             let rest = self.split(id, part.start);
@@ -231,89 +206,43 @@ impl Ranges {
             let rest = self.split(id, part.end);
             self.enlist(rest);
         }
-        self.blocks[id].state = State::Taken;
-        Span { id, start: part.start, end: part.end, state }
+        self.blocks[id].state = Use::Taken;
+        id
     }
 
-    /// Returns a taken block, and gives the id of the block that it is then part of.
+    /// Frees a taken block, and gives the id of the block that it is then part of.
     #[inline]
-    pub fn put(&mut self, mut id: BlockId, mut state: State) -> BlockId {
+    pub fn put(&mut self, mut id: BlockId, mut epoch: Epoch) -> BlockId {
         let Block { left, right, .. } = self.blocks[id];
         if let Some(right) = right
-            && let Some(merged) = state.merged(self.blocks[right].state)
+            && let Some(theirs) = self.blocks[right].epoch()
         {
             self.unlist(right);
             self.join(id, right);
-            state = merged;
+            epoch = epoch.max(theirs);
         }
         if let Some(left) = left
-            && let Some(merged) = state.merged(self.blocks[left].state)
+            && let Some(theirs) = self.blocks[left].epoch()
         {
             self.unlist(left);
             self.join(left, id);
-            (id, state) = (left, merged);
+            (id, epoch) = (left, epoch.max(theirs));
         }
-        self.blocks[id].state = state;
+        self.blocks[id].state = Use::Free(epoch);
         self.enlist(id);
         id
     }
 
-    /// The owner's free blocks.
-    pub fn owned_by(&self, owner: Owner) -> impl Iterator<Item = Span> {
-        let index =
-            State::Free(owner, Epoch::PAST).index().and_then(|index| self.indexes.get(index));
-        index.into_iter().flat_map(|index| self.listed(index, 0)).map(|id| self.span(id))
-    }
-
-    /// Gives `state` to the owner's free blocks up to `epoch`.
-    pub fn hand_over(&mut self, owner: Owner, epoch: Epoch, state: State) {
-        let covered: Vec<_> = self.owned_by(owner).filter(|span| span.epoch() <= epoch).collect();
-        for Span { id, start, end, .. } in covered {
-            let taken = self.cut(id, start..end);
-            self.put(taken.id, state);
-        }
-    }
-
-    /// Those that have free blocks.
-    pub fn owners(&self) -> impl Iterator<Item = Owner> {
-        let indexes = (0..).zip(self.indexes.iter().skip(1));
-        indexes.filter(|(_, index)| index.first_from(Class::of(0)).is_some()).map(|(n, _)| Owner(n))
-    }
-
-    /// Fills `spans`, in address order, with every stretch of blocks that are not taken in which
-    /// one has about `min_len` bytes or more. Crumbs between live pages are thus never visited.
-    pub fn survey(&self, min_len: usize, spans: &mut Vec<Span>) {
-        spans.clear();
-        spans.extend(
-            self.indexes
-                .iter()
-                .flat_map(|index| self.listed(index, min_len))
-                .map(|id| self.span(id)),
-        );
-        let is_crumb = |id: &BlockId| {
-            let Block { len, state, .. } = self.blocks[*id];
-            state != State::Taken && len < min_len && Class::of(len) != Class::of(min_len)
-        };
-        for seed in 0..spans.len() {
-            for step in [|block: &Block| block.left, |block: &Block| block.right] {
-                let beside = |id: &BlockId| step(&self.blocks[*id]).filter(is_crumb);
-                let crumbs = std::iter::successors(beside(&spans[seed].id), beside);
-                spans.extend(crumbs.map(|id| self.span(id)));
-            }
-        }
-        spans.sort_unstable_by_key(|span| span.start);
-        spans.dedup_by_key(|span| span.start);
+    /// The free blocks of about `min_len` bytes or more.
+    pub fn free_blocks(&self, min_len: usize) -> impl Iterator<Item = BlockId> {
+        let first = self.free.first_from(Class::of(min_len));
+        let classes = std::iter::successors(first, |class| self.free.first_from(class.next()));
+        classes.flat_map(|class| self.list(self.free.head(class)))
     }
 
     #[inline]
     fn list(&self, head: Option<BlockId>) -> impl Iterator<Item = BlockId> {
         std::iter::successors(head, |id| self.blocks[*id].next)
-    }
-
-    fn listed(&self, index: &Index, min_len: usize) -> impl Iterator<Item = BlockId> {
-        let first = index.first_from(Class::of(min_len));
-        let classes = std::iter::successors(first, |class| index.first_from(class.next()));
-        classes.flat_map(|class| self.list(index.head(class)))
     }
 
     /// Splits an unlisted block, and gives the id of the part from `at` on.
@@ -344,53 +273,45 @@ impl Ranges {
     #[inline]
     fn enlist(&mut self, id: BlockId) {
         let block = &mut self.blocks[id];
-        let Some(index) = block.state.index() else { return };
-        if self.indexes.len() <= index {
-            self.indexes.resize_with(index + 1, Index::new);
-        }
-        let (index, class) = (&mut self.indexes[index], Class::of(block.len));
-        (block.previous, block.next) = (None, index.head(class));
+        let class = Class::of(block.len);
+        (block.previous, block.next) = (None, self.free.head(class));
         if let Some(next) = block.next {
             self.blocks[next].previous = Some(id);
         }
-        index.set_head(class, Some(id));
+        self.free.set_head(class, Some(id));
     }
 
     #[inline]
     fn unlist(&mut self, id: BlockId) {
-        let Block { len, state, previous, next, .. } = self.blocks[id];
-        let Some(index) = state.index() else { return };
+        let Block { len, previous, next, .. } = self.blocks[id];
         match previous {
             Some(previous) => self.blocks[previous].next = next,
-            None => self.indexes[index].set_head(Class::of(len), next),
+            None => self.free.set_head(Class::of(len), next),
         }
         if let Some(next) = next {
             self.blocks[next].previous = previous;
         }
     }
 
-    /// Every block in address order, after checking the chain and the indexes.
-    #[cfg(test)]
-    pub fn check_invariants(&self) -> Vec<Span> {
-        let ids =
-            self.blocks.0.iter().map(|(key, _)| BlockId(NonZeroU32::new(key as u32 + 1).unwrap()));
-        let mut spans: Vec<_> = ids.map(|id| self.span(id)).collect();
-        spans.sort_by_key(|span| span.start);
-        assert!(spans.iter().all(|span| span.start < span.end));
-        for pair in spans.windows(2).filter(|pair| self.blocks[pair[0].id].right.is_some()) {
-            assert_eq!(pair[0].end, pair[1].start);
-            assert_eq!(self.blocks[pair[0].id].right, Some(pair[1].id));
-            assert_eq!(self.blocks[pair[1].id].left, Some(pair[0].id));
-            assert_eq!(pair[0].state.merged(pair[1].state), None);
+    /// The owner's blocks in address order, after checking the chain and the indexes.
+    #[cfg(any(test, fuzzing))]
+    pub fn check_invariants(&self) -> Vec<Block> {
+        let ids: Vec<_> =
+            std::iter::successors(self.foreign_below(0), |id| self.blocks[*id].right).collect();
+        assert_eq!(ids.len(), self.len());
+        for pair in ids.windows(2) {
+            let [below, above] = [self.blocks[pair[0]], self.blocks[pair[1]]];
+            assert!(below.len > 0 && below.range().end == above.start);
+            assert_eq!(above.left, Some(pair[0]));
+            assert!(below.epoch().is_none() || above.epoch().is_none());
+            assert!(below.state != Use::Foreign || above.state != Use::Foreign);
         }
-        let mut listed = 0;
-        for (number, index) in self.indexes.iter().enumerate() {
-            for block in self.listed(index, 0).map(|id| &self.blocks[id]) {
-                assert_eq!(block.state.index(), Some(number));
-                listed += 1;
-            }
-        }
-        assert_eq!(listed, spans.iter().filter(|span| span.state != State::Taken).count());
-        spans
+        let blocks = || ids.iter().map(|id| (self.blocks[*id], *id));
+        let foreign = blocks().filter(|(block, _)| block.state == Use::Foreign);
+        assert!(foreign.map(|(block, id)| (block.start, id)).eq(self.foreign.clone()));
+        assert!(self.free_blocks(0).all(|id| self.blocks[id].epoch().is_some()));
+        let free = blocks().filter(|(block, _)| block.epoch().is_some());
+        assert_eq!(self.free_blocks(0).count(), free.count());
+        blocks().map(|(block, _)| block).filter(|block| block.state != Use::Foreign).collect()
     }
 }

@@ -5,16 +5,16 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::plan::{self, Donor, Plan, Terms};
-use super::ranges::{Owner, Span, State};
-use super::{Cut, Work, claim, free_runs};
+use super::{Cut, Holding, Owner, Span, State, Work, free_runs};
 use crate::backing::Backing;
 use crate::driver::if_room;
 use crate::error::BackingError;
+use crate::sync::Arc;
 use crate::timeline::{Epoch, Marks, Timeline};
 
 /// A request, and what may be done for it.
 pub(crate) struct Asker<'a, B: Backing> {
-    pub owner: Owner,
+    pub holding: &'a Arc<Holding>,
     pub timeline: &'a Timeline<B>,
     pub len: usize,
     /// Whether to use memory that the stream must first wait for, on the device.
@@ -39,6 +39,7 @@ pub(crate) enum Outcome<T> {
 impl<B: Backing> Work<'_, B> {
     pub fn serve(&mut self, asker: &Asker<'_, B>) -> Result<Outcome<Cut>, BackingError> {
         self.shop.lacked_addresses = false;
+        self.arena.map.lock().admit(asker.holding);
         if asker.terms.is_none()
             && let Some(cut) = self.take_passed(asker)?
         {
@@ -46,7 +47,7 @@ impl<B: Backing> Work<'_, B> {
         }
         let safe = if asker.may_wait { Vec::new() } else { self.safe_epochs(asker)? };
         let usable = |span: &Span| match span.state {
-            State::Free(owner, epoch) if owner != asker.owner && !asker.may_wait => {
+            State::Free(owner, epoch) if owner != asker.holding.owner && !asker.may_wait => {
                 epoch == Epoch::PAST || safe.iter().any(|(of, safe)| *of == owner && epoch <= *safe)
             }
             _ => true,
@@ -54,23 +55,24 @@ impl<B: Backing> Work<'_, B> {
         let may_fill = asker.may_move && asker.terms.is_some();
         let loose = if may_fill { self.usable_loose(asker) } else { Vec::new() };
 
-        // Planned and claimed under one hold of the lock, so that no hit comes between.
-        let mut ranges = self.arena.ranges.lock();
+        let mut map = self.arena.map.lock();
+        let mut all = map.freeze();
         let exact = asker.terms.is_some_and(|terms| terms.exact);
-        ranges.survey(if exact { 0 } else { asker.len.min(self.arena.unit) }, &mut self.shop.spans);
+        all.survey(if exact { 0 } else { asker.len.min(self.arena.unit) }, &mut self.shop.spans);
         self.shop.spans.retain(usable);
         let plan = match self.plan(asker, loose) {
             Some(plan) if plan.growth <= asker.max_growth => plan,
             Some(plan) => return Ok(Outcome::Lacks(plan.growth)),
             None if asker.terms.is_none() => return Ok(Outcome::Full),
             None => {
-                drop(ranges);
+                drop(all);
+                drop(map);
                 return if self.add_addresses()? { self.serve(asker) } else { Ok(Outcome::Full) };
             }
         };
-        let parts = parts(&plan);
-        let claimed = claim(&mut ranges, &self.shop.spans, &parts);
-        drop(ranges);
+        let claimed = all.claim(&self.shop.spans, &parts(&plan));
+        drop(all);
+        drop(map);
 
         let (window, donors): (Vec<_>, Vec<_>) =
             claimed.into_iter().partition(|blocks| plan.window.contains(&blocks[0].start));
@@ -78,36 +80,41 @@ impl<B: Backing> Work<'_, B> {
         let done = self.carry_out(asker, &plan, &mut window, &donors);
 
         // After a failure too, each block goes back as what it has become.
-        let mut ranges = self.arena.ranges.lock();
-        let whole = window.iter().fold(None, |_, block| Some(ranges.put(block.id, block.state)));
+        let mut map = self.arena.map.lock();
+        let mut all = map.freeze();
+        let whole = window.iter().fold(None, |_, piece| all.restore(piece));
         let (Some(whole), true) = (whole, done?) else { return Ok(Outcome::Full) };
-        Ok(Outcome::Served(ranges.cut_front(whole, asker.len).into()))
+        Ok(Outcome::Served(all.cut_front(asker.holding.owner, whole, asker.len)))
     }
 
     /// A range from another owner's block whose work has passed. It takes no survey, so a stream
     /// can go through the memory that another has left at a constant cost for each request.
     fn take_passed(&self, asker: &Asker<'_, B>) -> Result<Option<Cut>, BackingError> {
-        let mut fits: SmallVec<[_; 4]> = {
-            let ranges = self.arena.ranges.lock();
-            ranges
-                .owners()
-                .filter_map(|owner| Some((owner, ranges.find(owner, asker.len)?)))
-                .collect()
+        let fit = |holding: &Arc<Holding>| {
+            let ranges = holding.ranges.lock();
+            let block = ranges.block(ranges.find(asker.len)?);
+            Some((block.len, block.epoch()?, Arc::clone(holding)))
         };
-        fits.sort_by_key(|(_, span)| span.end - span.start);
-        for (owner, seen) in fits {
-            if owner != asker.owner
-                && let Some(timeline) = self.owners.0(owner)
-                && !timeline.has_passed(self.driver, seen.epoch())?
+        let mut fits: SmallVec<[_; 4]> = self.arena.map.lock().holdings().filter_map(fit).collect();
+        fits.sort_by_key(|(len, ..)| *len);
+        for (_, seen, holding) in fits {
+            let is_ours = holding.owner == asker.holding.owner;
+            if !is_ours
+                && let Some(timeline) = self.owners.0(holding.owner)
+                && !timeline.has_passed(self.driver, seen)?
             {
                 continue;
             }
-            let mut ranges = self.arena.ranges.lock();
-            if let Some(span) =
-                ranges.find(owner, asker.len).filter(|now| now.epoch() <= seen.epoch())
-            {
-                return Ok(Some(ranges.cut_front(span.id, asker.len).into()));
+            let mut ranges = holding.ranges.lock();
+            let as_seen = |id: &_| ranges.block(*id).epoch() <= Some(seen);
+            let Some(free) = ranges.find(asker.len).filter(as_seen) else { continue };
+            let mut cut = Cut::front_of(&mut ranges, free, asker.len);
+            drop(ranges);
+            if !is_ours {
+                self.arena.detach(&holding, cut.block);
+                cut.block = self.arena.attach(asker.holding, cut.address, asker.len);
             }
+            return Ok(Some(cut));
         }
         Ok(None)
     }
@@ -122,22 +129,24 @@ impl<B: Backing> Work<'_, B> {
             self.shop.lacked_addresses = true;
             return Ok(false);
         };
-        self.arena.ranges.lock().add(range);
+        self.arena.map.lock().gaps.insert(range);
         Ok(true)
     }
 
     /// For each other owner of useful free blocks, the last epoch that the asker need not wait for.
     fn safe_epochs(&mut self, asker: &Asker<'_, B>) -> Result<Vec<(Owner, Epoch)>, BackingError> {
-        let ranges = self.arena.ranges.lock();
-        if ranges.owners().all(|owner| owner == asker.owner) {
+        let mut map = self.arena.map.lock();
+        let all = map.freeze();
+        if all.owners().all(|owner| owner == asker.holding.owner) {
             return Ok(Vec::new());
         }
-        ranges.survey(asker.len.min(self.arena.unit), &mut self.shop.spans);
-        drop(ranges);
+        all.survey(asker.len.min(self.arena.unit), &mut self.shop.spans);
+        drop(all);
+        drop(map);
         let mut latest: Vec<(Owner, Epoch)> = Vec::new();
         for span in &self.shop.spans {
             if let State::Free(owner, epoch) = span.state
-                && owner != asker.owner
+                && owner != asker.holding.owner
             {
                 match latest.iter_mut().find(|(known, _)| *known == owner) {
                     Some((_, known)) => *known = epoch.max(*known),
@@ -152,8 +161,8 @@ impl<B: Backing> Work<'_, B> {
                 if *epoch > timeline.passed() {
                     // The asker has paid for a wait, so it takes all that the wait covers. As its
                     // own the blocks can merge, and serve hits.
-                    let ours = State::Free(asker.owner, asker.timeline.now());
-                    self.arena.ranges.lock().hand_over(*owner, *epoch, ours);
+                    let ours = State::Free(asker.holding.owner, asker.timeline.now());
+                    self.arena.map.lock().freeze().hand_over(*owner, *epoch, ours);
                 }
             }
         }
@@ -217,7 +226,7 @@ impl<B: Backing> Work<'_, B> {
         users.order(self.driver, asker.timeline)?;
         // Read after the waits were queued, so that it stands for what they wait for.
         let epoch = if users.have_passed() { Epoch::PAST } else { asker.timeline.now() };
-        let ours = State::Free(asker.owner, epoch);
+        let ours = State::Free(asker.holding.owner, epoch);
         window
             .iter_mut()
             .filter(|block| block.state != State::Gap)

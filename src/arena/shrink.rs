@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::ranges::{Ranges, Span, State};
-use super::{Work, claim, free_runs};
+use super::map::Frozen;
+use super::{Span, Work, free_runs};
 use crate::backing::Backing;
 use crate::error::BackingError;
 use crate::timeline::Marks;
@@ -19,9 +19,9 @@ pub(crate) enum Search {
 
 impl Search {
     /// One owner's free blocks merge, so only several owners can hide a chunk among crumbs.
-    fn survey(self, ranges: &Ranges, unit: usize, spans: &mut Vec<Span>) {
-        let crumbs_count = self == Self::Thorough && ranges.owners().nth(1).is_some();
-        ranges.survey(if crumbs_count { 0 } else { unit }, spans);
+    fn survey(self, all: &Frozen<'_>, unit: usize, spans: &mut Vec<Span>) {
+        let crumbs_count = self == Self::Thorough && all.owners().nth(1).is_some();
+        all.survey(if crumbs_count { 0 } else { unit }, spans);
     }
 }
 
@@ -29,16 +29,19 @@ impl<B: Backing> Work<'_, B> {
     /// Ages the chunks by one sweep, and lifts those that reach `threshold`.
     pub fn sweep(&mut self, threshold: u8) {
         let (chunks, spans) = (&mut self.shop.chunks, &mut self.shop.spans);
-        let mut ranges = self.arena.ranges.lock();
-        Search::Thorough.survey(&ranges, self.arena.unit, spans);
+        let mut map = self.arena.map.lock();
+        let mut all = map.freeze();
+        Search::Thorough.survey(&all, self.arena.unit, spans);
+        let touched = &mut self.shop.touched;
+        all.take_touched(touched);
         let mut runs = free_runs(spans).peekable();
         let mut expired = Vec::new();
         for (&start, &key) in &chunks.placed {
             let chunk = &mut chunks.all[key];
             let end = start + chunk.size;
             while runs.next_if(|run| run.end < end).is_some() {}
-            let idle = runs.peek().is_some_and(|run| run.start <= start)
-                && !ranges.touched.any(start..end);
+            let idle =
+                runs.peek().is_some_and(|run| run.start <= start) && !touched.any(start..end);
             if std::mem::take(&mut chunk.new) {
                 continue;
             }
@@ -52,18 +55,19 @@ impl<B: Backing> Work<'_, B> {
             }
         }
         drop(runs);
-        ranges.touched.clear();
         chunks.tally.swept += expired.len() as u64;
-        let claimed = claim(&mut ranges, spans, &expired);
-        drop(ranges);
+        let claimed = all.claim(spans, &expired);
+        drop(all);
+        drop(map);
         claimed.iter().for_each(|blocks| self.lift(blocks));
     }
 
     /// Lifts idle chunks of `bytes` in all, or as many as there are, the most suspect first.
     pub fn lift_idle(&mut self, mut bytes: usize, search: Search) {
         let (chunks, spans) = (&self.shop.chunks, &mut self.shop.spans);
-        let mut ranges = self.arena.ranges.lock();
-        search.survey(&ranges, self.arena.unit, spans);
+        let mut map = self.arena.map.lock();
+        let mut all = map.freeze();
+        search.survey(&all, self.arena.unit, spans);
         let mut idle: Vec<_> = free_runs(spans).flat_map(|run| chunks.within(run)).collect();
         idle.sort_by_key(|(range, key)| Reverse((chunks.all[*key].suspicion, range.start)));
         let wanted = |range: &Range<usize>| {
@@ -74,8 +78,9 @@ impl<B: Backing> Work<'_, B> {
         let mut chosen: Vec<_> =
             idle.into_iter().map(|(range, _)| range).take_while(wanted).collect();
         chosen.sort_by_key(|range| range.start);
-        let claimed = claim(&mut ranges, spans, &chosen);
-        drop(ranges);
+        let claimed = all.claim(spans, &chosen);
+        drop(all);
+        drop(map);
         claimed.iter().for_each(|blocks| self.lift(blocks));
     }
 
@@ -83,22 +88,13 @@ impl<B: Backing> Work<'_, B> {
     pub(super) fn lift(&mut self, blocks: &[Span]) {
         let mut users = Marks::new();
         blocks.iter().for_each(|block| self.owners.add_users(block.state, &mut users));
-        self.shop.chunks.lift(
-            blocks[0].start,
-            blocks.iter().map(|block| block.id).collect(),
-            users,
-        );
+        self.shop.chunks.lift(blocks[0].start, users);
     }
 
     /// Turns the old addresses whose work has passed into gaps. It records the fences that the
     /// others need, and does not wait.
     pub fn unmap_passed(&mut self) -> Result<(), BackingError> {
-        self.shop.chunks.unmap_passed(self.driver, |blocks| {
-            let mut ranges = self.arena.ranges.lock();
-            for block in blocks {
-                ranges.put(*block, State::Gap);
-            }
-        })
+        self.shop.chunks.unmap_passed(self.driver, |old| self.arena.map.lock().gaps.insert(old))
     }
 
     /// Releases the loose chunks that no queued work can reach. It does not wait.

@@ -9,6 +9,7 @@ pub(super) const RESOLUTION: usize = 1 << SHIFT;
 
 /// The bitmap wraps around after the length of the first range. In an arena that has more ranges,
 /// an idle chunk can thus look used, but never the other way round.
+#[derive(Clone)]
 pub(super) struct Touched {
     bits: Vec<u64>,
     first_word: usize,
@@ -56,5 +57,11 @@ impl Touched {
 
     pub fn clear(&mut self) {
         self.bits.fill(0);
+    }
+
+    /// Adds the marks of another bitmap of the same arena, and clears them there.
+    pub fn take_from(&mut self, other: &mut Self) {
+        self.bits.resize(self.bits.len().max(other.bits.len()), 0);
+        self.bits.iter_mut().zip(&mut other.bits).for_each(|(a, b)| *a |= std::mem::take(b));
     }
 }

@@ -7,7 +7,7 @@ use super::layout::Request;
 use super::miss::Served;
 use super::shared::Shared;
 use super::slow::Slow;
-use crate::arena::{Arena, Asker, Cut, Outcome, Owners, Search, Tally, Terms, Work};
+use crate::arena::{Asker, Cut, Outcome, Owners, Search, Tally, Terms, Work};
 use crate::backing::Backing;
 use crate::error::BackingError;
 use crate::sync::Arc;
@@ -16,15 +16,10 @@ use crate::timeline::Marks;
 impl<B: Backing> Shared<B> {
     /// A page from the stream's own free ranges. Like a hit in a bucket, it needs no slow lock.
     #[inline(always)]
-    pub fn carve(
-        &self,
-        arena: &Arena,
-        lane: &Lane<B>,
-        cache: &mut Cache,
-        request: Request,
-    ) -> Option<Page> {
+    pub fn carve(&self, lane: &Lane<B>, cache: &mut Cache, request: Request) -> Option<Page> {
+        let holding = lane.holding.as_ref()?;
         let size = self.policy.new_page_size(cache, request);
-        let page = self.page_of(arena.take(lane.owner, size)?, size, request);
+        let page = self.page_of(holding.take(size)?, size, request);
         cache.books.shift(&page, Place::Arena, Place::Buffer(request.bytes));
         cache.books.count(request.bucket, |account| &mut account.hits);
         Some(page)
@@ -38,10 +33,27 @@ impl<B: Backing> Shared<B> {
     /// Returns a page of the arena to it. The page's epoch must refer to `lane`.
     #[inline(always)]
     pub fn uncarve(&self, lane: &Lane<B>, cache: &mut Cache, page: Page, from: Place) {
-        if let (Some(arena), Some(block)) = (&self.arena, page.block) {
+        if let (Some(holding), Some(block)) = (&lane.holding, page.block) {
             cache.books.shift(&page, from, Place::Arena);
-            arena.put(block, lane.owner, page.epoch, page.used);
+            holding.put(block, page.epoch, page.used);
         }
+    }
+
+    /// Takes a page out of its lane's part of the arena, if there is one.
+    pub fn detach(&self, lane: &Lane<B>, mut page: Page) -> Page {
+        if let (Some(arena), Some(holding)) = (&self.arena, &lane.holding)
+            && let Some(block) = page.block.take()
+        {
+            arena.detach(holding, block);
+        }
+        page
+    }
+
+    /// Makes a detached page one of `lane`'s.
+    pub fn attach(&self, lane: &Lane<B>, page: Page) -> Page {
+        let both = self.arena.as_ref().zip(lane.holding.as_ref());
+        let block = both.map(|(arena, holding)| arena.attach(holding, page.address, page.size));
+        Page { block, ..page }
     }
 }
 
@@ -69,8 +81,9 @@ impl<B: Backing> Slow<'_, B> {
 
     /// Tries each way to serve a request, cheapest first.
     pub fn serve_from_arena(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
+        let Some(holding) = &lane.holding else { return Ok(None) };
         let mut asker = Asker {
-            owner: lane.owner,
+            holding,
             timeline: &lane.timeline,
             len: self.policy.new_page_size(&mut lane.cache.lock(), request),
             may_wait: false,
@@ -184,10 +197,10 @@ impl<B: Backing> Slow<'_, B> {
         users.order(&self.driver, &lane.timeline)?;
         let adopted: Vec<_> = self.pending.lock().parked.drain(..count).collect();
         self.ledger.turn_to(lane);
-        let mut cache = lane.cache.lock();
         for parked in adopted {
-            let page = Page { epoch: lane.timeline.now(), ..parked.page };
-            self.uncarve(lane, &mut cache, page, Place::Pending);
+            let page = self.attach(lane, self.detach(&parked.home, parked.page));
+            let page = Page { epoch: lane.timeline.now(), ..page };
+            self.uncarve(lane, &mut lane.cache.lock(), page, Place::Pending);
         }
         Ok(())
     }

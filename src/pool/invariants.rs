@@ -13,7 +13,7 @@ impl<B: Backing> Pool<B> {
             slow.lane_list().iter().map(|lane| in_lane(&lane.cache.lock().buckets)).sum();
         let parked: usize = slow.pending.lock().parked.iter().map(|parked| parked.page.size).sum();
         let (free, leaving) = match slow.arena.as_ref().zip(slow.state.workshop.as_ref()) {
-            Some((arena, shop)) => (arena.check_invariants(shop), shop.tally().loose),
+            Some((arena, shop)) => (arena.check_invariants(shop).0, shop.tally().loose),
             None => (0, slow.state.direct.condemned_bytes()),
         };
 

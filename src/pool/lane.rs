@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::books::{Books, Place};
 use super::bucket::{Bucket, Page};
-use crate::arena::Owner;
+use crate::arena::{Arena, Holding, Owner};
 use crate::backing::{Backing, StreamInfo};
 use crate::sync::{Arc, AtomicU64, ShortLock};
 use crate::timeline::Timeline;
@@ -15,8 +15,8 @@ use crate::timeline::Timeline;
 #[repr(align(128))]
 pub(super) struct Lane<B: Backing> {
     pub serial: u64,
-    /// Its number in the arena. Unlike the serial it is used again, once the lane is gone.
-    pub owner: Owner,
+    /// Its part of the arena, if the pool has one. The pages of its buffers lie there.
+    pub holding: Option<Arc<Holding>>,
     pub timeline: Arc<Timeline<B>>,
     pub fence_at_drop: bool,
     /// See [`super::ledger`].
@@ -67,7 +67,7 @@ impl Cache {
 pub(super) type LaneList<B> = SmallVec<[Arc<Lane<B>>; 16]>;
 
 pub(super) struct Lanes<B: Backing> {
-    /// A lane's owner number is its key plus one.
+    /// A lane's number in the arena is its key plus one. Unlike the serial it is used again.
     all: Slab<Arc<Lane<B>>>,
     /// The latest stream with each of the backing's ids. A retired stream's id may come again.
     by_id: HashMap<u64, std::sync::Weak<Lane<B>>>,
@@ -97,7 +97,13 @@ impl<B: Backing> Lanes<B> {
         self.by_id.get(&id)?.upgrade().filter(|lane| !lane.timeline.is_retired())
     }
 
-    pub fn add(&mut self, info: StreamInfo, stream: B::Stream, buckets: usize) -> Arc<Lane<B>> {
+    pub fn add(
+        &mut self,
+        info: StreamInfo,
+        stream: B::Stream,
+        buckets: usize,
+        arena: Option<&Arena>,
+    ) -> Arc<Lane<B>> {
         let serial = self.next_serial;
         self.next_serial += 1;
         let cache = Cache {
@@ -108,7 +114,7 @@ impl<B: Backing> Lanes<B> {
         };
         let lane = Arc::new(Lane {
             serial,
-            owner: Owner(self.all.vacant_key() as u32 + 1),
+            holding: arena.map(|arena| arena.new_holding(Owner(self.all.vacant_key() as u32 + 1))),
             timeline: Arc::new(Timeline::new(serial, stream)),
             fence_at_drop: info.fence_at_drop,
             race_pass: AtomicU64::new(0),
@@ -124,13 +130,17 @@ impl<B: Backing> Lanes<B> {
         self.all.len() > 2 * self.survivors + 8
     }
 
+    pub fn unused(&self) -> LaneList<B> {
+        let lanes = self.all.iter().map(|(_, lane)| lane);
+        lanes.filter(|lane| !is_referred_to(lane)).cloned().collect()
+    }
+
     /// Takes out the lanes that no handle, buffer or mark refers to and that hold no memory.
     /// The caller drops them, since that may destroy their streams.
     pub fn prune(&mut self, holds_memory: impl Fn(&Lane<B>) -> bool) -> Vec<Arc<Lane<B>>> {
         let mut gone = Vec::new();
         self.all.retain(|_, lane| {
-            let referred_to = Arc::strong_count(lane) > 1 || Arc::strong_count(&lane.timeline) > 1;
-            let stays = referred_to || holds_memory(lane);
+            let stays = is_referred_to(lane) || holds_memory(lane);
             if !stays {
                 gone.push(Arc::clone(lane));
             }
@@ -143,4 +153,8 @@ impl<B: Backing> Lanes<B> {
         self.survivors = self.all.len();
         gone
     }
+}
+
+fn is_referred_to<B: Backing>(lane: &Arc<Lane<B>>) -> bool {
+    Arc::strong_count(lane) > 1 || Arc::strong_count(&lane.timeline) > 1
 }

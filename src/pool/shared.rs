@@ -85,9 +85,7 @@ impl<B: Backing> Shared<B> {
                 return Lookup::Hit(cache.reuse(page, Place::Idle, request.bytes));
             }
         }
-        let carved =
-            self.arena.as_ref().and_then(|arena| self.carve(arena, lane, &mut cache, request));
-        carved.map_or(Lookup::Miss, Lookup::Hit)
+        self.carve(lane, &mut cache, request).map_or(Lookup::Miss, Lookup::Hit)
     }
 
     /// Makes a page available to `lane`, which its epoch must refer to.
@@ -132,7 +130,7 @@ impl<B: Backing> Shared<B> {
         if let Some(lane) = lanes.find(info.id) {
             return Ok(lane);
         }
-        let lane = lanes.add(info, stream, self.policy.buckets);
+        let lane = lanes.add(info, stream, self.policy.buckets, self.arena.as_ref());
         let overgrown = lanes.is_overgrown();
         drop(lanes);
         if overgrown && let Some(slow) = self.try_slow() {

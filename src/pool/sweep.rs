@@ -90,14 +90,21 @@ impl<B: Backing> Slow<'_, B> {
 
     /// Lets go of the streams that the user has let go of, once they hold no memory.
     pub fn forget_unused_streams(&self) {
-        let holds_memory = |lane: &Lane<B>| {
-            let mut cache = lane.cache.lock();
-            let Some(arena) = &self.arena else { return cache.has_pages() };
+        // First, so that no driver call is made under the lock of the list.
+        let unused = self.lanes.lock().unused();
+        for lane in unused {
+            let Some(holding) = &lane.holding else { continue };
             // No other stream borrows from these buckets, so the pages would only lie idle.
+            let mut cache = lane.cache.lock();
             let pages: Vec<_> = cache.buckets.iter_mut().flat_map(Bucket::drain).collect();
-            pages.into_iter().for_each(|page| self.uncarve(lane, &mut cache, page, Place::Idle));
+            pages.into_iter().for_each(|page| self.uncarve(&lane, &mut cache, page, Place::Idle));
             drop(cache);
-            arena.forget(&self.driver, lane.owner, &lane.timeline) != Ok(true)
+            log_failure(lane.timeline.has_passed(&self.driver, holding.latest()).map(drop));
+        }
+        let holds_memory = |lane: &Lane<B>| {
+            let has_pages = lane.cache.lock().has_pages();
+            let both = self.arena.as_ref().zip(lane.holding.as_ref());
+            has_pages || both.is_some_and(|(arena, holding)| !arena.forget(holding, &lane.timeline))
         };
         let gone = self.lanes.lock().prune(holds_memory);
         for lane in gone {
