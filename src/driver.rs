@@ -1,9 +1,11 @@
 //! A pool's way to its backing: every call that costs is counted and timed here.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use crate::backing::{Backing, Properties, StreamOrder};
 use crate::error::BackingError;
+use crate::fork::{self, Process};
 use crate::sync::{AtomicU64, Ordering};
 
 #[derive(Default)]
@@ -14,6 +16,11 @@ impl Counter {
         self.0.fetch_add(amount, Ordering::Relaxed);
     }
 
+    pub fn subtract(&self, amount: u64) {
+        self.0.fetch_sub(amount, Ordering::Relaxed);
+    }
+
+    #[inline]
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
@@ -22,6 +29,18 @@ impl Counter {
 pub(crate) struct Driver<B> {
     pub backing: B,
     pub properties: Properties,
+    /// The reasons for hits and drops to leave their fast paths: a lost device, each open capture
+    /// scope, and settings that ask for more than a page.
+    pub detours: Counter,
+    process: Process,
+    lost: OnceLock<BackingError>,
+    pub counts: Counts,
+}
+
+/// Aligned, so that counting does not disturb what every hit reads.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Counts {
     pub fences: Counter,
     pub stream_waits: Counter,
     pub host_waits: Counter,
@@ -34,12 +53,48 @@ impl<B: Backing> Driver<B> {
         properties.validate()?;
         Ok(Self {
             backing,
+            process: if properties.lost_at_fork { Process::current() } else { Process::ANY },
             properties,
-            fences: Counter::default(),
-            stream_waits: Counter::default(),
-            host_waits: Counter::default(),
-            nanoseconds: Counter::default(),
+            detours: Counter::default(),
+            lost: OnceLock::new(),
+            counts: Counts::default(),
         })
+    }
+
+    #[inline]
+    pub fn has_detour(&self) -> bool {
+        self.detours.get() > 0 || self.is_in_child()
+    }
+
+    /// If so, no lock may be taken: the thread that held it at the fork is not here to let go.
+    #[inline]
+    pub fn is_in_child(&self) -> bool {
+        self.process.is_ancestor()
+    }
+
+    /// Fails once the device is lost.
+    pub fn check(&self) -> Result<(), BackingError> {
+        if self.is_in_child() {
+            return Err(fork::forked());
+        }
+        self.lost.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Makes a call of the backing, unless the device is lost.
+    pub fn call<T>(
+        &self,
+        call: impl FnOnce() -> Result<T, BackingError>,
+    ) -> Result<T, BackingError> {
+        self.check()?;
+        call().inspect_err(|error| {
+            if matches!(error, BackingError::Lost(_)) && self.lost.set(error.clone()).is_ok() {
+                self.detours.add(1);
+            }
+        })
+    }
+
+    pub fn free_bytes(&self) -> Result<usize, BackingError> {
+        self.timed(|| self.backing.free_bytes())
     }
 
     /// Never for host-visible memory, as no stream holds the CPU back.
@@ -53,21 +108,26 @@ impl<B: Backing> Driver<B> {
     }
 
     /// Runs a memory call or a host wait on the driver's clock.
-    pub fn timed<T>(&self, call: impl FnOnce() -> T) -> T {
+    pub fn timed<T>(
+        &self,
+        call: impl FnOnce() -> Result<T, BackingError>,
+    ) -> Result<T, BackingError> {
         let start = Instant::now();
-        let result = call();
-        self.nanoseconds.add(start.elapsed().as_nanos() as u64);
+        let result = self.call(call);
+        self.counts.nanoseconds.add(start.elapsed().as_nanos() as u64);
         result
     }
 
     /// Runs a call that blocks on the device.
-    pub fn host_wait<T>(&self, wait: impl FnOnce() -> T) -> T {
-        self.host_waits.add(1);
-        self.timed(wait)
+    pub fn host_wait(
+        &self,
+        wait: impl FnOnce() -> Result<(), BackingError>,
+    ) -> Result<(), BackingError> {
+        self.timed(wait).inspect(|()| self.counts.host_waits.add(1))
     }
 
     pub fn time(&self) -> Duration {
-        Duration::from_nanos(self.nanoseconds.get())
+        Duration::from_nanos(self.counts.nanoseconds.get())
     }
 }
 
@@ -75,6 +135,16 @@ impl<B: Backing> Driver<B> {
 pub(crate) fn if_room<T>(result: Result<T, BackingError>) -> Result<Option<T>, BackingError> {
     match result {
         Err(BackingError::OutOfMemory) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Turns a refusal for the sake of a capture into `None`, which callers answer by doing without.
+pub(crate) fn unless_capturing<T>(
+    result: Result<T, BackingError>,
+) -> Result<Option<T>, BackingError> {
+    match result {
+        Err(BackingError::Capturing) => Ok(None),
         other => other.map(Some),
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::backing::MemoryKind;
+use crate::pool::Overrun;
 use crate::size::rounded;
 
 /// A result whose error is usually the pool's [`Error`].
@@ -42,9 +43,12 @@ pub enum Error {
         /// The name of the type.
         element: &'static str,
     },
-    /// The call would have had to wait for the device, which breaks a graph capture.
-    #[error("cannot wait for the buffer's work while a graph is being captured; end the capture")]
-    Capturing,
+    /// A [`Capture`](crate::Capture) is open already, on that stream or for that graph memory.
+    #[error("the stream or the graph memory is in a capture scope already; end that one first")]
+    ScopeOpen,
+    /// The `debug_memory` setting found a write outside a buffer.
+    #[error(transparent)]
+    Overrun(Box<Overrun>),
 }
 
 /// Why a call on a [`Backing`](crate::Backing) failed.
@@ -57,6 +61,14 @@ pub enum BackingError {
     /// There is no driver or no such device, or it cannot do what was asked.
     #[error("{0}")]
     Unavailable(String),
+    /// The call would have broken a graph capture, and was not made. The pool does without it where
+    /// it can.
+    #[error("that would break a running graph capture; do it before or after the capture")]
+    Capturing,
+    /// The device cannot be used again by this process, as after a kernel's illegal access. A pool
+    /// that meets this error gives it for every later call.
+    #[error("the device is lost to this process: {0}")]
+    Lost(String),
     /// Any other failure. The text names the call and the cause.
     #[error("{0}")]
     Failed(String),
@@ -103,6 +115,8 @@ pub struct OutOfMemory {
     pub cached: usize,
     /// Dropped, but waiting for the device.
     pub pending: usize,
+    /// In no buffer, but kept by a [`GraphMemory`](crate::GraphMemory).
+    pub kept_for_graphs: usize,
     /// The `limit` setting.
     pub limit: Option<usize>,
     /// Free on the device, if the driver would say; for pinned memory, on the host.
@@ -121,7 +135,9 @@ impl OutOfMemory {
         let left_to_us = self.device_free.map_or(self.device_capacity, |free| free + self.reserved);
         let left_to_us = self.managed_cap.unwrap_or(left_to_us);
         let ceiling = self.limit.map_or(left_to_us, |limit| limit.min(left_to_us));
-        if self.managed_cap == Some(ceiling) && needed > ceiling {
+        if needed <= ceiling && needed.saturating_add(self.kept_for_graphs) > ceiling {
+            "Release the memory of graphs that are done with, or let graphs share theirs"
+        } else if self.managed_cap == Some(ceiling) && needed > ceiling {
             "Drop buffers first or use smaller ones, or raise the cap with `oversubscribe`"
         } else if self.requested > self.device_capacity && self.kind.is_on_host() {
             "The request is larger than the host's memory: check how its size was computed"
@@ -154,6 +170,9 @@ impl fmt::Display for OutOfMemory {
             rounded(self.pending),
             rounded(self.reserved),
         )?;
+        if self.kept_for_graphs > 0 {
+            write!(f, "; graphs keep {}", rounded(self.kept_for_graphs))?;
+        }
         if let Some(limit) = self.limit {
             write!(f, "; the limit is {}", rounded(limit))?;
         }

@@ -8,6 +8,12 @@ pub mod backing;
 mod config;
 mod driver;
 mod error;
+mod fork;
+#[cfg(any(fuzzing, all(test, not(feature = "loom"))))]
+#[doc(hidden)]
+pub mod fuzzing;
+#[cfg(all(test, feature = "loom"))]
+mod interleavings;
 mod pointer;
 mod pool;
 mod size;
@@ -22,6 +28,6 @@ pub use backing::{Advice, Backing, Location, MemoryKind};
 pub use bytemuck;
 pub use config::{Config, CrossStream, Source, WasteBudget};
 pub use error::{BackingError, ConfigError, Error, OutOfMemory, Result};
-pub use pool::{Buffer, HostBuffer, Pool, Stream};
+pub use pool::{Buffer, Capture, GraphMemory, HostBuffer, LiveBuffer, Overrun, Pool, Stream};
 pub use size::{ParseSizeError, Size};
 pub use stats::{BucketStats, Level, Stats, Usage};

@@ -19,6 +19,8 @@ pub struct Stats {
     pub total: Usage,
     /// The buckets that have had a request, smallest first.
     pub buckets: Vec<BucketStats>,
+    /// Reserved bytes that no buffer has, but that a [`GraphMemory`](crate::GraphMemory) keeps.
+    pub kept_for_graphs: Level,
     /// Sweeps run.
     pub sweeps: u64,
     /// Times the arena mapped a chunk at a new address.
@@ -79,6 +81,23 @@ pub struct Level {
     pub peak: usize,
 }
 
+impl Stats {
+    pub(crate) fn empty(source: Source) -> Self {
+        Self {
+            source,
+            total: Usage::default(),
+            buckets: Vec::new(),
+            kept_for_graphs: Level::default(),
+            sweeps: 0,
+            chunk_moves: 0,
+            fences: 0,
+            stream_waits: 0,
+            host_waits: 0,
+            driver_time: Duration::ZERO,
+        }
+    }
+}
+
 impl Usage {
     fn row(&self, f: &mut fmt::Formatter<'_>, label: &str) -> fmt::Result {
         write!(f, "{label:>12}")?;
@@ -106,6 +125,10 @@ impl fmt::Display for Stats {
             bucket.usage.row(f, &rounded(bucket.max_bytes))?;
         }
         self.total.row(f, "total")?;
+        if self.kept_for_graphs.peak > 0 {
+            let Level { now, peak } = self.kept_for_graphs;
+            writeln!(f, "graphs keep {} besides, peak {}", rounded(now), rounded(peak))?;
+        }
         write!(
             f,
             "source {}, {} sweeps, {} chunk moves, {} fences, {} stream waits, {} host waits, {:.1?} in the driver",

@@ -65,7 +65,8 @@ impl Addresses {
     pub unsafe fn release<B: Backing>(self, driver: &Driver<B>) -> Result<(), BackingError> {
         let mapping = mapping(driver)?;
         // SAFETY: each is a reservation as it was made, and the caller promises the rest.
-        let release = |(start, len)| unsafe { mapping.release_addresses(start, len) };
+        let release =
+            |(start, len)| driver.call(|| unsafe { mapping.release_addresses(start, len) });
         self.reservations.into_iter().try_for_each(release)
     }
 }

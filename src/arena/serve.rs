@@ -45,20 +45,19 @@ impl<B: Backing> Work<'_, B> {
         {
             return Ok(Outcome::Served(cut));
         }
-        let safe = if asker.may_wait { Vec::new() } else { self.safe_epochs(asker)? };
+        let safe = self.safe_epochs(asker)?;
         let usable = |span: &Span| match span.state {
-            State::Free(owner, epoch) if owner != asker.holding.owner && !asker.may_wait => {
+            State::Free(owner, epoch) if owner != asker.holding.owner => {
                 epoch == Epoch::PAST || safe.iter().any(|(of, safe)| *of == owner && epoch <= *safe)
             }
             _ => true,
         };
         let may_fill = asker.may_move && asker.terms.is_some();
-        let loose = if may_fill { self.usable_loose(asker) } else { Vec::new() };
+        let loose = if may_fill { self.usable_loose(asker)? } else { Vec::new() };
 
         let mut map = self.arena.map.lock();
         let mut all = map.freeze();
-        let exact = asker.terms.is_some_and(|terms| terms.exact);
-        all.survey(if exact { 0 } else { asker.len.min(self.arena.unit) }, &mut self.shop.spans);
+        all.survey(self.least_useful(asker), &mut self.shop.spans);
         self.shop.spans.retain(usable);
         let plan = match self.plan(asker, loose) {
             Some(plan) if plan.growth <= asker.max_growth => plan,
@@ -85,6 +84,12 @@ impl<B: Backing> Work<'_, B> {
         let whole = window.iter().fold(None, |_, piece| all.restore(piece));
         let (Some(whole), true) = (whole, done?) else { return Ok(Outcome::Full) };
         Ok(Outcome::Served(all.cut_front(asker.holding.owner, whole, asker.len)))
+    }
+
+    /// The size below which a free block is worth a look only beside a larger one.
+    fn least_useful(&self, asker: &Asker<'_, B>) -> usize {
+        let exact = asker.terms.is_some_and(|terms| terms.exact);
+        if exact { 0 } else { asker.len.min(self.arena.unit) }
     }
 
     /// A range from another owner's block whose work has passed. It takes no survey, so a stream
@@ -133,14 +138,15 @@ impl<B: Backing> Work<'_, B> {
         Ok(true)
     }
 
-    /// For each other owner of useful free blocks, the last epoch that the asker need not wait for.
+    /// For each other owner of useful free blocks, the last epoch that the asker may have: one that
+    /// it need not wait for, or if it may wait, one that it can.
     fn safe_epochs(&mut self, asker: &Asker<'_, B>) -> Result<Vec<(Owner, Epoch)>, BackingError> {
         let mut map = self.arena.map.lock();
         let all = map.freeze();
         if all.owners().all(|owner| owner == asker.holding.owner) {
             return Ok(Vec::new());
         }
-        all.survey(asker.len.min(self.arena.unit), &mut self.shop.spans);
+        all.survey(self.least_useful(asker), &mut self.shop.spans);
         drop(all);
         drop(map);
         let mut latest: Vec<(Owner, Epoch)> = Vec::new();
@@ -156,6 +162,10 @@ impl<B: Backing> Work<'_, B> {
         }
         for (owner, epoch) in &mut latest {
             if let Some(timeline) = self.owners.0(*owner) {
+                if asker.may_wait {
+                    *epoch = timeline.fence(self.driver, *epoch)?;
+                    continue;
+                }
                 timeline.has_passed(self.driver, *epoch)?;
                 *epoch = timeline.behind(asker.timeline);
                 if *epoch > timeline.passed() {
@@ -169,13 +179,14 @@ impl<B: Backing> Work<'_, B> {
         Ok(latest)
     }
 
-    fn usable_loose(&self, asker: &Asker<'_, B>) -> Vec<Donor> {
-        let chunks = &self.shop.chunks;
-        let usable = chunks
-            .loose
-            .iter()
-            .filter(|(_, users)| asker.may_wait || users.are_behind(asker.timeline));
-        usable.map(|(&chunk, _)| Donor { chunk, size: chunks.all[chunk].size, at: None }).collect()
+    fn usable_loose(&self, asker: &Asker<'_, B>) -> Result<Vec<Donor>, BackingError> {
+        let (chunks, mut donors) = (&self.shop.chunks, Vec::new());
+        for (&chunk, users) in &chunks.loose {
+            if users.are_behind(asker.timeline) || asker.may_wait && users.fence(self.driver)? {
+                donors.push(Donor { chunk, size: chunks.all[chunk].size, at: None });
+            }
+        }
+        Ok(donors)
     }
 
     fn plan(&self, asker: &Asker<'_, B>, mut donors: Vec<Donor>) -> Option<Plan> {
@@ -243,7 +254,7 @@ impl<B: Backing> Work<'_, B> {
         );
         // Chunk by chunk, a hopeless request would fill the device before it failed.
         let new_chunks = plan.fills.len() - moving.len();
-        if new_chunks > 1 && plan.growth > self.driver.timed(|| self.driver.backing.free_bytes())? {
+        if new_chunks > 1 && plan.growth > self.driver.free_bytes()? {
             return Ok(false);
         }
         let chunks = &mut self.shop.chunks;

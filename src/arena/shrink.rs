@@ -103,9 +103,10 @@ impl<B: Backing> Work<'_, B> {
         unmapped.and(self.shop.chunks.release_unmapped(self.driver))
     }
 
-    /// Releases every loose chunk and old address, and blocks for as long as that takes.
+    /// Releases every loose chunk and old address that no capture keeps out of reach, and blocks
+    /// for as long as that takes.
     pub fn release_all(&mut self) -> Result<(), BackingError> {
-        self.shop.chunks.vacated_users().host_wait(self.driver)?;
+        self.shop.chunks.vacated_users().wait_for_reachable(self.driver)?;
         self.release_passed()
     }
 }

@@ -89,6 +89,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
             check("stream order", self.stream_order(ordered))?;
         }
         check("copies and hints", self.copies_and_hints())?;
+        check("fills and reads", self.fills_and_reads())?;
         if let Some(host_access) = self.host_memory {
             check("host access", host_access(self))?;
         }
@@ -127,6 +128,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         let id = |stream| self.backing.identify(stream).map(|info| info.id);
         let copy = first.clone();
         ensure(id(first)? == id(&copy)?, "one stream has two ids")?;
+        ensure(self.backing.capture_id(first)?.is_none(), "an idle stream is capturing")?;
         ensure(id(first)? != id(second)?, "two streams share an id")
     }
 
@@ -233,6 +235,22 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         }
     }
 
+    fn fills_and_reads(&self) -> Outcome {
+        let (backing, mut seen) = (&self.backing, [0; 4]);
+        let address = backing.allocate(4096)?;
+        // SAFETY: every range lies in the allocation, which nothing else uses.
+        let outcome = unsafe {
+            let filled = backing.fill(address, 4096, 1).and(backing.fill(address + 301, 2, 2));
+            let outcome = filled.and_then(|()| backing.read(address + 300, &mut seen));
+            backing.free(address, 4096)?;
+            outcome
+        };
+        match outcome {
+            Err(BackingError::Unavailable(_)) => Ok(()),
+            other => ensure(other.map(|()| seen)? == [1, 2, 2, 1], "a read missed a fill"),
+        }
+    }
+
     fn host_access(&self) -> Outcome
     where
         B: HostMemory,
@@ -244,7 +262,6 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
             let refused = HostBuffer::zeroed(&pool, 1, &stream);
             return ensure(matches!(refused, Err(Error::NotHostVisible)), "the CPU was let in");
         }
-        ensure(!self.backing.is_capturing(&self.streams[0])?, "an idle stream is capturing")?;
         let fill = |(mark, bytes)| HostBuffer::from_slice(&pool, &vec![mark; bytes], &stream);
         let buffers = (1_u8..).zip(SIZES).map(fill).collect::<Result<Vec<_>, _>>()?;
         self.backing.wait_for_devices()?;

@@ -21,6 +21,9 @@ use crate::error::BackingError;
 /// A pool calls its backing only off the hit path, from any thread. A call that fails must have
 /// changed nothing. No call may use the pool that it serves.
 ///
+/// No call may break a graph capture, on any thread. One that would, such as a fence, a wait or a
+/// stream-ordered call on a stream that is capturing, answers [`BackingError::Capturing`].
+///
 /// [`conformance::Suite`] checks an implementation against these rules.
 pub trait Backing: Send + Sync + 'static {
     /// A queue of device work. The pool keeps it for as long as it may record a fence on it.
@@ -92,8 +95,42 @@ pub trait Backing: Send + Sync + 'static {
         Err(BackingError::Unavailable(format!("{} cannot copy", self.properties().name)))
     }
 
+    /// The number of the graph capture that `stream` is in, if any. Streams that have joined a
+    /// capture share its number. A backing that cannot tell answers [`BackingError::Capturing`].
+    fn capture_id(&self, stream: &Self::Stream) -> Result<Option<u64>, BackingError> {
+        let _ = stream;
+        Ok(None)
+    }
+
+    /// Says that a capture may begin on `stream` at any moment, or with `expected` false takes one
+    /// such notice back. It is for calls that a look at the stream just before cannot make safe.
+    fn expect_capture(&self, stream: &Self::Stream, expected: bool) {
+        let _ = (stream, expected);
+    }
+
+    /// Sets `bytes`, above zero, to `value` before it returns. It waits for no stream of the
+    /// application's. Only [`debug_memory`](crate::Config::debug_memory) needs it.
+    ///
+    /// # Safety
+    ///
+    /// The range is allocated, and nothing else uses it meanwhile.
+    unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<(), BackingError> {
+        let _ = (address, bytes, value);
+        Err(BackingError::Unavailable(format!("{} cannot fill memory", self.properties().name)))
+    }
+
+    /// The counterpart of [`fill`](Self::fill): it copies the bytes at `address` to `target`.
+    ///
+    /// # Safety
+    ///
+    /// The range stays allocated meanwhile.
+    unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<(), BackingError> {
+        let _ = (address, target);
+        Err(BackingError::Unavailable(format!("{} cannot read memory", self.properties().name)))
+    }
+
     /// Queues the move of managed memory to where it will be used. It changes no contents, and the
-    /// pool calls it for [`MemoryKind::Managed`] only.
+    /// pool calls it for [`MemoryKind::Managed`] only. On a stream that is capturing it does nothing.
     fn prefetch(
         &self,
         address: u64,
@@ -172,6 +209,9 @@ pub struct Properties {
     /// The kind of memory. Any but `Device` must be host-visible. A pool keeps `Managed` memory
     /// within [`Backing::free_bytes`], since the driver would oversubscribe rather than refuse.
     pub kind: MemoryKind,
+    /// Whether a forked child cannot use it. The child's copy of a pool then gives
+    /// [`BackingError::Lost`], and its drops do nothing.
+    pub lost_at_fork: bool,
 }
 
 impl Properties {
@@ -186,6 +226,7 @@ impl Properties {
             free_waits: false,
             host_visible: false,
             kind: MemoryKind::Device,
+            lost_at_fork: false,
         }
     }
 

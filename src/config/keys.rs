@@ -53,6 +53,8 @@ pub(super) const KEYS: &[Key] = &[
     key!(max_bucket_page),
     key!(oversubscribe),
     key!(prefetch),
+    key!(debug_memory),
+    key!(track_buffers),
 ];
 
 pub(super) fn find(name: &str) -> Option<&'static Key> {

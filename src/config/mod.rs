@@ -78,6 +78,13 @@ pub struct Config {
     /// Whether each new buffer of managed memory is prefetched to the device, on its stream.
     /// Default: false.
     pub prefetch: bool,
+    /// Whether to put guard bytes around each buffer and check them at its drop, and to fill new and
+    /// freed memory with `0xFF`, a NaN in most float types. Each allocation and drop then waits for
+    /// its streams. It implies `track_buffers`. Default: false.
+    pub debug_memory: bool,
+    /// Whether to keep the list for [`Pool::live_buffers`](crate::Pool::live_buffers). Default:
+    /// false.
+    pub track_buffers: bool,
 }
 
 /// Where a pool gets its pages.
@@ -110,7 +117,7 @@ pub enum WasteBudget {
 #[non_exhaustive]
 pub enum CrossStream {
     /// Make the asking stream wait, on the device, for the other stream's work. For host-visible
-    /// memory it is the asking thread that waits.
+    /// memory, and in a graph capture, it is the asking thread that waits.
     Wait,
     /// Reserve more. Streams then wait for each other only when memory runs out.
     Grow,
@@ -138,6 +145,8 @@ impl Default for Config {
             max_bucket_page: 64 * KIB,
             oversubscribe: Size::Bytes(0),
             prefetch: false,
+            debug_memory: false,
+            track_buffers: false,
         }
     }
 }

@@ -73,6 +73,11 @@ impl Account {
         self.swept += changes.swept;
     }
 
+    /// A graph may leave pieces in a bucket that has had no request.
+    pub fn is_used(&self) -> bool {
+        self.hits + self.misses > 0 || self.reserved.now > 0
+    }
+
     pub fn usage(&self) -> Usage {
         Usage {
             live: self.live.level(),
@@ -102,6 +107,9 @@ pub(super) enum Place {
     Idle,
     /// Waiting for fences, or to be freed.
     Pending,
+    /// Kept for a graph, and in no bucket. Only [`Totals::shift`](super::ledger::Totals::shift)
+    /// books this.
+    Graph,
 }
 
 #[derive(Debug)]
@@ -150,7 +158,7 @@ impl Books {
         let [total, bucket] = self.total_and_bucket(page.bucket);
         let mut change =
             |place, apply: fn(&mut Gauge, usize), undo: fn(&mut Gauge, usize)| match place {
-                Place::Driver => undo(&mut bucket.reserved, page.size),
+                Place::Driver | Place::Graph => undo(&mut bucket.reserved, page.size),
                 Place::Arena => {
                     apply(&mut total.cached, page.size);
                     undo(&mut bucket.reserved, page.size);

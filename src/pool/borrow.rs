@@ -9,6 +9,7 @@ use super::layout::Request;
 use super::shared::Shared;
 use super::slow::Slow;
 use crate::backing::Backing;
+use crate::driver::unless_capturing;
 use crate::error::BackingError;
 use crate::sync::Arc;
 use crate::timeline::Marks;
@@ -69,7 +70,9 @@ impl<B: Backing> Slow<'_, B> {
         let (theirs, ours) = (&owner.timeline, &lane.timeline);
         for stock in fitting {
             if wait == Wait::OnDevice {
-                theirs.order(&self.driver, stock.epoch, ours)?;
+                if unless_capturing(theirs.order(&self.driver, stock.epoch, ours))?.is_none() {
+                    continue;
+                }
             } else if stock.epoch > theirs.behind(ours)
                 && !theirs.has_passed(&self.driver, stock.epoch)?
             {
@@ -88,22 +91,27 @@ impl<B: Backing> Slow<'_, B> {
         request: Request,
         wait: Wait,
     ) -> Result<Option<Page>, BackingError> {
-        let mut users = Marks::new();
-        let index = {
-            let pending = &self.pending.lock().parked;
+        let mut from = 0;
+        loop {
+            let mut users = Marks::new();
+            let pending = self.pending.lock();
             let fits = |page: &Page| page.bucket == request.bucket && page.size >= request.size;
-            let Some(index) = pending.iter().position(|parked| fits(&parked.page)) else {
+            let mut rest = pending.parked.iter().enumerate().skip(from);
+            let Some((index, parked)) = rest.find(|(_, parked)| fits(&parked.page)) else {
                 return Ok(None);
             };
-            pending[index].add_users_to(&mut users);
-            index
-        };
-        match wait {
-            Wait::OnDevice => users.order(&self.driver, &lane.timeline)?,
-            Wait::No if users.are_behind(&lane.timeline) => {}
-            Wait::No => return Ok(None),
+            parked.add_users_to(&mut users);
+            drop(pending);
+            let ordered = match wait {
+                Wait::OnDevice => unless_capturing(users.order(&self.driver, &lane.timeline))?,
+                Wait::No if users.are_behind(&lane.timeline) => Some(()),
+                Wait::No => return Ok(None),
+            };
+            if ordered.is_some() {
+                // The index still holds: others only add at the end.
+                return Ok(self.pending.lock().parked.remove(index).map(|parked| parked.page));
+            }
+            from = index + 1;
         }
-        // The index still holds: others only add at the end.
-        Ok(self.pending.lock().parked.remove(index).map(|parked| parked.page))
     }
 }

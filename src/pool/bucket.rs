@@ -129,7 +129,7 @@ impl Bucket {
     }
 
     /// The bytes in idle pages, after checking the order and contents of the shelves.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn check_invariants(&self) -> usize {
         assert!(self.shelves.is_sorted_by(|a, b| a.key() < b.key()));
         for shelf in &self.shelves {

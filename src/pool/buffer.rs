@@ -5,11 +5,13 @@ use std::sync::OnceLock;
 
 use super::books::Place;
 use super::bucket::Page;
+use super::graph::Claims;
+use super::stranded::WaitForGraphs;
 use super::stream::{Link, Stream};
 use crate::backing::{Advice, Backing};
 use crate::error::Result;
 use crate::sync::{Arc, Mutex, MutexGuard};
-use crate::timeline::Timeline;
+use crate::timeline::{Marks, Timeline};
 
 /// Uninitialised memory from a [`Pool`](crate::Pool), which gets it back when this is dropped.
 ///
@@ -17,7 +19,7 @@ use crate::timeline::Timeline;
 /// that work is queued. It may be dropped on any thread, and outlives the pool's handles.
 pub struct Buffer<B: Backing> {
     /// `None` in an empty buffer.
-    page: Option<Page>,
+    pub(super) page: Option<Page>,
     len: usize,
     pub(super) home: Arc<Link<B>>,
     /// Boxed, since few buffers have any and the rest should fit a cache line.
@@ -28,11 +30,17 @@ pub struct Buffer<B: Backing> {
 pub(super) struct Extras<B: Backing> {
     pub other_streams: Vec<Arc<Timeline<B>>>,
     pub advice: Vec<Advice>,
+    pub claims: Claims<B>,
+    /// Set once a graph is known to use host-visible memory.
+    pub wait_for_graphs: Option<WaitForGraphs<B>>,
+    /// Whether it has guard bytes. Its page's address has then been moved past the front guard.
+    pub guarded: bool,
 }
 
 impl<B: Backing> Default for Extras<B> {
     fn default() -> Self {
-        Self { other_streams: Vec::new(), advice: Vec::new() }
+        let (other_streams, advice, claims, wait_for_graphs, guarded) = Default::default();
+        Self { other_streams, advice, claims, wait_for_graphs, guarded }
     }
 }
 
@@ -67,10 +75,16 @@ impl<B: Backing> Buffer<B> {
     ///
     /// It does not order the use itself. Make `stream` wait for the buffer's own stream first, even
     /// if it only writes: the page's previous owner may still be at work there.
+    ///
+    /// On a stream that is in a [`Capture`](crate::Capture), the buffer's own included, it also
+    /// makes the graph keep the memory after the drop.
     pub fn use_on(&self, stream: &Stream<B>) -> Result<()> {
         let timeline = &stream.link.lane.timeline;
         stream.link.check(&self.home.shared)?;
         stream.link.check_in_service()?;
+        if let Some(scope) = self.home.shared.scope_of(timeline)? {
+            self.extras().claims.add(&scope.graph);
+        }
         if !Arc::ptr_eq(timeline, &self.home.lane.timeline) {
             let others = &mut self.extras().other_streams;
             if !others.iter().any(|known| Arc::ptr_eq(known, timeline)) {
@@ -84,9 +98,14 @@ impl<B: Backing> Buffer<B> {
         self.extras.get_or_init(Box::default).lock()
     }
 
+    /// Something from the extras, without making any.
+    pub(super) fn extra<T>(&self, get: impl FnOnce(&Extras<B>) -> Option<T>) -> Option<T> {
+        get(&self.extras.get()?.lock())
+    }
+
     /// Every stream that may have used it.
     pub(super) fn streams(&self) -> Vec<Arc<Timeline<B>>> {
-        let others = self.extras.get().map(|extras| extras.lock().other_streams.clone());
+        let others = self.extra(|extras| Some(extras.other_streams.clone()));
         let mut streams = others.unwrap_or_default();
         streams.push(Arc::clone(&self.home.lane.timeline));
         streams
@@ -99,12 +118,29 @@ impl<B: Backing> Buffer<B> {
     }
 
     #[cold]
-    fn drop_with_fences(&mut self) {
+    fn drop_by_detour(&mut self) {
         let extras = self.extras.take().map(|mut extras| std::mem::take(extras.get_mut()));
-        let Extras { other_streams, advice } = extras.unwrap_or_default();
+        let Extras { other_streams, advice, mut claims, wait_for_graphs, guarded } =
+            extras.unwrap_or_default();
         self.withdraw_at_drop(&advice);
-        if let Some(page) = self.take_page() {
-            self.home.shared.put_fenced(&self.home.lane, page, self.len, &other_streams);
+        let Some(mut page) = self.take_page() else { return };
+        let Link { lane, shared } = &*self.home;
+        shared.add_open_claims(&mut claims, lane, &other_streams);
+        // A graph with memory of its own answers for its launches when that is released.
+        let wait = wait_for_graphs.filter(|_| claims.is_empty());
+        let unfinished = wait.filter(|wait| shared.wait_for_graphs(*wait).is_err());
+        let marks = Marks::now(&other_streams);
+        if let Some(tracker) = &shared.tracker {
+            let entry = tracker.leave(page.address);
+            if guarded {
+                let is_settled = claims.is_empty() && unfinished.is_none();
+                page = shared.remove_guards(page, entry.filter(|_| is_settled), lane, &marks);
+            }
+        }
+        match unfinished {
+            Some(wait) => shared.strand(lane, page, self.len, marks, wait),
+            None if claims.is_empty() => shared.put_fenced(lane, page, self.len, marks),
+            None => shared.keep_for_graphs(lane, page, self.len, marks, claims),
         }
     }
 }
@@ -115,8 +151,12 @@ impl<B: Backing> Drop for Buffer<B> {
         if self.extras.get().is_some()
             || lane.fence_at_drop
             || shared.driver.properties.host_visible
+            || shared.driver.has_detour()
         {
-            self.drop_with_fences();
+            if shared.driver.is_in_child() {
+                return;
+            }
+            self.drop_by_detour();
         } else if let Some(page) = self.take_page() {
             self.home.shared.put(&self.home.lane, page, Place::Buffer(self.len));
         }

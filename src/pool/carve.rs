@@ -185,17 +185,18 @@ impl<B: Backing> Slow<'_, B> {
     /// Makes `lane` wait, on the device, for the work on the pending pages, which then are its own.
     /// Fewer than `least` bytes are not worth it.
     fn adopt_pending(&mut self, lane: &Arc<Lane<B>>, least: usize) -> Result<(), BackingError> {
-        let (mut users, mut count, mut bytes) = (Marks::new(), 0, 0);
+        let (mut users, mut bytes) = (Marks::new(), 0);
         for parked in &self.pending.lock().parked {
             parked.add_users_to(&mut users);
-            (count, bytes) = (count + 1, bytes + parked.page.size);
+            bytes += parked.page.size;
         }
         // A wait on the device does not hold the CPU back.
         if bytes < least || self.driver.properties.host_visible {
             return Ok(());
         }
-        users.order(&self.driver, &lane.timeline)?;
-        let adopted: Vec<_> = self.pending.lock().parked.drain(..count).collect();
+        users.order_reachable(&self.driver, &lane.timeline)?;
+        let awaited = users.awaited_by(&lane.timeline);
+        let adopted = self.pending.lock().take_if(|parked| parked.is_covered_by(&awaited));
         self.ledger.turn_to(lane);
         for parked in adopted {
             let page = self.attach(lane, self.detach(&parked.home, parked.page));

@@ -20,8 +20,10 @@ impl<B: Backing> Shared<B> {
     }
 
     pub fn out_of_memory(&self, requested: usize) -> OutOfMemory {
-        let usage = self.totals().books.total.usage();
-        let device_free = self.driver.backing.free_bytes().ok();
+        let totals = self.totals();
+        let (usage, kept) = (totals.books.total.usage(), totals.kept_for_graphs.level());
+        drop(totals);
+        let device_free = self.driver.call(|| self.driver.backing.free_bytes()).ok();
         let cap = device_free.and_then(|free| self.managed_cap(free, usage.reserved.now));
         OutOfMemory {
             requested,
@@ -29,6 +31,7 @@ impl<B: Backing> Shared<B> {
             reserved: usage.reserved.now,
             cached: usage.cached.now,
             pending: usage.pending.now,
+            kept_for_graphs: kept.now,
             limit: self.policy.limit,
             device_free,
             device_capacity: self.driver.properties.capacity,
@@ -40,13 +43,13 @@ impl<B: Backing> Shared<B> {
 }
 
 impl<B: Backing> Slow<'_, B> {
-    /// The bytes that a request could have, if nothing but `live` bytes stood in its way.
-    pub fn spare_bytes(&self, live: usize) -> Result<usize, BackingError> {
+    /// The bytes that a request could have, if nothing but `in_use` bytes stood in its way.
+    pub fn spare_bytes(&self, in_use: usize) -> Result<usize, BackingError> {
         let mut growth = self.headroom()?;
         if self.policy.oversubscribe.is_none() {
-            growth = growth.min(self.driver.backing.free_bytes()?);
+            growth = growth.min(self.driver.free_bytes()?);
         }
-        Ok(self.reserved().saturating_add(growth).saturating_sub(live))
+        Ok(self.reserved().saturating_add(growth).saturating_sub(in_use))
     }
 
     /// The bytes by which the pool may grow.
@@ -54,7 +57,7 @@ impl<B: Backing> Slow<'_, B> {
         let reserved = self.reserved();
         let mut ceiling = self.policy.limit.unwrap_or(usize::MAX);
         if self.policy.oversubscribe.is_some() {
-            let free = self.driver.timed(|| self.driver.backing.free_bytes())?;
+            let free = self.driver.free_bytes()?;
             if let Some((cap, share)) = self.managed_cap(free, reserved) {
                 self.device_share.store(share as u64, Ordering::Relaxed);
                 ceiling = ceiling.min(cap);

@@ -6,15 +6,15 @@ use super::bucket::Page;
 use super::lane::Lane;
 use super::slow::Slow;
 use crate::backing::{Backing, Properties};
-use crate::driver::if_room;
+use crate::driver::{if_room, unless_capturing};
 use crate::error::BackingError;
-use crate::timeline::Marks;
+use crate::sync::Arc;
+use crate::timeline::{Epoch, Marks, Timeline};
 
 pub(super) struct Direct<B: Backing> {
-    /// Pages on their way to the driver. They stay here, booked as pending, if a call fails.
-    condemned: Vec<Page>,
-    /// The work that may still use them.
-    condemned_users: Marks<B>,
+    /// Pages on their way to the driver, each with the stream that its epoch refers to. They stay
+    /// here, booked as pending, if a call fails.
+    condemned: Vec<(Page, Arc<Timeline<B>>)>,
     /// Covers the frees that were queued on streams, until their memory has been released.
     queued_frees: Marks<B>,
     /// Set once a large allocation has come back less aligned than the granule.
@@ -23,22 +23,23 @@ pub(super) struct Direct<B: Backing> {
 
 impl<B: Backing> Direct<B> {
     pub fn new() -> Self {
-        Self {
-            condemned: Vec::new(),
-            condemned_users: Marks::new(),
-            queued_frees: Marks::new(),
-            always_pad: false,
-        }
+        Self { condemned: Vec::new(), queued_frees: Marks::new(), always_pad: false }
     }
 
-    /// Queues idle pages to be freed; `users` covers the work on them.
-    pub fn condemn(&mut self, pages: Vec<Page>, users: &Marks<B>) {
-        self.condemned.extend(pages);
-        self.condemned_users.merge(users);
+    /// Queues a stream's idle pages to be freed.
+    pub fn condemn(&mut self, pages: Vec<Page>, user: &Arc<Timeline<B>>) {
+        self.condemned.extend(pages.into_iter().map(|page| (page, Arc::clone(user))));
     }
 
     pub fn condemned_bytes(&self) -> usize {
-        self.condemned.iter().map(|page| page.size).sum()
+        self.condemned.iter().map(|(page, _)| page.size).sum()
+    }
+
+    /// The work that may still use the condemned pages.
+    fn users(&self) -> Marks<B> {
+        let mut users = Marks::new();
+        self.condemned.iter().for_each(|(page, user)| users.add(user, page.epoch));
+        users
     }
 
     /// The bytes to ask for so that an aligned page of `size` is sure to lie within them.
@@ -68,11 +69,17 @@ impl<B: Backing> Slow<'_, B> {
         {
             return Ok(None);
         }
-        let allocate = || match driver.stream_order() {
-            Some(ordered) => ordered.allocate_on(bytes, &lane.timeline.stream),
-            None => driver.backing.allocate(bytes),
+        // With the epoch from which the memory is there.
+        let allocate = || {
+            let ordered = driver.stream_order().zip(lane.timeline.stream().ok());
+            match ordered.map(|(ordered, stream)| ordered.allocate_on(bytes, stream)) {
+                None | Some(Err(BackingError::Capturing)) => {
+                    Ok((driver.backing.allocate(bytes)?, Epoch::PAST))
+                }
+                Some(base) => Ok((base?, lane.timeline.now())),
+            }
         };
-        let Some(base) = if_room(driver.timed(allocate))? else { return Ok(None) };
+        let Some((base, epoch)) = if_room(driver.timed(allocate))? else { return Ok(None) };
         let address = base.next_multiple_of(alignment as u64);
         let misaligned = address - base > (bytes - size) as u64;
         tracing::debug!(bytes, address, "driver allocation");
@@ -89,10 +96,7 @@ impl<B: Backing> Slow<'_, B> {
         // The driver did not pack or align it as it usually does.
         totals.books.shift(&page, Place::Driver, Place::Pending);
         drop(totals);
-        direct.condemned.push(page);
-        if driver.stream_order().is_some() {
-            direct.condemned_users.add(&lane.timeline, lane.timeline.now());
-        }
+        direct.condemn(vec![Page { epoch, ..page }], &lane.timeline);
         self.free_condemned()?;
         if !misaligned {
             return Ok(None);
@@ -111,25 +115,27 @@ impl<B: Backing> Slow<'_, B> {
         if direct.condemned.is_empty() {
             return Ok(());
         }
-        if !direct.condemned_users.host_wait(driver)? && driver.properties.free_waits {
-            driver.host_waits.add(1);
+        if !direct.users().wait_for_reachable(driver)? && driver.properties.free_waits {
+            driver.counts.host_waits.add(1);
         }
-        // SAFETY: `free_each` passes live allocations that no buffer has, and the work on them was
-        // waited for above.
-        self.free_each(|base, bytes| unsafe { driver.backing.free(base, bytes) })
+        self.free_passed()
+    }
+
+    fn free_passed(&mut self) -> Result<(), BackingError> {
+        let backing = &self.shared.driver.backing;
+        // SAFETY: `free_each` passes live allocations that no buffer has, here only those whose work
+        // has passed.
+        self.free_each(Timeline::passed, |base, bytes| unsafe { backing.free(base, bytes) })
     }
 
     /// Like [`free_condemned`](Self::free_condemned), for callers that nobody asked to block. Where
     /// a free need not block, the pages are left for a later call until their work has passed.
     pub fn free_condemned_in_time(&mut self) -> Result<(), BackingError> {
-        let (driver, users) = (&self.shared.driver, &self.state.direct.condemned_users);
-        if driver.frees_without_blocking() {
-            users.poll(driver)?;
-            if !users.have_passed() {
-                return Ok(());
-            }
+        if !self.driver.frees_without_blocking() {
+            return self.free_condemned();
         }
-        self.free_condemned()
+        self.state.direct.users().poll(&self.driver)?;
+        self.free_passed()
     }
 
     /// Frees the condemned pages to make room for an allocation on `lane`. With a stream-ordered
@@ -140,16 +146,17 @@ impl<B: Backing> Slow<'_, B> {
         let Some(ordered) = driver.stream_order().filter(|_| !direct.condemned.is_empty()) else {
             return self.free_condemned();
         };
-        if !self.policy.may_wait && !direct.condemned_users.are_behind(timeline) {
+        let users = direct.users();
+        if !self.policy.may_wait && !users.are_behind(timeline) {
             return self.free_condemned_in_time();
         }
-        direct.condemned_users.order(driver, timeline)?;
-        // SAFETY: `free_each` passes live allocations that no buffer has, and the stream was put
-        // behind the work on them above.
-        let free = |base, bytes| unsafe { ordered.free_on(base, bytes, &timeline.stream) };
-        let outcome = self.free_each(free);
+        users.order_reachable(driver, timeline)?;
+        // SAFETY: `free_each` passes live allocations that no buffer has, here only those whose work
+        // the stream is behind.
+        let free = |base, bytes| unsafe { ordered.free_on(base, bytes, timeline.stream()?) };
+        let outcome = self.free_each(|user| user.behind(timeline), free);
         self.state.direct.queued_frees.add(timeline, timeline.now());
-        outcome
+        unless_capturing(outcome)?.map_or_else(|| self.free_condemned(), Ok)
     }
 
     /// Has the driver let go of what was freed in stream order, if those frees have taken place or
@@ -160,7 +167,7 @@ impl<B: Backing> Slow<'_, B> {
             return Ok(());
         };
         if wait {
-            frees.host_wait(driver)?;
+            frees.wait_for_reachable(driver)?;
         }
         frees.poll(driver)?;
         if frees.have_passed() {
@@ -170,15 +177,21 @@ impl<B: Backing> Slow<'_, B> {
         Ok(())
     }
 
-    /// Calls `free` with the address and size of each condemned page's allocation.
+    /// Calls `free` with the address and size of each condemned page's allocation, if the page's
+    /// epoch is no later than what `safe` gives for its stream.
     fn free_each(
         &mut self,
+        safe: impl Fn(&Timeline<B>) -> Epoch,
         free: impl Fn(u64, usize) -> Result<(), BackingError>,
     ) -> Result<(), BackingError> {
         let (shared, direct) = (self.shared, &mut self.state.direct);
-        tracing::debug!(pages = direct.condemned.len(), "driver frees");
+        let ready = direct.condemned.extract_if(.., |(page, user)| page.epoch <= safe(user));
+        let ready: Vec<_> = ready.collect();
+        if !ready.is_empty() {
+            tracing::debug!(pages = ready.len(), "driver frees");
+        }
         let mut outcome = Ok(());
-        for page in std::mem::take(&mut direct.condemned) {
+        for (page, user) in ready {
             let Some(allocation) = shared.allocations.lock().hide(page.address) else { continue };
             match shared.driver.timed(|| free(allocation.base, allocation.bytes)) {
                 Ok(()) => {
@@ -189,13 +202,10 @@ impl<B: Backing> Slow<'_, B> {
                     books.count(page.bucket, |account| &mut account.driver_frees);
                 }
                 Err(error) => {
-                    direct.condemned.push(page);
+                    direct.condemned.push((page, user));
                     outcome = outcome.and(Err(error));
                 }
             }
-        }
-        if direct.condemned.is_empty() {
-            direct.condemned_users = Marks::new();
         }
         outcome
     }

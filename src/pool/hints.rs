@@ -1,19 +1,21 @@
 //! Prefetches and advice for buffers of managed memory.
 
+use super::release::log_failure;
 use super::{Buffer, Stream};
 use crate::backing::{Advice, Backing, Location, MemoryKind};
-use crate::error::Result;
+use crate::error::{BackingError, Result};
 
 /// These do nothing to memory that is not managed, so one program suits unified memory of either
 /// kind. The driver applies them to whole pages of its own, which small buffers share.
 impl<B: Backing> Buffer<B> {
     /// Queues a move of the buffer on `stream`, so that the work after it takes no page faults.
+    /// A graph cannot hold a prefetch, so on a stream that is capturing it is left out.
     pub fn prefetch(&self, to: Location, stream: &Stream<B>) -> Result<()> {
         stream.link.check(&self.home.shared)?;
         if self.takes_hints() {
             self.use_on(stream)?;
-            let (backing, queue) = (&self.home.shared.driver.backing, stream.queue());
-            backing.prefetch(self.address(), self.len(), to, queue)?;
+            let (driver, queue) = (&self.home.shared.driver, stream.queue()?);
+            driver.call(|| driver.backing.prefetch(self.address(), self.len(), to, queue))?;
         }
         Ok(())
     }
@@ -21,6 +23,7 @@ impl<B: Backing> Buffer<B> {
     /// Tells the driver how the buffer will be used. The advice ends with the buffer, so the next
     /// to have the memory does not inherit it.
     pub fn advise(&self, advice: Advice) -> Result<()> {
+        self.home.shared.driver.check()?;
         if self.takes_hints() {
             let given = &mut self.extras().advice;
             self.set_advice(advice, true)?;
@@ -33,6 +36,7 @@ impl<B: Backing> Buffer<B> {
 
     /// Takes back all the advice on this buffer.
     pub fn clear_advice(&self) -> Result<()> {
+        self.home.shared.driver.check()?;
         if self.takes_hints() {
             let given = &mut self.extras().advice;
             while let Some(&advice) = given.last() {
@@ -44,18 +48,15 @@ impl<B: Backing> Buffer<B> {
     }
 
     pub(super) fn withdraw_at_drop(&self, given: &[Advice]) {
-        for &advice in given {
-            if let Err(error) = self.set_advice(advice, false) {
-                tracing::warn!(%error, "cannot take back the advice on a dropped buffer");
-            }
-        }
+        given.iter().for_each(|&advice| log_failure(self.set_advice(advice, false)));
     }
 
     fn takes_hints(&self) -> bool {
         !self.is_empty() && self.home.shared.driver.properties.kind == MemoryKind::Managed
     }
 
-    fn set_advice(&self, advice: Advice, holds: bool) -> Result<()> {
-        Ok(self.home.shared.driver.backing.advise(self.address(), self.len(), advice, holds)?)
+    fn set_advice(&self, advice: Advice, holds: bool) -> Result<(), BackingError> {
+        let driver = &self.home.shared.driver;
+        driver.call(|| driver.backing.advise(self.address(), self.len(), advice, holds))
     }
 }

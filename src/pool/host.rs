@@ -52,6 +52,7 @@ impl<B: HostMemory> HostBuffer<B> {
     /// Like any allocation of host-visible memory, it waits for the oldest dropped buffer once more
     /// is in flight than the waste budget, unless [`cross_stream`](crate::Config::cross_stream) is
     /// `Grow`.
+    #[track_caller]
     pub fn zeroed(pool: &Pool<B>, bytes: usize, stream: &Stream<B>) -> Result<Self> {
         let new = Self::uninitialised(pool, bytes, stream)?;
         // SAFETY: the memory is ours, and a host-visible pool hands out none that is in flight.
@@ -60,6 +61,7 @@ impl<B: HostMemory> HostBuffer<B> {
     }
 
     /// Like [`zeroed`](Self::zeroed), but a copy of `values`.
+    #[track_caller]
     pub fn from_slice<T: Pod>(pool: &Pool<B>, values: &[T], stream: &Stream<B>) -> Result<Self> {
         let new = Self::uninitialised(pool, size_of_val(values), stream)?;
         // SAFETY: as in `zeroed`. Being new it does not overlap `values`, which has no padding.
@@ -68,6 +70,7 @@ impl<B: HostMemory> HostBuffer<B> {
     }
 
     /// The caller initialises it before anyone else has it.
+    #[track_caller]
     fn uninitialised(pool: &Pool<B>, bytes: usize, stream: &Stream<B>) -> Result<Self> {
         if !pool.owner.shared.driver.properties.host_visible {
             return Err(Error::NotHostVisible);
@@ -92,10 +95,10 @@ impl<B: HostMemory> HostBuffer<B> {
         }
     }
 
-    /// The plain buffer, for the device alone or to be migrated. Work that was queued on it stays
-    /// accounted for; graphs do not, and must be done with it before it is dropped.
+    /// The plain buffer, for the device alone or to be migrated. Work that was queued on it, and a
+    /// graph's use of it, stay accounted for.
     pub fn into_buffer(self) -> Buffer<B> {
-        self.memory.into_buffer()
+        self.memory.buffer
     }
 
     /// The number of bytes.
@@ -126,13 +129,23 @@ impl<B: HostMemory> HostBuffer<B> {
         self.memory.use_on(Access::Write, stream, queue_work)
     }
 
-    /// Declares that a graph uses the buffer. `read_on` and `write_on` do so by themselves on a
-    /// stream that is capturing.
+    /// Declares that a graph, launched in the context of `stream`, uses the buffer. `read_on` and
+    /// `write_on` do so by themselves on a stream that is capturing, but cannot see a capture that
+    /// both begins and ends within their `queue_work`.
     ///
-    /// No fence tells when a graph runs. So from now on every slice, and the drop, first waits for
-    /// the whole device, even with the implicit wait off. Launch no such graph while a slice lives.
-    pub fn used_in_graph(&mut self) {
+    /// No fence tells when a graph runs. So from now on every slice first waits for the whole
+    /// device, even with the implicit wait off, and fails during a capture. The drop waits too,
+    /// unless a [`GraphMemory`](crate::GraphMemory) keeps the memory. Launch no such graph while a
+    /// slice lives.
+    pub fn used_in_graph(&mut self, stream: &Stream<B>) -> Result<()> {
+        self.memory.buffer.use_on(stream)?;
         self.memory.note_graph();
+        Ok(())
+    }
+
+    /// See [`Buffer::set_label`].
+    pub fn set_label(&self, label: impl fmt::Display) {
+        self.memory.buffer.set_label(label);
     }
 
     /// The contents, once the device's writes are done. It blocks until then.
@@ -213,6 +226,7 @@ impl<B: HostMemory> HostBuffer<B> {
 
 fn host_pointer<B: HostMemory>(buffer: &Buffer<B>) -> Result<NonNull<u8>> {
     let driver = &buffer.home.shared.driver;
+    driver.check()?;
     match buffer.len() {
         _ if !driver.properties.host_visible => Err(Error::NotHostVisible),
         0 => Ok(NonNull::dangling()),

@@ -4,8 +4,8 @@ use super::uses::{Patience, Uses};
 use super::{Buffer, Stream};
 use crate::backing::HostMemory;
 use crate::driver::Driver;
-use crate::error::{Error, Result};
-use crate::sync::{Arc, AtomicBool, Ordering};
+use crate::error::Result;
+use crate::sync::{Arc, Ordering};
 use crate::timeline::Timeline;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +21,6 @@ pub(super) struct InFlight<B: HostMemory> {
     pub implicit_wait: bool,
     reads: Uses<B>,
     writes: Uses<B>,
-    in_graph: AtomicBool,
 }
 
 /// Notes a use when its work has been queued, even if that ends in a panic.
@@ -41,7 +40,6 @@ impl<B: HostMemory> InFlight<B> {
             buffer,
             reads: Uses::new(),
             writes: Uses::new(),
-            in_graph: AtomicBool::new(false),
         }
     }
 
@@ -52,22 +50,12 @@ impl<B: HostMemory> InFlight<B> {
         this
     }
 
-    pub fn into_buffer(mut self) -> Buffer<B> {
-        self.in_graph.store(false, Ordering::Relaxed);
-        self.take_buffer()
-    }
-
-    fn take_buffer(&mut self) -> Buffer<B> {
-        let empty = Buffer::new(None, 0, &Stream { link: Arc::clone(&self.buffer.home) });
-        std::mem::replace(&mut self.buffer, empty)
-    }
-
     fn driver(&self) -> &Driver<B> {
         &self.buffer.home.shared.driver
     }
 
     fn is_capturing(&self, stream: &Timeline<B>) -> Result<bool> {
-        Ok(stream.is(|queue| self.driver().backing.is_capturing(queue))?)
+        Ok(stream.capture_id(self.driver())?.is_some())
     }
 
     pub fn use_on<R>(
@@ -98,15 +86,18 @@ impl<B: HostMemory> InFlight<B> {
     }
 
     pub fn note_graph(&self) {
-        self.in_graph.store(!self.buffer.is_empty(), Ordering::Relaxed);
+        if !self.buffer.is_empty() {
+            self.buffer.extras().wait_for_graphs = Some(B::wait_for_devices);
+        }
     }
 
     fn is_in_graph(&self) -> bool {
-        self.in_graph.load(Ordering::Relaxed)
+        self.buffer.extra(|extras| extras.wait_for_graphs).is_some()
     }
 
     /// The implicit wait.
     pub fn wait(&self, access: Access) -> Result<()> {
+        self.driver().check()?;
         if self.implicit_wait || self.is_in_graph() {
             self.finish(access, Patience::Wait)?;
         }
@@ -115,43 +106,12 @@ impl<B: HostMemory> InFlight<B> {
 
     /// Whether the work that the CPU's `access` would race with is done.
     pub fn finish(&self, access: Access, patience: Patience) -> Result<bool> {
+        self.driver().check()?;
         if self.is_in_graph() {
-            return Ok(patience == Patience::Wait && self.wait_for_graphs().map(|()| true)?);
+            let wait = || self.buffer.home.shared.wait_for_graphs(B::wait_for_devices);
+            return Ok(patience == Patience::Wait && wait().map(|()| true)?);
         }
-        let finish = |uses: &Uses<B>| {
-            self.refuse_captures(&uses.unfenced())?;
-            Ok::<_, Error>(uses.finish(self.driver(), patience)?)
-        };
+        let finish = |uses: &Uses<B>| uses.finish(self.driver(), patience);
         Ok(finish(&self.writes)? && (access == Access::Read || finish(&self.reads)?))
-    }
-
-    fn wait_for_graphs(&self) -> Result<()> {
-        let lanes = self.buffer.home.shared.lane_list();
-        self.refuse_captures(lanes.iter().map(|lane| &lane.timeline))?;
-        let driver = self.driver();
-        Ok(driver.host_wait(|| driver.backing.wait_for_devices())?)
-    }
-
-    fn refuse_captures<'a>(
-        &self,
-        streams: impl IntoIterator<Item = &'a Arc<Timeline<B>>>,
-    ) -> Result<()> {
-        for stream in streams {
-            if self.is_capturing(stream)? {
-                return Err(Error::Capturing);
-            }
-        }
-        Ok(())
-    }
-}
-
-impl<B: HostMemory> Drop for InFlight<B> {
-    fn drop(&mut self) {
-        if self.is_in_graph()
-            && let Err(error) = self.wait_for_graphs()
-        {
-            tracing::warn!(%error, "a graph may still use a dropped buffer, so it stays live");
-            std::mem::forget(self.take_buffer());
-        }
     }
 }

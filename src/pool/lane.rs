@@ -9,7 +9,7 @@ use super::bucket::{Bucket, Page};
 use crate::arena::{Arena, Holding, Owner};
 use crate::backing::{Backing, StreamInfo};
 use crate::sync::{Arc, AtomicU64, ShortLock};
-use crate::timeline::Timeline;
+use crate::timeline::{Epoch, Timeline};
 
 /// Aligned so that two threads on their own streams share no cache line.
 #[repr(align(128))]
@@ -33,6 +33,8 @@ pub(super) struct Cache {
     pub books: Books,
     /// Allocations left before the lane looks at the sweep clock.
     pub until_tick: u64,
+    /// Covers its work up to when it was found unused, among which may be a graph's launch.
+    pub last_work: Option<Epoch>,
 }
 
 impl Cache {
@@ -94,16 +96,19 @@ impl<B: Backing> Lanes<B> {
     }
 
     pub fn find(&self, id: u64) -> Option<Arc<Lane<B>>> {
-        self.by_id.get(&id)?.upgrade().filter(|lane| !lane.timeline.is_retired())
+        let lane = self.by_id.get(&id)?.upgrade().filter(|lane| !lane.timeline.is_retired())?;
+        lane.cache.lock().last_work = None;
+        Some(lane)
     }
 
+    /// Without a stream, the lane is the one that finds memory for a graph.
     pub fn add(
         &mut self,
-        info: StreamInfo,
-        stream: B::Stream,
+        stream: Option<(StreamInfo, B::Stream)>,
         buckets: usize,
         arena: Option<&Arena>,
     ) -> Arc<Lane<B>> {
+        let (info, stream) = stream.unzip();
         let serial = self.next_serial;
         self.next_serial += 1;
         let cache = Cache {
@@ -111,16 +116,17 @@ impl<B: Backing> Lanes<B> {
             books: Books::new(buckets),
             may_have_pages: false,
             until_tick: 0,
+            last_work: None,
         };
         let lane = Arc::new(Lane {
             serial,
             holding: arena.map(|arena| arena.new_holding(Owner(self.all.vacant_key() as u32 + 1))),
             timeline: Arc::new(Timeline::new(serial, stream)),
-            fence_at_drop: info.fence_at_drop,
+            fence_at_drop: info.is_some_and(|info| info.fence_at_drop),
             race_pass: AtomicU64::new(0),
             cache: ShortLock::new(cache),
         });
-        self.by_id.insert(info.id, Arc::downgrade(&lane));
+        self.by_id.extend(info.map(|info| (info.id, Arc::downgrade(&lane))));
         self.all.insert(Arc::clone(&lane));
         lane
     }
@@ -130,12 +136,16 @@ impl<B: Backing> Lanes<B> {
         self.all.len() > 2 * self.survivors + 8
     }
 
+    /// The lanes that no handle, buffer or mark refers to, each with its last work noted.
     pub fn unused(&self) -> LaneList<B> {
-        let lanes = self.all.iter().map(|(_, lane)| lane);
-        lanes.filter(|lane| !is_referred_to(lane)).cloned().collect()
+        let lanes = self.all.iter().map(|(_, lane)| lane).filter(|lane| !is_referred_to(lane));
+        let note = |lane: &&Arc<Lane<B>>| {
+            lane.cache.lock().last_work.get_or_insert(lane.timeline.now());
+        };
+        lanes.inspect(note).cloned().collect()
     }
 
-    /// Takes out the lanes that no handle, buffer or mark refers to and that hold no memory.
+    /// Takes out the lanes that are unused and hold no memory.
     /// The caller drops them, since that may destroy their streams.
     pub fn prune(&mut self, holds_memory: impl Fn(&Lane<B>) -> bool) -> Vec<Arc<Lane<B>>> {
         let mut gone = Vec::new();

@@ -9,7 +9,8 @@
 use std::sync::Weak;
 use std::time::Instant;
 
-use super::books::{Books, Gauge};
+use super::books::{Books, Gauge, Place};
+use super::bucket::Page;
 use super::lane::Lane;
 use crate::backing::Backing;
 use crate::sync::{Arc, AtomicU64, Mutex, MutexGuard, Ordering};
@@ -23,10 +24,13 @@ pub(super) struct Ledger<B: Backing> {
     totals: Mutex<Totals<B>>,
 }
 
+/// Aligned, so that its lock shares no cache line with what every hit reads.
+#[repr(align(128))]
 pub(super) struct Totals<B: Backing> {
     pub books: Books,
     holder: Weak<Lane<B>>,
-    /// Live bytes, with their peak since the last sweep.
+    pub kept_for_graphs: Gauge,
+    /// Live bytes and those kept for graphs, with their peak since the last sweep.
     period: Gauge,
     previous_period_peak: usize,
     allocations_at_sweep: u64,
@@ -39,6 +43,7 @@ impl<B: Backing> Ledger<B> {
         let totals = Totals {
             books: Books::new(buckets),
             holder: Weak::new(),
+            kept_for_graphs: Gauge::default(),
             period: Gauge::default(),
             previous_period_peak: 0,
             allocations_at_sweep: 0,
@@ -94,6 +99,27 @@ impl<B: Backing> Totals<B> {
     pub fn absorb(&mut self, changes: &mut Books) {
         self.period.absorb(changes.total.live);
         self.books.absorb(changes);
+    }
+
+    /// Books a move to or from a graph. What a graph keeps is not waste, so for the budget it
+    /// counts as live.
+    pub fn shift(&mut self, page: &Page, from: Place, to: Place) {
+        self.books.shift(page, from, to);
+        for (place, apply) in [(from, Gauge::lower as fn(&mut Gauge, usize)), (to, Gauge::raise)] {
+            match place {
+                Place::Buffer(bytes) => apply(&mut self.period, bytes),
+                Place::Graph => {
+                    apply(&mut self.period, page.size);
+                    apply(&mut self.kept_for_graphs, page.size);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.books.reset_peaks();
+        self.kept_for_graphs.reset_peak();
     }
 
     /// The peak of live bytes over this sweep period and the last, were `bytes` more to be live

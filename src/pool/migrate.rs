@@ -3,7 +3,7 @@
 use super::stream::Link;
 use super::{Buffer, Pool, Stream};
 use crate::backing::Backing;
-use crate::error::Result;
+use crate::error::{BackingError, Result};
 use crate::sync::Arc;
 
 impl<B: Backing<Stream: Clone>> Buffer<B> {
@@ -14,6 +14,9 @@ impl<B: Backing<Stream: Clone>> Buffer<B> {
     /// on those given to [`use_on`](Self::use_on). The old memory is reused once the copy is done.
     /// Both pools must accept the stream, which for another device's takes peer access. It
     /// becomes known to both, so one that needs to be [retired](Stream::retire) needs that in both.
+    ///
+    /// It cannot be part of a graph capture. A buffer that a graph used as a
+    /// [`HostBuffer`](crate::HostBuffer) first waits for the device.
     ///
     /// ```
     /// use pagepool::{Config, MemoryKind, Pool, backing::sim::{SimDevice, SimOptions}};
@@ -28,25 +31,34 @@ impl<B: Backing<Stream: Clone>> Buffer<B> {
     /// assert_eq!((device.stats().total.live.now, host.stats().total.live.now), (0, 1 << 20));
     /// # Ok::<(), pagepool::Error>(())
     /// ```
+    #[track_caller]
     pub fn migrate(&mut self, pool: &Pool<B>, stream: &Stream<B>) -> Result<()> {
         stream.link.check(&pool.owner.shared)?;
         stream.link.check_in_service()?;
         let shared = Arc::clone(&self.home.shared);
-        let lane = shared.register(stream.queue().clone())?;
+        let lane = shared.register(stream.queue()?.clone())?;
         let here = Stream { link: Arc::new(Link { lane, shared }) };
+        let (shared, driver) = (&self.home.shared, &self.home.shared.driver);
+        if here.link.lane.timeline.capture_id(driver)?.is_some() {
+            return Err(BackingError::Capturing.into());
+        }
+        if let Some(wait) = self.extra(|extras| extras.wait_for_graphs) {
+            shared.wait_for_graphs(wait)?;
+        }
         let target = pool.allocate(self.len(), stream)?;
         if !self.is_empty() {
-            let driver = &self.home.shared.driver;
             for user in self.streams() {
                 user.order(driver, user.now(), &here.link.lane.timeline)?;
             }
             self.use_on(&here)?;
+            let (from, to, queue) = (self.address(), target.address(), here.queue()?);
             // SAFETY: these are two buffers of this length. Both pools know of the stream, and keep
             // the memory for its work. It comes after all the work on the source, which we have to
             // ourselves, and the target is new.
-            unsafe {
-                driver.backing.copy(self.address(), target.address(), self.len(), here.queue())
-            }?;
+            driver.call(|| unsafe { driver.backing.copy(from, to, self.len(), queue) })?;
+        }
+        if let Some(label) = self.label() {
+            target.set_label(label);
         }
         *self = target;
         Ok(())

@@ -37,8 +37,10 @@ impl<B: Backing> Slow<'_, B> {
             if let Some(page) = self.try_to_serve(lane, request)? {
                 return Ok(Some(page));
             }
-            let usage = self.totals().books.total.usage();
-            let spare = self.spare_bytes(usage.live.now)?;
+            let totals = self.totals();
+            let (usage, kept) = (totals.books.total.usage(), totals.kept_for_graphs.level());
+            drop(totals);
+            let spare = self.spare_bytes(usage.live.now + kept.now)?;
             let activity = Some((usage.hits, usage.live.now));
             if spare < request.size || std::mem::replace(&mut seen, activity) == activity {
                 break;

@@ -2,32 +2,37 @@
 //!
 //! `docs/design.md` defines the words used here. A *lane* is what the pool keeps for one stream.
 
+mod allocate;
 mod allocations;
 mod books;
 mod borrow;
 mod bucket;
 mod buffer;
+mod capture;
 mod carve;
 mod ceiling;
+mod debug;
 mod direct;
+mod graph;
+mod guards;
 mod hints;
 mod host;
 mod in_flight;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod invariants;
 mod lane;
 mod layout;
 mod ledger;
 mod migrate;
 mod miss;
-#[cfg(test)]
-mod model;
 mod pending;
 mod policy;
 mod reclaim;
 mod release;
 mod shared;
 mod slow;
+mod stock;
+mod stranded;
 mod stream;
 mod sweep;
 mod uses;
@@ -36,19 +41,21 @@ use std::fmt;
 use std::ops::Range;
 
 pub use self::buffer::Buffer;
+pub use self::capture::{Capture, GraphMemory};
+pub use self::debug::LiveBuffer;
+pub use self::guards::Overrun;
 pub use self::host::HostBuffer;
-use self::layout::Request;
 use self::reclaim::Reclaim;
-use self::shared::{Lookup, Shared};
+use self::shared::Shared;
 use self::slow::Slow;
 use self::stream::Link;
 pub use self::stream::Stream;
 use self::sweep::SweepThread;
 use crate::arena::Search;
-use crate::backing::{Backing, Location};
+use crate::backing::Backing;
 use crate::config::Config;
 use crate::driver::Driver;
-use crate::error::{BackingError, Error, OutOfMemory, Result};
+use crate::error::{BackingError, OutOfMemory, Result};
 use crate::stats::Stats;
 use crate::sync::Arc;
 
@@ -104,98 +111,20 @@ impl<B: Backing> Pool<B> {
         Ok(Stream { link: Arc::new(Link { lane, shared }) })
     }
 
-    /// `bytes` of uninitialised memory for work on `stream`. Zero bytes give an empty buffer.
-    ///
-    /// Before it reports [`Error::OutOfMemory`] the pool releases idle memory, waits for pending
-    /// memory, and calls the [reclaim hook](Self::set_reclaim_hook).
-    #[inline]
-    pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        stream.link.check(&self.owner.shared)?;
-        if bytes.wrapping_sub(1) >= stream.link.shared.policy.max_plain_request {
-            return self.allocate_unusual(bytes, stream);
-        }
-        self.allocate_plain(bytes, stream)
-    }
-
-    #[inline(always)]
-    fn allocate_plain(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        let Link { lane, shared } = &*stream.link;
-        let request = shared.policy.layout.request(bytes);
-        match shared.look_up(lane, request) {
-            Lookup::Hit(page) => Ok(Buffer::new(Some(page), bytes, stream)),
-            Lookup::Miss => self.allocate_missed(request, stream),
-            Lookup::Tick => self.allocate_after_tick(request, stream),
-        }
-    }
-
-    /// Nothing, too much, or with a prefetch: one comparison keeps all three off the hit path.
-    #[cold]
-    fn allocate_unusual(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        let shared = &stream.link.shared;
-        if bytes == 0 {
-            return Ok(Buffer::new(None, 0, stream));
-        }
-        if bytes > shared.policy.max_request {
-            return Err(Error::OutOfMemory(Box::new(shared.out_of_memory(bytes))));
-        }
-        let buffer = self.allocate_plain(bytes, stream)?;
-        buffer.prefetch(Location::Device, stream)?;
-        Ok(buffer)
-    }
-
-    #[cold]
-    fn allocate_after_tick(&self, request: Request, stream: &Stream<B>) -> Result<Buffer<B>> {
-        let Link { lane, shared } = &*stream.link;
-        loop {
-            shared.tick(lane)?;
-            match shared.look_up(lane, request) {
-                Lookup::Hit(page) => return Ok(Buffer::new(Some(page), request.bytes, stream)),
-                Lookup::Miss => return self.allocate_missed(request, stream),
-                Lookup::Tick => {}
-            }
-        }
-    }
-
-    #[cold]
-    fn allocate_missed(&self, request: Request, stream: &Stream<B>) -> Result<Buffer<B>> {
-        let Link { lane, shared } = &*stream.link;
-        if shared.driver.properties.host_visible
-            && let Some(page) = shared.reuse_pending(lane, request)?
-        {
-            return Ok(Buffer::new(Some(page), request.bytes, stream));
-        }
-        let (mut round, mut hook_helps) = (0, true);
-        loop {
-            let mut slow = shared.slow();
-            if let Some(page) = slow.serve(lane, request)? {
-                return Ok(Buffer::new(Some(page), request.bytes, stream));
-            }
-            let lacks_addresses = slow.state.workshop.as_ref().is_some_and(|s| s.lacked_addresses);
-            drop(slow);
-            let shortage = OutOfMemory { lacks_addresses, ..shared.out_of_memory(request.bytes) };
-            // Even a hook that found nothing earns one more try: on another thread it may just
-            // have freed everything.
-            let answer = hook_helps.then(|| self.owner.reclaim.run(&shortage, round)).flatten();
-            let Some(helped) = answer else {
-                tracing::warn!("{shortage}");
-                return Err(Error::OutOfMemory(Box::new(shortage)));
-            };
-            (round, hook_helps) = (round + 1, helped);
-        }
-    }
-
     /// Sets the function that the pool calls when it has run out of memory, in place of any other.
     ///
     /// The hook may drop buffers, say from a cache of the application's, and returns whether it
     /// did. While it returns `true` the pool tries again. It runs on the allocating thread with no
-    /// lock held, so it may use the pool; but a clone of the pool kept in it keeps the pool for
-    /// ever.
+    /// lock held, so it may use the pool or panic; but a clone of the pool kept in it keeps the pool
+    /// for ever.
     pub fn set_reclaim_hook(&self, hook: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static) {
-        self.owner.reclaim.set(Arc::new(hook));
+        if !self.owner.shared.driver.is_in_child() {
+            self.owner.reclaim.set(Arc::new(hook));
+        }
     }
 
-    /// Gives back all memory that no live buffer needs, and returns how many bytes that was.
-    /// It waits for the work that still uses that memory.
+    /// Gives back all memory that no live buffer or graph needs, and returns how many bytes that
+    /// was. It waits for the work that still uses that memory.
     pub fn trim(&self) -> Result<usize> {
         self.trim_to(0)
     }
@@ -214,6 +143,7 @@ impl<B: Backing> Pool<B> {
     /// Sweeps if there has been no sweep for [`Config::sweep_interval`]. Call it from an idle loop,
     /// and a process that has stopped allocating gives its memory back without a thread.
     pub fn sweep_if_due(&self) -> Result<usize> {
+        self.owner.shared.driver.check()?;
         if self.owner.shared.is_timed_sweep_due() { self.sweep() } else { Ok(0) }
     }
 
@@ -221,6 +151,7 @@ impl<B: Backing> Pool<B> {
         &self,
         release: impl FnOnce(&mut Slow<'_, B>) -> Result<(), BackingError>,
     ) -> Result<usize> {
+        self.owner.shared.driver.check()?;
         let mut slow = self.owner.shared.slow();
         let before = slow.reserved();
         release(&mut slow)?;
@@ -233,10 +164,13 @@ impl<B: Backing> Pool<B> {
     /// the answer is whatever piece of the pool lies there now, if any.
     pub fn page_at(&self, address: u64) -> Option<Range<u64>> {
         let shared = &self.owner.shared;
-        match &shared.arena {
+        let page = match &shared.arena {
+            _ if shared.driver.is_in_child() => None,
             Some(arena) => arena.block_at(address),
             None => shared.allocations.lock().page_at(address),
-        }
+        }?;
+        let guarded = shared.tracker.as_ref().and_then(|tracker| tracker.buffer_in(&page));
+        Some(guarded.filter(|start| *start <= address).unwrap_or(page.start)..page.end)
     }
 
     /// The figures of the pool and of each bucket. It never waits for the driver.
@@ -252,12 +186,18 @@ impl<B: Backing> Pool<B> {
 
     /// Sets each peak in the stats to its current value.
     pub fn reset_peaks(&self) {
-        self.owner.shared.totals().books.reset_peaks();
+        if !self.owner.shared.driver.is_in_child() {
+            self.owner.shared.totals().reset_peaks();
+        }
     }
 }
 
 impl<B: Backing> Drop for Owner<B> {
     fn drop(&mut self) {
+        if self.shared.driver.is_in_child() {
+            // The thread did not come along, and could never be joined.
+            return std::mem::forget(self.sweep_thread.take());
+        }
         self.sweep_thread = None;
         // The hook's buffers go first, so that they are released in the same batch.
         self.reclaim = Reclaim::default();

@@ -7,11 +7,12 @@ use super::bucket::Page;
 use super::lane::Lane;
 use super::layout::Request;
 use super::miss::Served;
+use super::release::log_failure;
 use super::shared::Shared;
 use crate::backing::Backing;
 use crate::error::BackingError;
 use crate::sync::Arc;
-use crate::timeline::{Marks, Timeline};
+use crate::timeline::{Epoch, Marks};
 
 /// The pending pages, oldest first. Any thread may add one. Only [`Slow`](super::slow::Slow) takes
 /// them out, except in a host-visible pool, where they leave in no other way than by `settle`.
@@ -28,12 +29,18 @@ impl<B: Backing> Pending<B> {
         Self { parked: VecDeque::new(), marks: Marks::new(), checked_at: None }
     }
 
-    fn push(&mut self, parked: Parked<B>) {
+    pub fn push(&mut self, parked: Parked<B>) {
         self.marks.merge(&parked.marks);
         if parked.marks.have_passed() {
             self.checked_at = None;
         }
         self.parked.push_back(parked);
+    }
+
+    pub fn take_if(&mut self, wanted: impl Fn(&Parked<B>) -> bool) -> VecDeque<Parked<B>> {
+        let taken;
+        (taken, self.parked) = self.parked.drain(..).partition(wanted);
+        taken
     }
 
     fn take_ready(&mut self) -> Vec<Parked<B>> {
@@ -78,30 +85,23 @@ impl<B: Backing> Parked<B> {
         users.merge(&self.marks);
         users.add(&self.home.timeline, self.page.epoch);
     }
+
+    pub fn is_covered_by(&self, marks: &Marks<B>) -> bool {
+        marks.covers(&self.marks) && self.page.epoch <= marks.epoch_of(&self.home.timeline)
+    }
 }
 
 impl<B: Backing> Shared<B> {
-    /// The drop of a buffer for which a later fence would not do.
-    #[cold]
-    pub fn put_fenced(
-        &self,
-        home: &Arc<Lane<B>>,
-        page: Page,
-        bytes: usize,
-        others: &[Arc<Timeline<B>>],
-    ) {
-        let mut marks = Marks::new();
-        others.iter().for_each(|other| marks.add(other, other.now()));
+    /// The drop of a buffer for which a later fence would not do. `marks` is its work on other
+    /// streams than its own.
+    pub fn put_fenced(&self, home: &Arc<Lane<B>>, page: Page, bytes: usize, mut marks: Marks<B>) {
         if self.driver.properties.host_visible {
             marks.add(&home.timeline, page.epoch);
         }
-        let mut fenced = marks.fence(&self.driver);
+        // After a failure the marks stand, so whoever needs the page next records the fence.
+        log_failure(marks.fence(&self.driver));
         if home.fence_at_drop {
-            fenced = fenced.and(home.timeline.fence(&self.driver, page.epoch));
-        }
-        if let Err(error) = fenced {
-            // The marks stand, so whoever needs the page next records the fence.
-            tracing::warn!(%error, "cannot record a fence for a dropped buffer");
+            log_failure(home.timeline.fence(&self.driver, page.epoch));
         }
         if marks.have_passed() {
             return self.put(home, page, Place::Buffer(bytes));
@@ -119,19 +119,32 @@ impl<B: Backing> Shared<B> {
     /// Makes idle the pending pages whose fences have passed.
     pub fn settle(&self) -> Result<(), BackingError> {
         let polled = self.pending_marks().poll(&self.driver);
+        self.shelve_ready();
+        polled
+    }
+
+    fn shelve_ready(&self) {
         // Held throughout, so that a thread that is short of memory finds each page here or there.
         let mut pending = self.pending.lock();
         for Parked { page, home, .. } in pending.take_ready() {
             self.put(&home, page, Place::Pending);
         }
-        polled
     }
 
     /// The usual way for host-visible memory to be reused, so it does not take the slow lock.
     pub fn reuse_pending(&self, lane: &Arc<Lane<B>>, request: Request) -> Served {
-        self.settle()?;
+        // The stream's own pages first: the rest take calls on streams that other threads are using.
+        let own = self.pending.lock().marks.epoch_of(&lane.timeline);
+        lane.timeline.has_passed(&self.driver, own)?;
+        self.shelve_ready();
         if let Some(page) = self.borrow_own(lane, request) {
             return Ok(Some(page));
+        }
+        if self.pending_marks().streams() > usize::from(own > Epoch::PAST) {
+            self.settle()?;
+            if let Some(page) = self.borrow_own(lane, request) {
+                return Ok(Some(page));
+            }
         }
         if !self.policy.may_wait {
             return Ok(None);
@@ -157,14 +170,16 @@ impl<B: Backing> Shared<B> {
             in_flight -= parked.page.size;
         }
         drop(pending);
-        oldest.host_wait(&self.driver)?;
+        oldest.wait_for_reachable(&self.driver)?;
         self.settle()?;
         Ok(self.borrow_own(lane, request))
     }
 
-    /// Blocks until every page that is pending now is idle.
+    /// Blocks until every page that is pending now is idle, but for those that a capture keeps out
+    /// of reach.
     pub fn wait_for_pending(&self) -> Result<(), BackingError> {
-        self.pending_marks().host_wait(&self.driver)?;
+        self.rescue_stranded()?;
+        self.pending_marks().wait_for_reachable(&self.driver)?;
         self.settle()
     }
 }

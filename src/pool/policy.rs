@@ -17,8 +17,7 @@ pub(super) struct Policy {
     pub buckets: usize,
     /// Larger requests cannot succeed, whatever the pool gives up.
     pub max_request: usize,
-    /// Requests up to this size need nothing but a page.
-    pub max_plain_request: usize,
+    pub prefetch: bool,
     pub limit: Option<usize>,
     /// How far the pool may pass the device's free bytes; `None` where the driver would refuse.
     pub oversubscribe: Option<usize>,
@@ -64,7 +63,7 @@ impl Policy {
             layout,
             buckets: usize::from(layout.request(max_request.max(1)).bucket) + 1,
             max_request,
-            max_plain_request: if managed && config.prefetch { 0 } else { max_request },
+            prefetch: managed && config.prefetch,
             limit,
             oversubscribe,
             max_cached: config.max_cached.map(|size| size.of(capacity)),
@@ -97,6 +96,11 @@ impl Policy {
             return self.layout.page_size(request.size);
         }
         self.layout.page_size(cache.bucket(request.bucket).expected_size().max(request.size))
+    }
+
+    /// The bucket for a page that was not made for any request.
+    pub fn bucket_of(&self, size: usize) -> u16 {
+        self.layout.request(size.min(self.max_request)).bucket
     }
 
     /// That of a new page or chunk: one idle sweep from release.

@@ -14,7 +14,6 @@ use crate::backing::Backing;
 use crate::error::BackingError;
 use crate::size::MIB;
 use crate::sync::Ordering;
-use crate::timeline::Marks;
 
 /// A pause in the searches that drops start. An arena with many holes can stay over its cap with
 /// nothing to release, and would otherwise look through them all at every drop.
@@ -35,13 +34,9 @@ impl<B: Backing> Slow<'_, B> {
             pages.into_iter().for_each(|page| self.uncarve(lane, &mut cache, page, Place::Idle));
             return totals.absorb(&mut cache.books);
         }
-        let mut users = Marks::new();
         let mut totals = self.shared.ledger.open();
-        for page in &pages {
-            users.add(&lane.timeline, page.epoch);
-            totals.books.shift(page, Place::Idle, Place::Pending);
-        }
-        self.state.direct.condemn(pages, &users);
+        pages.iter().for_each(|page| totals.books.shift(page, Place::Idle, Place::Pending));
+        self.state.direct.condemn(pages, &lane.timeline);
     }
 
     /// Gives up idle pages of `bytes` in all, or as many as there are, but for those that could
@@ -173,10 +168,11 @@ impl<B: Backing> Shared<B> {
     }
 }
 
-/// For releases that nobody asked for, and so nobody can be told about. The memory stays on the
-/// books, and the next release tries again.
-pub(super) fn log_failure(outcome: Result<(), BackingError>) {
-    if let Err(error) = outcome {
-        tracing::warn!(%error, "cannot release memory");
+/// For upkeep that nobody asked for, and so nobody can be told about. The memory stays on the books,
+/// and the next release tries again. A lost device is not news: every call that can fail reports it.
+pub(super) fn log_failure<T>(outcome: Result<T, BackingError>) {
+    match outcome {
+        Ok(_) | Err(BackingError::Lost(_)) => {}
+        Err(error) => tracing::warn!(%error, "a driver call failed in the pool's upkeep"),
     }
 }

@@ -1,11 +1,14 @@
 //! The state behind every handle, and the two fast paths: a hit and a drop.
 //!
-//! Locks are taken in this order: `slow`, `pending`, `lanes`, the ledger, one lane's cache, the
-//! arena's ranges. Only `slow` is held across memory calls and waits, and a hit never blocks on it.
+//! Locks are taken in this order: `slow`, a graph's, `pending`, `lanes`, the ledger, one lane's
+//! cache, the arena's map, a holding. Of these only `slow` is held across a driver call, and a hit
+//! never blocks on it. No other lock is taken under one of the rest.
 
 use super::allocations::Allocations;
 use super::books::Place;
 use super::bucket::Page;
+use super::capture::Scope;
+use super::debug::Tracker;
 use super::direct::Direct;
 use super::lane::{Lane, LaneList, Lanes};
 use super::layout::Request;
@@ -14,10 +17,11 @@ use super::pending::Pending;
 use super::policy::Policy;
 use super::release::{Rest, log_failure};
 use super::slow::SlowState;
+use super::stranded::Stranded;
 use crate::arena::{Arena, Search, Workshop};
 use crate::backing::Backing;
 use crate::config::{Config, Source};
-use crate::driver::Driver;
+use crate::driver::{Counter, Driver};
 use crate::error::{ConfigError, Result};
 use crate::stats::{BucketStats, Stats};
 use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering};
@@ -29,9 +33,15 @@ pub(super) struct Shared<B: Backing> {
     pub pending: Mutex<Pending<B>>,
     pub lanes: Mutex<Lanes<B>>,
     pub ledger: Ledger<B>,
-    /// Apart from `slow`, so that the lookup of an address never waits for the driver. No other lock
-    /// is taken under it.
+    /// Apart from `slow`, so that the lookup of an address never waits for the driver.
     pub allocations: Mutex<Allocations>,
+    /// The capture scopes that are open.
+    pub scopes: Mutex<Vec<Arc<Scope<B>>>>,
+    /// How many values of graph memory there are, without their clones.
+    pub graphs: Counter,
+    pub stranded: Mutex<Vec<Stranded<B>>>,
+    /// Only with `track_buffers` or `debug_memory`.
+    pub tracker: Option<Tracker>,
     /// See [`super::ceiling`].
     pub device_share: AtomicU64,
     /// What new host buffers start with.
@@ -55,8 +65,14 @@ impl<B: Backing> Shared<B> {
         let (arena, workshop) = open_arena(&driver, config)?.unzip();
         let policy =
             Policy::new(config, &driver.properties, arena.as_ref().map(|arena| arena.unit));
+        let tracker = Tracker::new(config);
+        driver.detours.add((policy.prefetch || tracker.is_some()).into());
         Ok(Self {
             arena,
+            tracker,
+            scopes: Mutex::default(),
+            graphs: Counter::default(),
+            stranded: Mutex::default(),
             slow: Mutex::new(SlowState { direct: Direct::new(), rest: Rest::default(), workshop }),
             pending: Mutex::new(Pending::new()),
             lanes: Mutex::new(Lanes::new()),
@@ -125,12 +141,12 @@ impl<B: Backing> Shared<B> {
 
     /// The lane of `stream`, made now if the stream is new.
     pub fn register(&self, stream: B::Stream) -> Result<Arc<Lane<B>>> {
-        let info = self.driver.backing.identify(&stream)?;
+        let info = self.driver.call(|| self.driver.backing.identify(&stream))?;
         let mut lanes = self.lanes.lock();
         if let Some(lane) = lanes.find(info.id) {
             return Ok(lane);
         }
-        let lane = lanes.add(info, stream, self.policy.buckets, self.arena.as_ref());
+        let lane = lanes.add(Some((info, stream)), self.policy.buckets, self.arena.as_ref());
         let overgrown = lanes.is_overgrown();
         drop(lanes);
         if overgrown && let Some(slow) = self.try_slow() {
@@ -140,9 +156,12 @@ impl<B: Backing> Shared<B> {
     }
 
     pub fn stats(&self) -> Stats {
+        if self.driver.is_in_child() {
+            return Stats::empty(self.policy.source);
+        }
         let totals = self.totals();
         let accounts = totals.books.buckets().iter().enumerate();
-        let buckets = accounts.filter(|(_, account)| account.hits + account.misses > 0);
+        let buckets = accounts.filter(|(_, account)| account.is_used());
         let describe = |(index, account): (usize, &super::books::Account)| BucketStats {
             max_bytes: self.policy.layout.top(index),
             usage: account.usage(),
@@ -151,11 +170,12 @@ impl<B: Backing> Shared<B> {
             source: self.policy.source,
             total: totals.books.total.usage(),
             buckets: buckets.map(describe).collect(),
+            kept_for_graphs: totals.kept_for_graphs.level(),
             sweeps: totals.sweeps,
             chunk_moves: totals.books.chunk_moves,
-            fences: self.driver.fences.get(),
-            stream_waits: self.driver.stream_waits.get(),
-            host_waits: self.driver.host_waits.get(),
+            fences: self.driver.counts.fences.get(),
+            stream_waits: self.driver.counts.stream_waits.get(),
+            host_waits: self.driver.counts.host_waits.get(),
             driver_time: self.driver.time(),
         }
     }
@@ -188,6 +208,9 @@ fn open_arena<B: Backing>(
 
 impl<B: Backing> Drop for Shared<B> {
     fn drop(&mut self) {
+        if self.driver.is_in_child() {
+            return;
+        }
         log_failure(self.slow().trim_to(0, Search::Thorough));
         if let Some(workshop) = self.slow.get_mut().workshop.take() {
             log_failure(workshop.close(&self.driver));

@@ -28,7 +28,8 @@ impl<B: Backing> Link<B> {
         if !Arc::ptr_eq(shared, &self.shared) {
             return Err(Error::ForeignStream);
         }
-        if self.lane.fence_at_drop { self.check_thread() } else { Ok(()) }
+        let is_plain = !self.lane.fence_at_drop && !shared.driver.has_detour();
+        if is_plain { Ok(()) } else { self.check_further() }
     }
 
     pub fn check_in_service(&self) -> Result<()> {
@@ -36,25 +37,30 @@ impl<B: Backing> Link<B> {
     }
 
     #[cold]
-    fn check_thread(&self) -> Result<()> {
-        self.check_in_service()?;
-        self.shared.driver.backing.identify(&self.lane.timeline.stream)?;
+    fn check_further(&self) -> Result<()> {
+        let driver = &self.shared.driver;
+        driver.check()?;
+        if self.lane.fence_at_drop {
+            self.check_in_service()?;
+            driver.call(|| driver.backing.identify(self.lane.timeline.stream()?))?;
+        }
         Ok(())
     }
 }
 
 impl<B: Backing> Stream<B> {
-    pub(super) fn queue(&self) -> &B::Stream {
-        &self.link.lane.timeline.stream
+    pub(super) fn queue(&self) -> Result<&B::Stream> {
+        Ok(self.link.lane.timeline.stream()?)
     }
 
     /// Ends the pool's use of a stream that its owner is about to destroy.
     ///
     /// Only a stream that the pool cannot keep alive needs this, such as one borrowed from another
     /// runtime. Queue no more work on it afterwards. Its buffers stay valid and may be dropped at
-    /// any time, but new allocations on it fail.
+    /// any time, but new allocations on it fail. A stream that is capturing cannot be retired.
     pub fn retire(&self) -> Result<()> {
         let Link { lane, shared } = &*self.link;
+        shared.driver.check()?;
         lane.timeline.retire(&shared.driver)?;
         // The next allocation then ticks, and finds the stream retired.
         lane.cache.lock().until_tick = 0;

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use super::books::Place;
 use super::bucket::Bucket;
-use super::lane::Lane;
+use super::lane::{Cache, Lane};
 use super::release::log_failure;
 use super::shared::Shared;
 use super::slow::Slow;
 use crate::backing::Backing;
 use crate::error::{BackingError, Error, Result};
 use crate::sync::Arc;
+use crate::timeline::Epoch;
 
 /// The most allocations that a lane makes between two looks at the shared clock.
 const TICK: u64 = 1024;
@@ -90,21 +91,35 @@ impl<B: Backing> Slow<'_, B> {
 
     /// Lets go of the streams that the user has let go of, once they hold no memory.
     pub fn forget_unused_streams(&self) {
+        let has_graphs = self.graphs.get() > 0;
+        // A graph's release waits for the streams that the pool knows.
+        let launches = |cache: &Cache| if has_graphs { cache.last_work } else { Some(Epoch::PAST) };
         // First, so that no driver call is made under the lock of the list.
         let unused = self.lanes.lock().unused();
         for lane in unused {
-            let Some(holding) = &lane.holding else { continue };
-            // No other stream borrows from these buckets, so the pages would only lie idle.
             let mut cache = lane.cache.lock();
-            let pages: Vec<_> = cache.buckets.iter_mut().flat_map(Bucket::drain).collect();
-            pages.into_iter().for_each(|page| self.uncarve(&lane, &mut cache, page, Place::Idle));
+            let mut work = launches(&cache).unwrap_or(Epoch::PAST);
+            if let Some(holding) = &lane.holding {
+                // No other stream borrows from these buckets, so the pages would only lie idle.
+                let pages: Vec<_> = cache.buckets.iter_mut().flat_map(Bucket::drain).collect();
+                pages
+                    .into_iter()
+                    .for_each(|page| self.uncarve(&lane, &mut cache, page, Place::Idle));
+                work = work.max(holding.latest());
+            }
             drop(cache);
-            log_failure(lane.timeline.has_passed(&self.driver, holding.latest()).map(drop));
+            log_failure(lane.timeline.has_passed(&self.driver, work));
         }
         let holds_memory = |lane: &Lane<B>| {
-            let has_pages = lane.cache.lock().has_pages();
+            let mut cache = lane.cache.lock();
+            if cache.has_pages()
+                || launches(&cache).is_none_or(|work| work > lane.timeline.passed())
+            {
+                return true;
+            }
+            drop(cache);
             let both = self.arena.as_ref().zip(lane.holding.as_ref());
-            has_pages || both.is_some_and(|(arena, holding)| !arena.forget(holding, &lane.timeline))
+            both.is_some_and(|(arena, holding)| !arena.forget(holding, &lane.timeline))
         };
         let gone = self.lanes.lock().prune(holds_memory);
         for lane in gone {

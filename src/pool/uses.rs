@@ -46,13 +46,6 @@ impl<B: Backing> Uses<B> {
         uses.push(Use { stream: Arc::clone(stream), end });
     }
 
-    /// The streams that would need a new fence before their work could be waited for.
-    pub fn unfenced(&self) -> Vec<Arc<Timeline<B>>> {
-        let uses = self.0.lock();
-        let open = uses.iter().filter(|found| matches!(found.end, End::Epoch(_)));
-        open.map(|found| Arc::clone(&found.stream)).collect()
-    }
-
     /// Whether all the work is done, in which case it is forgotten. None may be added meanwhile.
     pub fn finish(&self, driver: &Driver<B>, patience: Patience) -> Result<bool, BackingError> {
         // A copy, so that a thread that only asks is not held up by one that waits.
@@ -74,7 +67,7 @@ impl<B: Backing> Use<B> {
             (End::Epoch(epoch), Patience::Wait) => {
                 self.stream.host_wait(driver, *epoch).map(|_| true)
             }
-            (End::Fence(fence), _) if driver.backing.has_passed(fence)? => Ok(true),
+            (End::Fence(fence), _) if driver.call(|| driver.backing.has_passed(fence))? => Ok(true),
             (End::Fence(_), Patience::Ask) => Ok(false),
             (End::Fence(fence), Patience::Wait) => {
                 driver.host_wait(|| driver.backing.host_wait(fence)).map(|()| true)

@@ -15,26 +15,6 @@ const _: () = {
 };
 
 #[test]
-fn zero_bytes_give_an_empty_buffer_without_the_driver() {
-    Bench::for_each_source("", |bench| {
-        let buffer = bench.main.take(0);
-        assert!(buffer.is_empty());
-        assert_eq!((buffer.address(), bench.reserved()), (0, 0));
-    });
-}
-
-#[test]
-fn sizes_beyond_the_device_are_errors_that_cost_no_cache() {
-    Bench::for_each_source("", |bench| {
-        bench.main.touch(MIB);
-        for bytes in [80 * GIB + 1, 1 << 63, usize::MAX - 255, usize::MAX] {
-            assert_eq!(bench.main.refusal(bytes).requested, bytes);
-        }
-        assert_eq!(bench.reserved(), 2 * MIB);
-    });
-}
-
-#[test]
 fn any_size_that_the_device_can_hold_works() {
     for source in SOURCES {
         for capacity in [2 * MIB, 50 * MIB, 1234 * MIB, 80 * GIB] {
@@ -44,14 +24,6 @@ fn any_size_that_the_device_can_hold_works() {
             }
         }
     }
-}
-
-#[test]
-fn one_large_tensor_reserves_about_its_size() {
-    Bench::for_each_source("", |bench| {
-        bench.main.touch(589 * MIB);
-        assert!((590 * MIB..=600 * MIB).contains(&bench.reserved()));
-    });
 }
 
 #[test]

@@ -191,9 +191,9 @@ fn work_is_not_forgotten_after_a_panic_a_fault_or_a_retirement() {
 }
 
 #[test]
-fn a_buffer_in_a_graph_waits_each_time_and_is_kept_if_it_cannot() {
+fn a_buffer_in_a_graph_waits_each_time_and_is_pending_while_it_cannot() {
     for_each_kind(|bench, mut buffer| {
-        buffer.used_in_graph();
+        buffer.used_in_graph(&bench.main.stream).unwrap();
         let lane = bench.lane();
         let _work = [(); 2].map(|()| {
             let work = lane.take(MIB);
@@ -201,9 +201,14 @@ fn a_buffer_in_a_graph_waits_each_time_and_is_kept_if_it_cannot() {
             assert!(!is_busy(bench, &lane));
             work
         });
+        let (buffer, unknown_to_the_pool) = (buffer.into_buffer(), bench.device.new_stream());
+        unknown_to_the_pool.write(buffer.address(), KIB).unwrap();
         bench.device.inject(Fault::on(Call::WaitForDevices));
         drop(buffer);
-        assert_eq!(bench.usage().live.now, 2 * MIB + KIB);
+        let _other = bench.main.take(KIB);
+        assert_eq!(bench.usage().pending.now, KIB);
+        bench.pool.trim().unwrap();
+        assert_eq!(bench.usage().pending.now, 0);
     });
 }
 

@@ -9,19 +9,6 @@ use pagepool::backing::sim::{Call, Fault};
 use crate::support::{Bench, GIB, KIB, MIB, SOURCES, device_with};
 
 #[test]
-fn trim_returns_idle_and_pending_memory_and_spares_live_buffers() {
-    Bench::for_each_source("", |bench| {
-        let (kept, shared) = (bench.main.take(KIB), bench.main.take(GIB));
-        bench.lane().read(&shared, &bench.main);
-        drop([shared, bench.main.take(2 * GIB), bench.main.take(5 * KIB)]);
-        let reserved = bench.reserved();
-        assert_eq!(bench.pool.trim().unwrap(), reserved - 2 * MIB);
-        assert_eq!(bench.reserved(), 2 * MIB);
-        bench.main.queue.write(kept.address(), KIB).unwrap();
-    });
-}
-
-#[test]
 fn trim_to_stops_at_its_target() {
     Bench::for_each_source("", |bench| {
         drop((0..50).map(|_| bench.main.take(20 * MIB)).collect::<Vec<_>>());

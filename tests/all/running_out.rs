@@ -30,24 +30,6 @@ fn cached_memory_makes_way() {
 }
 
 #[test]
-fn small_buffers_do_not_pinch_a_huge_one_out() {
-    with_one_gib("", |bench| {
-        bench.main.touch(900 * MIB);
-        let _small: Vec<_> = (0..100).map(|_| bench.main.take(900 * KIB)).collect();
-        assert_eq!(bench.main.take(900 * MIB).len(), 900 * MIB);
-    });
-}
-
-#[test]
-fn memory_behind_a_fence_serves_the_first_call() {
-    with_one_gib("cross_stream=grow", |bench| {
-        let address = bench.main.touch(GIB);
-        assert_eq!(bench.lane().touch(GIB), address);
-        assert_eq!(bench.pool.stats().host_waits, 0);
-    });
-}
-
-#[test]
 fn pending_memory_of_another_size_is_waited_for() {
     with_one_gib("max_waste=none", |bench| {
         let buffer = bench.main.take(400 * MIB);

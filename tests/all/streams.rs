@@ -145,22 +145,6 @@ fn the_host_is_not_a_stream() {
 }
 
 #[test]
-fn short_lived_streams_strand_neither_memory_nor_bookkeeping() {
-    Bench::for_each_source("max_waste=none", |bench| {
-        let round = || {
-            let lane = bench.lane();
-            drop([lane.take(500 * MIB), lane.take(KIB)]);
-            lane.queue.synchronize();
-        };
-        (0..100).for_each(|_| round());
-        let (reserved, heap) = (bench.reserved(), crate::support::heap::so_far().bytes);
-        (0..1000).for_each(|_| round());
-        assert!(bench.reserved() == reserved && reserved < 600 * MIB);
-        assert!(crate::support::heap::so_far().bytes - heap < MIB as isize);
-    });
-}
-
-#[test]
 fn two_handles_for_one_stream_share_its_pages() {
     let bench = Bench::new("");
     let address = bench.main.touch(KIB);

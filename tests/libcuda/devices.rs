@@ -35,6 +35,7 @@ driver_calls! { machine;
         if machine.is("broken") {
             return Err(803);
         }
+        crate::lifetime::start();
         machine.started = true;
         Ok(())
     }

@@ -14,10 +14,12 @@ macro_rules! driver_calls {
     ($machine:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $body:block)+) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> i32 {
+            $crate::lifetime::check();
             let mut guard = $crate::machine::MACHINE.lock().unwrap();
             let $machine = &mut *guard;
             $machine.count(stringify!($name));
             let mut call = || -> $crate::machine::Status {
+                $machine.check_capture_mode(stringify!($name));
                 $machine.fail_if_asked(stringify!($name))?;
                 $body
             };
@@ -26,7 +28,9 @@ macro_rules! driver_calls {
     )+};
 }
 
+mod captures;
 mod devices;
+mod lifetime;
 mod machine;
 #[cfg(not(no_mapping))]
 mod mapping;

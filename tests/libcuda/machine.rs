@@ -6,13 +6,14 @@ use std::ffi::{CStr, c_char};
 use std::sync::{LazyLock, Mutex};
 
 use crate::memory::Region;
-use crate::streams::{Point, Stream, Work};
+use crate::streams::{Mark, Stream, Work};
 
 pub type Status = Result<(), i32>;
 
 pub const INVALID_VALUE: i32 = 1;
 pub const OUT_OF_MEMORY: i32 = 2;
 pub const NOT_INITIALIZED: i32 = 3;
+const ILLEGAL_ADDRESS: i32 = 700;
 pub const NOT_SUPPORTED: i32 = 801;
 
 pub const DEVICES: usize = 2;
@@ -35,6 +36,10 @@ pub struct Machine {
     words: Vec<String>,
     counts: HashMap<String, u64>,
     failing: Option<String>,
+    /// The calls left before one fails.
+    countdown: Option<u64>,
+    /// Once a kernel has faulted.
+    pub lost: bool,
     next_handle: u64,
     pub started: bool,
     pub retained: [usize; DEVICES],
@@ -42,7 +47,8 @@ pub struct Machine {
     pub peer_enabled: [bool; DEVICES],
     pub regions: BTreeMap<u64, Region>,
     pub streams: HashMap<u64, Stream>,
-    pub events: HashMap<u64, (usize, Option<Point>)>,
+    pub events: HashMap<u64, (usize, Option<Mark>)>,
+    pub captures: HashMap<u64, Vec<Work>>,
     pub graphs: HashMap<u64, Vec<Work>>,
     pub pools: HashMap<u64, crate::memory::Pool>,
     /// Lengths by start.
@@ -75,7 +81,21 @@ impl Machine {
     }
 
     pub fn fail_if_asked(&mut self, call: &str) -> Status {
-        self.failing.take_if(|name| name == call).map_or(Ok(()), |_| Err(999))
+        // These cannot fail on a thread that is set up, or leave nothing that a caller could do.
+        let spared = ["Error", "Current", "Destroy", "CaptureMode", "CtxRelease"];
+        if spared.iter().any(|part| call.contains(part)) {
+            return Ok(());
+        }
+        if self.lost {
+            return Err(ILLEGAL_ADDRESS);
+        }
+        let is_due = self.countdown == Some(0);
+        self.countdown = self.countdown.and_then(|left| left.checked_sub(1));
+        if is_due || self.failing.take_if(|name| name == call).is_some() {
+            self.count("failure");
+            return Err(999);
+        }
+        Ok(())
     }
 
     /// A handle, which is also the start of `bytes` of addresses that the CPU cannot reach.
@@ -113,9 +133,11 @@ extern "C" fn stand_in_count(name: *const c_char) -> u64 {
     }
 }
 
-/// Makes the next call of this name fail.
+/// Makes the next call of this name fail, or for a number, the call after that many.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_fail(name: *const c_char) -> u64 {
-    MACHINE.lock().unwrap().failing = Some(text(name));
+    let (mut machine, name) = (MACHINE.lock().unwrap(), text(name));
+    machine.countdown = name.parse().ok();
+    machine.failing = Some(name);
     0
 }

@@ -5,8 +5,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::machine::{
-    CAPACITY, CONTEXTS, DEVICES, INVALID_VALUE, Machine, NOT_INITIALIZED, OUT_OF_MEMORY, Status, context_of,
-    require,
+    CAPACITY, CONTEXTS, DEVICES, INVALID_VALUE, Machine, NOT_INITIALIZED, NOT_SUPPORTED,
+    OUT_OF_MEMORY, Status, context_of, require,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -108,7 +108,7 @@ impl Machine {
         Ok(())
     }
 
-    fn region(&self, address: u64) -> Option<(u64, &Region)> {
+    pub fn region(&self, address: u64) -> Option<(u64, &Region)> {
         let (&start, region) = self.regions.range(..=address).next_back()?;
         (address - start < region.bytes.len() as u64).then_some((start, region))
     }
@@ -226,11 +226,14 @@ driver_calls! { machine;
     }
 
     fn cuMemAdvise(address: u64, _len: usize, advice: i32, device: i32) {
+        if machine.region(address).is_some_and(|(_, r)| matches!(r.origin, Origin::Pool(_))) {
+            return Err(NOT_SUPPORTED);
+        }
         machine.hint(address, format!("advice {advice} for {device}"))
     }
 
     fn cuMemPrefetchAsync(address: u64, _len: usize, device: i32, stream: u64) {
-        machine.stream(stream);
+        machine.eager_stream(stream);
         machine.hint(address, format!("prefetch to {device}"))
     }
 

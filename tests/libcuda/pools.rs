@@ -42,7 +42,7 @@ driver_calls! { machine;
     }
 
     fn cuMemAllocFromPoolAsync(address: &mut u64, len: usize, pool: u64, stream: u64) {
-        machine.stream(stream);
+        machine.eager_stream(stream);
         let Pool { kind, device, .. } = machine.pools[&pool];
         let region = Region { kind, origin: Origin::Pool(pool), device, bytes: Storage::new(len) };
         *address = machine.allocate(region, kind != Kind::Device)?;
@@ -50,6 +50,7 @@ driver_calls! { machine;
     }
 
     fn cuMemFreeAsync(address: u64, stream: u64) {
+        machine.eager_stream(stream);
         machine.queue(stream, Work::Free(address))
     }
 }

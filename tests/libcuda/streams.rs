@@ -1,15 +1,22 @@
-//! Streams, events and graphs. Work runs only when something waits for it.
+//! Streams and events. Work runs only when something waits for it.
 
 use std::collections::VecDeque;
 use std::ffi::CStr;
 
-use crate::machine::{Machine, Status, require};
+use crate::machine::{DEVICES, INVALID_VALUE, Machine, Status, require};
 use crate::memory::Origin;
 
 const NOT_READY: i32 = 600;
 
 /// A stream, and how much of its work comes before the point.
 pub type Point = (u64, usize);
+
+/// What an event was last recorded at.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    Point(Point),
+    Capture(u64),
+}
 
 #[derive(Clone)]
 pub enum Work {
@@ -22,10 +29,12 @@ pub enum Work {
 
 #[derive(Default)]
 pub struct Stream {
-    device: usize,
+    pub device: usize,
+    /// Whether its work comes after the legacy stream's.
+    pub blocking: bool,
     done: usize,
     queued: VecDeque<Work>,
-    capture: Option<Vec<Work>>,
+    pub capture: Option<u64>,
 }
 
 impl Machine {
@@ -38,23 +47,44 @@ impl Machine {
         key
     }
 
-    fn stream_mut(&mut self, handle: u64) -> &mut Stream {
+    pub fn stream_mut(&mut self, handle: u64) -> &mut Stream {
         let key = self.stream(handle);
         self.streams.get_mut(&key).unwrap()
     }
 
     pub fn queue(&mut self, handle: u64, work: Work) -> Status {
-        match self.stream_mut(handle) {
-            Stream { capture: Some(graph), .. } => graph.push(work),
-            Stream { queued, .. } => queued.push_back(work),
+        match self.stream_mut(handle).capture {
+            Some(capture) => self.captures.get_mut(&capture).unwrap().push(work),
+            None => {
+                self.follow_legacy(handle);
+                self.stream_mut(handle).queued.push_back(work);
+            }
         }
         Ok(())
     }
 
+    fn follow_legacy(&mut self, handle: u64) {
+        let (key, legacy) = (self.eager_stream(handle), self.stream(0));
+        let end = self.end_of(legacy);
+        if key >= DEVICES as u64 && self.streams[&key].blocking && self.has_passed(end).is_err() {
+            self.stream_mut(handle).queued.push_back(Work::Wait(end));
+        }
+    }
+
     fn end_of(&self, key: u64) -> Point {
         let stream = &self.streams[&key];
-        require(stream.capture.is_none(), "a wait or a fence that breaks a capture");
         (key, stream.done + stream.queued.len())
+    }
+
+    fn point_of(&self, event: u64) -> Result<Option<Point>, i32> {
+        match self.events[&event].1 {
+            Some(Mark::Capture(id)) => {
+                require(!self.captures.contains_key(&id), "a look at an event of a capture");
+                Err(INVALID_VALUE)
+            }
+            Some(Mark::Point(point)) => Ok(Some(point)),
+            None => Ok(None),
+        }
     }
 
     fn has_passed(&self, (key, count): Point) -> Status {
@@ -109,9 +139,9 @@ driver_calls! { machine;
         Ok(())
     }
 
-    fn cuStreamCreate(stream: &mut u64, _flags: u32) {
+    fn cuStreamCreate(stream: &mut u64, flags: u32) {
         *stream = machine.addresses(1);
-        machine.stream(*stream);
+        machine.stream_mut(*stream).blocking = flags == 0;
         Ok(())
     }
 
@@ -122,18 +152,26 @@ driver_calls! { machine;
     }
 
     fn cuStreamSynchronize(stream: u64) {
-        let key = machine.stream(stream);
+        let key = machine.eager_stream(stream);
         machine.run_to(machine.end_of(key));
         Ok(())
     }
 
     fn cuStreamQuery(stream: u64) {
-        let key = machine.stream(stream);
+        let key = machine.eager_stream(stream);
         machine.has_passed(machine.end_of(key))
     }
 
     fn cuStreamWaitEvent(stream: u64, event: u64, _flags: u32) {
-        let pending = machine.events[&event].1.filter(|point| machine.has_passed(*point).is_err());
+        if let Some(Mark::Capture(id)) = machine.events[&event].1
+            && machine.captures.contains_key(&id)
+        {
+            let before = machine.stream_mut(stream).capture.replace(id);
+            require(before.is_none_or(|before| before == id), "a wait between two captures");
+            return Ok(());
+        }
+        machine.eager_stream(stream);
+        let pending = machine.point_of(event)?.filter(|point| machine.has_passed(*point).is_err());
         pending.map_or(Ok(()), |point| machine.queue(stream, Work::Wait(point)))
     }
 
@@ -150,17 +188,24 @@ driver_calls! { machine;
 
     fn cuEventRecord(event: u64, stream: u64) {
         let (key, device) = (machine.stream(stream), machine.current());
-        let previous = machine.events.insert(event, (device, Some(machine.end_of(key))));
+        let mark = machine.streams[&key].capture.map_or_else(
+            || {
+                machine.follow_legacy(stream);
+                Mark::Point(machine.end_of(key))
+            },
+            Mark::Capture,
+        );
+        let previous = machine.events.insert(event, (device, Some(mark)));
         require(previous.is_some_and(|(of, _)| of == device), "an event of another context");
         Ok(())
     }
 
     fn cuEventQuery(event: u64) {
-        machine.events[&event].1.map_or(Ok(()), |point| machine.has_passed(point))
+        machine.point_of(event)?.map_or(Ok(()), |point| machine.has_passed(point))
     }
 
     fn cuEventSynchronize(event: u64) {
-        machine.events[&event].1.into_iter().for_each(|point| machine.run_to(point));
+        machine.point_of(event)?.into_iter().for_each(|point| machine.run_to(point));
         Ok(())
     }
 
@@ -169,7 +214,15 @@ driver_calls! { machine;
     }
 
     fn cuMemcpyAsync(to: u64, from: u64, len: usize, stream: u64) {
-        machine.queue(stream, Work::Copy { to, from, len })
+        if machine.region(to).is_some() {
+            return machine.queue(stream, Work::Copy { to, from, len });
+        }
+        let key = machine.eager_stream(stream);
+        machine.run_to(machine.end_of(key));
+        let bytes = machine.read(machine.current(), from, len);
+        // SAFETY: the target is pageable memory with room for them.
+        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(to as usize).copy_from(bytes.as_ptr(), len) };
+        Ok(())
     }
 
     fn cuMemcpyDtoH_v2(to: *mut u8, from: u64, len: usize) {
@@ -188,44 +241,20 @@ driver_calls! { machine;
         Ok(())
     }
 
-    // The one kernel is the tests' `slow_fill(address, len, word, time)`.
+    // The kernels are the tests' `slow_fill(address, len, word, time)` and `fault()`.
     fn cuModuleGetFunction(function: &mut u64, _module: u64, name: *const std::ffi::c_char) {
-        *function = 1;
         // SAFETY: the name ends in a null.
-        if unsafe { CStr::from_ptr(name) } == c"slow_fill" { Ok(()) } else { Err(500) }
+        let name = unsafe { CStr::from_ptr(name) };
+        *function = [c"slow_fill", c"fault"].iter().position(|known| *known == name).ok_or(500)? as u64;
+        Ok(())
     }
 
     fn cuLaunchKernel(
-        _function: u64, _x: u32, _y: u32, _z: u32, _tx: u32, _ty: u32, _tz: u32, _shared: u32,
+        function: u64, _x: u32, _y: u32, _z: u32, _tx: u32, _ty: u32, _tz: u32, _shared: u32,
         stream: u64, arguments: &[&u64; 4], _extra: usize
     ) {
+        machine.lost = function == 1;
         let [&address, &len, &word, _] = *arguments;
         machine.queue(stream, Work::Fill { address, len: len as usize, byte: word as u8 })
-    }
-
-    fn cuStreamBeginCapture_v2(stream: u64, _mode: i32) {
-        machine.stream_mut(stream).capture = Some(Vec::new());
-        Ok(())
-    }
-
-    fn cuStreamIsCapturing(stream: u64, status: &mut i32) {
-        *status = machine.stream_mut(stream).capture.is_some().into();
-        Ok(())
-    }
-
-    fn cuStreamEndCapture(stream: u64, graph: &mut u64) {
-        let work = machine.stream_mut(stream).capture.take().unwrap();
-        *graph = machine.addresses(1);
-        machine.graphs.insert(*graph, work);
-        Ok(())
-    }
-
-    fn cuGraphInstantiateWithFlags(runnable: &mut u64, graph: u64, _flags: u64) {
-        *runnable = graph;
-        Ok(())
-    }
-
-    fn cuGraphLaunch(graph: u64, stream: u64) {
-        machine.graphs[&graph].clone().into_iter().try_for_each(|work| machine.queue(stream, work))
     }
 }

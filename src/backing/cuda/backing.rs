@@ -4,21 +4,23 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::CUstreamCaptureStatus;
 
 use super::context::{Held, call, within};
 use super::driver_pool::DriverPool;
 use super::fence::{CudaFence, Events};
+use super::lifetime::Permit;
 use super::mapping::Mapper;
 use super::options::{Choice, CudaOptions};
+use super::own_stream::OwnStream;
 use super::peers::Peers;
 use super::pinned::{self, Pinned};
 use super::stream::CudaQueue;
 use super::system::DeviceInfo;
-use super::{device, managed};
+use super::{capture, device, managed};
 use crate::backing::{
     Advice, Backing, HostMemory, Location, Mapping, MemoryKind, Properties, StreamInfo, StreamOrder,
 };
+use crate::driver::unless_capturing;
 use crate::error::BackingError;
 use crate::size::MIB;
 
@@ -34,6 +36,8 @@ struct Inner {
     source: Source,
     mapper: Option<Mapper>,
     peers: Peers,
+    /// For fills and reads.
+    stream: OwnStream,
     properties: Properties,
     choice: Choice,
     info: DeviceInfo,
@@ -78,6 +82,7 @@ impl Cuda {
             free_waits: pool.is_none(),
             host_visible: kind != MemoryKind::Device,
             kind,
+            lost_at_fork: true,
         };
         let source = match (pool, kind) {
             (Some(pool), _) => Source::Pool(pool),
@@ -86,8 +91,8 @@ impl Cuda {
             (None, _) => Source::Pinned(Pinned::new(choice.write_combined)),
         };
         let mapper = choice.mapping.then(|| Mapper::new(context.clone()));
-        let peers = Peers::new(context);
-        Ok(Self(Arc::new(Inner { source, mapper, peers, properties, choice, info })))
+        let (stream, peers) = (OwnStream::apart(context.clone()), Peers::new(context));
+        Ok(Self(Arc::new(Inner { source, mapper, peers, stream, properties, choice, info })))
     }
 
     /// The context, to make streams in.
@@ -112,7 +117,7 @@ impl Cuda {
     /// [`BackingError::Unavailable`]. Unless the memory is stream-ordered, the grant also opens the
     /// rest of this context's plain allocations to the peer, as the driver has no finer one.
     pub fn allow_peer(&self, peer: &Arc<CudaContext>) -> Result<(), BackingError> {
-        let (inner, own) = (&self.0, self.context());
+        let (inner, own, _permit) = (&self.0, self.context(), Permit::new()?);
         if inner.peers.find(peer).is_some() {
             return Ok(());
         }
@@ -243,6 +248,25 @@ impl Backing for Cuda {
         within(queue.stream().context(), copy)
     }
 
+    fn capture_id(&self, queue: &CudaQueue) -> Result<Option<u64>, BackingError> {
+        queue.capture_id()
+    }
+
+    fn expect_capture(&self, queue: &CudaQueue, expected: bool) {
+        capture::expect(queue.stream().context(), expected);
+    }
+
+    unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<(), BackingError> {
+        // SAFETY: the stream is live, and the caller vouches for the range.
+        self.0.stream.run(|stream| unsafe { call!(cuMemsetD8Async(address, value, bytes, stream)) })
+    }
+
+    unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<(), BackingError> {
+        let (to, bytes) = (target.as_mut_ptr().expose_provenance() as u64, target.len());
+        // SAFETY: as in `fill`. A copy to pageable memory is done when its call returns.
+        self.0.stream.run(|stream| unsafe { call!(cuMemcpyAsync(to, address, bytes, stream)) })
+    }
+
     fn prefetch(
         &self,
         address: u64,
@@ -252,8 +276,8 @@ impl Backing for Cuda {
     ) -> Result<(), BackingError> {
         let own = self.context().cu_device();
         // SAFETY: `queue` keeps the stream alive.
-        let prefetch = || unsafe { managed::prefetch(address, bytes, to, own, queue.handle()) };
-        within(queue.stream().context(), prefetch)
+        let prefetch = |stream| unsafe { managed::prefetch(address, bytes, to, own, stream) };
+        unless_capturing(queue.outside_capture(prefetch)).map(drop)
     }
 
     fn advise(
@@ -263,6 +287,10 @@ impl Backing for Cuda {
         advice: Advice,
         holds: bool,
     ) -> Result<(), BackingError> {
+        // The driver takes no advice on the memory of its pools.
+        if matches!(self.0.source, Source::Pool(_)) {
+            return Ok(());
+        }
         let context = self.context();
         within(context, || managed::advise(address, bytes, advice, holds, context.cu_device()))
     }
@@ -282,17 +310,11 @@ unsafe impl HostMemory for Cuda {
         pointer.filter(|_| self.0.properties.host_visible).ok_or_else(unreachable)
     }
 
-    fn is_capturing(&self, queue: &CudaQueue) -> Result<bool, BackingError> {
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: `queue` keeps the stream alive, and `status` is valid for a write.
-        let ask = || unsafe { call!(cuStreamIsCapturing(queue.handle(), &mut status)) };
-        within(queue.stream().context(), ask)?;
-        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
-    }
-
     fn wait_for_devices(&self) -> Result<(), BackingError> {
         // SAFETY: it takes no arguments, and the context is current.
         let wait = || unsafe { call!(cuCtxSynchronize()) };
-        self.0.peers.all().iter().try_for_each(|context| within(context, wait))
+        self.0.peers.all().iter().try_for_each(|context| {
+            capture::unless_expected(context, true, || within(context, wait))
+        })
     }
 }

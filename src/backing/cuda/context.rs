@@ -8,7 +8,8 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUcontext, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
 
-use super::system;
+use super::lifetime::Permit;
+use super::{capture, system};
 use crate::error::BackingError;
 
 /// The result of the driver call `name`.
@@ -17,12 +18,23 @@ pub(super) fn check(name: &str, status: CUresult) -> Result<(), BackingError> {
 }
 
 pub(crate) fn failure(name: &str, error: DriverError) -> BackingError {
-    if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
-        return BackingError::OutOfMemory;
+    let describe = || {
+        let meaning = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+        format!("{name} failed: {meaning} ({:?})", error.0)
+    };
+    match error.0 {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackingError::OutOfMemory,
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => BackingError::Capturing,
+        status if STICKY.contains(&(status as u32)) => BackingError::Lost(describe()),
+        _ => BackingError::Failed(describe()),
     }
-    let meaning = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
-    BackingError::Failed(format!("{name} failed: {meaning} ({:?})", error.0))
 }
+
+/// The errors after which a context fails every call, by number since older builds of cudarc lack
+/// some names: a driver that has shut down, faults of the hardware, a destroyed context, faults and
+/// time-outs of kernels, a client that MPS has ended, and a fault of an external device.
+const STICKY: [u32; 17] =
+    [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
 /// Calls a function of [`sys`], and names it in the error. It needs an `unsafe` block.
 macro_rules! call {
@@ -49,7 +61,8 @@ fn current() -> Result<CUcontext, BackingError> {
     Ok(context)
 }
 
-/// Runs `action` with `context` current, and then puts the caller's back.
+/// Runs `action` with `context` current and in relaxed capture mode, and then puts the caller's
+/// context and mode back.
 pub(super) fn within<T>(
     context: &CudaContext,
     action: impl FnOnce() -> Result<T, BackingError>,
@@ -65,6 +78,8 @@ pub(super) unsafe fn within_handle<T>(
     context: CUcontext,
     action: impl FnOnce() -> Result<T, BackingError>,
 ) -> Result<T, BackingError> {
+    let _permit = Permit::new()?;
+    let action = || capture::relaxed(action);
     if current()? == context {
         return action();
     }
@@ -118,6 +133,7 @@ impl<T> Drop for Held<T> {
         let Some(last) = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.value) }) else {
             return;
         };
+        let Ok(_permit) = Permit::new() else { return std::mem::forget(last) };
         let previous = current();
         drop(last);
         if let Some(previous) = previous.ok().filter(|previous| previous.addr() != self.context) {

@@ -6,10 +6,11 @@
 use std::ptr;
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{CUdevice, CUmemoryPool, CUstream, CUstream_flags};
+use cudarc::driver::sys::{CUdevice, CUmemoryPool};
 
 use super::context::{Held, call, within};
 use super::library::{self, Access, Place, PoolProperties};
+use super::own_stream::OwnStream;
 use super::stream::CudaQueue;
 use crate::backing::{MemoryKind, StreamOrder};
 use crate::error::BackingError;
@@ -18,13 +19,13 @@ use crate::error::BackingError;
 pub(super) struct DriverPool {
     context: Held<CudaContext>,
     pool: CUmemoryPool,
-    /// For the calls that take effect at once. It has no other work, so waiting for it is quick.
-    stream: CUstream,
+    /// For the calls that take effect at once.
+    stream: OwnStream,
 }
 
-// SAFETY: the driver lets any thread use either handle.
+// SAFETY: the driver lets any thread use the handle.
 unsafe impl Send for DriverPool {}
-// SAFETY: the driver synchronises calls on one pool or stream.
+// SAFETY: the driver synchronises calls on one pool.
 unsafe impl Sync for DriverPool {}
 
 impl DriverPool {
@@ -33,15 +34,11 @@ impl DriverPool {
         kind: MemoryKind,
         place: Place,
     ) -> Result<Self, BackingError> {
-        let (pool, stream) = (ptr::null_mut(), ptr::null_mut());
+        let (pool, stream) = (ptr::null_mut(), OwnStream::apart(context.clone()));
         let mut this = Self { context: context.clone(), pool, stream };
         let properties = PoolProperties::new(place, kind == MemoryKind::Managed);
-        let apart = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: all the pointers are valid.
-        within(context, || unsafe {
-            library::cuMemPoolCreate(&mut this.pool, &properties)?;
-            call!(cuStreamCreate(&mut this.stream, apart))
-        })?;
+        // SAFETY: both pointers are valid.
+        within(context, || unsafe { library::cuMemPoolCreate(&mut this.pool, &properties) })?;
         // No device can reach a pool of host memory until it is let in.
         if kind == MemoryKind::Pinned {
             this.grant(context.cu_device())?;
@@ -60,13 +57,13 @@ impl DriverPool {
     /// Memory that the CPU and any stream may use at once. The pool's context must be current, here
     /// and for [`free`](Self::free).
     pub fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
-        let mut address = 0;
+        let (mut address, stream) = (0, self.stream.handle()?);
         // SAFETY: the handles are live, `address` is valid for a write, and nothing has used the
         // memory that a failure frees.
         unsafe {
-            library::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool, self.stream)?;
-            call!(cuStreamSynchronize(self.stream)).inspect_err(|_| {
-                let _ = library::cuMemFreeAsync(address, self.stream);
+            library::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool, stream)?;
+            call!(cuStreamSynchronize(stream)).inspect_err(|_| {
+                let _ = library::cuMemFreeAsync(address, stream);
             })?;
         }
         Ok(address)
@@ -76,12 +73,13 @@ impl DriverPool {
     ///
     /// `address` is a live allocation of ours, which nothing uses.
     pub unsafe fn free(&self, address: u64) -> Result<(), BackingError> {
+        let stream = self.stream.handle()?;
         // SAFETY: the stream is live, and the caller promises the rest.
-        unsafe { library::cuMemFreeAsync(address, self.stream) }?;
+        unsafe { library::cuMemFreeAsync(address, stream) }?;
         // The wait has the driver release the memory. It is freed even if that fails, and an error
         // would have the caller free it again.
         // SAFETY: the stream is live.
-        if let Err(error) = unsafe { call!(cuStreamSynchronize(self.stream)) } {
+        if let Err(error) = unsafe { call!(cuStreamSynchronize(stream)) } {
             tracing::warn!(%error, "the driver's pool may keep some freed memory");
         }
         Ok(())
@@ -92,15 +90,15 @@ impl StreamOrder<CudaQueue> for DriverPool {
     fn allocate_on(&self, bytes: usize, queue: &CudaQueue) -> Result<u64, BackingError> {
         let mut address = 0;
         // SAFETY: the handles are live, and `address` is valid for a write.
-        within(queue.stream().context(), || unsafe {
-            library::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool, queue.handle())
+        queue.outside_capture(|stream| unsafe {
+            library::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool, stream)
         })?;
         Ok(address)
     }
 
     unsafe fn free_on(&self, at: u64, _: usize, queue: &CudaQueue) -> Result<(), BackingError> {
         // SAFETY: `queue` keeps the stream alive, and the caller promises the rest.
-        within(queue.stream().context(), || unsafe { library::cuMemFreeAsync(at, queue.handle()) })
+        queue.outside_capture(|stream| unsafe { library::cuMemFreeAsync(at, stream) })
     }
 
     fn release_freed(&self) -> Result<(), BackingError> {
@@ -111,13 +109,10 @@ impl StreamOrder<CudaQueue> for DriverPool {
 
 impl Drop for DriverPool {
     fn drop(&mut self) {
-        // If these fail the context is lost, and both with it.
-        // SAFETY: each handle is null or ours. The driver keeps a pool until its last free is done.
-        let _ = within(&self.context, || unsafe {
-            if !self.stream.is_null() {
-                call!(cuStreamDestroy_v2(self.stream))?;
-            }
-            if self.pool.is_null() { Ok(()) } else { library::cuMemPoolDestroy(self.pool) }
-        });
+        if !self.pool.is_null() {
+            // If this fails the context is lost, and the pool with it.
+            // SAFETY: the pool is ours. The driver keeps it until its last free is done.
+            let _ = within(&self.context, || unsafe { library::cuMemPoolDestroy(self.pool) });
+        }
     }
 }

@@ -4,10 +4,12 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult};
+use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
 
 use super::context::{Held, call, check, within};
+use super::own_stream::OwnStream;
 use super::stream::CudaQueue;
+use super::{capture, lifetime};
 use crate::error::BackingError;
 use crate::sync::Mutex;
 
@@ -24,6 +26,7 @@ unsafe impl Sync for Event {}
 pub(super) struct Events {
     pub context: Held<CudaContext>,
     spare: Mutex<Vec<Event>>,
+    behind_legacy: OwnStream,
 }
 
 /// A point in a CUDA stream.
@@ -31,27 +34,70 @@ pub(super) struct Events {
 pub struct CudaFence {
     event: Event,
     home: Arc<Events>,
+    /// Whether it had passed as soon as it was recorded.
+    passed: bool,
 }
 
 impl Events {
     pub fn new(context: Held<CudaContext>) -> Arc<Self> {
-        Arc::new(Self { context, spare: Mutex::default() })
+        let behind_legacy = OwnStream::behind_legacy(context.clone());
+        Arc::new(Self { context, spare: Mutex::default(), behind_legacy })
     }
 
     pub fn record(self: &Arc<Self>, queue: &CudaQueue) -> Result<CudaFence, BackingError> {
-        within(&self.context, || {
-            let spare = self.spare.lock().pop();
-            let mut event = spare.unwrap_or(Event(ptr::null_mut()));
-            if spare.is_none() {
-                let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-                // SAFETY: `event.0` is valid for a write.
-                unsafe { call!(cuEventCreate(&mut event.0, flags)) }?;
+        // SAFETY: `queue` and `self` keep their streams alive.
+        within(&self.context, || unsafe {
+            let record = || self.record_on(queue.handle());
+            if !queue.goes_by_legacy() {
+                return record();
             }
-            let fence = CudaFence { event, home: Arc::clone(self) };
-            // SAFETY: the fence owns the event, and `queue` keeps the stream alive.
-            unsafe { call!(cuEventRecord(event.0, queue.handle())) }?;
-            Ok(fence)
+            // A fence there breaks the capture of any blocking stream, which may begin at any moment.
+            let foreign = queue.is_another_threads();
+            match capture::unless_expected(&self.context, foreign, record) {
+                Err(BackingError::Capturing) if !foreign => {
+                    self.record_on(self.behind_legacy.handle()?)
+                }
+                outcome => outcome,
+            }
         })
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is live, and of our context, which is current.
+    unsafe fn record_on(self: &Arc<Self>, stream: CUstream) -> Result<CudaFence, BackingError> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { capture::refuse(stream) }?;
+        let spare = self.spare.lock().pop();
+        let mut event = spare.unwrap_or(Event(ptr::null_mut()));
+        if spare.is_none() {
+            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+            // SAFETY: `event.0` is valid for a write.
+            unsafe { call!(cuEventCreate(&mut event.0, flags)) }?;
+        }
+        let mut fence = CudaFence { event, home: Arc::clone(self), passed: false };
+        // Another thread may have put the stream into a capture since the look above. The record is
+        // harmless then, but the event is no fence, and a query would break the capture. So look
+        // again; and if that capture is over already, it is the query that tells.
+        // SAFETY: the fence owns the event, and the caller promises the stream.
+        fence.passed = unsafe {
+            call!(cuEventRecord(event.0, stream))?;
+            capture::refuse(stream)?;
+            match sys::cuEventQuery(event.0) {
+                CUresult::CUDA_ERROR_INVALID_VALUE | CUresult::CUDA_ERROR_CAPTURED_EVENT => {
+                    Err(BackingError::Capturing)
+                }
+                status => query_result(status),
+            }
+        }?;
+        Ok(fence)
+    }
+}
+
+fn query_result(status: CUresult) -> Result<bool, BackingError> {
+    match status {
+        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        status => check("cuEventQuery", status).map(|()| true),
     }
 }
 
@@ -68,16 +114,13 @@ impl Drop for Events {
 impl CudaFence {
     pub(super) fn has_passed(&self) -> Result<bool, BackingError> {
         // SAFETY: `self` owns the event.
-        within(&self.home.context, || match unsafe { sys::cuEventQuery(self.event.0) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => check("cuEventQuery", status).map(|()| true),
-        })
+        let query = || query_result(unsafe { sys::cuEventQuery(self.event.0) });
+        Ok(self.passed || within(&self.home.context, query)?)
     }
 
     pub(super) fn hold_back(&self, queue: &CudaQueue) -> Result<(), BackingError> {
-        // SAFETY: `self` owns the event, and `queue` keeps the stream alive.
-        let wait = || unsafe { call!(cuStreamWaitEvent(queue.handle(), self.event.0, 0)) };
-        within(queue.stream().context(), wait)
+        // SAFETY: `self` owns the event, and the stream is live in the current context.
+        queue.outside_capture(|stream| unsafe { call!(cuStreamWaitEvent(stream, self.event.0, 0)) })
     }
 
     pub(super) fn wait(&self) -> Result<(), BackingError> {
@@ -89,6 +132,8 @@ impl CudaFence {
 impl Drop for CudaFence {
     /// A stream's wait refers to the event as it was recorded then, so recording it again is safe.
     fn drop(&mut self) {
-        self.home.spare.lock().push(self.event);
+        if !lifetime::is_in_child() {
+            self.home.spare.lock().push(self.event);
+        }
     }
 }

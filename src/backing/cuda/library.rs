@@ -12,6 +12,7 @@ use cudarc::driver::sys::{self, CUdevice, CUmemoryPool, CUresult, CUstream};
 use libloading::Library;
 
 use super::context::{call, check};
+use super::lifetime::{self, Permit};
 use crate::error::BackingError;
 
 fn library() -> Option<&'static Library> {
@@ -42,6 +43,7 @@ pub(super) fn find_driver() -> Result<(), BackingError> {
 /// Starts the driver, and counts its devices. It makes no context.
 pub(super) fn start() -> Result<usize, BackingError> {
     find_driver()?;
+    let _permit = Permit::new()?;
     let mut count = 0;
     // SAFETY: the library is there.
     match unsafe { sys::cuInit(0) } {
@@ -52,6 +54,7 @@ pub(super) fn start() -> Result<usize, BackingError> {
         }
         status => {
             check("cuInit", status)?;
+            lifetime::watch();
             // SAFETY: `count` is valid for a write.
             unsafe { call!(cuDeviceGetCount(&mut count)) }?;
         }
@@ -86,6 +89,7 @@ calls! {
     fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize);
     fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: CUmemoryPool, on: CUstream);
     fn cuMemFreeAsync(address: u64, stream: CUstream);
+    fn cuStreamGetCaptureInfo(stream: CUstream, status: *mut i32, id: *mut u64);
     fn cuMemSetAccess(address: u64, bytes: usize, access: *const Access, count: usize);
 }
 

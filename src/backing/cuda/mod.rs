@@ -20,14 +20,17 @@
 //! [`CudaOptions`] opens pinned, managed and unified memory, and the driver's stream-ordered pools.
 
 mod backing;
+mod capture;
 mod context;
 mod device;
 mod driver_pool;
 mod fence;
 mod library;
+mod lifetime;
 mod managed;
 mod mapping;
 mod options;
+mod own_stream;
 mod peers;
 mod pinned;
 mod pointer;

@@ -8,6 +8,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUcontext, CUmemorytype, CUpointer_attribute, CUresult};
 
 use super::context::{self, Held, call, check, within_handle};
+use super::lifetime::Permit;
 use super::{Cuda, library, system};
 use crate::backing::MemoryKind;
 use crate::error::BackingError;
@@ -134,6 +135,7 @@ impl Attributes {
         if library::find_driver().is_err() {
             return Ok(None);
         }
+        let _permit = Permit::new()?;
         let mut found = Self::default();
         let asked = [
             (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, place(&mut found.memory_type)),

@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 
-use super::context::Held;
+use super::capture;
+use super::context::{Held, within};
 use crate::backing::StreamInfo;
+use crate::error::BackingError;
 
 const LEGACY: usize = 0x1;
 const PER_THREAD: usize = 0x2;
@@ -73,6 +75,31 @@ impl CudaQueue {
         } else {
             self.stream.cu_stream()
         }
+    }
+
+    pub(super) fn goes_by_legacy(&self) -> bool {
+        matches!(self.handle().addr(), 0 | LEGACY)
+    }
+
+    pub(super) fn capture_id(&self) -> Result<Option<u64>, BackingError> {
+        if self.goes_by_legacy() && !self.is_another_threads() {
+            return Ok(None);
+        }
+        // SAFETY: `self` keeps the stream alive.
+        within(self.stream.context(), || unsafe { capture::id(self.handle()) })
+    }
+
+    /// Calls `queue_work` with the handle and in its context, unless that would touch a capture. It
+    /// is for the stream's own user, who does not begin a capture at the same moment.
+    pub(super) fn outside_capture<T>(
+        &self,
+        queue_work: impl FnOnce(CUstream) -> Result<T, BackingError>,
+    ) -> Result<T, BackingError> {
+        within(self.stream.context(), || {
+            // SAFETY: `self` keeps the stream alive.
+            unsafe { capture::refuse(self.handle()) }?;
+            queue_work(self.handle())
+        })
     }
 
     pub(super) fn is_another_threads(&self) -> bool {

@@ -31,10 +31,19 @@ impl Accesses {
         stream: usize,
         writes: bool,
     ) -> Option<Work> {
-        let spans = self.0.range(..bytes.end).rev().take_while(|(_, span)| span.end > bytes.start);
-        let mut work = spans.flat_map(|(_, span)| &span.work);
+        let mut work = self.work_on(bytes);
         work.find(|(work, wrote)| (writes || *wrote) && !queues.precedes(*work, stream))
             .map(|w| w.0)
+    }
+
+    /// Whether any pending work touches these bytes.
+    pub fn is_busy(&self, queues: &Queues, bytes: Range<u64>) -> bool {
+        self.work_on(bytes).any(|(work, _)| !queues.is_done(*work))
+    }
+
+    fn work_on(&self, bytes: Range<u64>) -> impl Iterator<Item = &(Work, bool)> {
+        let spans = self.0.range(..bytes.end).rev();
+        spans.take_while(move |(_, span)| span.end > bytes.start).flat_map(|(_, span)| &span.work)
     }
 
     pub fn note(&mut self, bytes: Range<u64>, work: Work, writes: bool) {

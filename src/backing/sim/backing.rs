@@ -2,7 +2,6 @@
 
 use std::ptr::NonNull;
 
-use super::machine::breach;
 use super::memory::{ALIGNMENT, GRANULE};
 use super::{Call, SimDevice, SimFence, SimStream, prices};
 use crate::backing::{
@@ -25,6 +24,7 @@ impl Backing for SimDevice {
             free_waits: options.free_waits,
             host_visible: options.host_visible,
             kind: options.memory,
+            lost_at_fork: false,
         }
     }
 
@@ -54,7 +54,7 @@ impl Backing for SimDevice {
 
     fn record(&self, stream: &SimStream) -> Result<SimFence, BackingError> {
         self.call(Call::Record, |machine| {
-            self.check_stream(machine, stream)?;
+            self.check_eager(machine, stream)?;
             Ok(SimFence { device: self.clone(), clock: machine.queues.clock(stream.id) })
         })
     }
@@ -67,7 +67,7 @@ impl Backing for SimDevice {
 
     fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<(), BackingError> {
         self.call(Call::StreamWait, |machine| {
-            self.check_stream(machine, stream)?;
+            self.check_eager(machine, stream)?;
             self.check_machine(&fence.device).map(|()| machine.queues.wait(stream.id, &fence.clock))
         })
     }
@@ -100,6 +100,25 @@ impl Backing for SimDevice {
         })
     }
 
+    fn capture_id(&self, stream: &SimStream) -> Result<Option<u64>, BackingError> {
+        self.call(Call::CaptureId, |machine| {
+            self.check_stream(machine, stream).map(|()| machine.captures.id(stream.id))
+        })
+    }
+
+    fn expect_capture(&self, _: &SimStream, expected: bool) {
+        let count = &mut self.machine().captures.expected;
+        *count = if expected { *count + 1 } else { count.saturating_sub(1) };
+    }
+
+    unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<(), BackingError> {
+        self.call(Call::Fill, |machine| machine.fill(self.ordinal, address, bytes, value))
+    }
+
+    unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<(), BackingError> {
+        self.call(Call::Read, |machine| machine.read(self.ordinal, address, target))
+    }
+
     fn prefetch(
         &self,
         address: u64,
@@ -109,6 +128,9 @@ impl Backing for SimDevice {
     ) -> Result<(), BackingError> {
         self.call(Call::Prefetch, |machine| {
             self.check_stream(machine, stream)?;
+            if machine.captures.id(stream.id).is_some() {
+                return Ok(());
+            }
             let region = machine.devices[self.ordinal].managed_region(address, bytes)?;
             // It races with nothing, but the memory has to outlast it.
             region.users.add(machine.queues.enqueue(stream.id));
@@ -139,7 +161,7 @@ impl Backing for SimDevice {
 impl StreamOrder<SimStream> for SimDevice {
     fn allocate_on(&self, bytes: usize, stream: &SimStream) -> Result<u64, BackingError> {
         self.call(Call::AllocateOn, |machine| {
-            self.check_stream(machine, stream)?;
+            self.check_eager(machine, stream)?;
             let address = machine.allocate(self.ordinal, bytes)?;
             // As a write, so that work which does not wait for it is a race.
             machine.launch(stream.device.ordinal, stream.id, address, bytes, true)?;
@@ -154,7 +176,7 @@ impl StreamOrder<SimStream> for SimDevice {
         stream: &SimStream,
     ) -> Result<(), BackingError> {
         self.call(Call::FreeOn, |machine| {
-            self.check_stream(machine, stream)?;
+            self.check_eager(machine, stream)?;
             machine.free(self.ordinal, address, bytes, Some(stream.id))
         })
     }
@@ -168,23 +190,14 @@ impl StreamOrder<SimStream> for SimDevice {
 // its free. Simulated work never touches them, so no fence can be too early.
 unsafe impl HostMemory for SimDevice {
     fn host_pointer(&self, address: u64, bytes: usize) -> Result<NonNull<u8>, BackingError> {
-        let device = &mut self.machine().devices[self.ordinal];
-        if !device.options.host_visible {
-            return breach(format!("the CPU cannot reach {address:#x}"));
-        }
-        let Some((start, region)) = device.allocation(address, bytes) else {
-            let problem = "lies in no allocation; only a direct pool has simulated contents";
-            return breach(format!("{address:#x} {problem}"));
-        };
-        region.contents.at((address - start) as usize, region.bytes)
-    }
-
-    fn is_capturing(&self, _: &SimStream) -> Result<bool, BackingError> {
-        Ok(false)
+        self.machine().devices[self.ordinal].host_pointer(address, bytes)
     }
 
     fn wait_for_devices(&self) -> Result<(), BackingError> {
         self.call(Call::WaitForDevices, |machine| {
+            if machine.captures.are_in_the_way() {
+                return Err(BackingError::Capturing);
+            }
             machine.synchronize(self.ordinal);
             Ok(())
         })

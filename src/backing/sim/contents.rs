@@ -1,8 +1,11 @@
-//! Real memory behind a simulated allocation, made when the CPU first asks for it.
+//! What simulated memory holds: the bytes that fills have set, and real memory behind an allocation,
+//! made when the CPU first asks for it.
 
 use std::alloc::{self, Layout};
+use std::ops::Range;
 use std::ptr::NonNull;
 
+use super::machine::{Device, Machine, breach};
 use super::memory::ALIGNMENT;
 use crate::error::BackingError;
 
@@ -14,7 +17,7 @@ unsafe impl Send for Contents {}
 
 impl Contents {
     /// The byte at `offset`, which is below `size`, the same at every call.
-    pub fn at(&mut self, offset: usize, size: usize) -> Result<NonNull<u8>, BackingError> {
+    fn at(&mut self, offset: usize, size: usize) -> Result<NonNull<u8>, BackingError> {
         if self.0.is_none() {
             let layout = Layout::from_size_align(size.max(1), ALIGNMENT).ok();
             // SAFETY: the size is above zero.
@@ -33,5 +36,81 @@ impl Drop for Contents {
             // SAFETY: it was allocated with this layout.
             unsafe { alloc::dealloc(start.as_ptr(), layout) };
         }
+    }
+}
+
+impl Device {
+    pub fn host_pointer(
+        &mut self,
+        address: u64,
+        bytes: usize,
+    ) -> Result<NonNull<u8>, BackingError> {
+        if !self.options.host_visible {
+            return breach(format!("the CPU cannot reach {address:#x}"));
+        }
+        let Some((start, region)) = self.allocation(address, bytes) else {
+            let problem = "lies in no allocation; only a direct pool has simulated contents";
+            return breach(format!("{address:#x} {problem}"));
+        };
+        let (is_new, end) = (region.contents.0.is_none(), start + region.bytes as u64);
+        let pointer = region.contents.at((address - start) as usize, region.bytes)?;
+        if is_new {
+            let fills = self.filled.overlapping(start..end);
+            let fills: Vec<_> = fills.map(|(range, value)| (range.clone(), *value)).collect();
+            for (range, value) in fills {
+                self.set_contents(start, range.start.max(start)..range.end.min(end), value);
+            }
+        }
+        Ok(pointer)
+    }
+
+    /// Where `address` lies in the contents of the allocation at `start`, if that has any.
+    fn contents_at(&self, start: u64, address: u64) -> Option<NonNull<u8>> {
+        let (contents, _) = self.regions.get(&start)?.contents.0?;
+        Some(contents.map_addr(|contents| contents.saturating_add((address - start) as usize)))
+    }
+
+    fn set_contents(&self, start: u64, range: Range<u64>, value: u8) {
+        if let Some(pointer) = self.contents_at(start, range.start) {
+            // SAFETY: the range lies in the allocation. Either its contents are new, or the caller of
+            // `Backing::fill` has promised that nothing else uses it.
+            unsafe { pointer.write_bytes(value, (range.end - range.start) as usize) };
+        }
+    }
+}
+
+impl Machine {
+    pub fn fill(
+        &mut self,
+        ordinal: usize,
+        at: u64,
+        bytes: usize,
+        value: u8,
+    ) -> Result<(), BackingError> {
+        let (parts, device) = (self.parts(ordinal, at, bytes)?, &mut self.devices[ordinal]);
+        if parts.iter().any(|(_, bytes)| device.accesses.is_busy(&self.queues, bytes.clone())) {
+            return breach(format!("a fill races with queued work for the memory at {at:#x}"));
+        }
+        for (start, physical) in parts {
+            device.set_contents(start, physical.clone(), value);
+            device.filled.insert(physical, value);
+        }
+        Ok(())
+    }
+
+    /// Bytes that work has written, or that nothing has, read as zero.
+    pub fn read(&self, ordinal: usize, at: u64, target: &mut [u8]) -> Result<(), BackingError> {
+        let (parts, device) = (self.parts(ordinal, at, target.len())?, &self.devices[ordinal]);
+        let places = parts.into_iter().flat_map(|(start, bytes)| bytes.map(move |at| (start, at)));
+        for (byte, (start, physical)) in target.iter_mut().zip(places) {
+            *byte = match device.filled.get(&physical) {
+                // SAFETY: the byte lies in the contents, which are initialised.
+                Some(value) => {
+                    device.contents_at(start, physical).map_or(*value, |p| unsafe { p.read() })
+                }
+                None => 0,
+            };
+        }
+        Ok(())
     }
 }

@@ -28,6 +28,9 @@ pub enum Call {
     Prefetch,
     Advise,
     WaitForDevices,
+    CaptureId,
+    Fill,
+    Read,
 }
 
 /// A failure for [`SimDevice::inject`](super::SimDevice::inject). Unless changed, it strikes the
@@ -69,7 +72,8 @@ impl Fault {
         Self { strikes: calls, ..self }
     }
 
-    /// Fails with this error, instead of a [`BackingError::Failed`] that names the call.
+    /// Fails with this error, instead of a [`BackingError::Failed`] that names the call. After a
+    /// [`BackingError::Lost`] every later call fails too.
     pub fn with(self, error: BackingError) -> Self {
         Self { error: Some(error), ..self }
     }

@@ -1,13 +1,16 @@
 //! The state of a simulated machine, and the rules of its memory calls.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use hashbrown::HashMap;
+use rangemap::RangeMap;
 use smallvec::SmallVec;
 
 use super::SimOptions;
 use super::accesses::Accesses;
+use super::capture::{Captures, Node};
 use super::contents::Contents;
 use super::fault::{Call, Fault};
 use super::mapping::Virtual;
@@ -16,6 +19,7 @@ use super::prices;
 use super::queues::{Clock, Queues};
 use crate::backing::{Advice, Location, MemoryKind};
 use crate::error::BackingError;
+use crate::sync::Arc;
 
 const MAX_CAPACITY: usize = 1 << 46;
 const MAX_BREACHES: usize = 100;
@@ -24,7 +28,11 @@ const MAX_BREACHES: usize = 100;
 pub(super) struct Machine {
     pub devices: Vec<Device>,
     pub queues: Queues,
+    pub captures: Captures,
 }
+
+/// Some addresses, as the start of each region that they lie in and the physical bytes there.
+pub(super) type Parts = SmallVec<[(u64, Range<u64>); 2]>;
 
 pub(super) struct Device {
     pub options: SimOptions,
@@ -32,10 +40,14 @@ pub(super) struct Device {
     /// The addresses that work may touch, by their start.
     pub regions: BTreeMap<u64, Region>,
     pub mapped: Virtual,
-    accesses: Accesses,
+    pub accesses: Accesses,
+    /// The physical bytes that a fill has set and no work has written since.
+    pub filled: RangeMap<u64, u8>,
+    lost: Option<BackingError>,
     /// The bytes of the allocations that work has touched.
     pub touched: usize,
     pub faults: Vec<Fault>,
+    pub hook: Option<Arc<dyn Fn(Call) + Send + Sync>>,
     pub calls: HashMap<Call, u64>,
     pub driver_time: Duration,
     pub breaches: Vec<String>,
@@ -63,7 +75,9 @@ impl Device {
         *self.calls.entry(call).or_default() += 1;
         // Every fault sees the call, so that each keeps its own count.
         let struck = self.faults.iter_mut().filter_map(|fault| fault.strike(call));
-        struck.reduce(|first, _| first).map_or(Ok(()), Err)
+        let error = self.lost.clone().or(struck.reduce(|first, _| first));
+        self.lost = error.clone().filter(|error| matches!(error, BackingError::Lost(_)));
+        error.map_or(Ok(()), Err)
     }
 
     /// The allocation that holds all of these bytes, and its start.
@@ -119,8 +133,11 @@ impl Machine {
             regions: BTreeMap::new(),
             mapped: Virtual::default(),
             accesses: Accesses::default(),
+            filled: RangeMap::new(),
+            lost: None,
             touched: 0,
             faults: Vec::new(),
+            hook: None,
             calls: HashMap::new(),
             driver_time: Duration::ZERO,
             breaches: Vec::new(),
@@ -182,6 +199,7 @@ impl Machine {
         device.touched -= if region.touched { bytes } else { 0 };
         device.regions.remove(&address);
         device.memory.free(address, bytes);
+        device.filled.remove(address..address + bytes as u64);
         if stream.is_some() {
             // The driver keeps these bytes from other streams until the free has taken place.
             device.accesses.forget(address..address + bytes as u64);
@@ -194,21 +212,18 @@ impl Machine {
         Ok(())
     }
 
-    pub fn launch(
-        &mut self,
-        ordinal: usize,
-        stream: usize,
-        address: u64,
-        bytes: usize,
-        writes: bool,
-    ) -> Result<(), BackingError> {
-        self.queues.check_alive(stream)?;
+    /// The device whose memory a stream of device `ordinal` finds at `address`.
+    fn owner(&self, ordinal: usize, address: u64) -> usize {
         // An address has its device in the top byte.
         let owner = Some((address >> 56) as usize)
             .filter(|owner| *owner < self.devices.len() && self.reaches(ordinal, *owner))
             .filter(|owner| *owner != ordinal % 128);
-        let Device { regions, accesses, touched, .. } = &mut self.devices[owner.unwrap_or(ordinal)];
-        let mut parts = SmallVec::<[_; 2]>::new();
+        owner.unwrap_or(ordinal)
+    }
+
+    pub fn parts(&self, ordinal: usize, address: u64, bytes: usize) -> Result<Parts, BackingError> {
+        let (regions, mut parts) =
+            (&self.devices[self.owner(ordinal, address)].regions, Parts::new());
         let (mut at, end) = (address, address.saturating_add(bytes as u64));
         while at < end {
             let region = regions.range(..=at).next_back();
@@ -221,17 +236,36 @@ impl Machine {
             else {
                 return breach(format!("work on the memory at {at:#x}, which is not allocated"));
             };
-            let stop = end.min(start + region.bytes as u64);
-            let physical = region.chunk.unwrap_or(start);
-            let physical = physical + (at - start)..physical + (stop - start);
+            let (stop, physical) =
+                (end.min(start + region.bytes as u64), region.chunk.unwrap_or(start));
+            parts.push((start, physical + (at - start)..physical + (stop - start)));
+            at = stop;
+        }
+        Ok(parts)
+    }
+
+    pub fn launch(
+        &mut self,
+        ordinal: usize,
+        stream: usize,
+        address: u64,
+        bytes: usize,
+        writes: bool,
+    ) -> Result<(), BackingError> {
+        self.queues.check_alive(stream)?;
+        let parts = self.parts(ordinal, address, bytes)?;
+        if self.captures.id(stream).is_some() {
+            return self.captures.add(stream, Node { address, bytes, writes, parts });
+        }
+        let owner = self.owner(ordinal, address);
+        let Device { regions, accesses, touched, filled, .. } = &mut self.devices[owner];
+        for (_, physical) in &parts {
             if let Some(other) = accesses.clash(&self.queues, physical.clone(), stream, writes) {
                 let other = other.stream;
                 return breach(format!(
-                    "streams {stream} and {other} race for the memory at {at:#x}"
+                    "streams {stream} and {other} race for the memory at {address:#x}"
                 ));
             }
-            parts.push((start, physical));
-            at = stop;
         }
         let work = self.queues.enqueue(stream);
         for (start, physical) in parts {
@@ -241,6 +275,9 @@ impl Machine {
                     *touched += region.bytes;
                 }
             });
+            if writes && !filled.is_empty() {
+                filled.remove(physical.clone());
+            }
             accesses.note(physical, work, writes);
         }
         Ok(())

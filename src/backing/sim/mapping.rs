@@ -135,7 +135,7 @@ impl Mapping for SimDevice {
     }
 
     unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
-        self.call(Call::Unmap, |Machine { devices, queues }| {
+        self.call(Call::Unmap, |Machine { devices, queues, .. }| {
             let device = &mut devices[self.ordinal];
             let region = device.regions.get(&address).filter(|region| region.bytes == bytes);
             let Some(Region { chunk: Some(chunk), users, .. }) = region else {

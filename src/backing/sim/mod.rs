@@ -1,7 +1,7 @@
 //! A simulated device, for tests and replays without a GPU.
 //!
 //! Its work touches addresses but no contents, so a device of any size costs next to nothing; only
-//! what the CPU writes to host-visible memory is kept. It rounds and prices calls as the CUDA driver
+//! fills, and what the CPU writes to host-visible memory, are kept. It rounds and prices calls as the CUDA driver
 //! does, and it is strict: what would be undefined on a GPU is an error here, and is kept in
 //! [`SimDevice::breaches`] in case the caller hides it.
 //!
@@ -21,6 +21,7 @@
 
 mod accesses;
 mod backing;
+mod capture;
 mod contents;
 mod fault;
 mod machine;
@@ -30,15 +31,16 @@ mod prices;
 mod queues;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use self::capture::SimGraph;
 pub use self::fault::{Call, Fault};
 use self::machine::Machine;
 use self::queues::Clock;
 use super::{Advice, Location, MemoryKind};
 use crate::error::BackingError;
 use crate::size::GIB;
+use crate::sync::{Arc, Mutex, MutexGuard};
 
 /// What kind of device to simulate.
 #[derive(Clone, Debug)]
@@ -136,6 +138,14 @@ impl SimDevice {
         self.machine().devices[self.ordinal].faults.push(fault);
     }
 
+    /// Has each later call run `hook` first, on the calling thread and with no lock held, in place of
+    /// any other hook. One that blocks makes the call slow.
+    pub fn set_call_hook(&self, hook: impl Fn(Call) + Send + Sync + 'static) {
+        let old = self.machine().devices[self.ordinal].hook.replace(Arc::new(hook));
+        // It may use the device as it goes.
+        drop(old);
+    }
+
     /// Removes the faults that have yet to strike.
     pub fn clear_faults(&self) {
         self.machine().devices[self.ordinal].faults.clear();
@@ -184,7 +194,7 @@ impl SimDevice {
     }
 
     fn machine(&self) -> MutexGuard<'_, Machine> {
-        self.machine.lock().unwrap_or_else(PoisonError::into_inner)
+        self.machine.lock()
     }
 
     /// Counts a call and lets faults strike it, then runs it. `action` returns breaches as errors.
@@ -194,6 +204,12 @@ impl SimDevice {
         action: impl FnOnce(&mut Machine) -> Result<T, BackingError>,
     ) -> Result<T, BackingError> {
         let mut machine = self.machine();
+        if let Some(hook) = machine.devices[self.ordinal].hook.clone() {
+            drop(machine);
+            hook(call);
+            drop(hook);
+            machine = self.machine();
+        }
         machine.devices[self.ordinal].begin(call)?;
         let outcome = action(&mut machine);
         machine.devices[self.ordinal].note(outcome)
@@ -206,6 +222,12 @@ impl SimDevice {
             return Err(BackingError::Failed("the stream belongs to another device".into()));
         }
         machine.queues.check_alive(stream.id)
+    }
+
+    /// Like `check_stream`, for a call that cannot be part of a capture.
+    fn check_eager(&self, machine: &Machine, stream: &SimStream) -> Result<(), BackingError> {
+        self.check_stream(machine, stream)?;
+        machine.captures.id(stream.id).map_or(Ok(()), |_| Err(BackingError::Capturing))
     }
 
     fn check_machine(&self, other: &Self) -> Result<(), BackingError> {
@@ -229,13 +251,15 @@ impl SimStream {
     }
 
     /// Puts this stream's later work after what `other` has queued, as an application would with an
-    /// event of its own.
+    /// event of its own. If `other` is capturing, this stream joins the capture.
     pub fn wait_for(&self, other: &Self) -> Result<(), BackingError> {
         let mut machine = self.device.machine();
         let outcome = self.device.check_machine(&other.device).and_then(|()| {
-            let queues = &mut machine.queues;
+            let Machine { queues, captures, .. } = &mut *machine;
             queues.check_alive(self.id).and(queues.check_alive(other.id))?;
-            queues.wait(self.id, &queues.clock(other.id));
+            if !captures.wait(self.id, other.id)? {
+                queues.wait(self.id, &queues.clock(other.id));
+            }
             Ok(())
         });
         machine.devices[self.device.ordinal].note(outcome)

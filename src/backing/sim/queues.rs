@@ -75,7 +75,7 @@ impl Queues {
         clock
     }
 
-    fn is_done(&self, work: Work) -> bool {
+    pub fn is_done(&self, work: Work) -> bool {
         work.tick <= self.all[work.stream].done
     }
 

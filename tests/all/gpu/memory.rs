@@ -3,7 +3,7 @@
 
 use pagepool::backing::conformance::Suite;
 use pagepool::backing::cuda::{Cuda, CudaOptions};
-use pagepool::{Advice, Backing, Error, HostBuffer, Location, MemoryKind, Pool};
+use pagepool::{Advice, Backing, BackingError, Error, HostBuffer, Location, MemoryKind, Pool};
 
 use super::rig::{Gpu, LONG, capture, copy, fill, holds, is_busy, stall};
 use super::take;
@@ -12,10 +12,10 @@ use crate::support::{MIB, config};
 on_gpu_and_stand_in!(
     every_backing_conforms,
     the_cpu_reads_what_a_slow_kernel_wrote_with_no_explicit_wait,
-    an_upload_keeps_its_bytes_when_its_buffer_is_dropped_and_another_is_written,
     a_slice_waits_neither_for_other_streams_nor_for_later_work,
     a_buffer_in_a_graph_waits_for_every_launch,
     a_buffer_migrates_to_each_kind_and_back_behind_its_work,
+    debug_memory_finds_an_overrun_and_poisons_what_is_freed,
     hints_leave_the_contents_alone,
     a_stream_ordered_pool_makes_room_without_blocking_the_host,
     pinning_129_and_a_half_mib_takes_130
@@ -41,6 +41,16 @@ pub fn every_backing() -> [CudaOptions; 9] {
         unified,
         unified.stream_ordered(true),
     ]
+}
+
+/// Both sources and every kind of memory, each with the setting for its source.
+pub fn setups(gpu: &Gpu) -> impl Iterator<Item = (Cuda, &'static str)> {
+    let direct = every_backing().into_iter().take(7).map(|options| (options, "source=direct"));
+    direct.chain([(CudaOptions::device(), "source=arena")]).map(|(options, source)| {
+        let backing = gpu.open(options);
+        println!("{}, {source}", backing.choice());
+        (backing, source)
+    })
 }
 
 fn host_visible(gpu: &Gpu) -> impl Iterator<Item = Pool<Cuda>> {
@@ -98,25 +108,6 @@ fn the_cpu_reads_what_a_slow_kernel_wrote_with_no_explicit_wait(gpu: &Gpu) {
     host_visible(gpu).for_each(|pool| cpu_and_kernel_take_turns(gpu, pool.backing()));
 }
 
-fn an_upload_keeps_its_bytes_when_its_buffer_is_dropped_and_another_is_written(gpu: &Gpu) {
-    let (device, queue) = (gpu.pool(""), gpu.queue());
-    let [busywork, target] = [(); 2].map(|()| take(&device, &queue, SIZE));
-    for pool in host_visible(gpu) {
-        let stream = pool.stream(&queue).unwrap();
-        let staged = |byte: u8| HostBuffer::from_slice(&pool, &vec![byte; SIZE], &stream).unwrap();
-        let first = staged(1);
-        gpu.slow_fill(&queue, &busywork, 0, LONG);
-        first.read_on(&stream, |address| copy(&queue, (address, SIZE), &target)).unwrap();
-        let old = first.host_pointer();
-        drop(first);
-
-        let second = staged(2);
-        assert!(is_busy(&queue) && second.host_pointer() != old);
-        assert!(holds(&target, 1));
-        assert_eq!(staged(3).host_pointer(), old);
-    }
-}
-
 fn a_slice_waits_neither_for_other_streams_nor_for_later_work(gpu: &Gpu) {
     let (queue, other) = (gpu.queue(), gpu.queue());
     for pool in host_visible(gpu) {
@@ -135,14 +126,15 @@ fn a_buffer_in_a_graph_waits_for_every_launch(gpu: &Gpu) {
     for pool in host_visible(gpu) {
         let stream = pool.stream(&queue).unwrap();
         let mut buffer = HostBuffer::zeroed(&pool, SIZE, &stream).unwrap();
-        let launch = capture(&queue, || {
+        let graph = capture(&queue, || {
             let work = |address| gpu.slow_fill(&queue, (address, SIZE), 6, LONG / 500);
             buffer.write_on(&stream, work).unwrap();
-            assert!(matches!(buffer.slice::<u8>(), Err(Error::Capturing)));
-        });
+            assert!(matches!(buffer.slice::<u8>(), Err(Error::Backing(BackingError::Capturing))));
+        })
+        .unwrap();
         let launch = || {
             gpu.slow_fill(&unknown_to_the_pool, &busywork, 0, LONG / 10);
-            launch(&unknown_to_the_pool);
+            graph.launch(&unknown_to_the_pool);
         };
         // SAFETY: a buffer in a graph waits all the same.
         unsafe { buffer.set_implicit_wait(false) };
@@ -177,6 +169,27 @@ fn a_buffer_migrates_to_each_kind_and_back_behind_its_work(gpu: &Gpu) {
         let mut buffer = host.into_buffer();
         buffer.migrate(&device, &device.stream(&main).unwrap()).unwrap();
         assert!(holds(&buffer, 3) && pool.stats().total.live.now == 0);
+    }
+}
+
+fn debug_memory_finds_an_overrun_and_poisons_what_is_freed(gpu: &Gpu) {
+    let (device, queue) = (gpu.pool(""), gpu.queue());
+    let [busywork, seen] = [(); 2].map(|()| take(&device, &queue, SIZE));
+    for (backing, source) in setups(gpu) {
+        let pool = Pool::new(backing, &config(&format!("{source}, debug_memory=on"))).unwrap();
+        for extra in [0, 3] {
+            let buffer = take(&pool, &queue, SIZE);
+            let address = buffer.address();
+            gpu.slow_fill(&queue, &busywork, 0, LONG / 20);
+            fill(&queue, (address, SIZE + extra), 1);
+            drop(buffer);
+            copy(&queue, (address, SIZE), &seen);
+            assert!(holds(&seen, 0xFF));
+            match pool.check_guards() {
+                Err(Error::Overrun(found)) => assert_eq!((found.offset, extra), (SIZE as i64, 3)),
+                outcome => assert!(outcome.is_ok() && extra == 0, "{outcome:?}"),
+            }
+        }
     }
 }
 

@@ -22,9 +22,15 @@ macro_rules! on_gpu_and_stand_in {
     };
 }
 
+mod careless;
+mod graphs;
 pub mod memory;
+mod ordering;
 mod pointers;
+#[cfg(unix)]
+mod process;
 pub mod rig;
+mod soak;
 
 use std::sync::Arc;
 use std::thread;
@@ -37,7 +43,10 @@ use pagepool::{Backing, Buffer, Error, Pool};
 use self::rig::{Gpu, LONG, copy, fill, holds, is_busy};
 use crate::support::{GIB, KIB, MIB, SOURCES, bundled_traces, config};
 
-fn take(pool: &Pool<Cuda>, queue: &Arc<CudaStream>, bytes: usize) -> Buffer<Cuda> {
+fn take<B>(pool: &Pool<B>, queue: &Arc<CudaStream>, bytes: usize) -> Buffer<B>
+where
+    B: Backing<Stream = CudaQueue>,
+{
     pool.allocate(bytes, &pool.stream(queue).unwrap()).unwrap()
 }
 
@@ -84,7 +93,7 @@ fn memory_comes_back_from_threads_without_a_context_which_still_have_none() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn it_works_in_an_applications_own_context_and_refuses_streams_of_another() {
+fn it_works_in_an_applications_own_context_and_takes_streams_of_another_once_allowed() {
     let gpu = Gpu::take();
     let (foreign, context) = (gpu.queue(), gpu.second_context());
     for source in SOURCES {
@@ -94,60 +103,13 @@ fn it_works_in_an_applications_own_context_and_refuses_streams_of_another() {
         let buffer = take(&pool, &queue, 5 * MIB);
         fill(&queue, &buffer, 9);
         assert!(holds(&buffer, 9));
-    }
-}
 
-#[test]
-#[ignore = "needs a GPU"]
-fn a_slow_side_stream_reads_the_old_bytes_unless_its_use_goes_undeclared() {
-    let gpu = Gpu::take();
-    let (main, side) = (gpu.queue(), gpu.queue());
-    for (source, declared) in
-        SOURCES.into_iter().flat_map(|source| [(source, true), (source, false)])
-    {
-        let pool = gpu.pool(&format!("{source}, max_waste=0%, idle_allowance=0"));
-        let [busywork, result, input] = [(); 3].map(|()| take(&pool, &main, 128 * MIB));
-        let address = input.address();
-        fill(&main, &input, 1);
-        side.join(&main).unwrap();
-        gpu.slow_fill(&side, &busywork, 0, LONG);
-        copy(&side, &input, &result);
-        if declared {
-            input.use_on(&pool.stream(&side).unwrap()).unwrap();
-        }
-        drop(input);
-
-        let next = take(&pool, &main, 128 * MIB);
-        fill(&main, &next, 2);
-        assert!(next.address() == address && is_busy(&side));
-        assert_eq!(holds(&result, 1), declared, "{source}");
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn each_threads_default_stream_is_a_stream_of_its_own() {
-    let gpu = Gpu::take();
-    let (context, per_thread) = (gpu.device.context(), gpu.device.context().per_thread_stream());
-    for (source, dropped_elsewhere) in
-        SOURCES.into_iter().flat_map(|source| [(source, false), (source, true)])
-    {
-        let pool = gpu.pool(source);
-        let first = take(&pool, &per_thread, 256 * MIB);
-        let address = first.address();
-        gpu.slow_fill(&per_thread, &first, 1, LONG);
-        let first_threads = pool.stream(&per_thread).unwrap();
-        let first = dropped_elsewhere.then_some(first);
-        let on_another_thread = || {
-            context.bind_to_thread().unwrap();
-            drop(first);
-            assert!(matches!(pool.allocate(KIB, &first_threads), Err(Error::Backing(_))));
-            let second = take(&pool, &per_thread, 256 * MIB);
-            fill(&per_thread, &second, 2);
-            assert!(second.address() == address && holds(&second, 2));
-        };
-        thread::scope(|scope| scope.spawn(on_another_thread).join().unwrap());
-        assert_eq!(pool.stats().stream_waits, 1);
+        pool.backing().allow_peer(gpu.device.context()).unwrap();
+        gpu.device.context().bind_to_thread().unwrap();
+        buffer.use_on(&pool.stream(&foreign).unwrap()).unwrap();
+        fill(&foreign, &buffer, 8);
+        assert!(holds(&buffer, 8));
+        context.bind_to_thread().unwrap();
     }
 }
 

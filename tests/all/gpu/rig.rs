@@ -1,17 +1,17 @@
 //! A GPU to one test at a time, and work to queue on it.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use pagepool::backing::cuda::cudarc::driver::{CudaContext, CudaStream, result, sys};
+use pagepool::backing::cuda::cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
 use pagepool::backing::cuda::{Cuda, CudaOptions};
-use pagepool::{Buffer, Pool};
+use pagepool::{Backing, Buffer, Pool};
 
 /// Writes `value` to each 32-bit word of a range, over and over, for `ns` nanoseconds.
-const SLOW_FILL: &std::ffi::CStr = c"
+const SLOW_FILL: &CStr = c"
 .version 6.0
 .target sm_50
 .address_size 64
@@ -52,6 +52,9 @@ pub struct Gpu {
     _turn: MutexGuard<'static, ()>,
 }
 
+// SAFETY: any thread may launch a function, and the guard is only held.
+unsafe impl Sync for Gpu {}
+
 impl Gpu {
     /// Fails the test if there is no GPU.
     pub fn take() -> Self {
@@ -59,11 +62,7 @@ impl Gpu {
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let device = Cuda::new(0).unwrap();
         device.context().bind_to_thread().unwrap();
-        // SAFETY: the text is valid PTX that ends in a null, and the module is never unloaded.
-        let slow_fill = unsafe {
-            let module = result::module::load_data(SLOW_FILL.as_ptr().cast()).unwrap();
-            result::module::get_function(module, c"slow_fill".into()).unwrap()
-        };
+        let slow_fill = function(SLOW_FILL, c"slow_fill");
         Self { device, slow_fill, _turn: turn }
     }
 
@@ -77,6 +76,13 @@ impl Gpu {
 
     pub fn queue(&self) -> Arc<CudaStream> {
         self.device.context().new_stream().unwrap()
+    }
+
+    /// A stream that the legacy stream waits for, as the runtime's are by default.
+    pub fn blocking_queue(&self) -> Arc<CudaStream> {
+        let stream = result::stream::create(result::stream::StreamKind::Default).unwrap();
+        // SAFETY: the stream is never destroyed.
+        unsafe { self.device.context().wrap_borrowed_stream(stream) }
     }
 
     /// A context that is not the primary one, and is current. cudarc offers this call only when
@@ -97,20 +103,9 @@ impl Gpu {
         let (address, bytes) = memory.extent();
         assert!(bytes >= 65536 && bytes.is_multiple_of(4));
         let word = u32::from_ne_bytes([byte; 4]).into();
-        let mut arguments = [address, bytes as u64, word, time.as_nanos() as u64];
-        let mut pointers = arguments.each_mut().map(|value| ptr::from_mut(value).cast());
-        // SAFETY: the arguments are the kernel's, and its 64 blocks stay within the buffer.
-        unsafe {
-            result::launch_kernel(
-                self.slow_fill,
-                (64, 1, 1),
-                (256, 1, 1),
-                0,
-                queue.cu_stream(),
-                &mut pointers,
-            )
-        }
-        .unwrap();
+        let arguments = [address, bytes as u64, word, time.as_nanos() as u64];
+        // SAFETY: the arguments are the kernel's, and the memory has a word for each thread.
+        unsafe { launch(self.slow_fill, queue, arguments) };
     }
 }
 
@@ -119,7 +114,7 @@ pub trait Memory {
     fn extent(self) -> (u64, usize);
 }
 
-impl Memory for &Buffer<Cuda> {
+impl<B: Backing> Memory for &Buffer<B> {
     fn extent(self) -> (u64, usize) {
         (self.address(), self.len())
     }
@@ -144,23 +139,68 @@ pub fn copy(queue: &CudaStream, from: impl Memory, to: impl Memory) {
     unsafe { sys::cuMemcpyAsync(to, from, bytes, queue.cu_stream()) }.result().unwrap();
 }
 
-/// Captures `work` in a global-mode graph, and returns a function that launches it.
-pub fn capture(queue: &CudaStream, work: impl FnOnce()) -> Box<dyn Fn(&CudaStream)> {
+pub struct Graph(sys::CUgraphExec);
+
+impl Graph {
+    pub fn launch(&self, on: &CudaStream) {
+        // SAFETY: both are live, and tests launch a graph only while its memory is allocated.
+        unsafe { sys::cuGraphLaunch(self.0, on.cu_stream()) }.result().unwrap();
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and the driver lets its launches finish.
+        relaxed(|| unsafe { sys::cuGraphExecDestroy(self.0) });
+    }
+}
+
+/// Captures `work` in global mode, the strictest. It fails if something broke the capture.
+pub fn capture(queue: &CudaStream, work: impl FnOnce()) -> Result<Graph, DriverError> {
     let (mut graph, mut runnable, stream) = (ptr::null_mut(), ptr::null_mut(), queue.cu_stream());
     let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
     // SAFETY: the stream is live, and the outputs are valid for writes.
     unsafe {
-        sys::cuStreamBeginCapture_v2(stream, mode).result().unwrap();
+        sys::cuStreamBeginCapture_v2(stream, mode).result()?;
         work();
-        sys::cuStreamEndCapture(stream, &mut graph).result().unwrap();
-        sys::cuGraphInstantiateWithFlags(&mut runnable, graph, 0).result().unwrap();
+        sys::cuStreamEndCapture(stream, &mut graph).result()?;
+        relaxed(|| sys::cuGraphInstantiateWithFlags(&mut runnable, graph, 0)).result()?;
+        relaxed(|| sys::cuGraphDestroy(graph)).result()?;
     }
-    // SAFETY: the graph is never destroyed, and tests launch it only while its memory is live.
-    Box::new(move |on| unsafe { sys::cuGraphLaunch(runnable, on.cu_stream()) }.result().unwrap())
+    Ok(Graph(runnable))
+}
+
+/// For a test's own calls, while another of its threads may be capturing.
+pub fn relaxed<T>(calls: impl FnOnce() -> T) -> T {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: `mode` is valid for a read and a write.
+    let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    exchange().result().unwrap();
+    let result = calls();
+    exchange().result().unwrap();
+    result
+}
+
+pub fn function(ptx: &CStr, name: &CStr) -> sys::CUfunction {
+    // SAFETY: the text is valid PTX, and the module is never unloaded.
+    unsafe {
+        let module = result::module::load_data(ptx.as_ptr().cast()).unwrap();
+        result::module::get_function(module, name.into()).unwrap()
+    }
+}
+
+/// # Safety
+///
+/// The arguments are the kernel's, and with 64 blocks of 256 threads it stays within live memory.
+pub unsafe fn launch(kernel: sys::CUfunction, queue: &CudaStream, mut arguments: [u64; 4]) {
+    let mut pointers = arguments.each_mut().map(|value| ptr::from_mut(value).cast());
+    let (grid, block, stream) = ((64, 1, 1), (256, 1, 1), queue.cu_stream());
+    // SAFETY: the caller's promise is passed on.
+    unsafe { result::launch_kernel(kernel, grid, block, 0, stream, &mut pointers) }.unwrap();
 }
 
 /// Waits for the device, and says whether every byte of the buffer is `byte`.
-pub fn holds(buffer: &Buffer<Cuda>, byte: u8) -> bool {
+pub fn holds(buffer: &Buffer<impl Backing>, byte: u8) -> bool {
     result::ctx::synchronize().unwrap();
     let mut contents = vec![0_u8; buffer.len()];
     // SAFETY: the buffer is live, and as long as `contents`.

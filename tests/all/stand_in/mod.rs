@@ -2,5 +2,6 @@
 
 mod doctor;
 pub mod driver;
+mod faults;
 mod older_drivers;
 mod two_devices;

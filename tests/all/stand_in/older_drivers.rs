@@ -111,12 +111,13 @@ fn a_call_that_fails_half_way_leaks_nothing() {
     driver::with(&[MODERN], |_| {
         let gpu = Gpu::take();
         let (plain, pooled) = (CudaOptions::pinned(), CudaOptions::pinned().stream_ordered(true));
-        for call in ["cuStreamCreate", "cuMemPoolSetAccess"] {
+        for call in ["cuMemPoolCreate", "cuMemPoolSetAccess"] {
             fail_next(call);
             assert!(gpu.open(pooled).choice().to_string().contains(call));
         }
         for (options, call) in [
             (plain, "cuMemHostGetDevicePointer_v2"),
+            (pooled, "cuStreamCreate"),
             (pooled, "cuStreamSynchronize"),
             (plain.write_combined(true), "cuMemFreeHost"),
             (pooled, "cuMemFreeAsync"),

@@ -5,7 +5,7 @@ pub mod heap;
 use std::path::PathBuf;
 
 use pagepool::backing::sim::{SimDevice, SimOptions, SimStream};
-use pagepool::{Buffer, Config, Error, MemoryKind, OutOfMemory, Pool, Stream, Usage};
+use pagepool::{Backing, Buffer, Config, Error, MemoryKind, OutOfMemory, Pool, Stream, Usage};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -31,6 +31,17 @@ pub fn device_with(change: impl FnOnce(&mut SimOptions)) -> SimDevice {
     let mut options = SimOptions::default();
     change(&mut options);
     SimDevice::with_options(&options)
+}
+
+pub fn setups(capacity: usize) -> impl Iterator<Item = (SimOptions, &'static str)> {
+    let kinds = [MemoryKind::Device, MemoryKind::Managed, MemoryKind::Pinned].into_iter();
+    let direct = kinds.flat_map(|kind| [false, true].map(|ordered| (kind, ordered, SOURCES[0])));
+    direct.chain([(MemoryKind::Device, false, SOURCES[1])]).map(move |(kind, ordered, source)| {
+        println!("{kind} memory, stream-ordered: {ordered}, {source}");
+        let mut options = SimOptions::default();
+        (options.capacity, options.memory, options.stream_ordered) = (capacity, kind, ordered);
+        (options, source)
+    })
 }
 
 /// Fails its test at the end if anything broke the device's rules.
@@ -65,6 +76,17 @@ impl Bench {
             println!("{source}");
             test(Self::new(&format!("{source}, {settings}")));
         }
+    }
+
+    /// Both sources and every kind of memory, plain and stream-ordered, on a device of `capacity`.
+    pub fn for_each_setup(capacity: usize, settings: &str, test: impl Fn(Self)) {
+        for (device, source) in setups(capacity) {
+            test(Self::on(SimDevice::with_options(&device), &format!("{source}, {settings}")));
+        }
+    }
+
+    pub fn is_host_visible(&self) -> bool {
+        self.device.properties().host_visible
     }
 
     pub fn lane(&self) -> Lane {

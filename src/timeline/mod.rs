@@ -2,13 +2,19 @@
 //!
 //! Recording a fence costs several times a whole allocation, so a drop only notes the stream's
 //! *epoch*. Recording a fence ends the epoch, and that fence covers every note up to it.
+//!
+//! A stream that is capturing a graph takes no fence, so its latest epochs may be out of reach for a
+//! while. A wait for those is [`BackingError::Capturing`].
+
+mod marks;
 
 use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
+pub(crate) use self::marks::Marks;
 use crate::backing::Backing;
-use crate::driver::Driver;
+use crate::driver::{Driver, unless_capturing};
 use crate::error::BackingError;
 use crate::sync::{Arc, AtomicU64, Mutex, Ordering};
 
@@ -29,7 +35,9 @@ const MAX_FENCES: usize = 64;
 pub(crate) struct Timeline<B: Backing> {
     /// Never used twice in a pool.
     pub serial: u64,
-    pub stream: B::Stream,
+    /// `None` for a graph, which runs on any stream at any time. The pool queues nothing for it, so
+    /// it gets only memory whose work has passed.
+    stream: Option<B::Stream>,
     current: AtomicU64,
     passed: AtomicU64,
     /// The fences not yet seen to pass, oldest first.
@@ -44,9 +52,13 @@ struct Recorded<B: Backing> {
 }
 
 impl<B: Backing> Timeline<B> {
-    pub fn new(serial: u64, stream: B::Stream) -> Self {
-        let (current, passed) = (AtomicU64::new(1), AtomicU64::new(0));
+    pub fn new(serial: u64, stream: Option<B::Stream>) -> Self {
+        let (current, passed) = (AtomicU64::new(stream.is_some().into()), AtomicU64::new(0));
         Self { serial, stream, current, passed, fences: Mutex::new(VecDeque::new()) }
+    }
+
+    pub fn stream(&self) -> Result<&B::Stream, BackingError> {
+        self.stream.as_ref().ok_or(BackingError::Capturing)
     }
 
     #[inline]
@@ -63,9 +75,11 @@ impl<B: Backing> Timeline<B> {
         self.now() == Epoch::LAST
     }
 
-    /// Makes sure that a fence covers `epoch`.
-    pub fn fence(&self, driver: &Driver<B>, epoch: Epoch) -> Result<(), BackingError> {
-        self.cover(driver, &mut self.fences.lock(), epoch).map(drop)
+    /// Tries to cover `epoch` with a fence, and gives the latest epoch up to it that is covered.
+    pub fn fence(&self, driver: &Driver<B>, epoch: Epoch) -> Result<Epoch, BackingError> {
+        let mut fences = self.fences.lock();
+        unless_capturing(self.cover(driver, &mut fences, epoch))?;
+        Ok(fences.back().map_or(Epoch::PAST, |last| last.ends).max(self.passed()).min(epoch))
     }
 
     /// A fence for the caller alone, behind the work queued so far; `None` on a retired stream.
@@ -76,29 +90,45 @@ impl<B: Backing> Timeline<B> {
         (!self.is_retired()).then(record).transpose()
     }
 
-    /// Whether `ask` holds for the stream, which it is taken not to for a retired one.
-    pub fn is(
-        &self,
-        ask: impl FnOnce(&B::Stream) -> Result<bool, BackingError>,
-    ) -> Result<bool, BackingError> {
+    /// The capture that the stream is in, if any.
+    pub fn capture_id(&self, driver: &Driver<B>) -> Result<Option<u64>, BackingError> {
         // As in `own_fence`.
         let _fences = self.fences.lock();
-        Ok(!self.is_retired() && ask(&self.stream)?)
+        match &self.stream {
+            Some(stream) if !self.is_retired() => driver.call(|| driver.backing.capture_id(stream)),
+            _ => Ok(None),
+        }
     }
 
-    /// Whether `epoch` has passed, by the driver's word. If not, a fence now covers it.
+    /// Whether `epoch` has passed, by the driver's word. If not, a fence now covers it if one can.
     pub fn has_passed(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool, BackingError> {
         if epoch > self.passed() {
-            let mut fences = self.fences.lock();
-            self.cover(driver, &mut fences, epoch)?;
-            while let Some(oldest) = fences.front()
-                && driver.backing.has_passed(&oldest.fence)?
-            {
-                self.passed.fetch_max(oldest.ends.0, Ordering::Release);
-                fences.pop_front();
-            }
+            self.ask(driver, &mut self.fences.lock(), epoch)?;
         }
         Ok(epoch <= self.passed())
+    }
+
+    /// Brings [`passed`](Self::passed) up to date as far as `epoch`, unless that would mean waiting
+    /// for another thread's driver call.
+    fn poll(&self, driver: &Driver<B>, epoch: Epoch) -> Result<(), BackingError> {
+        let fences = (epoch > self.passed()).then(|| self.fences.try_lock()).flatten();
+        fences.map_or(Ok(()), |mut fences| self.ask(driver, &mut fences, epoch))
+    }
+
+    fn ask(
+        &self,
+        driver: &Driver<B>,
+        fences: &mut VecDeque<Recorded<B>>,
+        epoch: Epoch,
+    ) -> Result<(), BackingError> {
+        unless_capturing(self.cover(driver, fences, epoch))?;
+        while let Some(oldest) = fences.front()
+            && driver.call(|| driver.backing.has_passed(&oldest.fence))?
+        {
+            self.passed.fetch_max(oldest.ends.0, Ordering::Release);
+            fences.pop_front();
+        }
+        Ok(())
     }
 
     /// The latest epoch that new work on `waiter` is already sure to come after.
@@ -111,7 +141,8 @@ impl<B: Backing> Timeline<B> {
         awaited.map_or(Epoch::PAST, |fence| fence.ends).max(self.passed())
     }
 
-    /// Puts new work on `waiter` after `epoch`, with a wait on the device if it takes one.
+    /// Puts new work on `waiter` after `epoch`, with a wait on the device if it takes one. A wait
+    /// for outside work would break a capture, so for a `waiter` in one the host waits instead.
     pub fn order(
         &self,
         driver: &Driver<B>,
@@ -123,9 +154,13 @@ impl<B: Backing> Timeline<B> {
         }
         let mut fences = self.fences.lock();
         if let Some(recorded) = self.cover(driver, &mut fences, epoch)? {
-            driver.backing.stream_wait(&waiter.stream, &recorded.fence)?;
+            let wait = || driver.backing.stream_wait(waiter.stream()?, &recorded.fence);
+            if unless_capturing(driver.call(wait))?.is_none() {
+                drop(fences);
+                return self.host_wait(driver, epoch).map(drop);
+            }
             recorded.waiters.push(waiter.serial);
-            driver.stream_waits.add(1);
+            driver.counts.stream_waits.add(1);
             tracing::debug!(stream = waiter.serial, on = self.serial, "stream wait");
         }
         Ok(())
@@ -181,89 +216,8 @@ impl<B: Backing> Timeline<B> {
     }
 
     fn record(&self, driver: &Driver<B>, ends: Epoch) -> Result<Recorded<B>, BackingError> {
-        let fence = Arc::new(driver.backing.record(&self.stream)?);
-        driver.fences.add(1);
+        let fence = Arc::new(driver.call(|| driver.backing.record(self.stream()?))?);
+        driver.counts.fences.add(1);
         Ok(Recorded { ends, fence, waiters: SmallVec::new() })
-    }
-}
-
-/// The work queued on one stream up to some moment.
-struct Mark<B: Backing> {
-    timeline: Arc<Timeline<B>>,
-    epoch: Epoch,
-}
-
-impl<B: Backing> Mark<B> {
-    fn new(timeline: &Arc<Timeline<B>>, epoch: Epoch) -> Self {
-        Self { timeline: Arc::clone(timeline), epoch }
-    }
-
-    /// By what is known already; it does not ask the driver.
-    fn has_passed(&self) -> bool {
-        self.epoch <= self.timeline.passed()
-    }
-}
-
-/// The latest of many marks for each stream, so that each stream is asked only once.
-pub(crate) struct Marks<B: Backing>(SmallVec<[Mark<B>; 2]>);
-
-impl<B: Backing> Clone for Marks<B> {
-    fn clone(&self) -> Self {
-        Self(self.0.iter().map(|mark| Mark::new(&mark.timeline, mark.epoch)).collect())
-    }
-}
-
-impl<B: Backing> Marks<B> {
-    pub fn new() -> Self {
-        Self(SmallVec::new())
-    }
-
-    pub fn add(&mut self, timeline: &Arc<Timeline<B>>, epoch: Epoch) {
-        match self.0.iter_mut().find(|mark| Arc::ptr_eq(&mark.timeline, timeline)) {
-            Some(mark) => mark.epoch = mark.epoch.max(epoch),
-            None => self.0.push(Mark::new(timeline, epoch)),
-        }
-    }
-
-    pub fn merge(&mut self, other: &Self) {
-        other.0.iter().for_each(|mark| self.add(&mark.timeline, mark.epoch));
-    }
-
-    pub fn streams(&self) -> usize {
-        self.0.len()
-    }
-
-    /// A number that rises whenever more is known to have passed on any of the streams.
-    pub fn progress(&self) -> u128 {
-        self.0.iter().map(|mark| u128::from(mark.timeline.passed().0)).sum()
-    }
-
-    pub fn have_passed(&self) -> bool {
-        self.0.iter().all(Mark::has_passed)
-    }
-
-    pub fn fence(&self, driver: &Driver<B>) -> Result<(), BackingError> {
-        self.0.iter().try_for_each(|mark| mark.timeline.fence(driver, mark.epoch))
-    }
-
-    /// Brings what is known of each stream up to date.
-    pub fn poll(&self, driver: &Driver<B>) -> Result<(), BackingError> {
-        self.0.iter().try_for_each(|mark| mark.timeline.has_passed(driver, mark.epoch).map(drop))
-    }
-
-    /// Whether new work on `waiter` is already sure to come after all of them.
-    pub fn are_behind(&self, waiter: &Timeline<B>) -> bool {
-        self.0.iter().all(|mark| mark.epoch <= mark.timeline.behind(waiter))
-    }
-
-    pub fn order(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<(), BackingError> {
-        self.0.iter().try_for_each(|mark| mark.timeline.order(driver, mark.epoch, waiter))
-    }
-
-    /// Blocks until all have passed, and says whether that took a wait.
-    pub fn host_wait(&self, driver: &Driver<B>) -> Result<bool, BackingError> {
-        let wait =
-            |waited, mark: &Mark<B>| Ok(mark.timeline.host_wait(driver, mark.epoch)? | waited);
-        self.0.iter().try_fold(false, wait)
     }
 }

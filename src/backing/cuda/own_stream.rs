@@ -1,0 +1,65 @@
+//! A stream for a backing's own calls, made when it is first needed.
+
+use std::ptr;
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{CUstream, CUstream_flags};
+
+use super::context::{Held, call, within};
+use crate::error::BackingError;
+use crate::sync::Mutex;
+
+#[derive(Debug)]
+pub(super) struct OwnStream {
+    context: Held<CudaContext>,
+    flags: CUstream_flags,
+    /// The address of its handle.
+    stream: Mutex<Option<usize>>,
+}
+
+impl OwnStream {
+    /// One that no other stream is ordered with, so a wait for it is quick.
+    pub fn apart(context: Held<CudaContext>) -> Self {
+        Self { context, flags: CUstream_flags::CU_STREAM_NON_BLOCKING, stream: Mutex::default() }
+    }
+
+    /// One whose work comes after all that the legacy stream has queued.
+    pub fn behind_legacy(context: Held<CudaContext>) -> Self {
+        Self { context, flags: CUstream_flags::CU_STREAM_DEFAULT, stream: Mutex::default() }
+    }
+
+    /// Its context must be current.
+    pub fn handle(&self) -> Result<CUstream, BackingError> {
+        let mut made = self.stream.lock();
+        let mut stream = ptr::with_exposed_provenance_mut(made.unwrap_or(0));
+        if made.is_none() {
+            // SAFETY: `stream` is valid for a write.
+            unsafe { call!(cuStreamCreate(&mut stream, self.flags as u32)) }?;
+            *made = Some(stream.expose_provenance());
+        }
+        Ok(stream)
+    }
+
+    /// Has `queue_work` queue work on the stream, and waits for it.
+    pub fn run(
+        &self,
+        queue_work: impl FnOnce(CUstream) -> Result<(), BackingError>,
+    ) -> Result<(), BackingError> {
+        within(&self.context, || {
+            let stream = self.handle()?;
+            queue_work(stream)?;
+            // SAFETY: the stream is live.
+            unsafe { call!(cuStreamSynchronize(stream)) }
+        })
+    }
+}
+
+impl Drop for OwnStream {
+    fn drop(&mut self) {
+        if let Some(stream) = self.stream.get_mut().map(ptr::with_exposed_provenance_mut) {
+            // If this fails the context is lost, and the stream with it.
+            // SAFETY: the stream is ours, and is not used again.
+            let _ = within(&self.context, || unsafe { call!(cuStreamDestroy_v2(stream)) });
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Graph capture: work that is noted instead of queued, and launched later.
+
+use std::ops::Range;
+
+use super::accesses::Accesses;
+use super::machine::{Parts, breach};
+use super::queues::Queues;
+use super::{SimDevice, SimStream};
+use crate::error::BackingError;
+
+/// The work of a finished capture, from [`SimStream::end_capture`].
+#[derive(Clone, Debug)]
+pub struct SimGraph {
+    device: SimDevice,
+    nodes: Vec<Node>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Node {
+    pub address: u64,
+    pub bytes: usize,
+    pub writes: bool,
+    /// What lay at those addresses when it was captured.
+    pub parts: Parts,
+}
+
+#[derive(Default)]
+pub(super) struct Captures {
+    running: Vec<Capture>,
+    begun: u64,
+    /// The capture scopes that are open.
+    pub expected: usize,
+}
+
+/// It has streams of its own, on which nothing ever finishes, to find the races within the graph.
+#[derive(Default)]
+struct Capture {
+    id: u64,
+    /// The real streams, the origin first. Their places here are their numbers in `queues`.
+    members: Vec<usize>,
+    queues: Queues,
+    accesses: Accesses,
+    nodes: Vec<Node>,
+}
+
+impl Capture {
+    fn join(&mut self, stream: usize) -> usize {
+        self.members.push(stream);
+        self.queues.add(0)
+    }
+}
+
+impl Captures {
+    /// The index of the stream's capture, and its number there.
+    fn find(&self, stream: usize) -> Option<(usize, usize)> {
+        let place = |capture: &Capture| capture.members.iter().position(|member| *member == stream);
+        self.running.iter().enumerate().find_map(|(index, capture)| Some((index, place(capture)?)))
+    }
+
+    pub fn id(&self, stream: usize) -> Option<u64> {
+        self.find(stream).map(|(index, _)| self.running[index].id)
+    }
+
+    pub fn are_in_the_way(&self) -> bool {
+        self.expected > 0 || !self.running.is_empty()
+    }
+
+    /// Orders one stream after another if a capture has to do with it, and says whether one has.
+    pub fn wait(&mut self, waiter: usize, other: usize) -> Result<bool, BackingError> {
+        let (capture, waiter, other) = match (self.find(waiter), self.find(other)) {
+            (None, None) => return Ok(false),
+            (None, Some((index, other))) => (index, self.running[index].join(waiter), other),
+            (Some((index, waiter)), Some((same, other))) if index == same => (index, waiter, other),
+            _ => return breach(format!("stream {waiter} waits for work outside its capture")),
+        };
+        let queues = &mut self.running[capture].queues;
+        queues.wait(waiter, &queues.clock(other));
+        Ok(true)
+    }
+
+    /// Adds work to the capture that `stream` is in.
+    pub fn add(&mut self, stream: usize, node: Node) -> Result<(), BackingError> {
+        let Some((index, member)) = self.find(stream) else { return Ok(()) };
+        let Capture { queues, accesses, nodes, .. } = &mut self.running[index];
+        let clashes = |(_, physical): &(u64, Range<u64>)| {
+            accesses.clash(queues, physical.clone(), member, node.writes).is_some()
+        };
+        if node.parts.iter().any(clashes) {
+            return breach(format!(
+                "a graph races with itself for the memory at {:#x}",
+                node.address
+            ));
+        }
+        let work = queues.enqueue(member);
+        node.parts.iter().for_each(|(_, bytes)| accesses.note(bytes.clone(), work, node.writes));
+        nodes.push(node);
+        Ok(())
+    }
+}
+
+impl SimStream {
+    /// Makes this stream's later work, and that of the streams that come to wait for it, part of a
+    /// graph instead of queuing it. A race within the graph is a breach.
+    pub fn begin_capture(&self) -> Result<(), BackingError> {
+        let mut machine = self.device.machine();
+        let outcome = machine.queues.check_alive(self.id).and_then(|()| {
+            let captures = &mut machine.captures;
+            if captures.id(self.id).is_some() {
+                return breach(format!("stream {} is capturing already", self.id));
+            }
+            captures.begun += 1;
+            let mut capture = Capture { id: captures.begun, ..Capture::default() };
+            capture.join(self.id);
+            captures.running.push(capture);
+            Ok(())
+        });
+        machine.devices[self.device.ordinal].note(outcome)
+    }
+
+    /// Ends the capture that began on this stream.
+    pub fn end_capture(&self) -> Result<SimGraph, BackingError> {
+        let mut machine = self.device.machine();
+        let outcome = match machine.captures.find(self.id) {
+            Some((index, 0)) => Ok(machine.captures.running.remove(index).nodes),
+            _ => breach(format!("no capture began on stream {}", self.id)),
+        };
+        let nodes = machine.devices[self.device.ordinal].note(outcome)?;
+        Ok(SimGraph { device: self.device.clone(), nodes })
+    }
+}
+
+impl SimGraph {
+    /// Queues the graph's work on `stream`. Besides what [`SimStream::write`] refuses, it is a
+    /// breach if other memory has come to lie at one of the graph's addresses.
+    pub fn launch(&self, stream: &SimStream) -> Result<(), BackingError> {
+        let (mut machine, ordinal) = (stream.device.machine(), stream.device.ordinal);
+        let launch = |node: &Node| {
+            let Node { address, bytes, writes, .. } = *node;
+            if machine.parts(ordinal, address, bytes)? != node.parts {
+                return breach(format!("a graph finds other memory at {address:#x} than it had"));
+            }
+            machine.launch(ordinal, stream.id, address, bytes, writes)
+        };
+        let outcome = stream.device.check_machine(&self.device);
+        let outcome = outcome.and_then(|()| self.nodes.iter().try_for_each(launch));
+        machine.devices[ordinal].note(outcome)
+    }
+}

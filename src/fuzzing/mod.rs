@@ -1,0 +1,48 @@
+//! What the fuzz targets and the property tests run. Each function takes any bytes, and panics if it
+//! finds a bug. No ordinary build has this module.
+
+mod graphs;
+mod model;
+mod parsers;
+mod program;
+
+pub use self::model::program;
+pub use self::parsers::{config, trace};
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    /// The same cases every time, unless `PROPTEST_RNG_SEED` asks for others.
+    fn seeded() -> ProptestConfig {
+        let mut config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
+        if config.rng_seed == RngSeed::Random {
+            config.rng_seed = RngSeed::Fixed(1);
+        }
+        config
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_program_keeps_its_memory_apart_and_accounted_for(
+            bytes in prop::collection::vec(any::<u8>(), 0..2000),
+        ) {
+            super::program(&bytes);
+        }
+    }
+
+    #[test]
+    fn the_inputs_that_fuzzing_starts_from_or_has_found_pass() {
+        let targets: [(_, fn(&[u8])); 3] =
+            [("program", super::program), ("trace", super::trace), ("config", super::config)];
+        for (name, run) in targets {
+            let files = std::fs::read_dir(format!("tests/inputs/{name}")).unwrap();
+            let paths = files.map(|file| file.unwrap().path());
+            let paths = paths.inspect(|path| println!("{}", path.display()));
+            assert_ne!(paths.map(|path| run(&std::fs::read(path).unwrap())).count(), 0);
+        }
+    }
+}

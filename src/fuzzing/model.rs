@@ -1,0 +1,178 @@
+//! A program that keeps the pool's rules and no more, checked against a plain model and the strict
+//! device.
+
+use super::graphs::{Graphs, Origin};
+use super::program::{Program, STREAMS, Step};
+use crate::backing::sim::{SimDevice, SimStream};
+use crate::size::MIB;
+use crate::{Backing, BackingError, Buffer, Config, Error, Pool, Stream};
+
+pub(super) struct Model {
+    pub device: SimDevice,
+    config: Config,
+    pub pool: Pool<SimDevice>,
+    pub streams: Vec<(SimStream, Stream<SimDevice>)>,
+    pub live: Vec<(Buffer<SimDevice>, Origin)>,
+    pub graphs: Graphs,
+    peak_live: usize,
+    faulted: bool,
+}
+
+/// Any steps keep buffers apart and the books exact, and leave nothing behind.
+pub fn program(bytes: &[u8]) {
+    let Program { device, config, pool_goes_first, steps } = Program::read(bytes);
+    let device = SimDevice::with_options(&device);
+    let pool = Pool::new(device.clone(), &config).unwrap();
+    let (graphs, (streams, live, peak_live, faulted)) = (Graphs::new(&pool), Default::default());
+    let mut model =
+        Model { device: device.clone(), config, pool, streams, live, graphs, peak_live, faulted };
+    model.streams = (0..STREAMS).map(|_| model.new_stream().unwrap()).collect();
+    for step in steps {
+        model.apply(step);
+        model.check();
+    }
+
+    device.clear_faults();
+    model.end_all_captures();
+    let lost = device.free_bytes().is_err();
+    let Model { pool, streams, live, graphs, .. } = model;
+    if pool_goes_first || lost {
+        drop((pool, live, graphs, streams));
+    } else {
+        drop((graphs, live));
+        pool.trim().unwrap();
+        pool.check_invariants();
+        assert_eq!((pool.stats().total.reserved.now, device.used_bytes()), (0, 0));
+        drop((pool, streams));
+    }
+    let left = (device.used_bytes(), device.mappings(), device.reserved_addresses());
+    assert!(lost || left == (0, 0, 0), "{left:?}");
+    assert_eq!(device.breaches(), [""; 0]);
+}
+
+impl Model {
+    fn new_stream(&self) -> Option<(SimStream, Stream<SimDevice>)> {
+        let queue = self.device.new_stream();
+        Some((queue.clone(), self.expect(self.pool.stream(queue))?))
+    }
+
+    pub fn expect<T>(&self, outcome: Result<T, Error>) -> Option<T> {
+        match outcome {
+            Ok(value) => Some(value),
+            Err(Error::OutOfMemory(_)) => None,
+            Err(Error::Backing(error)) if self.faulted && error != BackingError::Capturing => None,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// A new stream that comes after what `queue` has queued, and nothing more.
+    pub fn token(&self, queue: &SimStream) -> SimStream {
+        let token = self.device.new_stream();
+        token.wait_for(queue).unwrap();
+        token
+    }
+
+    fn apply(&mut self, step: Step) {
+        let count = self.live.len();
+        match step {
+            Step::Use { .. } | Step::Migrate { .. } | Step::Drop(_) if count == 0 => {}
+            Step::Allocate { stream, bytes } => self.allocate(stream, bytes),
+            Step::Use { buffer, stream } => self.read(buffer % count, stream),
+            Step::Migrate { buffer, stream } => self.migrate(buffer % count, stream),
+            Step::Drop(buffer) => drop(self.live.swap_remove(buffer % count)),
+            Step::FinishStream(stream) => self.streams[stream].0.synchronize(),
+            Step::FinishDevice => self.check_no_bytes_are_shared(),
+            Step::ReplaceStream { stream, .. } if self.graphs.is_capturing(stream) => {}
+            Step::ReplaceStream { stream, destroy } => {
+                let Some(new) = self.new_stream() else { return };
+                let (queue, handle) = std::mem::replace(&mut self.streams[stream], new);
+                if destroy && self.expect(handle.retire()).is_some() {
+                    queue.destroy();
+                }
+            }
+            Step::Sweep => drop(self.expect(self.pool.sweep())),
+            Step::TrimTo(bytes) => drop(self.expect(self.pool.trim_to(bytes))),
+            Step::Fault(fault) => {
+                self.device.inject(fault);
+                self.faulted = true;
+            }
+            Step::BeginCapture { stream, memory } => self.begin_capture(stream, memory),
+            Step::Join { stream, other } => self.join(stream, other),
+            Step::EndCapture(capture) => self.end_capture(capture),
+            Step::Launch { graph, stream } => self.launch(graph, stream),
+            Step::Release(memory) => self.release(memory),
+        }
+    }
+
+    fn allocate(&mut self, stream: usize, bytes: usize) {
+        let outcome = self.pool.allocate(bytes, &self.streams[stream].1);
+        let alone = self.live.is_empty() && self.graphs.is_idle() && bytes < 150 * MIB;
+        assert!(outcome.is_ok() || self.faulted || !alone, "{outcome:?}");
+        match self.expect(outcome) {
+            Some(buffer) => self.write_new(buffer, stream),
+            None => self.note_unseen_peak(bytes),
+        }
+    }
+
+    fn migrate(&mut self, index: usize, stream: usize) {
+        let ((queue, handle), (buffer, origin)) = (&self.streams[stream], &mut self.live[index]);
+        let Origin::Eager(written) = origin else { return };
+        let outcome = buffer.migrate(&self.pool, handle);
+        if outcome.is_ok() {
+            written.wait_for(queue).unwrap();
+        }
+        let refused = matches!(outcome, Err(Error::Backing(BackingError::Capturing)));
+        if !(refused && (0..STREAMS).any(|stream| self.graphs.is_capturing(stream))) {
+            self.expect(outcome);
+        }
+        self.note_unseen_peak(self.live[index].0.len());
+    }
+
+    /// For a call that may have had a buffer of `bytes` more for a moment.
+    pub fn note_unseen_peak(&mut self, bytes: usize) {
+        let live: usize = self.live.iter().map(|(buffer, _)| buffer.len()).sum();
+        if self.pool.stats().total.live.peak == live + bytes {
+            self.peak_live = self.peak_live.max(live + bytes);
+        }
+    }
+
+    /// Writes from unordered streams race if any two buffers share a physical byte.
+    fn check_no_bytes_are_shared(&self) {
+        self.device.synchronize();
+        for (buffer, _) in &self.live {
+            self.device.new_stream().write(buffer.address(), buffer.len()).unwrap();
+        }
+        self.device.synchronize();
+        if self.config.debug_memory {
+            self.expect(self.pool.check_guards());
+        }
+    }
+
+    fn check(&mut self) {
+        self.pool.check_invariants();
+        assert_eq!(self.device.breaches(), [""; 0]);
+        let ranges = self.live.iter().map(|(buffer, _)| (buffer.address(), buffer.len() as u64));
+        let mut ranges: Vec<_> = ranges.filter(|(_, bytes)| *bytes > 0).collect();
+        ranges.sort_unstable();
+        assert!(ranges.windows(2).all(|pair| pair[0].0 + pair[0].1 <= pair[1].0));
+        for &(address, bytes) in &ranges {
+            assert_eq!(address % self.config.alignment as u64, 0);
+            assert_eq!(self.pool.page_at(address + bytes - 1).unwrap().start, address);
+        }
+        if let Ok(list) = self.pool.live_buffers() {
+            let mut list: Vec<_> = list.iter().map(|b| (b.address, b.bytes as u64)).collect();
+            list.sort_unstable();
+            assert_eq!(list, ranges);
+        }
+
+        let live = self.live.iter().map(|(buffer, _)| buffer.len()).sum();
+        self.peak_live = self.peak_live.max(live);
+        let stats = self.pool.stats();
+        assert_eq!((stats.total.live.now, stats.total.live.peak), (live, self.peak_live));
+        assert_eq!(stats.total.reserved.now, self.device.used_bytes());
+        assert_eq!(stats.kept_for_graphs.now, self.graphs.kept_bytes());
+        let limit = self.config.limit.map_or(usize::MAX, |limit| limit.of(0));
+        let limit = limit.min(self.device.properties().capacity);
+        assert!(stats.total.reserved.now <= limit || self.faulted);
+    }
+}

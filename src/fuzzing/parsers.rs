@@ -1,0 +1,47 @@
+//! The readers of traces and settings, and what a pool then does with what they read.
+
+use crate::backing::sim::SimDevice;
+use crate::size::{GIB, MIB};
+use crate::trace::{Replay, ReplayError, Trace};
+use crate::{Config, Error, Pool};
+
+/// A trace is refused with its name, or replays until it is done or out of memory.
+pub fn trace(bytes: &[u8]) {
+    let trace = match Trace::read("input", bytes) {
+        Ok(trace) => trace,
+        Err(error) => return assert!(error.to_string().starts_with("input:")),
+    };
+    for preset in ["default", "exclusive_pages"] {
+        let (device, config) = (SimDevice::new(GIB), Config::preset(preset).unwrap());
+        match Replay::new(&trace, &config).verify(true).on_sim(&device) {
+            Ok(_) | Err(ReplayError::Allocation { error: Error::OutOfMemory(_), .. }) => {}
+            Err(error) => panic!("{error}"),
+        }
+        assert_eq!((device.used_bytes(), device.breaches()), (0, vec![]));
+    }
+}
+
+/// Settings are refused and change nothing, or survive being written out and make a working pool.
+pub fn config(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    for apply in [Config::apply_toml, Config::apply_list] {
+        let mut config = Config::default();
+        if let Err(error) = apply(&mut config, &text) {
+            assert!(config == Config::default() && !error.to_string().is_empty());
+            continue;
+        }
+        let mut again = Config::default();
+        again.apply_toml(&config.to_toml()).unwrap();
+        assert_eq!(again, config);
+
+        let device = SimDevice::new(8 * GIB);
+        let pool = Pool::new(device.clone(), &config).unwrap();
+        let stream = pool.stream(device.new_stream()).unwrap();
+        let buffers = [1, 70_000, 30 * MIB].map(|bytes| match pool.allocate(bytes, &stream) {
+            Err(Error::OutOfMemory(_)) => None,
+            other => Some(other.unwrap()),
+        });
+        drop((buffers, stream, pool));
+        assert_eq!((device.used_bytes(), device.breaches()), (0, vec![]));
+    }
+}

@@ -1,0 +1,159 @@
+//! Reading any bytes as a device, settings and steps. Stored inputs depend on this encoding.
+
+use crate::backing::sim::{Fault, SimOptions};
+use crate::size::MIB;
+use crate::{BackingError, Config, MemoryKind};
+
+pub(super) const STREAMS: usize = 4;
+pub(super) const MEMORIES: usize = 3;
+
+const SETTINGS: [&[&str]; 13] = [
+    &["source=auto", "source=auto", "source=direct"],
+    &["", "", "limit=200MiB"],
+    &["", "", "max_cached=30MiB"],
+    &["", "max_waste=0%, idle_allowance=0", "max_waste=none"],
+    &["", "", "cross_stream=grow"],
+    &["", "", "alignment=4096", "alignment=4MiB"],
+    &["", "buckets_per_doubling=3, average_weight=0.5"],
+    &["", "suspect_threshold=1", "suspect_threshold=2, sweep_period=7"],
+    &["", "chunk_size=2MiB", "chunk_size=10MiB"],
+    &["", "", "move_chunks=false"],
+    &["", "max_bucket_page=0", "max_bucket_page=20MiB"],
+    &["", "prefetch=true"],
+    &["", "", "", "", "track_buffers=true", "debug_memory=true"],
+];
+
+/// Buffers and graphs are named by any number, taken modulo how many there are.
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    Allocate {
+        stream: usize,
+        bytes: usize,
+    },
+    Use {
+        buffer: usize,
+        stream: usize,
+    },
+    Migrate {
+        buffer: usize,
+        stream: usize,
+    },
+    Drop(usize),
+    FinishStream(usize),
+    FinishDevice,
+    ReplaceStream {
+        stream: usize,
+        destroy: bool,
+    },
+    Sweep,
+    TrimTo(usize),
+    Fault(Fault),
+    /// Without a memory the pool is not told of the capture.
+    BeginCapture {
+        stream: usize,
+        memory: Option<usize>,
+    },
+    Join {
+        stream: usize,
+        other: usize,
+    },
+    EndCapture(usize),
+    Launch {
+        graph: usize,
+        stream: usize,
+    },
+    Release(usize),
+}
+
+pub(super) struct Program {
+    pub device: SimOptions,
+    pub config: Config,
+    pub pool_goes_first: bool,
+    pub steps: Vec<Step>,
+}
+
+/// It gives zeros once the bytes run out.
+struct Reader<'a>(std::slice::Iter<'a, u8>);
+
+impl Reader<'_> {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0.next().map_or(0, |byte| usize::from(*byte) % bound)
+    }
+
+    fn one_in(&mut self, odds: usize) -> bool {
+        self.below(odds) == odds - 1
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())].clone()
+    }
+
+    fn size(&mut self) -> usize {
+        match self.below(3) {
+            0 => 4096,
+            1 => (1 + self.below(5)) * 9 * MIB,
+            _ => {
+                (((self.below(256) << 8 | self.below(256)) << self.below(28)) >> 16) + self.below(2)
+            }
+        }
+    }
+
+    fn fault(&mut self) -> Fault {
+        let fault = Fault::on_any_call().after(self.below(12) as u64);
+        match self.below(16) {
+            0..8 => fault,
+            8..15 => fault.with(BackingError::OutOfMemory),
+            _ => fault.with(BackingError::Lost("injected".into())),
+        }
+    }
+
+    fn step(&mut self) -> Step {
+        let (kind, stream) = (self.below(85), self.below(STREAMS));
+        match kind {
+            0..30 => Step::Allocate { stream, bytes: self.size() },
+            30..36 => Step::Use { buffer: self.below(256), stream },
+            36..38 => Step::Migrate { buffer: self.below(256), stream },
+            38..64 => Step::Drop(self.below(256)),
+            64..66 => Step::FinishStream(stream),
+            66 => Step::FinishDevice,
+            67 => Step::ReplaceStream { stream, destroy: self.one_in(2) },
+            68..70 => Step::Sweep,
+            70 => Step::TrimTo(self.below(256) * MIB),
+            71 => Step::Fault(self.fault()),
+            72..75 => {
+                let memory = Some(self.below(MEMORIES + 1)).filter(|memory| *memory < MEMORIES);
+                Step::BeginCapture { stream, memory }
+            }
+            75..77 => Step::Join { stream, other: self.below(STREAMS) },
+            77..80 => Step::EndCapture(self.below(256)),
+            80..84 => Step::Launch { graph: self.below(256), stream },
+            _ => Step::Release(self.below(MEMORIES)),
+        }
+    }
+}
+
+impl Program {
+    pub fn read(bytes: &[u8]) -> Self {
+        use MemoryKind::{Device, Managed, Pinned};
+
+        let mut reader = Reader(bytes.iter());
+        let device = SimOptions {
+            capacity: reader.pick(&[256 * MIB, 4096 * MIB]),
+            free_waits: reader.one_in(2),
+            host_visible: reader.one_in(5),
+            memory: reader.pick(&[Device, Device, Device, Device, Managed, Pinned]),
+            stream_ordered: reader.one_in(4),
+            mapping: true,
+        };
+        let mut config = Config::default();
+        config.apply_list(&SETTINGS.map(|choices| reader.pick(choices)).join(",")).unwrap();
+        let [pool_goes_first, no_faults, no_graphs] = [2, 2, 3].map(|odds| reader.one_in(odds));
+        let steps = std::iter::from_fn(|| (reader.0.len() > 0).then(|| reader.step()));
+        let wanted = |step: &Step| match step {
+            Step::Fault(_) => !no_faults,
+            Step::BeginCapture { .. } => !no_graphs,
+            _ => true,
+        };
+        Self { device, config, pool_goes_first, steps: steps.filter(wanted).collect() }
+    }
+}

@@ -1,0 +1,209 @@
+//! The real pool on the strict simulated device, under loom. Each buffer gets a write, so any reuse
+//! that is not ordered, and any release under queued work, fails the test.
+
+use loom::thread::{self, JoinHandle};
+
+use crate::backing::sim::{SimDevice, SimOptions, SimStream};
+use crate::size::{KIB, MIB};
+use crate::{Buffer, Config, MemoryKind, Pool, Stream};
+
+const LARGE: usize = 2 * MIB;
+
+#[derive(Clone)]
+struct Lane {
+    pool: Pool<SimDevice>,
+    queue: SimStream,
+    stream: Stream<SimDevice>,
+}
+
+impl Lane {
+    fn new(pool: &Pool<SimDevice>) -> Self {
+        let queue = pool.backing().new_stream();
+        Self { pool: pool.clone(), stream: pool.stream(queue.clone()).unwrap(), queue }
+    }
+
+    fn take(&self, bytes: usize) -> Buffer<SimDevice> {
+        let buffer = self.pool.allocate(bytes, &self.stream).unwrap();
+        self.queue.write(buffer.address(), bytes).unwrap();
+        buffer
+    }
+}
+
+/// Loom's own stacks are too small for the pool.
+fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    thread::Builder::new().stack_size(32 * KIB).spawn(work).unwrap()
+}
+
+/// Runs `scenario` in every interleaving, up to two preemptions unless `LOOM_MAX_PREEMPTIONS` says
+/// otherwise, for both sources and for memory that the CPU can touch. Nothing may be left over.
+fn explore(settings: &str, scenario: fn(Pool<SimDevice>)) {
+    use MemoryKind::{Device, Pinned};
+
+    for (source, memory) in [("arena", Device), ("direct", Device), ("direct", Pinned)] {
+        println!("{source}, {memory}");
+        let mut config = Config::default();
+        config.apply_list(&format!("source={source}, buckets_per_doubling=1, {settings}")).unwrap();
+        let options =
+            SimOptions { capacity: 16 * MIB, memory, free_waits: false, ..SimOptions::default() };
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound.get_or_insert(2);
+        model.max_branches = 20_000;
+        model.check(move || {
+            let (config, options) = (config.clone(), options.clone());
+            let run = move || {
+                let device = SimDevice::with_options(&options);
+                scenario(Pool::new(device.clone(), &config).unwrap());
+                let left = (device.used_bytes(), device.reserved_addresses(), device.breaches());
+                assert_eq!(left, (0, 0, vec![]));
+            };
+            spawn(run).join().unwrap();
+        });
+    }
+}
+
+fn check_books(pool: &Pool<SimDevice>, live: usize, requests: u64) {
+    pool.check_invariants();
+    let usage = pool.stats().total;
+    assert_eq!((usage.live.now, usage.hits + usage.misses), (live, requests));
+    assert_eq!(usage.reserved.now, pool.backing().used_bytes());
+}
+
+#[test]
+fn allocate_against_a_drop_from_another_thread() {
+    explore("", |pool| {
+        let lane = Lane::new(&pool);
+        let old = [lane.take(KIB), lane.take(LARGE)];
+        let dropper = spawn(move || drop(old));
+        let new = [lane.take(LARGE), lane.take(KIB)];
+        dropper.join().unwrap();
+        let third = lane.take(LARGE);
+        assert_ne!(third.address(), new[0].address());
+        check_books(&pool, 2 * LARGE + KIB, 5);
+    });
+}
+
+fn release_against_reuse(pool: &Pool<SimDevice>, release: fn(&Pool<SimDevice>)) {
+    let (lane, other) = (Lane::new(pool), pool.clone());
+    drop(lane.take(LARGE));
+    lane.queue.synchronize();
+    pool.sweep().unwrap();
+    let releaser = spawn(move || release(&other));
+    drop(lane.take(LARGE));
+    let kept = lane.take(LARGE);
+    releaser.join().unwrap();
+    lane.queue.write(kept.address(), LARGE).unwrap();
+    check_books(pool, LARGE, 3);
+}
+
+#[test]
+fn sweep_against_reuse() {
+    explore("suspect_threshold=1", |pool| release_against_reuse(&pool, |p| _ = p.sweep().unwrap()));
+}
+
+#[test]
+fn trim_against_reuse() {
+    explore("", |pool| release_against_reuse(&pool, |pool| _ = pool.trim().unwrap()));
+}
+
+#[test]
+fn stream_against_stream() {
+    explore("max_waste=0%, idle_allowance=0", |pool| {
+        let (first, second) = (Lane::new(&pool), Lane::new(&pool));
+        drop(first.take(LARGE));
+        let owner = spawn(move || drop(first.take(LARGE)));
+        let _taken = second.take(LARGE);
+        owner.join().unwrap();
+        let _more = second.take(LARGE);
+        check_books(&pool, 2 * LARGE, 4);
+    });
+}
+
+#[test]
+fn a_second_streams_use_against_reuse() {
+    explore("max_waste=0%, idle_allowance=0", |pool| {
+        let (home, side) = (Lane::new(&pool), Lane::new(&pool));
+        let buffer = home.take(LARGE);
+        side.queue.wait_for(&home.queue).unwrap();
+        let reader = spawn(move || {
+            buffer.use_on(&side.stream).unwrap();
+            side.queue.read(buffer.address(), LARGE).unwrap();
+        });
+        let _taken = home.take(LARGE);
+        reader.join().unwrap();
+        check_books(&pool, LARGE, 2);
+    });
+}
+
+#[test]
+fn two_threads_at_the_limit_both_get_what_fits() {
+    explore("limit=4MiB", |pool| {
+        let (first, second) = (Lane::new(&pool), Lane::new(&pool));
+        drop([first.take(LARGE), first.take(LARGE)]);
+        let other = spawn(move || (0..2).for_each(|_| drop(first.take(LARGE))));
+        drop(second.take(LARGE));
+        other.join().unwrap();
+        check_books(&pool, 0, 5);
+        assert_eq!(pool.stats().total.reserved.peak, 2 * LARGE);
+    });
+}
+
+#[test]
+fn two_threads_at_the_limit_cannot_both_have_the_last_page() {
+    explore("limit=2MiB", |pool| {
+        let (first, second) = (Lane::new(&pool), Lane::new(&pool));
+        drop(first.take(LARGE));
+        let other = spawn(move || first.pool.allocate(LARGE, &first.stream).ok());
+        let ours = pool.allocate(LARGE, &second.stream).ok();
+        let theirs = other.join().unwrap();
+        assert_ne!(ours.is_some(), theirs.is_some());
+        check_books(&pool, LARGE, 2);
+    });
+}
+
+#[test]
+fn the_pool_dropped_before_its_buffers() {
+    explore("", |pool| {
+        let lane = Lane::new(&pool);
+        let (gone, last, device) = (lane.take(LARGE), lane.take(LARGE), pool.backing().clone());
+        drop(lane);
+        let dropper = spawn(move || drop(gone));
+        drop(pool);
+        dropper.join().unwrap();
+        assert_eq!(device.used_bytes(), last.len());
+    });
+}
+
+#[test]
+fn a_capture_against_another_thread_that_wants_its_memory() {
+    explore("max_waste=0%, idle_allowance=0", |pool| {
+        let (origin, other, memory) = (Lane::new(&pool), Lane::new(&pool), pool.graph_memory());
+        drop(origin.take(LARGE));
+        let rival = spawn(move || other.take(LARGE));
+        let scope = memory.capture(&origin.stream).unwrap();
+        origin.queue.begin_capture().unwrap();
+        drop(origin.take(LARGE));
+        let graph = origin.queue.end_capture().unwrap();
+        drop(scope);
+        let _theirs = rival.join().unwrap();
+        graph.launch(&Lane::new(&pool).queue).unwrap();
+        check_books(&pool, LARGE, 3);
+    });
+}
+
+#[test]
+fn a_graphs_release_against_the_drop_of_its_buffer() {
+    explore("max_waste=0%, idle_allowance=0", |pool| {
+        let (origin, launcher, memory) = (Lane::new(&pool), Lane::new(&pool), pool.graph_memory());
+        let scope = memory.capture(&origin.stream).unwrap();
+        origin.queue.begin_capture().unwrap();
+        let output = origin.take(LARGE);
+        origin.queue.end_capture().unwrap().launch(&launcher.queue).unwrap();
+        drop(scope);
+        let dropper = spawn(move || drop(output));
+        drop(memory);
+        dropper.join().unwrap();
+        let _next = origin.take(LARGE);
+        check_books(&pool, LARGE, 2);
+        assert_eq!(pool.stats().kept_for_graphs.now, 0);
+    });
+}

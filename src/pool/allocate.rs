@@ -1,0 +1,120 @@
+//! From a request to a buffer: a hit, a miss, or a detour.
+
+use std::panic::Location as Caller;
+
+use super::bucket::Page;
+use super::lane::Lane;
+use super::layout::Request;
+use super::shared::Lookup;
+use super::stream::Link;
+use super::{Buffer, Pool, Stream};
+use crate::backing::{Backing, Location};
+use crate::error::{Error, OutOfMemory, Result};
+use crate::sync::Arc;
+
+impl<B: Backing> Pool<B> {
+    /// `bytes` of uninitialised memory for work on `stream`. Zero bytes give an empty buffer.
+    ///
+    /// Before it reports [`Error::OutOfMemory`] the pool releases idle memory, waits for pending
+    /// memory, and calls the [reclaim hook](Self::set_reclaim_hook).
+    #[inline]
+    #[track_caller]
+    pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
+        let Link { lane, shared } = &*stream.link;
+        if !Arc::ptr_eq(shared, &self.owner.shared)
+            || lane.fence_at_drop
+            || shared.driver.has_detour()
+            || bytes.wrapping_sub(1) >= shared.policy.max_request
+        {
+            return self.allocate_by_detour(bytes, stream, Caller::caller());
+        }
+        let request = shared.policy.layout.request(bytes);
+        match shared.look_up(lane, request) {
+            Lookup::Hit(page) => Ok(Buffer::new(Some(page), bytes, stream)),
+            found => Ok(Buffer::new(Some(self.page_after(found, lane, request)?), bytes, stream)),
+        }
+    }
+
+    #[cold]
+    fn allocate_by_detour(
+        &self,
+        bytes: usize,
+        stream: &Stream<B>,
+        caller: &'static Caller<'static>,
+    ) -> Result<Buffer<B>> {
+        stream.link.check(&self.owner.shared)?;
+        let Link { lane, shared } = &*stream.link;
+        if bytes == 0 {
+            return Ok(Buffer::new(None, 0, stream));
+        }
+        let tracker = shared.tracker.as_ref();
+        tracker.map_or(Ok(()), |tracker| tracker.report())?;
+        let buffer = match (shared.scope_of(&lane.timeline)?, tracker.and_then(|t| t.front)) {
+            (Some(scope), _) => self.allocate_for_graph(&scope, self.request(bytes, 0)?, stream)?,
+            (None, Some(front)) => self.allocate_guarded(bytes, front, stream)?,
+            (None, None) => {
+                Buffer::new(Some(self.page_for(lane, self.request(bytes, 0)?)?), bytes, stream)
+            }
+        };
+        if let Some(tracker) = tracker {
+            tracker.enter(&buffer, caller);
+        }
+        if shared.policy.prefetch {
+            buffer.prefetch(Location::Device, stream)?;
+        }
+        Ok(buffer)
+    }
+
+    /// The request for a page with `extra` bytes that do not count as live.
+    pub(super) fn request(&self, bytes: usize, extra: usize) -> Result<Request> {
+        let shared = &self.owner.shared;
+        match bytes.checked_add(extra).filter(|all| *all <= shared.policy.max_request) {
+            Some(all) => Ok(Request { bytes, ..shared.policy.layout.request(all) }),
+            None => Err(Error::OutOfMemory(Box::new(shared.out_of_memory(bytes)))),
+        }
+    }
+
+    pub(super) fn page_for(&self, lane: &Arc<Lane<B>>, request: Request) -> Result<Page> {
+        self.page_after(self.owner.shared.look_up(lane, request), lane, request)
+    }
+
+    #[cold]
+    fn page_after(&self, mut found: Lookup, lane: &Arc<Lane<B>>, request: Request) -> Result<Page> {
+        let shared = &self.owner.shared;
+        loop {
+            match found {
+                Lookup::Hit(page) => return Ok(page),
+                Lookup::Miss => return self.page_after_miss(lane, request),
+                Lookup::Tick => shared.tick(lane)?,
+            }
+            found = shared.look_up(lane, request);
+        }
+    }
+
+    fn page_after_miss(&self, lane: &Arc<Lane<B>>, request: Request) -> Result<Page> {
+        let shared = &self.owner.shared;
+        if shared.driver.properties.host_visible
+            && let Some(page) = shared.reuse_pending(lane, request)?
+        {
+            return Ok(page);
+        }
+        let (mut round, mut hook_helps) = (0, true);
+        loop {
+            let mut slow = shared.slow();
+            if let Some(page) = slow.serve(lane, request)? {
+                return Ok(page);
+            }
+            let lacks_addresses = slow.state.workshop.as_ref().is_some_and(|s| s.lacked_addresses);
+            drop(slow);
+            let shortage = OutOfMemory { lacks_addresses, ..shared.out_of_memory(request.bytes) };
+            // Even a hook that found nothing earns one more try: on another thread it may just
+            // have freed everything.
+            let answer = hook_helps.then(|| self.owner.reclaim.run(&shortage, round)).flatten();
+            let Some(helped) = answer else {
+                tracing::warn!("{shortage}");
+                return Err(Error::OutOfMemory(Box::new(shortage)));
+            };
+            (round, hook_helps) = (round + 1, helped);
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! The pool's locks and atomics, in one place so that loom can swap them.
+
+#[cfg(not(all(test, feature = "loom")))]
+mod short_lock;
+
+#[cfg(not(all(test, feature = "loom")))]
+use std::sync as inner;
+pub(crate) use std::sync::Arc;
+use std::sync::{PoisonError, TryLockError};
+
+pub(crate) use inner::MutexGuard;
+pub(crate) use inner::atomic::{AtomicBool, AtomicU64, Ordering};
+#[cfg(all(test, feature = "loom"))]
+use loom::sync as inner;
+
+#[cfg(not(all(test, feature = "loom")))]
+pub(crate) use self::short_lock::{ShortGuard, ShortLock};
+#[cfg(all(test, feature = "loom"))]
+pub(crate) use self::{Mutex as ShortLock, MutexGuard as ShortGuard};
+
+/// A mutex that ignores poison: buffers are dropped while threads unwind, and must still get home.
+#[derive(Debug, Default)]
+pub(crate) struct Mutex<T>(inner::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(inner::Mutex::new(value))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,129 @@
+//! Work on several streams, to be asked about or waited for as one.
+
+use smallvec::SmallVec;
+
+use super::{Epoch, Timeline};
+use crate::backing::Backing;
+use crate::driver::{Driver, unless_capturing};
+use crate::error::BackingError;
+use crate::sync::Arc;
+
+/// The work queued on one stream up to some moment.
+struct Mark<B: Backing> {
+    timeline: Arc<Timeline<B>>,
+    epoch: Epoch,
+}
+
+impl<B: Backing> Mark<B> {
+    fn new(timeline: &Arc<Timeline<B>>, epoch: Epoch) -> Self {
+        Self { timeline: Arc::clone(timeline), epoch }
+    }
+
+    /// By what is known already; it does not ask the driver.
+    fn has_passed(&self) -> bool {
+        self.epoch <= self.timeline.passed()
+    }
+}
+
+/// The latest of many marks for each stream, so that each stream is asked only once.
+pub(crate) struct Marks<B: Backing>(SmallVec<[Mark<B>; 2]>);
+
+impl<B: Backing> Clone for Marks<B> {
+    fn clone(&self) -> Self {
+        Self(self.0.iter().map(|mark| Mark::new(&mark.timeline, mark.epoch)).collect())
+    }
+}
+
+impl<B: Backing> Marks<B> {
+    pub fn new() -> Self {
+        Self(SmallVec::new())
+    }
+
+    pub fn add(&mut self, timeline: &Arc<Timeline<B>>, epoch: Epoch) {
+        match self.0.iter_mut().find(|mark| Arc::ptr_eq(&mark.timeline, timeline)) {
+            Some(mark) => mark.epoch = mark.epoch.max(epoch),
+            None => self.0.push(Mark::new(timeline, epoch)),
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|mark| self.add(&mark.timeline, mark.epoch));
+    }
+
+    pub fn streams(&self) -> usize {
+        self.0.len()
+    }
+
+    /// A number that rises whenever more is known to have passed on any of the streams.
+    pub fn progress(&self) -> u128 {
+        self.0.iter().map(|mark| u128::from(mark.timeline.passed().0)).sum()
+    }
+
+    pub fn have_passed(&self) -> bool {
+        self.0.iter().all(Mark::has_passed)
+    }
+
+    /// The work that these streams have queued so far.
+    pub fn now<'a>(timelines: impl IntoIterator<Item = &'a Arc<Timeline<B>>>) -> Self {
+        let mut marks = Self::new();
+        timelines.into_iter().for_each(|timeline| marks.add(timeline, timeline.now()));
+        marks
+    }
+
+    /// Records the fences that they need, and says whether all are covered.
+    pub fn fence(&self, driver: &Driver<B>) -> Result<bool, BackingError> {
+        let fence = |all, mark: &Mark<B>| {
+            Ok(all & (mark.timeline.fence(driver, mark.epoch)? == mark.epoch))
+        };
+        self.0.iter().try_fold(true, fence)
+    }
+
+    /// Brings what is known of each stream up to date, but for those that another thread is busy
+    /// with.
+    pub fn poll(&self, driver: &Driver<B>) -> Result<(), BackingError> {
+        self.0.iter().try_for_each(|mark| mark.timeline.poll(driver, mark.epoch))
+    }
+
+    /// That for `timeline`, if there is one.
+    pub fn epoch_of(&self, timeline: &Timeline<B>) -> Epoch {
+        let mark = self.0.iter().find(|mark| mark.timeline.serial == timeline.serial);
+        mark.map_or(Epoch::PAST, |mark| mark.epoch)
+    }
+
+    /// Whether new work on `waiter` is already sure to come after all of them.
+    pub fn are_behind(&self, waiter: &Timeline<B>) -> bool {
+        self.0.iter().all(|mark| mark.epoch <= mark.timeline.behind(waiter))
+    }
+
+    /// As much of them as new work on `waiter` is sure to come after.
+    pub fn awaited_by(&self, waiter: &Timeline<B>) -> Self {
+        let awaited = |m: &Mark<B>| Mark::new(&m.timeline, m.epoch.min(m.timeline.behind(waiter)));
+        Self(self.0.iter().map(awaited).collect())
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        other.0.iter().all(|mark| mark.epoch <= self.epoch_of(&mark.timeline))
+    }
+
+    pub fn order(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<(), BackingError> {
+        self.0.iter().try_for_each(|mark| mark.timeline.order(driver, mark.epoch, waiter))
+    }
+
+    /// Like [`order`](Self::order), but it leaves out the streams that a capture keeps out of reach.
+    pub fn order_reachable(
+        &self,
+        driver: &Driver<B>,
+        waiter: &Timeline<B>,
+    ) -> Result<(), BackingError> {
+        let order = |mark: &Mark<B>| mark.timeline.order(driver, mark.epoch, waiter);
+        self.0.iter().try_for_each(|mark| unless_capturing(order(mark)).map(drop))
+    }
+
+    /// Blocks until all have passed that no capture keeps out of reach, and says whether that took
+    /// a wait. Look at what [has passed](Self::have_passed) afterwards.
+    pub fn wait_for_reachable(&self, driver: &Driver<B>) -> Result<bool, BackingError> {
+        self.0.iter().try_fold(false, |waited, Mark { timeline, epoch }| {
+            Ok(timeline.host_wait(driver, timeline.fence(driver, *epoch)?)? | waited)
+        })
+    }
+}

@@ -1,0 +1,96 @@
+//! Graph captures, all in global mode. What would break one on an H100 aborts the process.
+
+use std::cell::Cell;
+
+use crate::machine::{Machine, require};
+
+const RELAXED: i32 = 2;
+const CAPTURE_IMPLICIT: i32 = 906;
+
+/// These break every capture, unless their thread is in relaxed mode.
+const UNSAFE_CALLS: [&str; 12] = [
+    "cuEventQuery",
+    "cuEventSynchronize",
+    "cuMemAdvise",
+    "cuMemAlloc_v2",
+    "cuMemAllocFromPoolAsync",
+    "cuMemAllocManaged",
+    "cuMemFree_v2",
+    "cuMemFreeAsync",
+    "cuMemFreeHost",
+    "cuMemHostAlloc",
+    "cuStreamQuery",
+    "cuStreamSynchronize",
+];
+
+thread_local!(static MODE: Cell<i32> = const { Cell::new(0) });
+
+impl Machine {
+    pub fn check_capture_mode(&self, call: &str) {
+        let is_unsafe = UNSAFE_CALLS.contains(&call) && MODE.get() != RELAXED;
+        let breaks = !self.captures.is_empty() && (is_unsafe || call == "cuCtxSynchronize");
+        require(!breaks, &format!("{call} during a capture"));
+    }
+
+    /// Whether `key` is a legacy stream that would have to wait for a stream that is capturing.
+    pub fn depends_on_capture(&self, key: u64) -> bool {
+        let mut capturing = self.streams.values().filter(|stream| stream.capture.is_some());
+        capturing.any(|stream| stream.blocking && stream.device as u64 == key)
+    }
+
+    /// The key of a stream that a call cannot be captured on.
+    pub fn eager_stream(&mut self, handle: u64) -> u64 {
+        let key = self.stream(handle);
+        let breaks = self.streams[&key].capture.is_some() || self.depends_on_capture(key);
+        require(!breaks, "a call on a stream that breaks a capture");
+        key
+    }
+}
+
+driver_calls! { machine;
+    fn cuThreadExchangeStreamCaptureMode(mode: &mut i32) {
+        *mode = MODE.replace(*mode);
+        Ok(())
+    }
+
+    fn cuStreamBeginCapture_v2(stream: u64, _mode: i32) {
+        let id = machine.addresses(1);
+        machine.captures.insert(id, Vec::new());
+        machine.stream_mut(stream).capture = Some(id);
+        Ok(())
+    }
+
+    fn cuStreamGetCaptureInfo(stream: u64, status: &mut i32, id: &mut u64) {
+        let key = machine.stream(stream);
+        let capture = machine.streams[&key].capture;
+        (*status, *id) = (capture.is_some().into(), capture.unwrap_or(0));
+        if machine.depends_on_capture(key) { Err(CAPTURE_IMPLICIT) } else { Ok(()) }
+    }
+
+    fn cuStreamEndCapture(stream: u64, graph: &mut u64) {
+        *graph = machine.stream_mut(stream).capture.unwrap();
+        machine.streams.values_mut().for_each(|stream| _ = stream.capture.take_if(|id| id == graph));
+        let work = machine.captures.remove(graph).unwrap();
+        machine.graphs.insert(*graph, work);
+        Ok(())
+    }
+
+    fn cuGraphInstantiateWithFlags(runnable: &mut u64, graph: u64, _flags: u64) {
+        *runnable = graph;
+        Ok(())
+    }
+
+    fn cuGraphDestroy(graph: u64) {
+        require(machine.graphs.contains_key(&graph), "no such graph");
+        Ok(())
+    }
+
+    fn cuGraphExecDestroy(runnable: u64) {
+        require(machine.graphs.remove(&runnable).is_some(), "no such graph");
+        Ok(())
+    }
+
+    fn cuGraphLaunch(graph: u64, stream: u64) {
+        machine.graphs[&graph].clone().into_iter().try_for_each(|work| machine.queue(stream, work))
+    }
+}
