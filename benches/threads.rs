@@ -7,17 +7,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use pagepool::backing::cuda::Cuda;
+use pagepool::backing::cuda::{Cuda, CudaOptions};
 use pagepool::backing::sim::SimDevice;
 use pagepool::{Backing, Config, Pool, Source};
 
 const THREADS: [usize; 4] = [1, 2, 4, 8];
-const WARM_UP: Duration = Duration::from_millis(200);
-const TIME: Duration = Duration::from_millis(400);
-const RUNS: usize = 5;
+const WARM_UP: Duration = Duration::from_millis(100);
+const TIME: Duration = Duration::from_millis(300);
+const RUNS: usize = 3;
 
-/// A step that each thread repeats: for each request, the slot whose buffer it replaces and its size.
-fn workloads() -> [(&'static str, Vec<(usize, usize)>); 3] {
+/// A name, and a step that each thread repeats: for each request, the slot whose buffer it replaces
+/// and its size.
+type Workload = (&'static str, Vec<(usize, usize)>);
+
+fn workloads() -> [Workload; 3] {
     let mut state = 1_u64;
     let mut random = move |bound: usize| {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -62,38 +65,60 @@ fn throughput<B: Backing>(pool: &Pool<B>, queues: Vec<B::Stream>, step: &[(usize
     })
 }
 
-fn table<B: Backing + Clone>(backing: &B, new_queue: impl Fn() -> B::Stream) {
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    println!("{}, {cores} cores; the median of {RUNS} runs\n", backing.properties().name);
-    println!("| Sizes | Source | 1 thread | 2 | 4 | 8 | 8 over 1 |\n|---|---|--:|--:|--:|--:|--:|");
-    for (name, step) in workloads() {
-        for source in [Source::Arena, Source::Direct] {
+fn rows<B: Backing + Clone>(
+    backing: &B,
+    new_queue: impl Fn() -> B::Stream,
+    sources: &[Source],
+    workloads: &[Workload],
+) {
+    let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
+    let kind = backing.properties().kind;
+    for (name, step) in workloads.iter().filter(|(name, _)| name.contains(&filter)) {
+        for &source in sources {
             let mut config = Config::default();
             config.source = source;
+            config.apply_env().unwrap();
             let run = |threads| {
                 let pool = Pool::new(backing.clone(), &config).unwrap();
-                throughput(&pool, (0..threads).map(|_| new_queue()).collect(), &step)
+                let rate = throughput(&pool, (0..threads).map(|_| new_queue()).collect(), step);
+                let usage = pool.stats().total;
+                (rate, usage.reserved.peak as f64 / usage.live.peak as f64)
             };
-            let [one, two, four, eight] = THREADS.map(|threads| {
+            let [(one, _), (two, _), (four, _), (eight, waste)] = THREADS.map(|threads| {
                 let mut runs = [threads; RUNS].map(run);
-                runs.sort_by(f64::total_cmp);
+                runs.sort_by(|a, b| a.0.total_cmp(&b.0));
                 runs[RUNS / 2]
             });
             let ratio = eight / one;
             println!(
-                "| {name} | {source} | {one:.1} | {two:.1} | {four:.1} | {eight:.1} | {ratio:.1} |"
+                "| {name} | {kind}, {source} | {one:.1} | {two:.1} | {four:.1} | {eight:.1} | {ratio:.1} | {waste:.2} |"
             );
         }
     }
 }
 
+fn print_head(backing: &impl Backing) {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    println!("{}, {cores} cores; the median of {RUNS} runs\n", backing.properties().name);
+    println!("| Sizes | Memory | 1 thread | 2 | 4 | 8 | 8 over 1 | Reserved / live at 8 |");
+    println!("|---|---|--:|--:|--:|--:|--:|--:|");
+}
+
 fn main() {
+    let (both, workloads) = ([Source::Arena, Source::Direct], workloads());
     match Cuda::new(0) {
-        Ok(gpu) => table(&gpu, || gpu.context().new_stream().unwrap().into()),
+        Ok(gpu) => {
+            let new_queue = || gpu.context().new_stream().unwrap().into();
+            print_head(&gpu);
+            rows(&gpu, new_queue, &both, &workloads);
+            let pinned = CudaOptions::pinned().open(0).unwrap();
+            rows(&pinned, new_queue, &[Source::Direct], &workloads[..1]);
+        }
         Err(error) => {
             println!("{error}");
             let device = SimDevice::default();
-            table(&device, || device.new_stream());
+            print_head(&device);
+            rows(&device, || device.new_stream(), &both, &workloads);
         }
     }
 }

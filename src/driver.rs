@@ -51,6 +51,12 @@ impl<B: Backing> Driver<B> {
     pub fn new(backing: B) -> Result<Self, BackingError> {
         let properties = backing.properties();
         properties.validate()?;
+        // A child's new pool on its parent's backing must not take itself for the owner.
+        if let Some(Err(lost @ BackingError::Lost(_))) =
+            properties.lost_at_fork.then(|| backing.free_bytes())
+        {
+            return Err(lost);
+        }
         Ok(Self {
             backing,
             process: if properties.lost_at_fork { Process::current() } else { Process::ANY },

@@ -127,6 +127,7 @@ pub struct OutOfMemory {
     pub managed_cap: Option<usize>,
     pub(crate) kind: MemoryKind,
     pub(crate) lacks_addresses: bool,
+    pub(crate) in_capture: bool,
 }
 
 impl OutOfMemory {
@@ -145,6 +146,8 @@ impl OutOfMemory {
             "The request is larger than the device: check how its size was computed"
         } else if self.lacks_addresses {
             "The arena has no addresses left between its live buffers: use source=direct"
+        } else if needed <= ceiling && self.in_capture {
+            "A running capture keeps some memory out of reach: free it before the capture begins"
         } else if needed <= ceiling && self.reserved == 0 {
             "It does not fit once it is rounded up to the driver's blocks: allow more memory"
         } else if needed <= ceiling {

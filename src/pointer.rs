@@ -11,6 +11,7 @@ impl Pool<Cuda> {
     /// [page](Self::page_at). For the rest it is [`PointerInfo::of`], which sees another pool's
     /// buffers only as parts of the driver's allocations.
     pub fn pointer_info(&self, address: u64) -> Result<PointerInfo> {
+        self.check_process()?;
         let backing = self.backing();
         let on_device = backing.device_address(address);
         let Some(page) = self.page_at(on_device) else { return Ok(PointerInfo::of(address)?) };

@@ -12,11 +12,15 @@ use crate::error::BackingError;
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Marks, Timeline};
 
+const MANY_HOLES: usize = 200;
+
 /// A request, and what may be done for it.
 pub(crate) struct Asker<'a, B: Backing> {
     pub holding: &'a Arc<Holding>,
     pub timeline: &'a Timeline<B>,
     pub len: usize,
+    /// Whether to use other streams' memory at all.
+    pub may_borrow: bool,
     /// Whether to use memory that the stream must first wait for, on the device.
     pub may_wait: bool,
     pub may_move: bool,
@@ -45,8 +49,10 @@ impl<B: Backing> Work<'_, B> {
         {
             return Ok(Outcome::Served(cut));
         }
-        let safe = self.safe_epochs(asker)?;
+        let safe = if asker.may_borrow { self.safe_epochs(asker)? } else { Vec::new() };
         let usable = |span: &Span| match span.state {
+            State::Free(Owner::NOBODY, _) => true,
+            State::Free(owner, _) if !asker.may_borrow => owner == asker.holding.owner,
             State::Free(owner, epoch) if owner != asker.holding.owner => {
                 epoch == Epoch::PAST || safe.iter().any(|(of, safe)| *of == owner && epoch <= *safe)
             }
@@ -104,15 +110,25 @@ impl<B: Backing> Work<'_, B> {
         fits.sort_by_key(|(len, ..)| *len);
         for (_, seen, holding) in fits {
             let is_ours = holding.owner == asker.holding.owner;
+            let mut safe = seen;
             if !is_ours
                 && let Some(timeline) = self.owners.0(holding.owner)
                 && !timeline.has_passed(self.driver, seen)?
             {
-                continue;
+                // A survey would find a better place, but among many holes it costs too much.
+                if self.shop.surveyed() < MANY_HOLES {
+                    continue;
+                }
+                safe = timeline.passed();
             }
             let mut ranges = holding.ranges.lock();
-            let as_seen = |id: &_| ranges.block(*id).epoch() <= Some(seen);
-            let Some(free) = ranges.find(asker.len).filter(as_seen) else { continue };
+            let serves = |id: &_| {
+                ranges.block(*id).len >= asker.len && ranges.block(*id).epoch() <= Some(safe)
+            };
+            let others = ranges.free_blocks(asker.len).take_while(|_| safe < seen);
+            let Some(free) = ranges.find(asker.len).into_iter().chain(others).find(serves) else {
+                continue;
+            };
             let mut cut = Cut::front_of(&mut ranges, free, asker.len);
             drop(ranges);
             if !is_ours {

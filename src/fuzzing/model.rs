@@ -1,9 +1,12 @@
 //! A program that keeps the pool's rules and no more, checked against a plain model and the strict
 //! device.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use super::graphs::{Graphs, Origin};
 use super::program::{Program, STREAMS, Step};
-use crate::backing::sim::{SimDevice, SimStream};
+use crate::backing::sim::{Fault, SimDevice, SimStream};
 use crate::size::MIB;
 use crate::{Backing, BackingError, Buffer, Config, Error, Pool, Stream};
 
@@ -15,6 +18,10 @@ pub(super) struct Model {
     pub live: Vec<(Buffer<SimDevice>, Origin)>,
     pub graphs: Graphs,
     peak_live: usize,
+    calls: Arc<AtomicU64>,
+    /// The count of calls by which every fault will have struck.
+    faults_until: u64,
+    /// Whether a fault may strike in this step.
     faulted: bool,
 }
 
@@ -23,11 +30,24 @@ pub fn program(bytes: &[u8]) {
     let Program { device, config, pool_goes_first, steps } = Program::read(bytes);
     let device = SimDevice::with_options(&device);
     let pool = Pool::new(device.clone(), &config).unwrap();
-    let (graphs, (streams, live, peak_live, faulted)) = (Graphs::new(&pool), Default::default());
-    let mut model =
-        Model { device: device.clone(), config, pool, streams, live, graphs, peak_live, faulted };
+    let (streams, live, peak_live, calls, faults_until, faulted) = Default::default();
+    let (graphs, counter) = (Graphs::new(&pool), Arc::<AtomicU64>::clone(&calls));
+    device.set_call_hook(move |_| _ = counter.fetch_add(1, Ordering::Relaxed));
+    let mut model = Model {
+        device: device.clone(),
+        config,
+        pool,
+        streams,
+        live,
+        graphs,
+        peak_live,
+        calls,
+        faults_until,
+        faulted,
+    };
     model.streams = (0..STREAMS).map(|_| model.new_stream().unwrap()).collect();
     for step in steps {
+        model.faulted = model.calls.load(Ordering::Relaxed) < model.faults_until;
         model.apply(step);
         model.check();
     }
@@ -60,7 +80,7 @@ impl Model {
         match outcome {
             Ok(value) => Some(value),
             Err(Error::OutOfMemory(_)) => None,
-            Err(Error::Backing(error)) if self.faulted && error != BackingError::Capturing => None,
+            Err(Error::Backing(error)) if self.faulted && is_injected(&error) => None,
             Err(error) => panic!("{error}"),
         }
     }
@@ -92,9 +112,11 @@ impl Model {
             }
             Step::Sweep => drop(self.expect(self.pool.sweep())),
             Step::TrimTo(bytes) => drop(self.expect(self.pool.trim_to(bytes))),
-            Step::Fault(fault) => {
-                self.device.inject(fault);
-                self.faulted = true;
+            Step::Fault { after, error } => {
+                let is_lost = matches!(error, BackingError::Lost(_));
+                let until = self.calls.load(Ordering::Relaxed) + after + 1;
+                self.faults_until = if is_lost { u64::MAX } else { until.max(self.faults_until) };
+                self.device.inject(Fault::on_any_call().after(after).with(error));
             }
             Step::BeginCapture { stream, memory } => self.begin_capture(stream, memory),
             Step::Join { stream, other } => self.join(stream, other),
@@ -173,6 +195,11 @@ impl Model {
         assert_eq!(stats.kept_for_graphs.now, self.graphs.kept_bytes());
         let limit = self.config.limit.map_or(usize::MAX, |limit| limit.of(0));
         let limit = limit.min(self.device.properties().capacity);
-        assert!(stats.total.reserved.now <= limit || self.faulted);
+        // A block that the driver failed to take back stays until the next release.
+        assert!(stats.total.reserved.now <= limit || self.faults_until > 0);
     }
+}
+
+fn is_injected(error: &BackingError) -> bool {
+    *error == BackingError::OutOfMemory || error.to_string().ends_with("injected")
 }

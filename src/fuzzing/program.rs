@@ -1,6 +1,6 @@
 //! Reading any bytes as a device, settings and steps. Stored inputs depend on this encoding.
 
-use crate::backing::sim::{Fault, SimOptions};
+use crate::backing::sim::SimOptions;
 use crate::size::MIB;
 use crate::{BackingError, Config, MemoryKind};
 
@@ -47,7 +47,10 @@ pub(super) enum Step {
     },
     Sweep,
     TrimTo(usize),
-    Fault(Fault),
+    Fault {
+        after: u64,
+        error: BackingError,
+    },
     /// Without a memory the pool is not told of the capture.
     BeginCapture {
         stream: usize,
@@ -98,13 +101,14 @@ impl Reader<'_> {
         }
     }
 
-    fn fault(&mut self) -> Fault {
-        let fault = Fault::on_any_call().after(self.below(12) as u64);
-        match self.below(16) {
-            0..8 => fault,
-            8..15 => fault.with(BackingError::OutOfMemory),
-            _ => fault.with(BackingError::Lost("injected".into())),
-        }
+    fn fault(&mut self) -> Step {
+        let after = self.below(12) as u64;
+        let error = match self.below(16) {
+            0..8 => BackingError::Failed("injected".into()),
+            8..15 => BackingError::OutOfMemory,
+            _ => BackingError::Lost("injected".into()),
+        };
+        Step::Fault { after, error }
     }
 
     fn step(&mut self) -> Step {
@@ -119,7 +123,7 @@ impl Reader<'_> {
             67 => Step::ReplaceStream { stream, destroy: self.one_in(2) },
             68..70 => Step::Sweep,
             70 => Step::TrimTo(self.below(256) * MIB),
-            71 => Step::Fault(self.fault()),
+            71 => self.fault(),
             72..75 => {
                 let memory = Some(self.below(MEMORIES + 1)).filter(|memory| *memory < MEMORIES);
                 Step::BeginCapture { stream, memory }
@@ -150,7 +154,7 @@ impl Program {
         let [pool_goes_first, no_faults, no_graphs] = [2, 2, 3].map(|odds| reader.one_in(odds));
         let steps = std::iter::from_fn(|| (reader.0.len() > 0).then(|| reader.step()));
         let wanted = |step: &Step| match step {
-            Step::Fault(_) => !no_faults,
+            Step::Fault { .. } => !no_faults,
             Step::BeginCapture { .. } => !no_graphs,
             _ => true,
         };

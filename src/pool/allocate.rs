@@ -5,11 +5,11 @@ use std::panic::Location as Caller;
 use super::bucket::Page;
 use super::lane::Lane;
 use super::layout::Request;
-use super::shared::Lookup;
+use super::shared::{Lookup, Shared};
 use super::stream::Link;
 use super::{Buffer, Pool, Stream};
 use crate::backing::{Backing, Location};
-use crate::error::{Error, OutOfMemory, Result};
+use crate::error::{Error, Result};
 use crate::sync::Arc;
 
 impl<B: Backing> Pool<B> {
@@ -49,8 +49,10 @@ impl<B: Backing> Pool<B> {
         }
         let tracker = shared.tracker.as_ref();
         tracker.map_or(Ok(()), |tracker| tracker.report())?;
-        let buffer = match (shared.scope_of(&lane.timeline)?, tracker.and_then(|t| t.front)) {
-            (Some(scope), _) => self.allocate_for_graph(&scope, self.request(bytes, 0)?, stream)?,
+        let buffer = match (shared.capture_on(&lane.timeline)?, tracker.and_then(|t| t.front)) {
+            (Some(capture), _) => {
+                self.allocate_for_graph(&capture, self.request(bytes, 0)?, stream)?
+            }
             (None, Some(front)) => self.allocate_guarded(bytes, front, stream)?,
             (None, None) => {
                 Buffer::new(Some(self.page_for(lane, self.request(bytes, 0)?)?), bytes, stream)
@@ -79,34 +81,23 @@ impl<B: Backing> Pool<B> {
     }
 
     #[cold]
-    fn page_after(&self, mut found: Lookup, lane: &Arc<Lane<B>>, request: Request) -> Result<Page> {
-        let shared = &self.owner.shared;
-        loop {
-            match found {
-                Lookup::Hit(page) => return Ok(page),
-                Lookup::Miss => return self.page_after_miss(lane, request),
-                Lookup::Tick => shared.tick(lane)?,
-            }
-            found = shared.look_up(lane, request);
-        }
+    fn page_after(&self, found: Lookup, lane: &Arc<Lane<B>>, request: Request) -> Result<Page> {
+        let (shared, mut found) = (&self.owner.shared, Some(found));
+        self.or_reclaim(request, || shared.find_page(found.take(), lane, request))
     }
 
-    fn page_after_miss(&self, lane: &Arc<Lane<B>>, request: Request) -> Result<Page> {
-        let shared = &self.owner.shared;
-        if shared.driver.properties.host_visible
-            && let Some(page) = shared.reuse_pending(lane, request)?
-        {
-            return Ok(page);
-        }
-        let (mut round, mut hook_helps) = (0, true);
+    /// Repeats `attempt` for as long as it finds no room and the reclaim hook helps.
+    pub(super) fn or_reclaim(
+        &self,
+        request: Request,
+        mut attempt: impl FnMut() -> Result<Option<Page>>,
+    ) -> Result<Page> {
+        let (shared, mut round, mut hook_helps) = (&self.owner.shared, 0, true);
         loop {
-            let mut slow = shared.slow();
-            if let Some(page) = slow.serve(lane, request)? {
+            if let Some(page) = attempt()? {
                 return Ok(page);
             }
-            let lacks_addresses = slow.state.workshop.as_ref().is_some_and(|s| s.lacked_addresses);
-            drop(slow);
-            let shortage = OutOfMemory { lacks_addresses, ..shared.out_of_memory(request.bytes) };
+            let shortage = shared.slow().shortage(request.bytes);
             // Even a hook that found nothing earns one more try: on another thread it may just
             // have freed everything.
             let answer = hook_helps.then(|| self.owner.reclaim.run(&shortage, round)).flatten();
@@ -116,5 +107,31 @@ impl<B: Backing> Pool<B> {
             };
             (round, hook_helps) = (round + 1, helped);
         }
+    }
+}
+
+impl<B: Backing> Shared<B> {
+    /// A page by any means but the reclaim hook. `found` is what a first look gave, if there was one.
+    pub fn find_page(
+        &self,
+        mut found: Option<Lookup>,
+        lane: &Arc<Lane<B>>,
+        request: Request,
+    ) -> Result<Option<Page>> {
+        loop {
+            match found.take().unwrap_or_else(|| self.look_up(lane, request)) {
+                Lookup::Hit(page) => return Ok(Some(page)),
+                Lookup::Tick => self.tick(lane)?,
+                Lookup::Miss => break,
+            }
+        }
+        if self.driver.properties.host_visible
+            && let Some(page) = self.reuse_pending(lane, request)?
+        {
+            return Ok(Some(page));
+        }
+        let page = self.slow_for_miss().serve(lane, request)?;
+        self.keep_within_reach(lane);
+        Ok(page)
     }
 }

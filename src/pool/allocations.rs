@@ -43,9 +43,20 @@ impl Allocations {
     /// The least that an allocation of `bytes` can take from the device.
     pub fn least_cost(&self, bytes: usize) -> usize {
         let granule = self.granule;
-        let may_pack =
-            bytes <= granule / 2 && self.blocks.values().any(|used| used + bytes <= granule);
+        let has_room = |(block, used): (&u64, &usize)| {
+            used + bytes <= granule && self.widest_hole(*block) >= bytes as u64
+        };
+        let may_pack = bytes <= granule / 2 && self.blocks.iter().any(has_room);
         if may_pack { 0 } else { bytes.next_multiple_of(granule) }
+    }
+
+    fn widest_hole(&self, block: u64) -> u64 {
+        let (mut next, mut widest) = (block * self.granule as u64, 0);
+        let end = next + self.granule as u64;
+        for Allocation { base, bytes, .. } in self.all.range(next..end).map(|(_, found)| found) {
+            (widest, next) = (widest.max(base.saturating_sub(next)), base + *bytes as u64);
+        }
+        widest.max(end.saturating_sub(next))
     }
 
     /// Notes an allocation, and returns what it took from the device.

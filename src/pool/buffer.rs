@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use super::books::Place;
 use super::bucket::Page;
 use super::graph::Claims;
+use super::pending::Parked;
 use super::stranded::WaitForGraphs;
 use super::stream::{Link, Stream};
 use crate::backing::{Advice, Backing};
@@ -33,14 +34,17 @@ pub(super) struct Extras<B: Backing> {
     pub claims: Claims<B>,
     /// Set once a graph is known to use host-visible memory.
     pub wait_for_graphs: Option<WaitForGraphs<B>>,
+    /// Whether one of those graphs has no memory of its own to keep the page, so that the drop waits.
+    pub has_unscoped_graph: bool,
     /// Whether it has guard bytes. Its page's address has then been moved past the front guard.
     pub guarded: bool,
 }
 
 impl<B: Backing> Default for Extras<B> {
     fn default() -> Self {
-        let (other_streams, advice, claims, wait_for_graphs, guarded) = Default::default();
-        Self { other_streams, advice, claims, wait_for_graphs, guarded }
+        let (other_streams, advice, claims, wait_for_graphs) = Default::default();
+        let (has_unscoped_graph, guarded) = (false, false);
+        Self { other_streams, advice, claims, wait_for_graphs, has_unscoped_graph, guarded }
     }
 }
 
@@ -82,8 +86,8 @@ impl<B: Backing> Buffer<B> {
         let timeline = &stream.link.lane.timeline;
         stream.link.check(&self.home.shared)?;
         stream.link.check_in_service()?;
-        if let Some(scope) = self.home.shared.scope_of(timeline)? {
-            self.extras().claims.add(&scope.graph);
+        if let Some(capture) = self.home.shared.capture_on(timeline)? {
+            self.extras().claims.add(&capture.scope.graph);
         }
         if !Arc::ptr_eq(timeline, &self.home.lane.timeline) {
             let others = &mut self.extras().other_streams;
@@ -120,14 +124,19 @@ impl<B: Backing> Buffer<B> {
     #[cold]
     fn drop_by_detour(&mut self) {
         let extras = self.extras.take().map(|mut extras| std::mem::take(extras.get_mut()));
-        let Extras { other_streams, advice, mut claims, wait_for_graphs, guarded } =
-            extras.unwrap_or_default();
+        let Extras {
+            other_streams,
+            advice,
+            mut claims,
+            wait_for_graphs,
+            has_unscoped_graph,
+            guarded,
+        } = extras.unwrap_or_default();
         self.withdraw_at_drop(&advice);
         let Some(mut page) = self.take_page() else { return };
         let Link { lane, shared } = &*self.home;
         shared.add_open_claims(&mut claims, lane, &other_streams);
-        // A graph with memory of its own answers for its launches when that is released.
-        let wait = wait_for_graphs.filter(|_| claims.is_empty());
+        let wait = wait_for_graphs.filter(|_| has_unscoped_graph);
         let unfinished = wait.filter(|wait| shared.wait_for_graphs(*wait).is_err());
         let marks = Marks::now(&other_streams);
         if let Some(tracker) = &shared.tracker {
@@ -137,10 +146,14 @@ impl<B: Backing> Buffer<B> {
                 page = shared.remove_guards(page, entry.filter(|_| is_settled), lane, &marks);
             }
         }
+        if unfinished.is_none() && claims.is_empty() {
+            return shared.put_fenced(lane, page, self.len, marks);
+        }
+        let (kept, from) =
+            (Parked { page, home: Arc::clone(lane), marks }, Place::Buffer(self.len));
         match unfinished {
-            Some(wait) => shared.strand(lane, page, self.len, marks, wait),
-            None if claims.is_empty() => shared.put_fenced(lane, page, self.len, marks),
-            None => shared.keep_for_graphs(lane, page, self.len, marks, claims),
+            Some(wait) => shared.strand(kept, from, claims, wait),
+            None => shared.keep_for_graphs(kept, from, claims),
         }
     }
 }

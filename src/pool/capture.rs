@@ -8,7 +8,9 @@ use super::books::Place;
 use super::graph::{Claims, Graph};
 use super::lane::Lane;
 use super::layout::Request;
+use super::release::log_failure;
 use super::shared::Shared;
+use super::stock::Fit;
 use super::{Buffer, Pool, Stream};
 use crate::backing::Backing;
 use crate::error::{BackingError, Error, Result};
@@ -44,8 +46,12 @@ use crate::timeline::{Marks, Timeline};
 /// # Ok::<(), pagepool::Error>(())
 /// ```
 ///
-/// Graphs that are captured into the same value reuse each other's memory. They must then never run
-/// at the same time, and a launch of one may overwrite the buffers of any that was captured later.
+/// A capture reuses its own memory, so a launch may overwrite any buffer that was allocated in it.
+/// Allocate inputs outside the capture.
+///
+/// Graphs that are captured into the same value reuse each other's memory too. Launch them one after
+/// the other, in the order of their captures. What cannot be reused adds up until the release: older
+/// buffers that a capture needs, and all pinned and managed memory.
 pub struct GraphMemory<B: Backing>(Arc<Keeper<B>>);
 
 struct Keeper<B: Backing> {
@@ -63,8 +69,15 @@ pub struct Capture<B: Backing> {
 pub(super) struct Scope<B: Backing> {
     pub graph: Arc<Graph<B>>,
     pub origin: Arc<Lane<B>>,
-    /// Finds the memory that the graph lacks. Its serial names the scope.
+    /// Finds the memory that the graph lacks.
     supply: Arc<Lane<B>>,
+}
+
+/// A running capture that has a scope.
+pub(super) struct Running<B: Backing> {
+    pub scope: Arc<Scope<B>>,
+    /// The backing's number for it.
+    id: u64,
 }
 
 impl<B: Backing> Pool<B> {
@@ -78,45 +91,42 @@ impl<B: Backing> Pool<B> {
 
     pub(super) fn allocate_for_graph(
         &self,
-        scope: &Scope<B>,
+        Running { scope, id }: &Running<B>,
         request: Request,
         stream: &Stream<B>,
     ) -> Result<Buffer<B>> {
-        stream.link.check_in_service()?;
         let (shared, lane) = (&self.owner.shared, &stream.link.lane);
-        let reuse = || {
-            let page = scope.graph.take(&shared.driver, lane, request)?;
-            Ok::<_, Error>(page.inspect(|page| {
+        let reuse = |fit| {
+            let page = scope.graph.take(&shared.driver, (lane, *id), request, fit)?;
+            Ok(page.inspect(|page| {
                 let mut totals = shared.ledger.open();
                 totals.shift(page, Place::Graph, Place::Buffer(request.bytes));
                 totals.books.count(page.bucket, |account| &mut account.hits);
             }))
         };
-        let page = match reuse()? {
-            Some(page) => page,
-            None => match self.page_for(&scope.supply, request) {
-                Ok(page) => shared.detach(&scope.supply, page),
-                // What the reclaim hook dropped, or the pool waited for, may be the graph's.
-                Err(error @ Error::OutOfMemory(_)) => {
-                    scope.graph.wait_for_resting(&shared.driver)?;
-                    reuse()?.ok_or(error)?
-                }
-                Err(error) => return Err(error),
-            },
-        };
+        let page = self.or_reclaim(request, || {
+            if let Some(page) = reuse(Fit::Close)? {
+                return Ok(Some(page));
+            }
+            if let Some(page) = shared.find_page(None, &scope.supply, request)? {
+                return Ok(Some(shared.detach(&scope.supply, page)));
+            }
+            scope.graph.wait_for_resting(&shared.driver)?;
+            reuse(Fit::Any)
+        })?;
         let buffer = Buffer::new(Some(shared.attach(lane, page)), request.bytes, stream);
-        buffer.extras().claims = Claims::made_by(&scope.graph, scope.supply.serial);
+        buffer.extras().claims = Claims::made_by(&scope.graph, *id);
         Ok(buffer)
     }
 }
 
 impl<B: Backing> GraphMemory<B> {
-    /// Opens a scope for a capture that begins on `stream`. Open it before the capture begins, and
-    /// drop it after the capture has ended; the pool does neither itself.
+    /// Opens a scope for a capture on `stream`. Begin the capture next, with no work on `stream` in
+    /// between, and drop the scope after the capture has ended; the pool does neither itself.
     ///
-    /// It covers `stream`, and any other stream while that has joined the capture. The graph keeps
-    /// the memory of each buffer that is allocated on one of those, dropped while one of its streams
-    /// is one of those, or given one of those in [`Buffer::use_on`].
+    /// The graph keeps the memory of each buffer that is allocated on a stream of the capture,
+    /// dropped while one of its streams is in the capture, or given such a stream in
+    /// [`Buffer::use_on`]. The pool finds the side streams that join by itself.
     pub fn capture(&self, stream: &Stream<B>) -> Result<Capture<B>> {
         let Keeper { shared, graph } = &*self.0;
         stream.link.check(shared)?;
@@ -125,8 +135,7 @@ impl<B: Backing> GraphMemory<B> {
         let before = origin.timeline.now();
         // Any stream may join, and what it has dropped so far would then be out of reach.
         shared.all_work().fence(&shared.driver)?;
-        shared.try_slow().inspect(|slow| slow.forget_unused_streams());
-        let supply = shared.lanes.lock().add(None, shared.policy.buckets, shared.arena.as_ref());
+        let supply = shared.lanes.lock().supply(shared.policy.buckets, shared.arena.as_ref());
         let scope = Arc::new(Scope { graph: Arc::clone(graph), origin, supply });
 
         let mut scopes = shared.scopes.lock();
@@ -138,7 +147,7 @@ impl<B: Backing> GraphMemory<B> {
         }
         scopes.push(Arc::clone(&scope));
         drop(scopes);
-        graph.open(scope.supply.serial, &scope.origin, before);
+        graph.open(&scope.origin, before);
         shared.driver.detours.add(1);
         shared.driver.backing.expect_capture(queue, true);
         Ok(Capture { scope, memory: self.clone() })
@@ -151,9 +160,16 @@ impl<B: Backing> GraphMemory<B> {
 }
 
 impl<B: Backing> Shared<B> {
-    /// What every stream has queued so far.
     pub fn all_work(&self) -> Marks<B> {
-        Marks::now(self.lane_list().iter().map(|lane| &lane.timeline))
+        self.lanes.lock().all_work()
+    }
+
+    /// While a scope is open any stream may join its capture, and then takes no fence. So idle
+    /// memory gets its fence at once.
+    pub fn keep_within_reach(&self, lane: &Lane<B>) {
+        if !self.open_scopes().is_empty() {
+            log_failure(lane.timeline.fence(&self.driver, lane.timeline.now()));
+        }
     }
 
     fn open_scopes(&self) -> SmallVec<[Arc<Scope<B>>; 2]> {
@@ -163,21 +179,20 @@ impl<B: Backing> Shared<B> {
         self.scopes.lock().iter().cloned().collect()
     }
 
-    /// The scope that covers `stream` now, if any.
-    pub fn scope_of(&self, stream: &Timeline<B>) -> Result<Option<Arc<Scope<B>>>, BackingError> {
+    /// The capture that `stream` is in, if it has a scope.
+    pub fn capture_on(&self, stream: &Timeline<B>) -> Result<Option<Running<B>>, BackingError> {
         let scopes = self.open_scopes();
-        let as_origin = scopes.iter().find(|scope| scope.origin.serial == stream.serial);
-        if as_origin.is_some() || scopes.is_empty() {
-            return Ok(as_origin.cloned());
-        }
-        let Some(id) = stream.capture_id(&self.driver)? else { return Ok(None) };
+        let asked = (!scopes.is_empty()).then(|| stream.capture_id(&self.driver));
+        let Some(id) = asked.transpose()?.flatten() else { return Ok(None) };
         let mut unsure = None;
         for scope in scopes {
-            match scope.origin.timeline.capture_id(&self.driver) {
-                Ok(theirs) if theirs == Some(id) => return Ok(Some(scope)),
+            let origin = &scope.origin.timeline;
+            let is_origin = origin.serial == stream.serial;
+            match if is_origin { Ok(Some(id)) } else { origin.capture_id(&self.driver) } {
+                Ok(theirs) if theirs == Some(id) => return Ok(Some(Running { scope, id })),
                 Ok(_) => {}
                 // No other thread can ask about a thread's own default stream.
-                Err(BackingError::Capturing) => unsure = Some(scope),
+                Err(BackingError::Capturing) => unsure = Some(Running { scope, id }),
                 Err(error) => return Err(error),
             }
         }
@@ -192,8 +207,12 @@ impl<B: Backing> Shared<B> {
         others: &[Arc<Timeline<B>>],
     ) {
         for stream in others.iter().chain([&home.timeline]) {
-            match self.scope_of(stream) {
-                Ok(scope) => scope.iter().for_each(|scope| claims.add(&scope.graph)),
+            match self.capture_on(stream) {
+                Ok(None) => {}
+                Ok(Some(Running { scope, id })) => {
+                    claims.add(&scope.graph);
+                    claims.dropped_in = others.is_empty().then_some(id);
+                }
                 // If the driver will not say, keeping it is the safe side.
                 Err(_) => self.open_scopes().iter().for_each(|scope| claims.add(&scope.graph)),
             }

@@ -79,19 +79,43 @@ impl<B: Backing> Slow<'_, B> {
         Some((outcome, before, shop.tally()))
     }
 
-    /// Tries each way to serve a request, cheapest first.
-    pub fn serve_from_arena(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
-        let Some(holding) = &lane.holding else { return Ok(None) };
-        let mut asker = Asker {
-            holding,
+    /// A request for memory that is mapped already, and that takes no wait.
+    fn asker<'a>(&self, lane: &'a Lane<B>, request: Request) -> Option<Asker<'a, B>> {
+        Some(Asker {
+            holding: lane.holding.as_ref()?,
             timeline: &lane.timeline,
             len: self.policy.new_page_size(&mut lane.cache.lock(), request),
+            may_borrow: true,
             may_wait: false,
             may_move: self.policy.move_chunks,
             terms: None,
             max_growth: 0,
             suspicion: self.policy.first_suspicion(),
-        };
+        })
+    }
+
+    /// Serves a request from the lane's own memory and up to `allowance` bytes of new chunks.
+    pub fn carve_apart(
+        &mut self,
+        lane: &Arc<Lane<B>>,
+        request: Request,
+        allowance: usize,
+        peak: usize,
+    ) -> Served {
+        let Some(asker) = self.asker(lane, request) else { return Ok(None) };
+        let max_growth = allowance.min(self.headroom()?);
+        let terms =
+            Some(Terms { allowance, chunk_size: self.policy.chunk_size(peak), exact: false });
+        let asker = Asker { may_borrow: false, may_move: false, terms, max_growth, ..asker };
+        Ok(match self.attempt(lane, request, &asker)? {
+            Outcome::Served(page) => Some(page),
+            _ => None,
+        })
+    }
+
+    /// Tries each way to serve a request, cheapest first.
+    pub fn serve_from_arena(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
+        let Some(mut asker) = self.asker(lane, request) else { return Ok(None) };
         if let Outcome::Served(page) = self.attempt(lane, request, &asker)? {
             return Ok(Some(page));
         }

@@ -1,10 +1,11 @@
 //! The most that a pool may reserve: its limit, and the cap on managed memory.
 
+use super::lane::Lane;
 use super::shared::Shared;
 use super::slow::Slow;
 use crate::backing::Backing;
 use crate::error::{BackingError, OutOfMemory};
-use crate::sync::Ordering;
+use crate::sync::{Arc, Ordering};
 
 impl<B: Backing> Shared<B> {
     /// The cap on a pool of managed memory, and the part of it that is the device's memory.
@@ -38,11 +39,26 @@ impl<B: Backing> Shared<B> {
             managed_cap: cap.map(|(cap, _)| cap),
             kind: self.driver.properties.kind,
             lacks_addresses: false,
+            in_capture: false,
         }
     }
 }
 
 impl<B: Backing> Slow<'_, B> {
+    /// The error for a request that has just found no room.
+    pub fn shortage(&self, requested: usize) -> OutOfMemory {
+        let shortage = self.out_of_memory(requested);
+        let is_capturing = |lane: &Arc<Lane<B>>| {
+            lane.timeline.capture_id(&self.driver).is_ok_and(|id| id.is_some())
+        };
+        OutOfMemory {
+            lacks_addresses: self.state.workshop.as_ref().is_some_and(|shop| shop.lacked_addresses),
+            in_capture: shortage.cached + shortage.pending > 0
+                && self.lane_list().iter().any(is_capturing),
+            ..shortage
+        }
+    }
+
     /// The bytes that a request could have, if nothing but `in_use` bytes stood in its way.
     pub fn spare_bytes(&self, in_use: usize) -> Result<usize, BackingError> {
         let mut growth = self.headroom()?;

@@ -10,7 +10,7 @@ use super::layout::Request;
 use super::pending::Parked;
 use super::release::log_failure;
 use super::shared::Shared;
-use super::stock::{Stock, User};
+use super::stock::{Fit, Stock, User};
 use crate::backing::Backing;
 use crate::driver::Driver;
 use crate::error::BackingError;
@@ -20,19 +20,21 @@ use crate::timeline::{Epoch, Marks};
 /// The graphs that may use a buffer.
 pub(super) struct Claims<B: Backing> {
     graphs: Vec<Arc<Graph<B>>>,
-    /// The scope of the first of them in which it was allocated, if it was.
+    /// The capture of the first of them in which it was allocated, if it was.
     made_in: Option<u64>,
+    /// The capture that its stream was in at its drop, unless it had other streams too.
+    pub dropped_in: Option<u64>,
 }
 
 impl<B: Backing> Default for Claims<B> {
     fn default() -> Self {
-        Self { graphs: Vec::new(), made_in: None }
+        Self { graphs: Vec::new(), made_in: None, dropped_in: None }
     }
 }
 
 impl<B: Backing> Claims<B> {
-    pub fn made_by(graph: &Arc<Graph<B>>, scope: u64) -> Self {
-        Self { graphs: vec![Arc::clone(graph)], made_in: Some(scope) }
+    pub fn made_by(graph: &Arc<Graph<B>>, capture: u64) -> Self {
+        Self { graphs: vec![Arc::clone(graph)], made_in: Some(capture), dropped_in: None }
     }
 
     pub fn add(&mut self, graph: &Arc<Graph<B>>) {
@@ -51,73 +53,75 @@ pub(super) struct Graph<B: Backing>(Mutex<State<B>>);
 struct State<B: Backing> {
     /// What captures may reuse.
     stock: Stock,
-    /// What they may reuse once the work outside the graph has passed. `None` is for memory that
-    /// several streams of the open scope may have used, which none of them is ordered after.
-    resting: Vec<(Option<User>, Parked<B>)>,
+    /// What they may reuse once the work outside the graph has passed.
+    resting: Vec<(User, Parked<B>)>,
+    /// What rests once the open scope has ended. Several streams of its capture may have used it,
+    /// and none is ordered after them all.
+    held_back: Vec<Parked<B>>,
     /// What they may not reuse, each with the other graphs that need it.
-    lent: Vec<(Parked<B>, Vec<Arc<Graph<B>>>)>,
+    lent: Vec<(Parked<B>, Claims<B>)>,
     open: Option<Open>,
-    /// The streams that its captures began on. They stay known to the pool, and the last gets the
-    /// stock at the release.
-    origins: Vec<Arc<Lane<B>>>,
+    /// The stream that its last capture began on, which gets the stock at the release.
+    origin: Option<Arc<Lane<B>>>,
     /// Once it is released, the work that its last launches are among.
     launches: Option<Marks<B>>,
 }
 
-#[derive(Clone, Copy)]
 struct Open {
-    scope: u64,
-    origin: u64,
     /// Covers the origin's work from before the scope.
     before: Epoch,
+    /// The capture that followed, once it has allocated or dropped.
+    capture: Option<u64>,
 }
 
 impl<B: Backing> Graph<B> {
     pub fn new(divisible: bool) -> Self {
-        let (resting, lent, open, origins, launches) = Default::default();
+        let (resting, held_back, lent, open, origin, launches) = Default::default();
         let stock = Stock::new(divisible);
-        Self(Mutex::new(State { stock, resting, lent, open, origins, launches }))
+        Self(Mutex::new(State { stock, resting, held_back, lent, open, origin, launches }))
     }
 
-    pub fn open(&self, scope: u64, origin: &Arc<Lane<B>>, before: Epoch) {
+    pub fn open(&self, origin: &Arc<Lane<B>>, before: Epoch) {
         let mut state = self.0.lock();
-        state.open = Some(Open { scope, origin: origin.serial, before });
-        state.origins.retain(|known| known.serial != origin.serial);
-        state.origins.push(Arc::clone(origin));
+        state.open = Some(Open { before, capture: None });
+        state.origin = Some(Arc::clone(origin));
     }
 
     /// The next capture is another graph, which runs wholly before or after this one.
     pub fn close(&self) {
-        let mut state = self.0.lock();
-        state.open = None;
-        state.stock.open_to_all();
-        state.resting.iter_mut().for_each(|(user, _)| *user = Some(User::Any));
+        let State { stock, resting, held_back, open, .. } = &mut *self.0.lock();
+        *open = None;
+        stock.open_to_all();
+        resting.iter_mut().for_each(|(user, _)| *user = User::Any);
+        resting.extend(held_back.drain(..).map(|kept| (User::Any, kept)));
     }
 
     pub fn kept_bytes(&self) -> usize {
-        let state = self.0.lock();
-        let resting = state.resting.iter().map(|(_, parked)| parked);
-        let parked = resting.chain(state.lent.iter().map(|(parked, _)| parked));
-        state.stock.bytes() + parked.map(|parked| parked.page.size).sum::<usize>()
+        let State { stock, resting, held_back, lent, .. } = &*self.0.lock();
+        let parked = resting.iter().map(|(_, kept)| kept).chain(held_back);
+        let parked = parked.chain(lent.iter().map(|(kept, _)| kept));
+        stock.bytes() + parked.map(|kept| kept.page.size).sum::<usize>()
     }
 
-    /// A detached page that `lane` may reuse in the open scope.
+    /// A detached page that `lane` may reuse in the running `capture`.
     pub fn take(
         &self,
         driver: &Driver<B>,
-        lane: &Lane<B>,
+        (lane, capture): (&Lane<B>, u64),
         request: Request,
+        fit: Fit,
     ) -> Result<Option<Page>, BackingError> {
-        let user = User::Stream(lane.serial);
-        if let Some(page) = self.0.lock().stock.take(user, request) {
+        let (user, mut state) = (User::Stream(lane.serial), self.0.lock());
+        state.open.iter_mut().for_each(|open| _ = open.capture.get_or_insert(capture));
+        if let Some(page) = state.stock.take(user, request, fit) {
             return Ok(Some(page));
         }
+        drop(state);
         self.resting_work().poll(driver)?;
         let State { stock, resting, .. } = &mut *self.0.lock();
-        let ready =
-            resting.extract_if(.., |(user, kept)| user.is_some() && kept.marks.have_passed());
-        ready.for_each(|(user, kept)| stock.put(user.unwrap_or(User::Any), kept.page));
-        Ok(stock.take(user, request))
+        let ready = resting.extract_if(.., |(_, kept)| kept.marks.have_passed());
+        ready.for_each(|(user, kept)| stock.put(user, kept.page));
+        Ok(stock.take(user, request, fit))
     }
 
     pub fn wait_for_resting(&self, driver: &Driver<B>) -> Result<(), BackingError> {
@@ -125,57 +129,53 @@ impl<B: Backing> Graph<B> {
     }
 
     fn resting_work(&self) -> Marks<B> {
-        let (state, mut work) = (self.0.lock(), Marks::new());
-        let usable = state.resting.iter().filter(|(user, _)| user.is_some());
-        usable.for_each(|(_, kept)| work.merge(&kept.marks));
+        let mut work = Marks::new();
+        self.0.lock().resting.iter().for_each(|(_, kept)| work.merge(&kept.marks));
         work
     }
 }
 
 impl<B: Backing> State<B> {
-    /// Takes back a page that was allocated in the scope `made_in`, and that no other graph needs.
-    fn reuse(&mut self, mut kept: Parked<B>, made_in: u64) {
-        let Some(open) = self.open else { return self.resting.push((Some(User::Any), kept)) };
-        let (user, alone) = (User::Stream(kept.home.serial), kept.marks.streams() == 1);
-        if alone && made_in == open.scope {
-            self.stock.put(user, kept.page);
-        } else if alone && kept.home.serial == open.origin {
-            kept.marks = Marks::new();
-            kept.marks.add(&kept.home.timeline, open.before);
-            self.resting.push((Some(user), kept));
-        } else {
-            self.resting.push((None, kept));
+    /// Takes back a page of one of this graph's captures, which no other graph needs.
+    fn reuse(&mut self, mut kept: Parked<B>, made_in: u64, dropped_in: Option<u64>) {
+        let Some(open) = &mut self.open else { return self.resting.push((User::Any, kept)) };
+        let user = User::Stream(kept.home.serial);
+        let on_origin = self.origin.as_ref().is_some_and(|lane| lane.serial == kept.home.serial);
+        match dropped_in {
+            Some(capture) if capture == made_in => self.stock.put(user, kept.page),
+            Some(capture) if on_origin && *open.capture.get_or_insert(capture) == capture => {
+                kept.marks = Marks::new();
+                kept.marks.add(&kept.home.timeline, open.before);
+                self.resting.push((user, kept));
+            }
+            _ => self.held_back.push(kept),
         }
     }
 }
 
 impl<B: Backing> Shared<B> {
-    /// The drop of a buffer that graphs may use. `marks` is its work on other streams than its own.
-    pub fn keep_for_graphs(
-        &self,
-        home: &Arc<Lane<B>>,
-        page: Page,
-        bytes: usize,
-        mut marks: Marks<B>,
-        claims: Claims<B>,
-    ) {
-        marks.add(&home.timeline, page.epoch);
-        log_failure(marks.fence(&self.driver));
-        self.ledger.open().shift(&page, Place::Buffer(bytes), Place::Graph);
-        let kept = Parked { page: self.detach(home, page), home: Arc::clone(home), marks };
+    /// Takes the page of a dropped buffer that graphs may use. Its marks are its work on other
+    /// streams than its own.
+    pub fn keep_for_graphs(&self, mut kept: Parked<B>, from: Place, mut claims: Claims<B>) {
+        kept.marks.add(&kept.home.timeline, kept.page.epoch);
+        log_failure(kept.marks.fence(&self.driver));
+        self.ledger.open().shift(&kept.page, from, Place::Graph);
+        kept.page = self.detach(&kept.home, kept.page);
         // The CPU writes while the graph is captured, not when it runs, so no order protects that.
-        let is_private = claims.graphs.len() == 1 && !self.driver.properties.host_visible;
-        self.pass_on(kept, claims.graphs, claims.made_in.filter(|_| is_private));
+        if claims.graphs.len() > 1 || self.driver.properties.host_visible {
+            claims.made_in = None;
+        }
+        self.pass_on(kept, claims);
     }
 
-    /// Gives a detached page to one of `graphs` that is not released, or else back to the pool.
-    fn pass_on(&self, mut kept: Parked<B>, mut graphs: Vec<Arc<Graph<B>>>, made_in: Option<u64>) {
-        while let Some(graph) = graphs.pop() {
+    /// Gives a detached page to one of its graphs that is not released, or else back to the pool.
+    fn pass_on(&self, mut kept: Parked<B>, mut claims: Claims<B>) {
+        while let Some(graph) = claims.graphs.pop() {
             let mut state = graph.0.lock();
-            match (&state.launches, made_in) {
+            match (&state.launches, claims.made_in) {
                 (Some(launches), _) => kept.marks.merge(launches),
-                (None, Some(scope)) => return state.reuse(kept, scope),
-                (None, None) => return state.lent.push((kept, graphs)),
+                (None, Some(capture)) => return state.reuse(kept, capture, claims.dropped_in),
+                (None, None) => return state.lent.push((kept, claims)),
             }
         }
         if self.arena.is_some() {
@@ -191,20 +191,19 @@ impl<B: Backing> Shared<B> {
     pub fn release_graph(&self, graph: &Graph<B>) {
         let launches = self.all_work();
         let mut state = graph.0.lock();
-        let origins = std::mem::take(&mut state.origins);
-        let Some(home) = origins.last() else { return };
+        let Some(home) = state.origin.take() else { return };
         state.launches = Some(launches.clone());
-        let park =
-            |page| (Parked { page, home: Arc::clone(home), marks: Marks::new() }, Vec::new());
-        let mut all: Vec<_> = state.stock.drain().map(park).collect();
-        all.extend(state.resting.drain(..).map(|(_, kept)| (kept, Vec::new())));
-        all.append(&mut state.lent);
+        let State { stock, resting, held_back, lent, .. } = &mut *state;
+        let park = |page| Parked { page, home: Arc::clone(&home), marks: Marks::new() };
+        let own = stock.drain().map(park).chain(resting.drain(..).map(|(_, kept)| kept));
+        let own = own.chain(held_back.drain(..)).map(|kept| (kept, Claims::default()));
+        let all: Vec<_> = own.chain(lent.drain(..)).collect();
         drop(state);
         // Now, so that the memory does not wait for work that is queued later.
         log_failure(launches.fence(&self.driver));
         for (mut kept, others) in all {
             kept.marks.merge(&launches);
-            self.pass_on(kept, others, None);
+            self.pass_on(kept, others);
         }
         if self.watches_drops() {
             self.after_drop(usize::MAX);

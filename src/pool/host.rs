@@ -135,11 +135,11 @@ impl<B: HostMemory> HostBuffer<B> {
     ///
     /// No fence tells when a graph runs. So from now on every slice first waits for the whole
     /// device, even with the implicit wait off, and fails during a capture. The drop waits too,
-    /// unless a [`GraphMemory`](crate::GraphMemory) keeps the memory. Launch no such graph while a
+    /// unless every such use was in a [`Capture`](crate::Capture). Launch no such graph while a
     /// slice lives.
     pub fn used_in_graph(&mut self, stream: &Stream<B>) -> Result<()> {
         self.memory.buffer.use_on(stream)?;
-        self.memory.note_graph();
+        self.memory.note_graph(&stream.link.lane.timeline);
         Ok(())
     }
 

@@ -68,7 +68,7 @@ impl<B: HostMemory> InFlight<B> {
         let timeline = &stream.link.lane.timeline;
         // Asked before and after, since `queue_work` may begin or end the capture.
         if self.is_capturing(timeline)? {
-            self.note_graph();
+            self.note_graph(timeline);
         }
         let _queuing = Queuing(self, access, timeline);
         Ok(queue_work(self.buffer.address()))
@@ -77,7 +77,7 @@ impl<B: HostMemory> InFlight<B> {
     fn note(&self, access: Access, stream: &Arc<Timeline<B>>) {
         // If the driver will not say, the longer wait is the safe one.
         if self.is_capturing(stream).unwrap_or(true) {
-            self.note_graph();
+            self.note_graph(stream);
         }
         if !self.is_in_graph() && !self.buffer.is_empty() {
             let uses = if access == Access::Write { &self.writes } else { &self.reads };
@@ -85,9 +85,15 @@ impl<B: HostMemory> InFlight<B> {
         }
     }
 
-    pub fn note_graph(&self) {
+    pub fn note_graph(&self, stream: &Timeline<B>) {
         if !self.buffer.is_empty() {
-            self.buffer.extras().wait_for_graphs = Some(B::wait_for_devices);
+            let capture = self.buffer.home.shared.capture_on(stream).ok().flatten();
+            let mut extras = self.buffer.extras();
+            extras.wait_for_graphs = Some(B::wait_for_devices);
+            match capture {
+                Some(capture) => extras.claims.add(&capture.scope.graph),
+                None => extras.has_unscoped_graph = true,
+            }
         }
     }
 

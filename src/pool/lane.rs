@@ -9,7 +9,7 @@ use super::bucket::{Bucket, Page};
 use crate::arena::{Arena, Holding, Owner};
 use crate::backing::{Backing, StreamInfo};
 use crate::sync::{Arc, AtomicU64, ShortLock};
-use crate::timeline::{Epoch, Timeline};
+use crate::timeline::{Epoch, Marks, Timeline};
 
 /// Aligned so that two threads on their own streams share no cache line.
 #[repr(align(128))]
@@ -73,13 +73,16 @@ pub(super) struct Lanes<B: Backing> {
     all: Slab<Arc<Lane<B>>>,
     /// The latest stream with each of the backing's ids. A retired stream's id may come again.
     by_id: HashMap<u64, std::sync::Weak<Lane<B>>>,
+    /// The lane without a stream, which finds memory for graphs.
+    supply: std::sync::Weak<Lane<B>>,
     next_serial: u64,
     survivors: usize,
 }
 
 impl<B: Backing> Lanes<B> {
     pub fn new() -> Self {
-        Self { all: Slab::new(), by_id: HashMap::new(), next_serial: 0, survivors: 0 }
+        let (all, by_id, supply) = Default::default();
+        Self { all, by_id, supply, next_serial: 0, survivors: 0 }
     }
 
     pub fn list(&self) -> LaneList<B> {
@@ -101,7 +104,12 @@ impl<B: Backing> Lanes<B> {
         Some(lane)
     }
 
-    /// Without a stream, the lane is the one that finds memory for a graph.
+    pub fn supply(&mut self, buckets: usize, arena: Option<&Arena>) -> Arc<Lane<B>> {
+        let lane = self.supply.upgrade().unwrap_or_else(|| self.add(None, buckets, arena));
+        self.supply = Arc::downgrade(&lane);
+        lane
+    }
+
     pub fn add(
         &mut self,
         stream: Option<(StreamInfo, B::Stream)>,
@@ -136,13 +144,24 @@ impl<B: Backing> Lanes<B> {
         self.all.len() > 2 * self.survivors + 8
     }
 
+    /// What every stream has queued so far. One that the user has let go of gets no more work that
+    /// concerns us, so it drops out once that has passed.
+    pub fn all_work(&self) -> Marks<B> {
+        let mut marks = Marks::new();
+        for (_, lane) in &self.all {
+            let epoch =
+                if Arc::strong_count(lane) > 1 { lane.timeline.now() } else { last_work(lane) };
+            if epoch > lane.timeline.passed() {
+                marks.add(&lane.timeline, epoch);
+            }
+        }
+        marks
+    }
+
     /// The lanes that no handle, buffer or mark refers to, each with its last work noted.
     pub fn unused(&self) -> LaneList<B> {
         let lanes = self.all.iter().map(|(_, lane)| lane).filter(|lane| !is_referred_to(lane));
-        let note = |lane: &&Arc<Lane<B>>| {
-            lane.cache.lock().last_work.get_or_insert(lane.timeline.now());
-        };
-        lanes.inspect(note).cloned().collect()
+        lanes.inspect(|lane| _ = last_work(lane)).cloned().collect()
     }
 
     /// Takes out the lanes that are unused and hold no memory.
@@ -156,6 +175,9 @@ impl<B: Backing> Lanes<B> {
             }
             stays
         });
+        if gone.iter().any(|lane| Arc::as_ptr(lane) == self.supply.as_ptr()) {
+            self.supply = std::sync::Weak::new();
+        }
         if !gone.is_empty() {
             let addresses: hashbrown::HashSet<_> = gone.iter().map(Arc::as_ptr).collect();
             self.by_id.retain(|_, lane| !addresses.contains(&lane.as_ptr()));
@@ -167,4 +189,8 @@ impl<B: Backing> Lanes<B> {
 
 fn is_referred_to<B: Backing>(lane: &Arc<Lane<B>>) -> bool {
     Arc::strong_count(lane) > 1 || Arc::strong_count(&lane.timeline) > 1
+}
+
+fn last_work<B: Backing>(lane: &Lane<B>) -> Epoch {
+    *lane.cache.lock().last_work.get_or_insert(lane.timeline.now())
 }

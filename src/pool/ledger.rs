@@ -81,6 +81,17 @@ impl<B: Backing> Ledger<B> {
         Some(())
     }
 
+    /// Takes a lane's changes in and gives the allocations since the last sweep, unless another
+    /// thread has the totals.
+    pub fn report(&self, lane: &Lane<B>) -> Option<u64> {
+        let mut totals = self.totals.try_lock()?;
+        if let Some(holder) = totals.holder.upgrade() {
+            totals.collect(&holder);
+        }
+        totals.collect(lane);
+        Some(totals.allocations_since_sweep())
+    }
+
     /// The totals, with the holder's changes in. No lane may be locked by the caller.
     pub fn open(&self) -> MutexGuard<'_, Totals<B>> {
         let mut totals = self.totals.lock();

@@ -51,12 +51,13 @@ impl<B: Backing> Slow<'_, B> {
 
     fn try_to_serve(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
         self.settle()?;
-        if self.arena.is_none() {
-            return self.serve_directly(lane, request);
-        }
         // Settling may have brought a page home.
-        match self.borrow_own(lane, request) {
-            None => self.serve_from_arena(lane, request),
+        if let Some(page) = self.borrow_own(lane, request) {
+            return Ok(Some(page));
+        }
+        match self.serve_apart(lane, request)? {
+            None if self.arena.is_some() => self.serve_from_arena(lane, request),
+            None => self.serve_directly(lane, request),
             page => Ok(page),
         }
     }
@@ -114,7 +115,7 @@ impl<B: Backing> Slow<'_, B> {
         Ok(None)
     }
 
-    fn grow(&mut self, lane: &Arc<Lane<B>>, request: Request, size: usize) -> Served {
+    pub fn grow(&mut self, lane: &Arc<Lane<B>>, request: Request, size: usize) -> Served {
         let Some(page) = self.allocate_page(lane, request.bucket, size)? else { return Ok(None) };
         self.ledger.turn_to(lane);
         let books = &mut lane.cache.lock().books;

@@ -11,6 +11,7 @@ mod buffer;
 mod capture;
 mod carve;
 mod ceiling;
+mod crowd;
 mod debug;
 mod direct;
 mod graph;
@@ -158,7 +159,8 @@ impl<B: Backing> Pool<B> {
         Ok(before - slow.reserved())
     }
 
-    /// The page that `address` lies in, if it is this pool's. It never waits for the driver.
+    /// The page that `address` lies in, if it is this pool's. It never waits for the driver, except
+    /// behind [`check_guards`](Self::check_guards).
     ///
     /// A live buffer starts where its page does, and may be shorter. For memory that no buffer has,
     /// the answer is whatever piece of the pool lies there now, if any.
@@ -176,6 +178,11 @@ impl<B: Backing> Pool<B> {
     /// The figures of the pool and of each bucket. It never waits for the driver.
     pub fn stats(&self) -> Stats {
         self.owner.shared.stats()
+    }
+
+    /// Fails in a forked child, where the backing's locks must not be taken either.
+    pub(crate) fn check_process(&self) -> Result<(), BackingError> {
+        if self.owner.shared.driver.is_in_child() { Err(crate::fork::forked()) } else { Ok(()) }
     }
 
     /// [`Stats::driver_time`] alone, cheap enough to read after every allocation.

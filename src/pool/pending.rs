@@ -103,6 +103,7 @@ impl<B: Backing> Shared<B> {
         if home.fence_at_drop {
             log_failure(home.timeline.fence(&self.driver, page.epoch));
         }
+        self.keep_within_reach(home);
         if marks.have_passed() {
             return self.put(home, page, Place::Buffer(bytes));
         }
@@ -159,6 +160,7 @@ impl<B: Backing> Shared<B> {
         if in_flight <= allowed {
             return Ok(None);
         }
+        self.rescue_stranded()?;
         let mut oldest = Marks::new();
         let pending = self.pending.lock();
         in_flight = pending.parked.iter().map(|parked| parked.page.size).sum();

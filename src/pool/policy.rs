@@ -11,6 +11,10 @@ use crate::size::MIB;
 /// New chunks are this small a part of a small pool, which bounds the waste at their edges.
 const CHUNKS_AT_PEAK: usize = 8;
 
+/// Threads out of step with each other peak at different times, so memory of their own adds up to
+/// far more than their common peak.
+const CROWD_WASTE: f64 = 1.0;
+
 pub(super) struct Policy {
     pub source: Source,
     pub layout: Layout,
@@ -24,6 +28,8 @@ pub(super) struct Policy {
     pub max_cached: Option<usize>,
     /// A share of the recent peak; infinite for no budget.
     max_waste: f64,
+    /// The same while threads [queue for memory](super::crowd).
+    max_waste_in_crowd: f64,
     pub idle_allowance: usize,
     pub may_wait: bool,
     pub average_weight: f64,
@@ -52,6 +58,11 @@ impl Policy {
         let oversubscribe = managed.then(|| config.oversubscribe.of(capacity));
         let most = capacity.saturating_add(oversubscribe.unwrap_or(0));
         let max_request = most.min(MAX_REQUEST).min(limit.unwrap_or(usize::MAX));
+        let share = match config.max_waste {
+            WasteBudget::Auto => None,
+            WasteBudget::Unlimited => Some(f64::INFINITY),
+            WasteBudget::Percent(percent) => Some(percent / 100.0),
+        };
         let layout = Layout {
             min_page: config.min_page,
             per_doubling: config.buckets_per_doubling.unwrap_or(per_doubling) as usize,
@@ -67,11 +78,8 @@ impl Policy {
             limit,
             oversubscribe,
             max_cached: config.max_cached.map(|size| size.of(capacity)),
-            max_waste: match config.max_waste {
-                WasteBudget::Auto => max_waste,
-                WasteBudget::Unlimited => f64::INFINITY,
-                WasteBudget::Percent(percent) => percent / 100.0,
-            },
+            max_waste: share.unwrap_or(max_waste),
+            max_waste_in_crowd: share.unwrap_or(CROWD_WASTE),
             idle_allowance: config.idle_allowance.of(capacity),
             may_wait: config.cross_stream == CrossStream::Wait,
             average_weight: config.average_weight,
@@ -118,5 +126,9 @@ impl Policy {
     /// The bytes that the waste budget lets the pool reserve, for a `peak` above zero.
     pub fn budget(&self, peak: usize) -> usize {
         (peak as f64 * (1.0 + self.max_waste)) as usize
+    }
+
+    pub fn budget_in_crowd(&self, peak: usize) -> usize {
+        (peak as f64 * (1.0 + self.max_waste_in_crowd)) as usize
     }
 }

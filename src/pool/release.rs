@@ -150,7 +150,10 @@ impl<B: Backing> Shared<B> {
         if !closed && self.policy.max_cached.is_none_or(|cap| self.cached() <= cap) {
             return;
         }
-        let mut slow = self.slow();
+        // An open pool looks at its cap again at a later drop or tick, so it need not wait.
+        let Some(mut slow) = (if closed { Some(self.slow()) } else { self.try_slow() }) else {
+            return;
+        };
         let rest = &mut slow.state.rest;
         if rest.drops > 0 && bytes < rest.bytes {
             *rest = Rest { drops: rest.drops - 1, bytes: rest.bytes - bytes };

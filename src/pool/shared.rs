@@ -2,7 +2,7 @@
 //!
 //! Locks are taken in this order: `slow`, a graph's, `pending`, `lanes`, the ledger, one lane's
 //! cache, the arena's map, a holding. Of these only `slow` is held across a driver call, and a hit
-//! never blocks on it. No other lock is taken under one of the rest.
+//! never blocks on it. A timeline's locks, `allocations`, `scopes` and `stranded` come last.
 
 use super::allocations::Allocations;
 use super::books::Place;
@@ -15,7 +15,7 @@ use super::layout::Request;
 use super::ledger::{Ledger, Totals};
 use super::pending::Pending;
 use super::policy::Policy;
-use super::release::{Rest, log_failure};
+use super::release::log_failure;
 use super::slow::SlowState;
 use super::stranded::Stranded;
 use crate::arena::{Arena, Search, Workshop};
@@ -65,6 +65,7 @@ impl<B: Backing> Shared<B> {
         let (arena, workshop) = open_arena(&driver, config)?.unzip();
         let policy =
             Policy::new(config, &driver.properties, arena.as_ref().map(|arena| arena.unit));
+        let (rest, crowd) = Default::default();
         let tracker = Tracker::new(config);
         driver.detours.add((policy.prefetch || tracker.is_some()).into());
         Ok(Self {
@@ -73,7 +74,7 @@ impl<B: Backing> Shared<B> {
             scopes: Mutex::default(),
             graphs: Counter::default(),
             stranded: Mutex::default(),
-            slow: Mutex::new(SlowState { direct: Direct::new(), rest: Rest::default(), workshop }),
+            slow: Mutex::new(SlowState { direct: Direct::new(), rest, crowd, workshop }),
             pending: Mutex::new(Pending::new()),
             lanes: Mutex::new(Lanes::new()),
             ledger: Ledger::new(policy.buckets),

@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use super::crowd::Crowd;
 use super::direct::Direct;
 use super::release::Rest;
 use super::shared::Shared;
@@ -21,6 +22,7 @@ pub(super) struct SlowState<B: Backing> {
     pub direct: Direct<B>,
     pub workshop: Option<Workshop<B>>,
     pub rest: Rest,
+    pub crowd: Crowd,
 }
 
 impl<B: Backing> Shared<B> {

@@ -14,6 +14,14 @@ pub(super) enum User {
     Stream(u64),
 }
 
+/// How large a page that cannot be cut may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fit {
+    /// Twice the request. A small buffer in a large page would send the next large one to the pool.
+    Close,
+    Any,
+}
+
 pub(super) struct Stock {
     /// Whether pages can be cut and joined, as those of the arena can.
     divisible: bool,
@@ -43,14 +51,14 @@ impl Stock {
         self.by_address.insert(page.address, (user, page));
     }
 
-    pub fn take(&mut self, user: User, request: Request) -> Option<Page> {
+    pub fn take(&mut self, user: User, request: Request, fit: Fit) -> Option<Page> {
         let size = request.size;
-        // A small buffer in a large page would only send the next large one to the pool.
-        let most = if self.divisible { usize::MAX } else { size.saturating_mul(2) };
+        let most =
+            if self.divisible || fit == Fit::Any { usize::MAX } else { size.saturating_mul(2) };
         let best_fit =
             |of| self.by_size.range((of, size, 0)..=(of, most, u64::MAX)).next().copied();
         let Some((of, _, address)) = best_fit(user).or_else(|| best_fit(User::Any)) else {
-            return self.join_for(user, size).then(|| self.take(user, request)).flatten();
+            return self.join_for(user, size).then(|| self.take(user, request, fit)).flatten();
         };
         let page = self.remove(address)?;
         if !self.divisible {

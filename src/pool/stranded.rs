@@ -2,15 +2,12 @@
 //! long. Only a wait for the whole device shows that such a graph is done.
 
 use super::books::Place;
-use super::bucket::Page;
-use super::lane::Lane;
+use super::graph::Claims;
 use super::pending::Parked;
 use super::shared::Shared;
 use crate::backing::Backing;
 use crate::driver::unless_capturing;
 use crate::error::BackingError;
-use crate::sync::Arc;
-use crate::timeline::Marks;
 
 /// [`HostMemory::wait_for_devices`](crate::backing::HostMemory::wait_for_devices), for code that
 /// serves any backing.
@@ -19,6 +16,7 @@ pub(super) type WaitForGraphs<B> = fn(&B) -> Result<(), BackingError>;
 /// A page whose drop could not wait, as during a capture. It is booked as pending.
 pub(super) struct Stranded<B: Backing> {
     pub parked: Parked<B>,
+    claims: Claims<B>,
     wait: WaitForGraphs<B>,
 }
 
@@ -35,28 +33,31 @@ impl<B: Backing> Shared<B> {
 
     pub fn strand(
         &self,
-        home: &Arc<Lane<B>>,
-        page: Page,
-        bytes: usize,
-        marks: Marks<B>,
+        parked: Parked<B>,
+        from: Place,
+        claims: Claims<B>,
         wait: WaitForGraphs<B>,
     ) {
-        self.ledger.open().shift(&page, Place::Buffer(bytes), Place::Pending);
-        let parked = Parked { page, home: Arc::clone(home), marks };
-        self.stranded.lock().push(Stranded { parked, wait });
+        self.ledger.open().shift(&parked.page, from, Place::Pending);
+        self.stranded.lock().push(Stranded { parked, claims, wait });
     }
 
-    /// Tries the wait again, after which the pages are pending like any other.
+    /// Tries the wait again, after which the pages go on as they would have.
     pub fn rescue_stranded(&self) -> Result<(), BackingError> {
         let stranded = std::mem::take(&mut *self.stranded.lock());
         let Some(first) = stranded.first() else { return Ok(()) };
         let waited = self.wait_for_graphs(first.wait);
-        if waited.is_ok() {
-            let mut pending = self.pending.lock();
-            stranded.into_iter().for_each(|stranded| pending.push(stranded.parked));
-        } else {
+        if waited.is_err() {
             self.stranded.lock().extend(stranded);
+            return unless_capturing(waited).map(drop);
         }
-        unless_capturing(waited).map(drop)
+        for Stranded { parked, claims, .. } in stranded {
+            if claims.is_empty() {
+                self.pending.lock().push(parked);
+            } else {
+                self.keep_for_graphs(parked, Place::Pending, claims);
+            }
+        }
+        Ok(())
     }
 }

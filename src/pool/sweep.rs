@@ -23,16 +23,18 @@ impl<B: Backing> Shared<B> {
     #[cold]
     pub fn tick(&self, lane: &Lane<B>) -> Result<()> {
         let period = self.policy.sweep_period;
-        let elapsed = || {
-            let mut totals = self.ledger.open();
-            totals.collect(lane);
-            totals.allocations_since_sweep()
-        };
-        if let Some(mut slow) = self.try_slow() {
-            log_failure(if elapsed() >= period { slow.sweep() } else { slow.tidy() });
+        // Neither lock is waited for: whoever has one, or the next tick, sees to what is due.
+        let mut elapsed = self.ledger.report(lane);
+        if let Some(count) = elapsed
+            && let Some(mut slow) = self.try_slow()
+        {
+            // Another thread may have swept since.
+            let is_due = count >= period && self.ledger.open().allocations_since_sweep() >= period;
+            log_failure(if is_due { slow.sweep() } else { slow.tidy() });
+            elapsed = Some(if count >= period { 0 } else { count });
         }
-        // If the sweep is still due, another thread has the slow lock; a hit does not wait for it.
-        let left = period.checked_sub(elapsed()).filter(|left| *left > 0).unwrap_or(TICK);
+        let left = elapsed.and_then(|count| period.checked_sub(count));
+        let left = left.filter(|left| *left > 0).unwrap_or(TICK);
         let mut cache = lane.cache.lock();
         if lane.timeline.is_retired() {
             return Err(Error::RetiredStream);
@@ -63,7 +65,8 @@ impl<B: Backing> Slow<'_, B> {
 
     pub fn sweep(&mut self) -> Result<(), BackingError> {
         self.totals().start_sweep_period();
-        let tidied = self.tidy();
+        self.state.crowd.start_sweep_period();
+        let tidied = self.rescue_stranded().and(self.tidy());
         let mut swept = 0;
         for lane in self.lane_list() {
             let mut expired = Vec::new();

@@ -45,3 +45,21 @@ impl<T> Mutex<T> {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+/// It ignores poison too, and guards no data.
+#[derive(Debug)]
+pub(crate) struct RwLock(inner::RwLock<()>);
+
+impl RwLock {
+    pub fn new() -> Self {
+        Self(inner::RwLock::new(()))
+    }
+
+    pub fn read(&self) -> inner::RwLockReadGuard<'_, ()> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn write(&self) -> inner::RwLockWriteGuard<'_, ()> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -78,10 +78,9 @@ impl<B: Backing> Marks<B> {
         self.0.iter().try_fold(true, fence)
     }
 
-    /// Brings what is known of each stream up to date, but for those that another thread is busy
-    /// with.
+    /// Brings what is known of each stream up to date.
     pub fn poll(&self, driver: &Driver<B>) -> Result<(), BackingError> {
-        self.0.iter().try_for_each(|mark| mark.timeline.poll(driver, mark.epoch))
+        self.0.iter().try_for_each(|mark| mark.timeline.has_passed(driver, mark.epoch).map(drop))
     }
 
     /// That for `timeline`, if there is one.

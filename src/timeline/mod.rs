@@ -16,7 +16,7 @@ pub(crate) use self::marks::Marks;
 use crate::backing::Backing;
 use crate::driver::{Driver, unless_capturing};
 use crate::error::BackingError;
-use crate::sync::{Arc, AtomicU64, Mutex, Ordering};
+use crate::sync::{Arc, AtomicU64, Mutex, Ordering, RwLock};
 
 /// Stands for all the work that was queued on a stream when the epoch was read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,8 +40,11 @@ pub(crate) struct Timeline<B: Backing> {
     stream: Option<B::Stream>,
     current: AtomicU64,
     passed: AtomicU64,
-    /// The fences not yet seen to pass, oldest first.
+    /// The fences not yet seen to pass, by epoch. No driver call is made under this lock, so a
+    /// slow one on this stream holds no other thread up.
     fences: Mutex<VecDeque<Recorded<B>>>,
+    /// Read during each call on the stream, so that it is not retired, and then destroyed, under it.
+    in_service: RwLock,
 }
 
 struct Recorded<B: Backing> {
@@ -54,7 +57,14 @@ struct Recorded<B: Backing> {
 impl<B: Backing> Timeline<B> {
     pub fn new(serial: u64, stream: Option<B::Stream>) -> Self {
         let (current, passed) = (AtomicU64::new(stream.is_some().into()), AtomicU64::new(0));
-        Self { serial, stream, current, passed, fences: Mutex::new(VecDeque::new()) }
+        Self {
+            serial,
+            stream,
+            current,
+            passed,
+            fences: Mutex::default(),
+            in_service: RwLock::new(),
+        }
     }
 
     pub fn stream(&self) -> Result<&B::Stream, BackingError> {
@@ -77,23 +87,19 @@ impl<B: Backing> Timeline<B> {
 
     /// Tries to cover `epoch` with a fence, and gives the latest epoch up to it that is covered.
     pub fn fence(&self, driver: &Driver<B>, epoch: Epoch) -> Result<Epoch, BackingError> {
-        let mut fences = self.fences.lock();
-        unless_capturing(self.cover(driver, &mut fences, epoch))?;
-        Ok(fences.back().map_or(Epoch::PAST, |last| last.ends).max(self.passed()).min(epoch))
+        let covered = unless_capturing(self.cover(driver, epoch))?;
+        Ok(covered.map_or_else(|| self.covered().min(epoch), |()| epoch))
     }
 
     /// A fence for the caller alone, behind the work queued so far; `None` on a retired stream.
     pub fn own_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>, BackingError> {
-        // Keeps the stream from being retired, and then destroyed, under the call.
-        let _fences = self.fences.lock();
-        let record = || Ok(self.record(driver, Epoch::PAST)?.fence);
-        (!self.is_retired()).then(record).transpose()
+        let _in_service = self.in_service.read();
+        (!self.is_retired()).then(|| self.record(driver)).transpose()
     }
 
     /// The capture that the stream is in, if any.
     pub fn capture_id(&self, driver: &Driver<B>) -> Result<Option<u64>, BackingError> {
-        // As in `own_fence`.
-        let _fences = self.fences.lock();
+        let _in_service = self.in_service.read();
         match &self.stream {
             Some(stream) if !self.is_retired() => driver.call(|| driver.backing.capture_id(stream)),
             _ => Ok(None),
@@ -103,32 +109,17 @@ impl<B: Backing> Timeline<B> {
     /// Whether `epoch` has passed, by the driver's word. If not, a fence now covers it if one can.
     pub fn has_passed(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool, BackingError> {
         if epoch > self.passed() {
-            self.ask(driver, &mut self.fences.lock(), epoch)?;
+            unless_capturing(self.cover(driver, epoch))?;
+            // Other threads may record fences faster than we can ask about them.
+            let latest = self.covered();
+            while let Some((ends, oldest)) = self.fence_for(Epoch::PAST)
+                && ends <= latest
+                && driver.call(|| driver.backing.has_passed(&oldest))?
+            {
+                self.note_passed(ends);
+            }
         }
         Ok(epoch <= self.passed())
-    }
-
-    /// Brings [`passed`](Self::passed) up to date as far as `epoch`, unless that would mean waiting
-    /// for another thread's driver call.
-    fn poll(&self, driver: &Driver<B>, epoch: Epoch) -> Result<(), BackingError> {
-        let fences = (epoch > self.passed()).then(|| self.fences.try_lock()).flatten();
-        fences.map_or(Ok(()), |mut fences| self.ask(driver, &mut fences, epoch))
-    }
-
-    fn ask(
-        &self,
-        driver: &Driver<B>,
-        fences: &mut VecDeque<Recorded<B>>,
-        epoch: Epoch,
-    ) -> Result<(), BackingError> {
-        unless_capturing(self.cover(driver, fences, epoch))?;
-        while let Some(oldest) = fences.front()
-            && driver.call(|| driver.backing.has_passed(&oldest.fence))?
-        {
-            self.passed.fetch_max(oldest.ends.0, Ordering::Release);
-            fences.pop_front();
-        }
-        Ok(())
     }
 
     /// The latest epoch that new work on `waiter` is already sure to come after.
@@ -152,17 +143,17 @@ impl<B: Backing> Timeline<B> {
         if epoch <= self.behind(waiter) || self.has_passed(driver, epoch)? {
             return Ok(());
         }
-        let mut fences = self.fences.lock();
-        if let Some(recorded) = self.cover(driver, &mut fences, epoch)? {
-            let wait = || driver.backing.stream_wait(waiter.stream()?, &recorded.fence);
-            if unless_capturing(driver.call(wait))?.is_none() {
-                drop(fences);
-                return self.host_wait(driver, epoch).map(drop);
-            }
-            recorded.waiters.push(waiter.serial);
-            driver.counts.stream_waits.add(1);
-            tracing::debug!(stream = waiter.serial, on = self.serial, "stream wait");
+        self.cover(driver, epoch)?;
+        let Some((ends, fence)) = self.fence_for(epoch) else { return Ok(()) };
+        let wait = || driver.backing.stream_wait(waiter.stream()?, &fence);
+        if unless_capturing(driver.call(wait))?.is_none() {
+            return self.host_wait(driver, epoch).map(drop);
         }
+        if let Some(recorded) = self.fences.lock().iter_mut().find(|known| known.ends == ends) {
+            recorded.waiters.push(waiter.serial);
+        }
+        driver.counts.stream_waits.add(1);
+        tracing::debug!(stream = waiter.serial, on = self.serial, "stream wait");
         Ok(())
     }
 
@@ -171,53 +162,72 @@ impl<B: Backing> Timeline<B> {
         if self.has_passed(driver, epoch)? {
             return Ok(false);
         }
-        // The lock is gone before the wait, so that drops on this stream can go on.
-        let covering = self
-            .cover(driver, &mut self.fences.lock(), epoch)?
-            .map(|recorded| (recorded.ends, Arc::clone(&recorded.fence)));
-        let Some((ends, fence)) = covering else { return Ok(false) };
+        self.cover(driver, epoch)?;
+        let Some((ends, fence)) = self.fence_for(epoch) else { return Ok(false) };
         tracing::debug!(on = self.serial, "host wait");
         driver.host_wait(|| driver.backing.host_wait(&fence))?;
-        self.passed.fetch_max(ends.0, Ordering::Release);
+        self.note_passed(ends);
         Ok(true)
     }
 
     /// Records a last fence that covers every epoch, so that the stream is never touched again.
     pub fn retire(&self, driver: &Driver<B>) -> Result<(), BackingError> {
-        let mut fences = self.fences.lock();
+        let _in_service = self.in_service.write();
         if !self.is_retired() {
-            fences.push_back(self.record(driver, Epoch::LAST)?);
+            self.note_fence(Epoch::LAST, self.record(driver)?);
             self.current.store(Epoch::LAST.0, Ordering::SeqCst);
         }
         Ok(())
     }
 
-    /// The first fence that covers `epoch`, recorded now if need be; `None` if the epoch has
-    /// passed.
-    fn cover<'a>(
-        &self,
-        driver: &Driver<B>,
-        fences: &'a mut VecDeque<Recorded<B>>,
-        epoch: Epoch,
-    ) -> Result<Option<&'a mut Recorded<B>>, BackingError> {
-        if epoch <= self.passed() {
-            return Ok(None);
-        }
-        if fences.back().is_none_or(|last| last.ends < epoch) {
-            // The epoch ends first: a drop that races with the record must fall in the next one.
-            let ends = Epoch(self.current.fetch_add(1, Ordering::SeqCst));
-            let recorded = self.record(driver, ends)?;
-            if fences.len() >= MAX_FENCES {
-                fences.remove(MAX_FENCES / 2);
-            }
-            fences.push_back(recorded);
-        }
-        Ok(fences.iter_mut().find(|recorded| recorded.ends >= epoch))
+    /// The latest epoch that has a fence, or has passed.
+    fn covered(&self) -> Epoch {
+        let fences = self.fences.lock();
+        fences.back().map_or_else(|| self.passed(), |last| last.ends)
     }
 
-    fn record(&self, driver: &Driver<B>, ends: Epoch) -> Result<Recorded<B>, BackingError> {
-        let fence = Arc::new(driver.call(|| driver.backing.record(self.stream()?))?);
+    /// Records a fence, unless `epoch` is covered. Two threads may both do so, in either order.
+    fn cover(&self, driver: &Driver<B>, epoch: Epoch) -> Result<(), BackingError> {
+        if epoch <= self.passed() || epoch <= self.covered() {
+            return Ok(());
+        }
+        let _in_service = self.in_service.read();
+        if !self.is_retired() {
+            // The epoch ends first: a drop that races with the record must fall in the next one.
+            let ends = Epoch(self.current.fetch_add(1, Ordering::SeqCst));
+            self.note_fence(ends, self.record(driver)?);
+        }
+        Ok(())
+    }
+
+    /// The first fence for an epoch that is covered, and the epoch that it ends. If there is none,
+    /// the epoch has passed.
+    fn fence_for(&self, epoch: Epoch) -> Option<(Epoch, Arc<B::Fence>)> {
+        let fences = self.fences.lock();
+        let first = fences.iter().find(|recorded| recorded.ends >= epoch)?;
+        Some((first.ends, Arc::clone(&first.fence)))
+    }
+
+    fn note_fence(&self, ends: Epoch, fence: Arc<B::Fence>) {
+        let mut fences = self.fences.lock();
+        if fences.len() >= MAX_FENCES {
+            fences.remove(MAX_FENCES / 2);
+        }
+        if ends > self.passed() {
+            let place = fences.partition_point(|recorded| recorded.ends < ends);
+            fences.insert(place, Recorded { ends, fence, waiters: SmallVec::new() });
+        }
+    }
+
+    fn note_passed(&self, epoch: Epoch) {
+        let mut fences = self.fences.lock();
+        self.passed.fetch_max(epoch.0, Ordering::Release);
+        while fences.pop_front_if(|oldest| oldest.ends <= epoch).is_some() {}
+    }
+
+    fn record(&self, driver: &Driver<B>) -> Result<Arc<B::Fence>, BackingError> {
+        let fence = driver.call(|| driver.backing.record(self.stream()?))?;
         driver.counts.fences.add(1);
-        Ok(Recorded { ends, fence, waiters: SmallVec::new() })
+        Ok(Arc::new(fence))
     }
 }

@@ -310,3 +310,19 @@ fn many_holes_do_not_delay_the_release_of_a_large_buffer() {
         assert!(before - device.used_bytes() > 4 * GIB - 48 * MIB, "closed: {closed}");
     }
 }
+
+#[test]
+fn one_busy_hole_among_many_does_not_make_another_stream_search_for_each_request() {
+    let bench = Bench::new("source=arena");
+    let mut pages: Vec<_> = (0..2000).map(|_| Some(bench.main.take(MIB))).collect();
+    pages.iter_mut().skip(2).step_by(2).for_each(|page| *page = None);
+    bench.device.synchronize();
+    let other = bench.lane();
+    let mut taken = vec![other.take(MIB)];
+    bench.main.queue.write(pages[0].as_ref().unwrap().address(), MIB).unwrap();
+    pages[0] = None;
+    // Besides the look at the best fit, each search asks about the stream once more.
+    let before = bench.device.calls(Call::HasPassed);
+    taken.extend((0..500).map(|_| other.take(MIB)));
+    assert!(bench.device.calls(Call::HasPassed) - before < 520);
+}

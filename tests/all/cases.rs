@@ -177,6 +177,7 @@ fn size_wraps_huge_sizes_are_errors_that_cost_no_cache() {
             let (reserved, memory) = (bench.reserved(), bench.pool.graph_memory());
             for in_scope in [false, true] {
                 let _scope = in_scope.then(|| memory.capture(&bench.main.stream).unwrap());
+                in_scope.then(|| bench.main.queue.begin_capture().unwrap());
                 for bytes in
                     [2 * DEVICE + 1, 1 << 63, usize::MAX - GIB, usize::MAX - 255, usize::MAX]
                 {

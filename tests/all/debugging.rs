@@ -76,7 +76,9 @@ fn memory_that_a_graph_keeps_is_not_poisoned() {
     let bench = Bench::new("debug_memory=true");
     let (memory, input) = (bench.pool.graph_memory(), bench.main.take(KIB));
     let (address, scope) = (input.address(), memory.capture(&bench.main.stream).unwrap());
-    drop((input, scope));
+    bench.main.queue.begin_capture().unwrap();
+    drop(input);
+    drop((bench.main.queue.end_capture().unwrap(), scope));
     assert_eq!(byte_at(&bench, address), 0);
 }
 
@@ -109,11 +111,12 @@ fn live_buffers_are_listed_oldest_first_with_their_labels_and_callers() {
 #[test]
 fn when_off_they_cost_no_call_and_no_heap_and_say_that_they_are_off() {
     let bench = Bench::new("");
-    let buffer = bench.main.take(KIB);
+    bench.main.touch(KIB);
     let before = heap::so_far();
+    let buffer = bench.pool.allocate(KIB, &bench.main.stream).unwrap();
     buffer.set_label(fmt::from_fn(|_| panic!("the label was formatted")));
-    assert_eq!(heap::so_far(), before);
     drop(buffer);
+    assert_eq!(heap::so_far(), before);
     assert_eq!([Call::Fill, Call::Read].map(|call| bench.device.calls(call)), [0, 0]);
     assert!(bench.pool.live_buffers().unwrap_err().to_string().contains("`track_buffers`"));
     assert!(bench.pool.check_guards().unwrap_err().to_string().contains("`debug_memory`"));

@@ -3,7 +3,7 @@
 use pagepool::backing::sim::{SimDevice, SimGraph};
 use pagepool::{BackingError, Error, GraphMemory, HostBuffer, MemoryKind, Source};
 
-use crate::support::{Bench, GIB, KIB, Lane, MIB, random};
+use crate::support::{Bench, GIB, KIB, Lane, MIB, heap, random};
 
 type Memory = GraphMemory<SimDevice>;
 
@@ -254,7 +254,7 @@ fn a_capture_that_the_pool_was_not_told_of_only_delays_that_streams_memory() {
         bench.main.queue.begin_capture().unwrap();
         drop((own, shared));
         other.touch(270 * MIB);
-        other.refusal(400 * MIB);
+        assert!(other.refusal(400 * MIB).to_string().contains("A running capture keeps"));
         bench.pool.trim().unwrap();
         assert!(matches!(bench.main.stream.retire(), Err(Error::Backing(BackingError::Capturing))));
         bench.main.queue.end_capture().unwrap();
@@ -348,4 +348,86 @@ fn a_migration_is_refused_in_a_capture() {
         }
     });
     assert_eq!(buffer.address(), address);
+}
+
+#[test]
+fn in_the_scope_but_outside_the_capture_buffers_are_not_the_graphs() {
+    for_each_setup("", |bench, memory| {
+        let _scope = memory.capture(&bench.main.stream).unwrap();
+        bench.main.touch(8 * MIB);
+        bench.main.queue.begin_capture().unwrap();
+        bench.main.touch(8 * MIB);
+        let graph = bench.main.queue.end_capture().unwrap();
+        let _input = bench.main.take(8 * MIB);
+        graph.launch(&bench.lane().queue).unwrap();
+        assert_eq!(memory.kept_bytes(), 8 * MIB);
+    });
+}
+
+#[test]
+fn what_a_side_stream_drops_just_before_it_joins_stays_within_reach() {
+    for_each_setup("limit=500MiB", |bench, memory| {
+        let side = bench.lane();
+        let [large, neighbour] = [476 * MIB, 4 * MIB].map(|bytes| side.take(bytes));
+        drop(large);
+        capture(&memory, &bench.main, || {
+            drop(neighbour);
+            side.queue.wait_for(&bench.main.queue).unwrap();
+            assert_eq!(bench.main.take(490 * MIB).len(), 490 * MIB);
+        });
+    });
+}
+
+#[test]
+fn any_idle_page_of_the_graph_serves_before_the_hook_is_called() {
+    Bench::for_each_source("limit=450MiB", |bench| {
+        bench.pool.set_reclaim_hook(|_| panic!("the hook was called"));
+        let touch = || [400 * MIB, 100 * MIB].map(|bytes| bench.main.touch(bytes));
+        let (_, [first, second]) = capture(&bench.pool.graph_memory(), &bench.main, touch);
+        assert_eq!(first, second);
+    });
+}
+
+#[test]
+fn capture_after_capture_on_short_lived_streams_takes_no_more_and_more_host_memory() {
+    Bench::for_each_source("", |bench| {
+        let (shared, mut outputs) = (bench.pool.graph_memory(), Vec::new());
+        let mut round = || {
+            outputs = Vec::from([bench.pool.graph_memory(), shared.clone()].map(|memory| {
+                let lane = bench.lane();
+                let (graph, output) = capture(&memory, &lane, || lane.take(MIB));
+                graph.launch(&lane.queue).unwrap();
+                output
+            }));
+            bench.device.synchronize();
+        };
+        (0..100).for_each(|_| round());
+        let (heap, reserved) = (heap::so_far().bytes, bench.reserved());
+        (0..500).for_each(|_| round());
+        assert!(heap::so_far().bytes - heap < MIB as isize && bench.reserved() == reserved);
+    });
+}
+
+#[test]
+fn a_host_buffer_waits_at_its_drop_for_a_graph_without_a_scope_whatever_others_it_was_in() {
+    let bench = Bench::of(MemoryKind::Pinned, "");
+    let (queue, stream) = (&bench.main.queue, &bench.main.stream);
+    for dropped_in_capture in [false, true] {
+        let buffer = HostBuffer::zeroed(&bench.pool, MIB, stream).unwrap();
+        let read = || buffer.read_on(stream, |address| queue.read(address, MIB)).unwrap().unwrap();
+        capture(&bench.pool.graph_memory(), &bench.main, read);
+        queue.begin_capture().unwrap();
+        read();
+        queue.end_capture().unwrap().launch(&bench.device.new_stream()).unwrap();
+        if dropped_in_capture {
+            capture(&bench.pool.graph_memory(), &bench.lane(), || drop(buffer));
+            bench.pool.sweep().unwrap();
+        } else {
+            drop(buffer);
+        }
+        bench.main.touch(MIB);
+        bench.device.synchronize();
+        bench.pool.sweep().unwrap();
+        assert_eq!((bench.usage().pending.now, bench.pool.stats().kept_for_graphs.now), (0, 0));
+    }
 }

@@ -1,10 +1,6 @@
 //! The figures and the events that a pool reports.
 
-use std::sync::{Arc, Mutex};
-
-use tracing::{Event, Metadata, Subscriber, span};
-
-use crate::support::{Bench, GIB, KIB, MIB};
+use crate::support::{Bench, GIB, KIB, MIB, events};
 
 #[test]
 fn each_bucket_and_the_total_have_exact_figures() {
@@ -83,40 +79,11 @@ fn stats_print_as_a_table() {
     assert!(lines[3].starts_with("source direct, 0 sweeps"));
 }
 
-#[derive(Clone, Default)]
-struct EventCount(Arc<Mutex<usize>>);
-
-impl Subscriber for EventCount {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
-    }
-    fn event(&self, _: &Event<'_>) {
-        *self.0.lock().unwrap() += 1;
-    }
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
 #[test]
 fn slow_paths_are_traced_and_hits_are_not() {
-    let events = EventCount::default();
-    // With one subscriber only, `tracing` lets other threads mark a shared call site as unwanted.
-    let _second = tracing::Dispatch::new(EventCount::default());
-    tracing::subscriber::with_default(events.clone(), || {
-        Bench::for_each_source("", |bench| {
-            let events_in = |action: &dyn Fn()| {
-                *events.0.lock().unwrap() = 0;
-                action();
-                *events.0.lock().unwrap()
-            };
-            assert!(events_in(&|| _ = bench.main.touch(MIB)) > 0);
-            assert_eq!(events_in(&|| _ = bench.main.touch(MIB)), 0);
-            assert!(events_in(&|| _ = bench.pool.sweep()) > 0);
-        });
+    Bench::for_each_source("", |bench| {
+        assert_ne!(events::during(|| _ = bench.main.touch(MIB)).len(), 0);
+        assert_eq!(events::during(|| _ = bench.main.touch(MIB)).len(), 0);
+        assert_ne!(events::during(|| _ = bench.pool.sweep()).len(), 0);
     });
 }

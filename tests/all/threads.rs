@@ -14,7 +14,7 @@ const NEVER: Duration = Duration::from_secs(60);
 #[test]
 fn hits_and_stats_go_on_while_another_thread_is_held_in_any_of_its_driver_calls() {
     Bench::for_each_setup(GIB, "limit=400MiB, sweep_period=500", |bench| {
-        let (hitter, sizes) = (bench.lane(), [KIB, 4 * MIB]);
+        let (hitter, sizes) = (&bench.main, [KIB, 4 * MIB]);
         // The slow thread may take idle memory, so each round starts from buffers that are live.
         let mut held = sizes.map(|bytes| bench.pool.allocate(bytes, &hitter.stream).ok());
         let ((entered, calls), (resume, resumed)) = (mpsc::channel(), mpsc::channel::<()>());
@@ -26,18 +26,26 @@ fn hits_and_stats_go_on_while_another_thread_is_held_in_any_of_its_driver_calls(
             }
         });
         let slow_work = || {
-            let (side, memory) = (bench.lane(), bench.pool.graph_memory());
-            let [shared, _wall] = [200 * MIB, 30 * MIB].map(|bytes| bench.main.take(bytes));
-            side.read(&shared, &bench.main);
+            let (main, side, memory) = (bench.lane(), bench.lane(), bench.pool.graph_memory());
+            let [shared, _wall] = [200 * MIB, 30 * MIB].map(|bytes| main.take(bytes));
+            side.read(&shared, &main);
             drop(shared);
             side.touch(300 * MIB);
-            drop((memory.capture(&side.stream).unwrap(), side, memory));
+            // Calls on the hitter's own stream, with a scope open and without.
+            for scope in [Some(memory.capture(&side.stream).unwrap()), None] {
+                let mut small = main.take(KIB);
+                small.use_on(&hitter.stream).unwrap();
+                small.migrate(&bench.pool, &main.stream).unwrap();
+                drop((small, scope));
+            }
+            drop((main, side, memory));
             bench.pool.trim().unwrap();
             bench.device.set_call_hook(|_| ());
         };
         thread::scope(|scope| {
             scope.spawn(slow_work);
-            let mut rounds = 0;
+            // Moved here, so that a failure lets the other thread go.
+            let (mut rounds, resume) = (0, resume);
             for _ in calls {
                 let hits = bench.usage().hits;
                 for index in (0..1200).map(|n| n % 2) {
@@ -50,6 +58,22 @@ fn hits_and_stats_go_on_while_another_thread_is_held_in_any_of_its_driver_calls(
             }
             assert!(rounds > 8);
         });
+    });
+}
+
+#[test]
+fn a_drop_over_the_cap_does_not_wait_for_another_threads_miss() {
+    Bench::for_each_source("max_cached=0", |bench| {
+        let (buffer, other) = (Mutex::new(Some(bench.main.take(100 * MIB))), bench.lane());
+        bench.device.set_call_hook(move |_| {
+            let (buffer, (done, wait)) = (buffer.lock().unwrap().take(), mpsc::channel());
+            thread::spawn(move || done.send(buffer.map(drop)));
+            wait.recv_timeout(NEVER).unwrap();
+        });
+        let _miss = other.take(200 * MIB);
+        bench.device.synchronize();
+        (0..2).for_each(|_| _ = bench.pool.sweep().unwrap());
+        assert!(bench.reserved() < 250 * MIB);
     });
 }
 
@@ -85,4 +109,28 @@ fn hooks_on_several_threads_free_buffers_or_panic_and_the_pool_goes_on() {
         bench.main.touch(170 * MIB);
         assert_eq!(bench.usage().live.now, 4 * MIB);
     });
+}
+
+#[test]
+fn threads_that_queue_for_each_others_memory_get_their_own_unless_the_budget_is_set() {
+    for (settings, grows) in [("", true), ("max_waste=1%", false)] {
+        Bench::for_each_source(&format!("idle_allowance=0, {settings}"), |bench| {
+            let lanes = [bench.lane(), bench.lane()];
+            let take_turns = || {
+                bench.pool.trim().unwrap();
+                for (lane, mib) in lanes.iter().zip([384, 300]).cycle().take(4) {
+                    lane.touch(mib * MIB);
+                    lane.queue.synchronize();
+                }
+                bench.reserved()
+            };
+            assert_eq!(take_turns(), 384 * MIB);
+
+            // A new stream always misses, and with slow driver calls most find the lock taken.
+            bench.device.set_call_hook(|_| thread::sleep(Duration::from_micros(200)));
+            let miss = || (0..40).for_each(|_| _ = bench.lane().touch(KIB));
+            thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(miss)));
+            assert_eq!(take_turns() > 500 * MIB, grows);
+        });
+    }
 }

@@ -5,8 +5,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::machine::{
-    CAPACITY, CONTEXTS, DEVICES, INVALID_VALUE, Machine, NOT_INITIALIZED, NOT_SUPPORTED,
-    OUT_OF_MEMORY, Status, context_of, require,
+    CAPACITY, DEVICES, INVALID_VALUE, Machine, NOT_INITIALIZED, NOT_SUPPORTED, OUT_OF_MEMORY,
+    Status, context_of, require,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -166,14 +166,13 @@ impl Machine {
             (Origin::Mapped(_), Some((start, len))) => (*start, *len),
             _ => (start, region.bytes.len()),
         };
-        let unseen = matches!((region.origin, region.kind), (Origin::Pool(_), Kind::Pinned))
-            && CONTEXTS.with_borrow(Vec::is_empty);
+        let in_host_pool = matches!((region.origin, region.kind), (Origin::Pool(_), Kind::Pinned));
         let value = match attribute {
             1 if matches!(region.origin, Origin::Pool(_) | Origin::Mapped(_)) => 0,
             1 => context_of(region.device) as u64,
             2 if region.kind == Kind::Pinned => 1,
             2 => 2,
-            3 | 11 if unseen => 0,
+            11 if in_host_pool => 0,
             3 => on_device,
             8 => (region.kind == Kind::Managed).into(),
             9 => region.device as u64,

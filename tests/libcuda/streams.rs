@@ -225,7 +225,7 @@ driver_calls! { machine;
         Ok(())
     }
 
-    fn cuMemcpyDtoH_v2(to: *mut u8, from: u64, len: usize) {
+    fn cuMemcpy(to: *mut u8, from: u64, len: usize) {
         let bytes = machine.read(machine.current(), from, len);
         // SAFETY: the caller has room for them.
         unsafe { to.copy_from(bytes.as_ptr(), len) };

@@ -113,7 +113,7 @@ impl Cuda {
     /// Lets the streams of another context use this memory, present and future, and has the pool
     /// accept them. Pinned memory does this by itself. A grant lasts as long as the backing.
     ///
-    /// For device memory the two devices need a path between them, and the error is otherwise
+    /// For device memory it takes two devices with a path between them, and the error is otherwise
     /// [`BackingError::Unavailable`]. Unless the memory is stream-ordered, the grant also opens the
     /// rest of this context's plain allocations to the peer, as the driver has no finer one.
     pub fn allow_peer(&self, peer: &Arc<CudaContext>) -> Result<(), BackingError> {
@@ -126,6 +126,11 @@ impl Cuda {
             device::check_path(peer, own)?;
         }
         match &inner.source {
+            Source::Device if same_device => {
+                let problem =
+                    "the driver opens no plain allocation to another context of its device";
+                return Err(BackingError::Unavailable(problem.into()));
+            }
             Source::Device => device::grant(peer, own)?,
             Source::Pool(pool) if inner.properties.kind != MemoryKind::Managed && !same_device => {
                 pool.grant(peer.cu_device())?;
@@ -173,6 +178,7 @@ impl Backing for Cuda {
     }
 
     fn free_bytes(&self) -> Result<usize, BackingError> {
+        let _permit = Permit::new()?;
         Ok(free_and_total(self.0.properties.kind, self.context())?.0)
     }
 
@@ -313,8 +319,10 @@ unsafe impl HostMemory for Cuda {
     fn wait_for_devices(&self) -> Result<(), BackingError> {
         // SAFETY: it takes no arguments, and the context is current.
         let wait = || unsafe { call!(cuCtxSynchronize()) };
-        self.0.peers.all().iter().try_for_each(|context| {
-            capture::unless_expected(context, true, || within(context, wait))
-        })
+        self.0
+            .peers
+            .all()
+            .iter()
+            .try_for_each(|context| within(context, || capture::unless_expected(context, wait)))
     }
 }

@@ -3,7 +3,8 @@
 //! Most calls are harmless on a thread in relaxed mode. What is not is a call on a stream that is
 //! capturing, on the legacy stream while a blocking stream is, and a wait for the whole context.
 
-use std::sync::{PoisonError, RwLock};
+use std::collections::BTreeMap;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUstream, CUstreamCaptureMode};
@@ -12,8 +13,20 @@ use super::context::call;
 use super::library;
 use crate::error::BackingError;
 
-/// The context of each open capture scope, of any pool.
-static EXPECTED: RwLock<Vec<usize>> = RwLock::new(Vec::new());
+/// By the address of the context, for all pools.
+static CONTEXTS: Mutex<BTreeMap<usize, Counts>> = Mutex::new(BTreeMap::new());
+static CALL_ENDED: Condvar = Condvar::new();
+
+#[derive(Default)]
+struct Counts {
+    open_scopes: usize,
+    /// Those under way that a capture could not survive.
+    calls: usize,
+}
+
+fn contexts() -> MutexGuard<'static, BTreeMap<usize, Counts>> {
+    CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Runs `action` in relaxed mode, and then puts the thread's own mode back.
 pub(super) fn relaxed<T>(
@@ -51,26 +64,30 @@ pub(super) unsafe fn refuse(stream: CUstream) -> Result<(), BackingError> {
     unsafe { id(stream) }?.map_or(Ok(()), |_| Err(BackingError::Capturing))
 }
 
+/// A new scope waits for the calls that would break its capture.
 pub(super) fn expect(context: &CudaContext, expected: bool) {
-    let context = context.cu_ctx().addr();
-    let mut all = EXPECTED.write().unwrap_or_else(PoisonError::into_inner);
-    if expected {
-        all.push(context);
-    } else if let Some(index) = all.iter().position(|known| *known == context) {
-        all.swap_remove(index);
-    }
+    let (context, mut all) = (context.cu_ctx().addr(), contexts());
+    let scopes = &mut all.entry(context).or_default().open_scopes;
+    *scopes = if expected { *scopes + 1 } else { scopes.saturating_sub(1) };
+    drop(CALL_ENDED.wait_while(all, |all| expected && all[&context].calls > 0));
 }
 
 /// Runs `action` only if no capture is expected in `context`, and holds new scopes back meanwhile.
-/// Unless `patient`, it also gives up rather than wait for a scope that is opening or ending.
 pub(super) fn unless_expected<T>(
     context: &CudaContext,
-    patient: bool,
     action: impl FnOnce() -> Result<T, BackingError>,
 ) -> Result<T, BackingError> {
-    let all = if patient { EXPECTED.read().ok() } else { EXPECTED.try_read().ok() };
-    match all {
-        Some(all) if !all.contains(&context.cu_ctx().addr()) => action(),
-        _ => Err(BackingError::Capturing),
+    let context = context.cu_ctx().addr();
+    match contexts().entry(context).or_default() {
+        Counts { open_scopes: 0, calls } => *calls += 1,
+        _ => return Err(BackingError::Capturing),
     }
+    let outcome = action();
+    let mut all = contexts();
+    let counts = all.entry(context).or_default();
+    counts.calls -= 1;
+    if counts.open_scopes > 0 {
+        CALL_ENDED.notify_all();
+    }
+    outcome
 }

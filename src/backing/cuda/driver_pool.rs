@@ -79,7 +79,8 @@ impl DriverPool {
         // The wait has the driver release the memory. It is freed even if that fails, and an error
         // would have the caller free it again.
         // SAFETY: the stream is live.
-        if let Err(error) = unsafe { call!(cuStreamSynchronize(stream)) } {
+        if let Err(error @ BackingError::Failed(_)) = unsafe { call!(cuStreamSynchronize(stream)) }
+        {
             tracing::warn!(%error, "the driver's pool may keep some freed memory");
         }
         Ok(())

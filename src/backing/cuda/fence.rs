@@ -53,7 +53,7 @@ impl Events {
             }
             // A fence there breaks the capture of any blocking stream, which may begin at any moment.
             let foreign = queue.is_another_threads();
-            match capture::unless_expected(&self.context, foreign, record) {
+            match capture::unless_expected(&self.context, record) {
                 Err(BackingError::Capturing) if !foreign => {
                     self.record_on(self.behind_legacy.handle()?)
                 }

@@ -41,7 +41,7 @@ enum Context {
     Foreign(usize),
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Attributes {
     memory_type: u32,
     managed: u32,
@@ -78,11 +78,16 @@ impl PointerInfo {
             (0, None) => None,
             (handle, _) => Some(Context::Foreign(handle)),
         };
-        let (found, range) = match info.context().filter(|_| found.context == 0) {
+        let mut range = found.range_start..found.range_start + found.range_size as u64;
+        if let Some(context) = info.context().filter(|_| found.context == 0) {
+            // For a pool of host memory the driver's start is only an offset into the pool.
+            let look = || match info.kind {
+                MemoryKind::Pinned if !range.contains(&address) => piece_at(address),
+                _ => mapped_run(address, &range),
+            };
             // SAFETY: `info` holds the context.
-            Some(context) => unsafe { within_handle(context, || found.in_context(address)) }?,
-            None => (found, found.range()),
-        };
+            range = unsafe { within_handle(context, || Ok(look())) }?.unwrap_or(range);
+        }
         // The range of write-combined memory may be given in the device's addresses.
         let seen_as = if range.contains(&address) { address } else { found.on_device };
         info.base = address.wrapping_sub(seen_as.wrapping_sub(range.start));
@@ -114,17 +119,6 @@ impl PointerInfo {
 }
 
 impl Attributes {
-    fn range(&self) -> Range<u64> {
-        self.range_start..self.range_start + self.range_size as u64
-    }
-
-    /// Asks again about memory that has no context of its own, whose range the driver gives only
-    /// to a thread that has one.
-    fn in_context(self, address: u64) -> Result<(Self, Range<u64>), BackingError> {
-        let found = Self::of(address)?.unwrap_or(self);
-        Ok((found, mapped_run(address, found.range())))
-    }
-
     /// `None` if it is no CUDA memory. It does not start the driver.
     fn of(address: u64) -> Result<Option<Self>, BackingError> {
         use CUpointer_attribute::*;
@@ -163,22 +157,24 @@ impl Attributes {
     }
 }
 
+/// The allocation or the single mapping at `address`. A context must be current.
+fn piece_at(address: u64) -> Option<Range<u64>> {
+    let (mut start, mut size) = (0, 0);
+    // SAFETY: both are valid for a write.
+    unsafe { call!(cuMemGetAddressRange_v2(&mut start, &mut size, address)) }.ok()?;
+    Some(start..start + size as u64).filter(|piece| piece.contains(&address))
+}
+
 /// The mapped addresses around `address`. For mapped memory the driver's range is the whole
 /// reservation, holes and all, while one mapping may be only a part of a buffer.
-fn mapped_run(address: u64, reservation: Range<u64>) -> Range<u64> {
-    let mapping_at = |at: u64| {
-        let (mut start, mut size) = (0, 0);
-        let at = Some(at).filter(|at| reservation.contains(at))?;
-        // SAFETY: both are valid for a write.
-        unsafe { call!(cuMemGetAddressRange_v2(&mut start, &mut size, at)) }.ok()?;
-        Some(start..start + size as u64).filter(|mapping| mapping.contains(&at))
-    };
-    let Some(mut run) = mapping_at(address) else { return reservation };
+fn mapped_run(address: u64, reservation: &Range<u64>) -> Option<Range<u64>> {
+    let mapping_at = |at: u64| Some(at).filter(|at| reservation.contains(at)).and_then(piece_at);
+    let mut run = mapping_at(address)?;
     while let Some(before) = run.start.checked_sub(1).and_then(mapping_at) {
         run.start = before.start;
     }
     while let Some(after) = mapping_at(run.end) {
         run.end = after.end;
     }
-    run.start.max(reservation.start)..run.end.min(reservation.end)
+    Some(run.start.max(reservation.start)..run.end.min(reservation.end))
 }

@@ -95,10 +95,15 @@ impl CudaQueue {
         &self,
         queue_work: impl FnOnce(CUstream) -> Result<T, BackingError>,
     ) -> Result<T, BackingError> {
-        within(self.stream.context(), || {
-            // SAFETY: `self` keeps the stream alive.
-            unsafe { capture::refuse(self.handle()) }?;
-            queue_work(self.handle())
+        let (context, stream) = (self.stream.context(), self.handle());
+        // SAFETY: `self` keeps the stream alive.
+        let checked = || unsafe { capture::refuse(stream) }.and_then(|()| queue_work(stream));
+        within(context, || {
+            if self.goes_by_legacy() {
+                capture::unless_expected(context, checked)
+            } else {
+                checked()
+            }
         })
     }
 

@@ -241,8 +241,11 @@ fn a_stream_ordered_pool_makes_room_without_blocking_the_host(gpu: &Gpu) {
 }
 
 fn pinning_129_and_a_half_mib_takes_130(gpu: &Gpu) {
-    for pool in host_visible(gpu).filter(|pool| pool.backing().choice().kind == MemoryKind::Pinned)
-    {
+    let is_plain = |pool: &Pool<Cuda>| {
+        let choice = pool.backing().choice();
+        choice.kind == MemoryKind::Pinned && !choice.stream_ordered
+    };
+    for pool in host_visible(gpu).filter(is_plain) {
         let _buffer = take(&pool, &gpu.queue(), 129 * MIB + MIB / 2);
         assert_eq!(pool.stats().total.reserved.now, 130 * MIB);
     }

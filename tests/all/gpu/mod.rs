@@ -38,7 +38,7 @@ use std::thread;
 use pagepool::backing::cuda::cudarc::driver::{CudaStream, result};
 use pagepool::backing::cuda::{Cuda, CudaQueue};
 use pagepool::trace::{Replay, Trace};
-use pagepool::{Backing, Buffer, Error, Pool};
+use pagepool::{Backing, BackingError, Buffer, Error, Pool};
 
 use self::rig::{Gpu, LONG, copy, fill, holds, is_busy};
 use crate::support::{GIB, KIB, MIB, SOURCES, bundled_traces, config};
@@ -93,7 +93,7 @@ fn memory_comes_back_from_threads_without_a_context_which_still_have_none() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn it_works_in_an_applications_own_context_and_takes_streams_of_another_once_allowed() {
+fn it_works_in_an_applications_own_context_and_refuses_streams_of_another() {
     let gpu = Gpu::take();
     let (foreign, context) = (gpu.queue(), gpu.second_context());
     for source in SOURCES {
@@ -103,13 +103,8 @@ fn it_works_in_an_applications_own_context_and_takes_streams_of_another_once_all
         let buffer = take(&pool, &queue, 5 * MIB);
         fill(&queue, &buffer, 9);
         assert!(holds(&buffer, 9));
-
-        pool.backing().allow_peer(gpu.device.context()).unwrap();
-        gpu.device.context().bind_to_thread().unwrap();
-        buffer.use_on(&pool.stream(&foreign).unwrap()).unwrap();
-        fill(&foreign, &buffer, 8);
-        assert!(holds(&buffer, 8));
-        context.bind_to_thread().unwrap();
+        let refused = pool.backing().allow_peer(gpu.device.context());
+        assert!(matches!(refused, Err(BackingError::Unavailable(_))));
     }
 }
 

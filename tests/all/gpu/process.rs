@@ -13,7 +13,7 @@ use pagepool::{BackingError, Buffer, Error, HostBuffer, Pool};
 use super::memory::setups;
 use super::rig::{Gpu, function, launch};
 use super::take;
-use crate::support::{KIB, MIB, config};
+use crate::support::{KIB, MIB, config, events};
 
 const VARIABLE: &str = "PAGEPOOL_TEST_ALONE";
 const FINISHED: &str = "the test reached its exit";
@@ -92,11 +92,15 @@ fn pools_that_outlive_the_driver_let_the_process_exit() {
     }
     let (pool, _, queue) = NEVER_DROPPED.get_or_init(|| leftovers(&gpu, CudaOptions::device()));
     let stream = pool.stream(queue).unwrap();
+    let round = move || _ = (pool.allocate(4 * MIB, &stream).map(drop), pool.trim());
+    let (started, wait) = std::sync::mpsc::channel();
     thread::spawn(move || {
         loop {
-            let _ = (pool.allocate(4 * MIB, &stream).map(drop), pool.trim());
+            round();
+            let _ = started.send(());
         }
     });
+    wait.recv().unwrap();
 }
 
 fn is_lost<T>(outcome: Result<T, Error>) -> bool {
@@ -117,23 +121,28 @@ fn a_forked_child_gets_errors_and_the_parent_goes_on() {
                 drop((busy.0.allocate(KIB, &busy.1).unwrap(), busy.0.stats()));
             }
         });
-        // A pool that the child has the last handle of, with a thread that the child has not.
-        let mut owned = Some((leftovers(&gpu, options), buffer, host, memory));
+        // The child has the last handles of two more pools, but not the sweep thread of the first.
+        let plain = Pool::new(gpu.open(options), &config("")).unwrap();
+        let doomed = (leftovers(&gpu, options), take(&plain, &queue, KIB), plain);
+        let mut owned = Some((doomed, buffer, host, memory));
         for _ in 0..20 {
             // SAFETY: the child runs ordinary code on this thread alone, and then exits.
             let child = unsafe { libc::fork() };
             if child == 0 {
                 // SAFETY: it only sets a timer, so that a deadlock is a failure.
                 unsafe { libc::alarm(30) };
-                let ((other, _, _queue), buffer, host, memory) = owned.take().unwrap();
+                let (((swept, _, _queue), last, plain), buffer, host, memory) =
+                    owned.take().unwrap();
                 let refused = is_lost(pool.allocate(KIB, &stream))
                     && is_lost(pool.trim())
+                    && is_lost(pool.pointer_info(buffer.address()))
+                    && is_lost(Pool::new(pool.backing().clone(), &config("source=direct")))
                     && is_lost(buffer.use_on(&stream))
                     && is_lost(memory.capture(&stream))
                     && host.as_ref().is_none_or(|host| is_lost(host.slice::<u8>()))
                     && matches!(Cuda::new(0), Err(BackingError::Lost(_)))
                     && pool.stats().total.live.now == 0;
-                drop((other, buffer, host, memory));
+                drop((swept, last, plain, buffer, host, memory));
                 process::exit((!refused).into());
             }
             let mut status = -1;
@@ -171,6 +180,7 @@ fn after_a_kernels_fault_calls_give_errors_and_drops_are_quiet() {
         assert!(is_lost(pool.allocate(8 * MIB, &stream)));
         // These would have been a hit, and would have had nothing to do.
         assert!(is_lost(pool.allocate(KIB, &stream)) && is_lost(pool.trim_to(usize::MAX)));
-        drop((live, pool, stream));
+        let levels = events::during(|| drop((live, pool, stream)));
+        assert!(levels.iter().all(|level| *level > tracing::Level::WARN), "{levels:?}");
     }
 }

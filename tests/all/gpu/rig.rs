@@ -204,7 +204,15 @@ pub fn holds(buffer: &Buffer<impl Backing>, byte: u8) -> bool {
     result::ctx::synchronize().unwrap();
     let mut contents = vec![0_u8; buffer.len()];
     // SAFETY: the buffer is live, and as long as `contents`.
-    unsafe { result::memcpy_dtoh_sync(&mut contents, buffer.address()) }.unwrap();
+    unsafe {
+        sys::cuMemcpy(
+            contents.as_mut_ptr().expose_provenance() as u64,
+            buffer.address(),
+            buffer.len(),
+        )
+    }
+    .result()
+    .unwrap();
     contents == vec![byte; buffer.len()]
 }
 

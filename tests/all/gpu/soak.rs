@@ -181,7 +181,12 @@ where
         stats.host_waits,
         wrong[0]
     );
-    assert!(stats.total.reserved.now == 0 && stats.total.reserved.peak <= limit, "{stats}");
+    assert!(refusals > 0, "the limit was not tight");
+    // A small page that the driver does not pack takes a block, which is given back at once.
+    let (reserved, one_block) = (stats.total.reserved, 2 * MIB);
+    assert!(reserved.now == 0 && reserved.peak <= limit + one_block, "{reserved:?}");
+    // The device's free bytes would not show a leak of pinned or managed memory.
+    assert_eq!(stats.total.driver_allocations, stats.total.driver_frees);
     wrong[0]
 }
 

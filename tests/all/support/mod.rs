@@ -1,5 +1,6 @@
 //! A pool on a simulated device, with short ways to use it.
 
+pub mod events;
 pub mod heap;
 
 use std::path::PathBuf;
