@@ -12,7 +12,8 @@ use crate::error::BackingError;
 ///
 /// Safe code reads and writes memory on this trait's word. So the type keeps every rule that
 /// [`Backing`] and the methods here state: above all, allocations never overlap, no fence
-/// passes ahead of its work, and [`Backing::capture_id`] knows of every capture. The CPU may touch idle memory while the device works on other memory.
+/// passes ahead of its work, and [`Backing::capture_id`] knows of every capture. The CPU may touch
+/// idle memory while the device works on other memory.
 pub unsafe trait HostMemory: Backing {
     /// Where the CPU finds `bytes`, above zero, of allocated memory at `address`. The pointer is as
     /// aligned as the address, up to 256, and is good on any thread until the memory is given back.

@@ -123,14 +123,15 @@ pub trait Backing: Send + Sync + 'static {
     ///
     /// # Safety
     ///
-    /// The range stays allocated meanwhile.
+    /// The range stays allocated meanwhile, and the CPU does not write to it.
     unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<(), BackingError> {
         let _ = (address, target);
         Err(BackingError::Unavailable(format!("{} cannot read memory", self.properties().name)))
     }
 
     /// Queues the move of managed memory to where it will be used. It changes no contents, and the
-    /// pool calls it for [`MemoryKind::Managed`] only. On a stream that is capturing it does nothing.
+    /// pool calls it for [`MemoryKind::Managed`] only. On a stream that is capturing it does
+    /// nothing.
     fn prefetch(
         &self,
         address: u64,

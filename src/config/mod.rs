@@ -27,7 +27,9 @@ use crate::size::{GIB, KIB, MIB, Size};
 pub struct Config {
     /// Where pages come from. Default: [`Source::Auto`].
     pub source: Source,
-    /// The most the pool may reserve; a request that would pass it fails. Default: none.
+    /// The most the pool may reserve; a request that would pass it fails. A direct pool can be one
+    /// driver block over for a moment, as it learns only afterwards whether a small page was
+    /// packed. Default: none.
     pub limit: Option<Size>,
     /// The most the pool may keep idle; a drop that passes it releases memory. Default: none.
     pub max_cached: Option<Size>,
@@ -38,7 +40,8 @@ pub struct Config {
     /// this much idle, and an arena may grow to this size. Default: 64 MiB.
     pub idle_allowance: Size,
     /// What to do when the budget is spent and the memory that would serve is still in use by
-    /// another stream's queued work, or for host-visible memory by any. Default: [`CrossStream::Wait`].
+    /// another stream's queued work, or for host-visible memory by any. Default:
+    /// [`CrossStream::Wait`].
     pub cross_stream: CrossStream,
     /// Every address is a multiple of this: a power of two from 256 to 1 GiB. Default: 256.
     pub alignment: usize,
@@ -54,7 +57,8 @@ pub struct Config {
     /// The suspicion at which a sweep releases a page, from 1 to 255. Default: 5.
     pub suspect_threshold: u8,
     /// Allocations between sweeps, or `None` for no such sweeps. It should span a whole training
-    /// step, or pages that each step needs will look idle. Default: 20,000.
+    /// step, or pages that each step needs will look idle. Threads that allocate at the same
+    /// instant get a period each, up to 16. Default: 20,000.
     pub sweep_period: Option<u64>,
     /// The time without a sweep after which [`Pool::sweep_if_due`](crate::Pool::sweep_if_due) and
     /// the sweep thread run one; 1 ms or more. Default: 10 s.
@@ -78,9 +82,9 @@ pub struct Config {
     /// Whether each new buffer of managed memory is prefetched to the device, on its stream.
     /// Default: false.
     pub prefetch: bool,
-    /// Whether to put guard bytes around each buffer and check them at its drop, and to fill new and
-    /// freed memory with `0xFF`, a NaN in most float types. Each allocation and drop then waits for
-    /// its streams. It implies `track_buffers`. Default: false.
+    /// Whether to put guard bytes around each buffer and check them at its drop, and to fill new
+    /// and freed memory with `0xFF`, a NaN in most float types. Each allocation and drop then waits
+    /// for its streams. It implies `track_buffers`. Default: false.
     pub debug_memory: bool,
     /// Whether to keep the list for [`Pool::live_buffers`](crate::Pool::live_buffers). Default:
     /// false.
@@ -104,7 +108,8 @@ pub enum Source {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum WasteBudget {
-    /// 1% with the arena, and 50% in a direct pool.
+    /// 1% with the arena, and 50% in a direct pool. While threads queue for each other's idle
+    /// memory it is 100%, so that each can have its own.
     Auto,
     /// Grow until memory runs out.
     Unlimited,

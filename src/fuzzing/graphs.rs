@@ -1,5 +1,5 @@
-//! The model's captures and launches. Work is ordered only as far as the manual asks of a caller, so
-//! the device sees a race wherever the pool falls short.
+//! The model's captures and launches. Work is ordered only as far as the manual asks of a caller,
+//! so the device sees a race wherever the pool falls short.
 
 use rangemap::RangeSet;
 
@@ -144,7 +144,8 @@ impl Model {
         queue.read(buffer.address(), buffer.len()).unwrap();
         match (origin, own_memory) {
             (_, Some(memory)) => self.graphs.note(memory, buffer),
-            // Its own graph and the earlier ones may overwrite it. Later ones are the pool's concern.
+            // Its own graph and the earlier ones may overwrite it. Later ones are the pool's
+            // concern.
             (Origin::Captured { number, memory, .. }, None) => {
                 let graphs = finished.iter().map(|(_, needs)| needs);
                 for needs in graphs.filter(|n| n.memories[0] == *memory && n.number <= *number) {

@@ -1,5 +1,5 @@
-//! What the fuzz targets and the property tests run. Each function takes any bytes, and panics if it
-//! finds a bug. No ordinary build has this module.
+//! What the fuzz targets and the property tests run. Each function takes any bytes, and panics if
+//! it finds a bug. No ordinary build has this module.
 
 mod graphs;
 mod model;
@@ -36,9 +36,8 @@ mod tests {
 
     #[test]
     fn the_inputs_that_fuzzing_starts_from_or_has_found_pass() {
-        let targets: [(_, fn(&[u8])); 3] =
-            [("program", super::program), ("trace", super::trace), ("config", super::config)];
-        for (name, run) in targets {
+        let targets = [super::program, super::trace, super::config];
+        for (name, run) in ["program", "trace", "config"].into_iter().zip(targets) {
             let files = std::fs::read_dir(format!("tests/inputs/{name}")).unwrap();
             let paths = files.map(|file| file.unwrap().path());
             let paths = paths.inspect(|path| println!("{}", path.display()));

@@ -111,7 +111,8 @@ impl<B: Backing> Pool<B> {
 }
 
 impl<B: Backing> Shared<B> {
-    /// A page by any means but the reclaim hook. `found` is what a first look gave, if there was one.
+    /// A page by any means but the reclaim hook. `found` is what a first look gave, if there was
+    /// one.
     pub fn find_page(
         &self,
         mut found: Option<Lookup>,

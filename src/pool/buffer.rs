@@ -34,7 +34,8 @@ pub(super) struct Extras<B: Backing> {
     pub claims: Claims<B>,
     /// Set once a graph is known to use host-visible memory.
     pub wait_for_graphs: Option<WaitForGraphs<B>>,
-    /// Whether one of those graphs has no memory of its own to keep the page, so that the drop waits.
+    /// Whether one of those graphs has no memory of its own to keep the page, so that the drop
+    /// waits.
     pub has_unscoped_graph: bool,
     /// Whether it has guard bytes. Its page's address has then been moved past the front guard.
     pub guarded: bool,

@@ -49,9 +49,9 @@ use crate::timeline::{Marks, Timeline};
 /// A capture reuses its own memory, so a launch may overwrite any buffer that was allocated in it.
 /// Allocate inputs outside the capture.
 ///
-/// Graphs that are captured into the same value reuse each other's memory too. Launch them one after
-/// the other, in the order of their captures. What cannot be reused adds up until the release: older
-/// buffers that a capture needs, and all pinned and managed memory.
+/// Graphs that are captured into the same value reuse each other's memory too. Launch them one
+/// after the other, in the order of their captures. What cannot be reused adds up until the
+/// release: older buffers that a capture needs, and all pinned and managed memory.
 pub struct GraphMemory<B: Backing>(Arc<Keeper<B>>);
 
 struct Keeper<B: Backing> {

@@ -1,8 +1,8 @@
 //! Threads that keep taking each other's idle memory.
 //!
 //! Streams share memory through the slow lock, and one that has lost memory soon misses in turn.
-//! That is cheap until threads come to queue for the lock. From then on each stream grows into memory
-//! of its own, until it stops missing.
+//! That is cheap until threads come to queue for the lock. From then on each stream grows into
+//! memory of its own, until it stops missing.
 
 use super::lane::Lane;
 use super::layout::Request;

@@ -123,8 +123,8 @@ impl<B: Backing> Slow<'_, B> {
 
     fn free_passed(&mut self) -> Result<(), BackingError> {
         let backing = &self.shared.driver.backing;
-        // SAFETY: `free_each` passes live allocations that no buffer has, here only those whose work
-        // has passed.
+        // SAFETY: `free_each` passes live allocations that no buffer has, here only those whose
+        // work has passed.
         self.free_each(Timeline::passed, |base, bytes| unsafe { backing.free(base, bytes) })
     }
 
@@ -151,8 +151,8 @@ impl<B: Backing> Slow<'_, B> {
             return self.free_condemned_in_time();
         }
         users.order_reachable(driver, timeline)?;
-        // SAFETY: `free_each` passes live allocations that no buffer has, here only those whose work
-        // the stream is behind.
+        // SAFETY: `free_each` passes live allocations that no buffer has, here only those whose
+        // work the stream is behind.
         let free = |base, bytes| unsafe { ordered.free_on(base, bytes, timeline.stream()?) };
         let outcome = self.free_each(|user| user.behind(timeline), free);
         self.state.direct.queued_frees.add(timeline, timeline.now());

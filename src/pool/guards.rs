@@ -39,8 +39,8 @@ impl fmt::Display for Overrun {
 }
 
 impl<B: Backing> Pool<B> {
-    /// Waits for the pool's streams and checks the guard bytes of every live buffer. It also reports
-    /// what a drop has found, as the next allocation would. It is an error unless
+    /// Waits for the pool's streams and checks the guard bytes of every live buffer. It also
+    /// reports what a drop has found, as the next allocation would. It is an error unless
     /// [`debug_memory`](crate::Config::debug_memory) is on.
     pub fn check_guards(&self) -> Result<()> {
         let shared = &self.owner.shared;
@@ -71,8 +71,8 @@ impl<B: Backing> Pool<B> {
         let mut buffer = Buffer::new(Some(page), bytes, stream);
         let waited = lane.timeline.host_wait(&shared.driver, lane.timeline.now());
         if unless_capturing(waited)?.is_some() {
-            // SAFETY: all of it lies in the page, which is ours. Its earlier work was on this stream
-            // or awaited by it, and has passed.
+            // SAFETY: all of it lies in the page, which is ours. Its earlier work was on this
+            // stream or awaited by it, and has passed.
             unsafe {
                 shared.fill(start - GUARD as u64, GUARD, GUARD_BYTE)?;
                 shared.fill(start, bytes, POISON)?;
@@ -128,7 +128,7 @@ impl<B: Backing> Shared<B> {
     /// The caller keeps the page of `entry` from being released meanwhile.
     fn find_overrun(&self, entry: &Entry) -> Result<Option<Overrun>, BackingError> {
         let (buffer, [mut before, mut after]) = (entry.describe(), [[0; GUARD]; 2]);
-        // SAFETY: both guards lie in the buffer's page.
+        // SAFETY: both guards lie in the buffer's page, and outside any slice of it.
         self.driver.timed(|| unsafe {
             self.driver.backing.read(buffer.address - GUARD as u64, &mut before)?;
             self.driver.backing.read(buffer.address + buffer.bytes as u64, &mut after)

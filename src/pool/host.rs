@@ -120,7 +120,8 @@ impl<B: HostMemory> HostBuffer<B> {
         self.memory.use_on(Access::Read, stream, queue_work)
     }
 
-    /// Like [`read_on`](Self::read_on), for work that may write. The CPU's next access waits for it.
+    /// Like [`read_on`](Self::read_on), for work that may write. The CPU's next access waits for
+    /// it.
     pub fn write_on<R>(
         &mut self,
         stream: &Stream<B>,

@@ -9,6 +9,8 @@
 use std::sync::Weak;
 use std::time::Instant;
 
+use smallvec::SmallVec;
+
 use super::books::{Books, Gauge, Place};
 use super::bucket::Page;
 use super::lane::Lane;
@@ -17,6 +19,9 @@ use crate::sync::{Arc, AtomicU64, Mutex, MutexGuard, Ordering};
 
 /// Operations for which a lane stays out of the turn-taking after a race.
 const RACE_PASS: u64 = 4096;
+
+/// Bounds the delay of a sweep, should streams come and go.
+const MAX_RACERS: usize = 16;
 
 pub(super) struct Ledger<B: Backing> {
     /// The serial of `Totals::holder`, readable without the lock.
@@ -34,6 +39,8 @@ pub(super) struct Totals<B: Backing> {
     period: Gauge,
     previous_period_peak: usize,
     allocations_at_sweep: u64,
+    /// The serials of the lanes that have reported in a race since the last sweep.
+    racers: SmallVec<[u64; MAX_RACERS]>,
     pub last_sweep: Instant,
     pub sweeps: u64,
 }
@@ -47,6 +54,7 @@ impl<B: Backing> Ledger<B> {
             period: Gauge::default(),
             previous_period_peak: 0,
             allocations_at_sweep: 0,
+            racers: SmallVec::new(),
             last_sweep: Instant::now(),
             sweeps: 0,
         };
@@ -89,6 +97,10 @@ impl<B: Backing> Ledger<B> {
             totals.collect(&holder);
         }
         totals.collect(lane);
+        let is_racing = lane.race_pass.load(Ordering::Relaxed) > 0;
+        if is_racing && totals.racers.len() < MAX_RACERS && !totals.racers.contains(&lane.serial) {
+            totals.racers.push(lane.serial);
+        }
         Some(totals.allocations_since_sweep())
     }
 
@@ -144,14 +156,17 @@ impl<B: Backing> Totals<B> {
         self.books.total.hits + self.books.total.misses
     }
 
+    /// For each of the threads that allocate at the same time. A period has to span a step of each,
+    /// and a sweep disturbs them all.
     pub fn allocations_since_sweep(&self) -> u64 {
-        self.allocations() - self.allocations_at_sweep
+        (self.allocations() - self.allocations_at_sweep) / self.racers.len().max(1) as u64
     }
 
     pub fn start_sweep_period(&mut self) {
         self.previous_period_peak = self.period.level().peak;
         self.period.reset_peak();
         self.allocations_at_sweep = self.allocations();
+        self.racers.clear();
         self.last_sweep = Instant::now();
         self.sweeps += 1;
     }

@@ -116,8 +116,8 @@ impl<B: Backing> Pool<B> {
     ///
     /// The hook may drop buffers, say from a cache of the application's, and returns whether it
     /// did. While it returns `true` the pool tries again. It runs on the allocating thread with no
-    /// lock held, so it may use the pool or panic; but a clone of the pool kept in it keeps the pool
-    /// for ever.
+    /// lock held, so it may use the pool or panic; but a clone of the pool kept in it keeps the
+    /// pool for ever.
     pub fn set_reclaim_hook(&self, hook: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static) {
         if !self.owner.shared.driver.is_in_child() {
             self.owner.reclaim.set(Arc::new(hook));

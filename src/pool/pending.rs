@@ -134,7 +134,8 @@ impl<B: Backing> Shared<B> {
 
     /// The usual way for host-visible memory to be reused, so it does not take the slow lock.
     pub fn reuse_pending(&self, lane: &Arc<Lane<B>>, request: Request) -> Served {
-        // The stream's own pages first: the rest take calls on streams that other threads are using.
+        // The stream's own pages first: the rest take calls on streams that other threads are
+        // using.
         let own = self.pending.lock().marks.epoch_of(&lane.timeline);
         lane.timeline.has_passed(&self.driver, own)?;
         self.shelve_ready();

@@ -171,8 +171,9 @@ impl<B: Backing> Shared<B> {
     }
 }
 
-/// For upkeep that nobody asked for, and so nobody can be told about. The memory stays on the books,
-/// and the next release tries again. A lost device is not news: every call that can fail reports it.
+/// For upkeep that nobody asked for, and so nobody can be told about. The memory stays on the
+/// books, and the next release tries again. A lost device is not news: every call that can fail
+/// reports it.
 pub(super) fn log_failure<T>(outcome: Result<T, BackingError>) {
     match outcome {
         Ok(_) | Err(BackingError::Lost(_)) => {}

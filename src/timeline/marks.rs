@@ -108,7 +108,8 @@ impl<B: Backing> Marks<B> {
         self.0.iter().try_for_each(|mark| mark.timeline.order(driver, mark.epoch, waiter))
     }
 
-    /// Like [`order`](Self::order), but it leaves out the streams that a capture keeps out of reach.
+    /// Like [`order`](Self::order), but it leaves out the streams that a capture keeps out of
+    /// reach.
     pub fn order_reachable(
         &self,
         driver: &Driver<B>,

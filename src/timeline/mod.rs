@@ -3,8 +3,8 @@
 //! Recording a fence costs several times a whole allocation, so a drop only notes the stream's
 //! *epoch*. Recording a fence ends the epoch, and that fence covers every note up to it.
 //!
-//! A stream that is capturing a graph takes no fence, so its latest epochs may be out of reach for a
-//! while. A wait for those is [`BackingError::Capturing`].
+//! A stream that is capturing a graph takes no fence, so its latest epochs may be out of reach for
+//! a while. A wait for those is [`BackingError::Capturing`].
 
 mod marks;
 
@@ -43,7 +43,8 @@ pub(crate) struct Timeline<B: Backing> {
     /// The fences not yet seen to pass, by epoch. No driver call is made under this lock, so a
     /// slow one on this stream holds no other thread up.
     fences: Mutex<VecDeque<Recorded<B>>>,
-    /// Read during each call on the stream, so that it is not retired, and then destroyed, under it.
+    /// Read during each call on the stream, so that it is not retired, and then destroyed, under
+    /// it.
     in_service: RwLock,
 }
 

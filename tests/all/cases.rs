@@ -203,7 +203,8 @@ fn handle_outlives_trim_which_takes_everything_else() {
         all.retain(|buffer| buffer.len() % 3 == 0);
         bench.pool.trim().unwrap();
         bench.device.synchronize();
-        // Each stream's write would race with another's, were any memory shared, or fail were it gone.
+        // Each stream's write would race with another's, were any memory shared, or fail were it
+        // gone.
         for buffer in all.iter().chain([&kept]) {
             bench.lane().queue.write(buffer.address(), buffer.len()).unwrap();
         }

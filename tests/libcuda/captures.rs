@@ -69,7 +69,9 @@ driver_calls! { machine;
 
     fn cuStreamEndCapture(stream: u64, graph: &mut u64) {
         *graph = machine.stream_mut(stream).capture.unwrap();
-        machine.streams.values_mut().for_each(|stream| _ = stream.capture.take_if(|id| id == graph));
+        for stream in machine.streams.values_mut() {
+            stream.capture.take_if(|id| id == graph);
+        }
         let work = machine.captures.remove(graph).unwrap();
         machine.graphs.insert(*graph, work);
         Ok(())

@@ -1,8 +1,8 @@
 //! A stand-in for the CUDA driver's library, with two devices, which `tests/all/stand_in` builds.
 //!
 //! Memory has contents, and work stays queued until something waits for it, so a missing wait shows
-//! as wrong bytes. What would be undefined with the real driver aborts the process. It has no symbol
-//! younger than CUDA 11.4; `--cfg no_pools` and `--cfg no_mapping` take more away.
+//! as wrong bytes. What would be undefined with the real driver aborts the process. It has no
+//! symbol younger than CUDA 11.4; `--cfg no_pools` and `--cfg no_mapping` take more away.
 //!
 //! The variable `STAND_IN` has the driver's version, and then words for what is wrong with it.
 

@@ -220,8 +220,9 @@ driver_calls! { machine;
         let key = machine.eager_stream(stream);
         machine.run_to(machine.end_of(key));
         let bytes = machine.read(machine.current(), from, len);
-        // SAFETY: the target is pageable memory with room for them.
-        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(to as usize).copy_from(bytes.as_ptr(), len) };
+        let target = std::ptr::with_exposed_provenance_mut::<u8>(to as usize);
+        // SAFETY: it is pageable memory with room for them.
+        unsafe { target.copy_from(bytes.as_ptr(), len) };
         Ok(())
     }
 
@@ -245,7 +246,8 @@ driver_calls! { machine;
     fn cuModuleGetFunction(function: &mut u64, _module: u64, name: *const std::ffi::c_char) {
         // SAFETY: the name ends in a null.
         let name = unsafe { CStr::from_ptr(name) };
-        *function = [c"slow_fill", c"fault"].iter().position(|known| *known == name).ok_or(500)? as u64;
+        let kernels = [c"slow_fill", c"fault"];
+        *function = kernels.iter().position(|known| *known == name).ok_or(500)? as u64;
         Ok(())
     }
 

@@ -302,9 +302,9 @@ impl Backing for Cuda {
     }
 }
 
-// SAFETY: the driver keeps allocations apart and events behind their work. Pinned and managed memory
-// is mapped for the CPU until it is freed, and managed memory is opened only where every device
-// allows concurrent access.
+// SAFETY: the driver keeps allocations apart and events behind their work. Pinned and managed
+// memory is mapped for the CPU until it is freed, and managed memory is opened only where every
+// device allows concurrent access.
 unsafe impl HostMemory for Cuda {
     fn host_pointer(&self, address: u64, _bytes: usize) -> Result<NonNull<u8>, BackingError> {
         let on_host = match &self.0.source {

@@ -51,7 +51,8 @@ impl Events {
             if !queue.goes_by_legacy() {
                 return record();
             }
-            // A fence there breaks the capture of any blocking stream, which may begin at any moment.
+            // A fence there breaks the capture of any blocking stream, which may begin at any
+            // moment.
             let foreign = queue.is_another_threads();
             match capture::unless_expected(&self.context, record) {
                 Err(BackingError::Capturing) if !foreign => {

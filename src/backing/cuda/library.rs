@@ -29,7 +29,8 @@ pub(super) fn has_symbol(name: &str) -> bool {
     library().is_some_and(|library| unsafe { library.get::<*const ()>(name) }.is_ok())
 }
 
-/// Comes before any call through cudarc, which has no probe of its own when an application links it.
+/// Comes before any call through cudarc, which has no probe of its own when an application links
+/// it.
 pub(super) fn find_driver() -> Result<(), BackingError> {
     // The newest call that we or cudarc make without asking first; it came with CUDA 11.
     let why = match library() {
@@ -62,7 +63,8 @@ pub(super) fn start() -> Result<usize, BackingError> {
     Ok(count as usize)
 }
 
-/// Declares driver calls. Each has the C function's preconditions, and fails if the driver lacks it.
+/// Declares driver calls. Each has the C function's preconditions, and fails if the driver lacks
+/// it.
 macro_rules! calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*);)+) => {$(
         pub(super) unsafe fn $name($($argument: $type),*) -> Result<(), BackingError> {

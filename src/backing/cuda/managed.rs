@@ -34,7 +34,8 @@ pub(super) unsafe fn prefetch(
     own: CUdevice,
     stream: CUstream,
 ) -> Result<(), BackingError> {
-    // SAFETY: the driver checks the range, and changes no contents. The caller vouches for the rest.
+    // SAFETY: the driver checks the range, and changes no contents. The caller vouches for the
+    // rest.
     unsafe { library::cuMemPrefetchAsync(address, bytes, processor(to, own)?, stream) }
 }
 

@@ -42,7 +42,8 @@ pub struct Choice {
     pub mapping: bool,
     /// Whether it is write-combined.
     pub write_combined: bool,
-    /// For unified memory why it is of this kind, and why it is not stream-ordered if that was asked.
+    /// For unified memory why it is of this kind, and why it is not stream-ordered if that was
+    /// asked.
     pub reasons: Vec<String>,
     /// Where the driver's pool lies, if it is one.
     pub(super) pool_place: Option<Place>,
@@ -168,8 +169,8 @@ impl CudaOptions {
     }
 }
 
-/// Without concurrent access the CPU crashes on managed memory while any kernel runs, on any device,
-/// whatever that kernel touches. No fence of ours could prevent that.
+/// Without concurrent access the CPU crashes on managed memory while any kernel runs, on any
+/// device, whatever that kernel touches. No fence of ours could prevent that.
 fn objection_to_managed() -> Result<Option<String>, BackingError> {
     for ordinal in 0..library::start()? {
         let device = system::device(ordinal)?;

@@ -25,7 +25,8 @@ pub struct PointerInfo {
     /// That device's, such as `0000:3B:00.0`.
     pub pci_bus_id: Option<String>,
     /// The start of the page or allocation around the address. For memory that another library has
-    /// mapped it is that of the unbroken run of mappings, and for pageable memory the address itself.
+    /// mapped it is that of the unbroken run of mappings, and for pageable memory the address
+    /// itself.
     pub base: u64,
     /// The bytes from `base` on; 0 for pageable memory.
     pub size: usize,

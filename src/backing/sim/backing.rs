@@ -186,8 +186,8 @@ impl StreamOrder<SimStream> for SimDevice {
     }
 }
 
-// SAFETY: each allocation has contents of its own on the heap, from the first request for them until
-// its free. Simulated work never touches them, so no fence can be too early.
+// SAFETY: each allocation has contents of its own on the heap, from the first request for them
+// until its free. Simulated work never touches them, so no fence can be too early.
 unsafe impl HostMemory for SimDevice {
     fn host_pointer(&self, address: u64, bytes: usize) -> Result<NonNull<u8>, BackingError> {
         self.machine().devices[self.ordinal].host_pointer(address, bytes)

@@ -1,5 +1,5 @@
-//! What simulated memory holds: the bytes that fills have set, and real memory behind an allocation,
-//! made when the CPU first asks for it.
+//! What simulated memory holds: the bytes that fills have set, and real memory behind an
+//! allocation, made when the CPU first asks for it.
 
 use std::alloc::{self, Layout};
 use std::ops::Range;
@@ -72,8 +72,8 @@ impl Device {
 
     fn set_contents(&self, start: u64, range: Range<u64>, value: u8) {
         if let Some(pointer) = self.contents_at(start, range.start) {
-            // SAFETY: the range lies in the allocation. Either its contents are new, or the caller of
-            // `Backing::fill` has promised that nothing else uses it.
+            // SAFETY: the range lies in the allocation. Either its contents are new, or the caller
+            // of `Backing::fill` has promised that nothing else uses it.
             unsafe { pointer.write_bytes(value, (range.end - range.start) as usize) };
         }
     }
@@ -103,13 +103,10 @@ impl Machine {
         let (parts, device) = (self.parts(ordinal, at, target.len())?, &self.devices[ordinal]);
         let places = parts.into_iter().flat_map(|(start, bytes)| bytes.map(move |at| (start, at)));
         for (byte, (start, physical)) in target.iter_mut().zip(places) {
-            *byte = match device.filled.get(&physical) {
-                // SAFETY: the byte lies in the contents, which are initialised.
-                Some(value) => {
-                    device.contents_at(start, physical).map_or(*value, |p| unsafe { p.read() })
-                }
-                None => 0,
-            };
+            // SAFETY: the byte lies in the contents, which are initialised, and the caller of
+            // `Backing::read` has promised that the CPU does not write it meanwhile.
+            let written = device.contents_at(start, physical).map(|byte| unsafe { byte.read() });
+            *byte = device.filled.get(&physical).map_or(0, |value| written.unwrap_or(*value));
         }
         Ok(())
     }

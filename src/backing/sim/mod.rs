@@ -1,9 +1,9 @@
 //! A simulated device, for tests and replays without a GPU.
 //!
 //! Its work touches addresses but no contents, so a device of any size costs next to nothing; only
-//! fills, and what the CPU writes to host-visible memory, are kept. It rounds and prices calls as the CUDA driver
-//! does, and it is strict: what would be undefined on a GPU is an error here, and is kept in
-//! [`SimDevice::breaches`] in case the caller hides it.
+//! fills, and what the CPU writes to host-visible memory, are kept. It rounds and prices calls as
+//! the CUDA driver does, and it is strict: what would be undefined on a GPU is an error here, and
+//! is kept in [`SimDevice::breaches`] in case the caller hides it.
 //!
 //! ```
 //! use pagepool::{Config, Pool, backing::sim::SimDevice};
@@ -138,8 +138,8 @@ impl SimDevice {
         self.machine().devices[self.ordinal].faults.push(fault);
     }
 
-    /// Has each later call run `hook` first, on the calling thread and with no lock held, in place of
-    /// any other hook. One that blocks makes the call slow.
+    /// Has each later call run `hook` first, on the calling thread and with no lock held, in place
+    /// of any other hook. One that blocks makes the call slow.
     pub fn set_call_hook(&self, hook: impl Fn(Call) + Send + Sync + 'static) {
         let old = self.machine().devices[self.ordinal].hook.replace(Arc::new(hook));
         // It may use the device as it goes.

@@ -39,7 +39,8 @@ macro_rules! alone_on_gpu_and_stand_in {
             #[ignore = "needs a GPU"]
             fn $name() {
                 let _turn = super::env::var_os(super::VARIABLE).is_none().then(super::Gpu::take);
-                super::alone(|| super::Command::new(super::env::current_exe().unwrap()), super::$name);
+                let command = || super::Command::new(super::env::current_exe().unwrap());
+                super::alone(command, super::$name);
             }
         )+}
 
@@ -72,7 +73,9 @@ fn leftovers(gpu: &Gpu, options: CudaOptions) -> Leftovers {
 fn pools_that_outlive_the_driver_let_the_process_exit() {
     static NEVER_DROPPED: OnceLock<Leftovers> = OnceLock::new();
     static DROPPED_LAST: Mutex<Vec<(Pool<Cuda>, Buffer<Cuda>)>> = Mutex::new(Vec::new());
-    thread_local!(static DROPPED_AT_EXIT: RefCell<Vec<Leftovers>> = const { RefCell::new(Vec::new()) });
+    thread_local! {
+        static DROPPED_AT_EXIT: RefCell<Vec<Leftovers>> = const { RefCell::new(Vec::new()) };
+    }
     extern "C" fn after_the_driver() {
         for (pool, _) in DROPPED_LAST.lock().unwrap().drain(..) {
             assert!(is_lost(pool.trim()));

@@ -1,4 +1,4 @@
-//! Eight threads on their own streams, under a tight limit, with every byte checked.
+//! Eight threads on their own streams, under a tight limit, with contents checked.
 
 use std::ffi::CString;
 use std::sync::Arc;
@@ -210,7 +210,9 @@ fn nothing_is_corrupted_or_lost(options: CudaOptions, source: &str, limit: usize
         };
         // The driver keeps what it takes for its first graphs and streams.
         let free = run(Duration::from_secs(3));
-        assert_eq!(run(Duration::from_secs(seconds)), free);
+        let after = run(Duration::from_secs(seconds));
+        println!("free: {free} bytes before, {after} after");
+        assert_eq!(after, free);
     });
 }
 
@@ -229,7 +231,9 @@ soaks! {
     direct: CudaOptions::device(), "source=direct", GIB;
     stream_ordered: CudaOptions::device().stream_ordered(true), "source=direct", GIB;
     pinned: CudaOptions::pinned(), "source=direct", 64 * MIB;
-    managed: CudaOptions::managed(), "source=direct", 32 * MIB;
+    // With or without a pool, the driver keeps device memory under small managed allocations that
+    // are gone. Whole blocks it gives back.
+    managed: CudaOptions::managed(), "source=direct, min_page=2MiB", 48 * MIB;
 }
 
 #[test]
