@@ -125,7 +125,8 @@ impl<B: Backing> Work<'_, B> {
             let serves = |id: &_| {
                 ranges.block(*id).len >= asker.len && ranges.block(*id).epoch() <= Some(safe)
             };
-            let others = ranges.free_blocks(asker.len).take_while(|_| safe < seen);
+            let others =
+                ranges.free_blocks(asker.len).take(if safe < seen { MANY_HOLES } else { 0 });
             let Some(free) = ranges.find(asker.len).into_iter().chain(others).find(serves) else {
                 continue;
             };

@@ -87,8 +87,8 @@ impl<B: Backing> Buffer<B> {
         let timeline = &stream.link.lane.timeline;
         stream.link.check(&self.home.shared)?;
         stream.link.check_in_service()?;
-        if let Some(capture) = self.home.shared.capture_on(timeline)? {
-            self.extras().claims.add(&capture.scope.graph);
+        if let Some((graph, capture)) = self.home.shared.graph_on(timeline)? {
+            self.extras().claims.declare(&graph, capture);
         }
         if !Arc::ptr_eq(timeline, &self.home.lane.timeline) {
             let others = &mut self.extras().other_streams;

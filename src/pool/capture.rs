@@ -50,8 +50,10 @@ use crate::timeline::{Marks, Timeline};
 /// Allocate inputs outside the capture.
 ///
 /// Graphs that are captured into the same value reuse each other's memory too. Launch them one
-/// after the other, in the order of their captures. What cannot be reused adds up until the
-/// release: older buffers that a capture needs, and all pinned and managed memory.
+/// after the other, in the order of their captures: each may overwrite the buffers of later ones,
+/// and a buffer of an earlier one that it dropped, unless it gave that to [`Buffer::use_on`]. What
+/// cannot be reused adds up until the release: older buffers that a capture needs, and all pinned
+/// and managed memory.
 pub struct GraphMemory<B: Backing>(Arc<Keeper<B>>);
 
 struct Keeper<B: Backing> {
@@ -72,6 +74,8 @@ pub(super) struct Scope<B: Backing> {
     /// Finds the memory that the graph lacks.
     supply: Arc<Lane<B>>,
 }
+
+type Claimant<B> = (Arc<Graph<B>>, Option<u64>);
 
 /// A running capture that has a scope.
 pub(super) struct Running<B: Backing> {
@@ -127,14 +131,14 @@ impl<B: Backing> GraphMemory<B> {
     /// The graph keeps the memory of each buffer that is allocated on a stream of the capture,
     /// dropped while one of its streams is in the capture, or given such a stream in
     /// [`Buffer::use_on`]. The pool finds the side streams that join by itself.
+    ///
+    /// It blocks while another thread's [`HostBuffer`](crate::HostBuffer) waits for the device.
     pub fn capture(&self, stream: &Stream<B>) -> Result<Capture<B>> {
         let Keeper { shared, graph } = &*self.0;
         stream.link.check(shared)?;
         stream.link.check_in_service()?;
         let (origin, queue) = (Arc::clone(&stream.link.lane), stream.queue()?);
         let before = origin.timeline.now();
-        // Any stream may join, and what it has dropped so far would then be out of reach.
-        shared.all_work().fence(&shared.driver)?;
         let supply = shared.lanes.lock().supply(shared.policy.buckets, shared.arena.as_ref());
         let scope = Arc::new(Scope { graph: Arc::clone(graph), origin, supply });
 
@@ -150,7 +154,10 @@ impl<B: Backing> GraphMemory<B> {
         graph.open(&scope.origin, before);
         shared.driver.detours.add(1);
         shared.driver.backing.expect_capture(queue, true);
-        Ok(Capture { scope, memory: self.clone() })
+        let capture = Capture { scope, memory: self.clone() };
+        // Any stream may join, and what it has dropped so far would then be out of reach.
+        shared.all_work().fence(&shared.driver)?;
+        Ok(capture)
     }
 
     /// The bytes that it keeps and that no buffer has.
@@ -184,7 +191,7 @@ impl<B: Backing> Shared<B> {
         let scopes = self.open_scopes();
         let asked = (!scopes.is_empty()).then(|| stream.capture_id(&self.driver));
         let Some(id) = asked.transpose()?.flatten() else { return Ok(None) };
-        let mut unsure = None;
+        let mut unsure = Vec::new();
         for scope in scopes {
             let origin = &scope.origin.timeline;
             let is_origin = origin.serial == stream.serial;
@@ -192,11 +199,21 @@ impl<B: Backing> Shared<B> {
                 Ok(theirs) if theirs == Some(id) => return Ok(Some(Running { scope, id })),
                 Ok(_) => {}
                 // No other thread can ask about a thread's own default stream.
-                Err(BackingError::Capturing) => unsure = Some(Running { scope, id }),
+                Err(BackingError::Capturing) => unsure.push(Running { scope, id }),
                 Err(error) => return Err(error),
             }
         }
-        Ok(unsure)
+        if unsure.len() > 1 { Err(BackingError::Capturing) } else { Ok(unsure.pop()) }
+    }
+
+    /// The graph that keeps the buffers that are used on `stream` now, and its capture if that is
+    /// running. The scope's own stream counts throughout, as keeping too much does no harm.
+    pub fn graph_on(&self, stream: &Timeline<B>) -> Result<Option<Claimant<B>>, BackingError> {
+        if let Some(Running { scope, id }) = self.capture_on(stream)? {
+            return Ok(Some((Arc::clone(&scope.graph), Some(id))));
+        }
+        let own = self.open_scopes().into_iter().find(|scope| scope.origin.serial == stream.serial);
+        Ok(own.map(|scope| (Arc::clone(&scope.graph), None)))
     }
 
     /// Adds the graphs that are being captured on the streams of a buffer that is being dropped.
@@ -207,11 +224,11 @@ impl<B: Backing> Shared<B> {
         others: &[Arc<Timeline<B>>],
     ) {
         for stream in others.iter().chain([&home.timeline]) {
-            match self.capture_on(stream) {
+            match self.graph_on(stream) {
                 Ok(None) => {}
-                Ok(Some(Running { scope, id })) => {
-                    claims.add(&scope.graph);
-                    claims.dropped_in = others.is_empty().then_some(id);
+                Ok(Some((graph, capture))) => {
+                    claims.add(&graph);
+                    claims.dropped_in = capture.filter(|_| others.is_empty());
                 }
                 // If the driver will not say, keeping it is the safe side.
                 Err(_) => self.open_scopes().iter().for_each(|scope| claims.add(&scope.graph)),

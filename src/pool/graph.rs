@@ -43,6 +43,12 @@ impl<B: Backing> Claims<B> {
         }
     }
 
+    /// Notes a use in `capture`. Unless that made the buffer, each launch needs its contents.
+    pub fn declare(&mut self, graph: &Arc<Graph<B>>, capture: Option<u64>) {
+        self.add(graph);
+        self.made_in = self.made_in.filter(|made_in| Some(*made_in) == capture);
+    }
+
     pub fn is_empty(&self) -> bool {
         self.graphs.is_empty()
     }

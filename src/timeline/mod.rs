@@ -43,8 +43,8 @@ pub(crate) struct Timeline<B: Backing> {
     /// The fences not yet seen to pass, by epoch. No driver call is made under this lock, so a
     /// slow one on this stream holds no other thread up.
     fences: Mutex<VecDeque<Recorded<B>>>,
-    /// Read during each call on the stream, so that it is not retired, and then destroyed, under
-    /// it.
+    /// Read during the calls that any thread may make on the stream, so that it is not retired, and
+    /// then destroyed, under it.
     in_service: RwLock,
 }
 
@@ -214,9 +214,9 @@ impl<B: Backing> Timeline<B> {
         if fences.len() >= MAX_FENCES {
             fences.remove(MAX_FENCES / 2);
         }
-        if ends > self.passed() {
-            let place = fences.partition_point(|recorded| recorded.ends < ends);
-            fences.insert(place, Recorded { ends, fence, waiters: SmallVec::new() });
+        // Another thread's fence may have come first, and cover more.
+        if ends > fences.back().map_or_else(|| self.passed(), |last| last.ends) {
+            fences.push_back(Recorded { ends, fence, waiters: SmallVec::new() });
         }
     }
 

@@ -210,15 +210,31 @@ fn a_later_graph_reuses_an_output_only_once_its_readers_are_done() {
 }
 
 #[test]
-fn a_backward_graph_reuses_what_it_drops_of_the_forward_graphs() {
-    Bench::for_each_source("", |bench| {
-        let memory = bench.pool.graph_memory();
-        let (_, saved) = capture(&memory, &bench.main, || bench.main.take(8 * MIB));
-        let address = saved.address();
-        capture(&memory, &bench.main, || {
-            drop(saved);
-            assert_eq!(bench.main.touch(8 * MIB), address);
+fn a_later_graph_reuses_what_it_drops_of_an_earlier_ones_unless_it_declares_its_use() {
+    for declared in [false, true] {
+        Bench::for_each_source("", |bench| {
+            let memory = bench.pool.graph_memory();
+            let (_, saved) = capture(&memory, &bench.main, || bench.main.take(8 * MIB));
+            let address = saved.address();
+            capture(&memory, &bench.main, || {
+                declared.then(|| saved.use_on(&bench.main.stream).unwrap());
+                drop(saved);
+                assert_eq!(bench.main.touch(8 * MIB) == address, !declared);
+            });
         });
+    }
+}
+
+#[test]
+fn a_use_or_a_drop_on_the_scopes_stream_counts_before_and_after_the_capture_too() {
+    for_each_setup("", |bench, memory| {
+        let [declared, dropped] = [4 * MIB, 8 * MIB].map(|bytes| bench.main.take(bytes));
+        let scope = memory.capture(&bench.main.stream).unwrap();
+        declared.use_on(&bench.main.stream).unwrap();
+        bench.main.queue.begin_capture().unwrap();
+        bench.main.queue.end_capture().unwrap();
+        drop((dropped, scope, declared));
+        assert_eq!(memory.kept_bytes(), 12 * MIB);
     });
 }
 
@@ -351,7 +367,7 @@ fn a_migration_is_refused_in_a_capture() {
 }
 
 #[test]
-fn in_the_scope_but_outside_the_capture_buffers_are_not_the_graphs() {
+fn in_the_scope_but_outside_the_capture_buffers_share_nothing_with_the_graph() {
     for_each_setup("", |bench, memory| {
         let _scope = memory.capture(&bench.main.stream).unwrap();
         bench.main.touch(8 * MIB);
@@ -360,7 +376,7 @@ fn in_the_scope_but_outside_the_capture_buffers_are_not_the_graphs() {
         let graph = bench.main.queue.end_capture().unwrap();
         let _input = bench.main.take(8 * MIB);
         graph.launch(&bench.lane().queue).unwrap();
-        assert_eq!(memory.kept_bytes(), 8 * MIB);
+        assert_eq!(memory.kept_bytes(), 16 * MIB);
     });
 }
 

@@ -82,12 +82,20 @@ pub(super) fn unless_expected<T>(
         Counts { open_scopes: 0, calls } => *calls += 1,
         _ => return Err(BackingError::Capturing),
     }
-    let outcome = action();
-    let mut all = contexts();
-    let counts = all.entry(context).or_default();
-    counts.calls -= 1;
-    if counts.open_scopes > 0 {
-        CALL_ENDED.notify_all();
+    let _call = Call(context);
+    action()
+}
+
+/// Ends one of the calls that are counted for a context.
+struct Call(usize);
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let mut all = contexts();
+        let counts = all.entry(self.0).or_default();
+        counts.calls -= 1;
+        if counts.open_scopes > 0 {
+            CALL_ENDED.notify_all();
+        }
     }
-    outcome
 }
