@@ -107,7 +107,8 @@ fn trim_against_reuse() {
 
 #[test]
 fn stream_against_stream() {
-    explore("max_waste=0%, idle_allowance=0", |pool| {
+    // At this threshold a reused page returns to the shelf that the other stream has looked at.
+    explore("max_waste=0%, idle_allowance=0, suspect_threshold=1", |pool| {
         let (first, second) = (Lane::new(&pool), Lane::new(&pool));
         drop(first.take(LARGE));
         let owner = spawn(move || drop(first.take(LARGE)));
