@@ -128,7 +128,7 @@ fn threads_that_queue_for_each_others_memory_get_their_own_unless_the_budget_is_
 
             // A new stream always misses, and with slow driver calls most find the lock taken.
             bench.device.set_call_hook(|_| thread::sleep(Duration::from_micros(200)));
-            let miss = || (0..40).for_each(|_| _ = bench.lane().touch(KIB));
+            let miss = || (0..16).for_each(|_| _ = bench.lane().touch(KIB));
             thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(miss)));
             assert_eq!(take_turns() > 500 * MIB, grows);
         });

@@ -178,7 +178,7 @@ impl Machine {
             9 => region.device as u64,
             11 => start,
             12 => len as u64,
-            _ => unimplemented!("pointer attribute {attribute}"),
+            _ => panic!("no pointer attribute {attribute} is expected"),
         };
         (value, size)
     }
