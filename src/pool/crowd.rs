@@ -44,11 +44,10 @@ impl<B: Backing> Slow<'_, B> {
         }
         let peak = self.totals().recent_peak_with(request.bytes);
         let allowance = self.policy.budget_in_crowd(peak).saturating_sub(self.reserved());
-        let size = self.policy.new_page_size(&mut lane.cache.lock(), request);
-        match self.arena {
-            Some(_) => self.carve_apart(lane, request, allowance, peak),
-            None if size <= allowance => self.grow(lane, request, size),
-            None => Ok(None),
+        if self.arena.is_some() {
+            return self.carve_apart(lane, request, allowance, peak);
         }
+        let size = self.policy.new_page_size(&mut lane.cache.lock(), request);
+        if size <= allowance { self.grow(lane, request, size) } else { Ok(None) }
     }
 }

@@ -93,9 +93,7 @@ impl<B: Backing> Ledger<B> {
     /// thread has the totals.
     pub fn report(&self, lane: &Lane<B>) -> Option<u64> {
         let mut totals = self.totals.try_lock()?;
-        if let Some(holder) = totals.holder.upgrade() {
-            totals.collect(&holder);
-        }
+        totals.collect_holder();
         totals.collect(lane);
         let is_racing = lane.race_pass.load(Ordering::Relaxed) > 0;
         if is_racing && totals.racers.len() < MAX_RACERS && !totals.racers.contains(&lane.serial) {
@@ -107,9 +105,7 @@ impl<B: Backing> Ledger<B> {
     /// The totals, with the holder's changes in. No lane may be locked by the caller.
     pub fn open(&self) -> MutexGuard<'_, Totals<B>> {
         let mut totals = self.totals.lock();
-        if let Some(holder) = totals.holder.upgrade() {
-            totals.collect(&holder);
-        }
+        totals.collect_holder();
         totals
     }
 }
@@ -117,6 +113,12 @@ impl<B: Backing> Ledger<B> {
 impl<B: Backing> Totals<B> {
     pub fn collect(&mut self, lane: &Lane<B>) {
         self.absorb(&mut lane.cache.lock().books);
+    }
+
+    fn collect_holder(&mut self) {
+        if let Some(holder) = self.holder.upgrade() {
+            self.collect(&holder);
+        }
     }
 
     pub fn absorb(&mut self, changes: &mut Books) {

@@ -23,28 +23,21 @@ pub(super) struct Link<B: Backing> {
 
 impl<B: Backing> Link<B> {
     /// Whether the calling thread may queue work on the stream for the pool `shared`.
-    #[inline]
     pub fn check(&self, shared: &Arc<Shared<B>>) -> Result<()> {
         if !Arc::ptr_eq(shared, &self.shared) {
             return Err(Error::ForeignStream);
         }
-        let is_plain = !self.lane.fence_at_drop && !shared.driver.has_detour();
-        if is_plain { Ok(()) } else { self.check_further() }
-    }
-
-    pub fn check_in_service(&self) -> Result<()> {
-        if self.lane.timeline.is_retired() { Err(Error::RetiredStream) } else { Ok(()) }
-    }
-
-    #[cold]
-    fn check_further(&self) -> Result<()> {
-        let driver = &self.shared.driver;
+        let driver = &shared.driver;
         driver.check()?;
         if self.lane.fence_at_drop {
             self.check_in_service()?;
             driver.call(|| driver.backing.identify(self.lane.timeline.stream()?))?;
         }
         Ok(())
+    }
+
+    pub fn check_in_service(&self) -> Result<()> {
+        if self.lane.timeline.is_retired() { Err(Error::RetiredStream) } else { Ok(()) }
     }
 }
 
