@@ -1,0 +1,156 @@
+// Runs events through PyTorch's allocator or cudaMallocAsync, for cuda_peers.rs.
+//
+// The one argument is "pytorch" or "async". Commands come on stdin, and each gets a line back:
+//   load SLOTS STREAMS COUNT, then COUNT times BYTES SLOT STREAM
+//   pass BATCH   the nanoseconds of each BATCH events
+//   peak         the most bytes reserved
+//   empty        gives all memory back
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
+#include <cuda_runtime_api.h>
+
+#include <chrono>
+#include <cstdint>
+#include <iostream>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace {
+
+namespace torch_cache = c10::cuda::CUDACachingAllocator;
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+struct PyTorch {
+  PyTorch() { torch_cache::init(1); }
+
+  void* allocate(size_t bytes, cudaStream_t stream) {
+    return torch_cache::raw_alloc_with_stream(bytes, stream);
+  }
+
+  void free(void* address, cudaStream_t) { torch_cache::raw_delete(address); }
+
+  uint64_t peak() { return torch_cache::getDeviceStats(0).reserved_bytes[0].peak; }
+
+  void empty() {
+    torch_cache::emptyCache();
+    torch_cache::resetPeakStats(0);
+  }
+};
+
+struct Async {
+  cudaMemPool_t pool = nullptr;
+
+  Async() {
+    check(cudaDeviceGetDefaultMemPool(&pool, 0));
+    // By default it would give everything back at each synchronisation.
+    set(cudaMemPoolAttrReleaseThreshold, UINT64_MAX);
+  }
+
+  void set(cudaMemPoolAttr attribute, uint64_t value) {
+    check(cudaMemPoolSetAttribute(pool, attribute, &value));
+  }
+
+  void* allocate(size_t bytes, cudaStream_t stream) {
+    void* address = nullptr;
+    check(cudaMallocAsync(&address, bytes, stream));
+    return address;
+  }
+
+  void free(void* address, cudaStream_t stream) { check(cudaFreeAsync(address, stream)); }
+
+  uint64_t peak() {
+    uint64_t bytes = 0;
+    check(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &bytes));
+    return bytes;
+  }
+
+  void empty() {
+    check(cudaMemPoolTrimTo(pool, 0));
+    set(cudaMemPoolAttrReservedMemHigh, 0);
+  }
+};
+
+struct Event {
+  size_t bytes;
+  uint32_t slot, stream;
+};
+
+struct Held {
+  void* address;
+  cudaStream_t stream;
+};
+
+struct Replay {
+  std::vector<Event> events;
+  std::vector<Held> held;
+  std::vector<cudaStream_t> streams{nullptr};
+
+  void load() {
+    size_t slots = 0, stream_count = 0, count = 0;
+    std::cin >> slots >> stream_count >> count;
+    held.assign(slots, {});
+    while (streams.size() < stream_count) streams.push_back(c10::cuda::getStreamFromPool());
+    events.resize(count);
+    for (Event& event : events) std::cin >> event.bytes >> event.slot >> event.stream;
+  }
+
+  template <class Allocator>
+  void pass(Allocator& allocator, size_t batch) {
+    std::vector<std::chrono::nanoseconds> times(events.size() / batch);
+    auto event = events.begin();
+    for (auto& time : times) {
+      const auto start = std::chrono::steady_clock::now();
+      for (const auto end = event + batch; event != end; ++event) {
+        Held& slot = held[event->slot];
+        if (event->bytes > 0) {
+          slot.stream = streams[event->stream];
+          slot.address = allocator.allocate(event->bytes, slot.stream);
+        } else {
+          allocator.free(slot.address, slot.stream);
+          slot.address = nullptr;
+        }
+      }
+      time = std::chrono::steady_clock::now() - start;
+    }
+    for (Held& slot : held) {
+      if (slot.address != nullptr) allocator.free(slot.address, slot.stream);
+      slot = {};
+    }
+    check(cudaDeviceSynchronize());
+    for (auto time : times) std::cout << time.count() << ' ';
+  }
+};
+
+template <class Allocator>
+void serve() {
+  Allocator allocator;
+  Replay replay;
+  for (std::string command; std::cin >> command; std::cout << std::endl) {
+    if (size_t batch = 0; command == "pass" && std::cin >> batch) {
+      replay.pass(allocator, batch);
+    } else if (command == "load") {
+      replay.load();
+    } else if (command == "peak") {
+      std::cout << allocator.peak();
+    } else if (command == "empty") {
+      allocator.empty();
+    } else {
+      throw std::runtime_error("unknown command " + command);
+    }
+  }
+}
+
+}  // namespace
+
+int main(int count, char** arguments) try {
+  std::ios::sync_with_stdio(false);
+  check(cudaFree(nullptr));
+  count == 2 && std::string(arguments[1]) == "pytorch" ? serve<PyTorch>() : serve<Async>();
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
