@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::ranges::{Block, BlockId, Ranges, Use};
-use crate::sync::ShortLock;
+use super::blocks::{Block, BlockId, Use};
+use super::holding::Holding;
 
 /// The blocks between two signposts, and so the most that one hold of the lock visits.
 const STRIDE: usize = 32;
@@ -20,16 +20,17 @@ pub(super) struct Finder {
 
 impl Finder {
     /// The owner's block that `address` lies in.
-    pub fn find(&mut self, ranges: &ShortLock<Ranges>, address: usize) -> Option<Range<usize>> {
+    pub fn find(&mut self, holding: &Holding, address: usize) -> Option<Range<usize>> {
         loop {
-            let ranges = ranges.lock();
-            let (first, blocks) = (ranges.foreign_below(address)?, ranges.len());
+            let held = holding.lock();
+            let ranges = &held.ranges;
+            let (first, blocks) = (ranges.foreign_below(address)?, ranges.most_blocks());
             let nearest = self.signposts.range(ranges.block(first).start..=address).next_back();
             let from = match nearest {
                 None => first,
                 Some((&start, &id)) if ranges.get(id).is_some_and(|b| b.start == start) => id,
                 Some((&start, _)) => {
-                    drop(ranges);
+                    drop(held);
                     self.signposts.remove(&start);
                     continue;
                 }
@@ -40,7 +41,7 @@ impl Finder {
             };
             let id = std::iter::successors(Some(from), onward).take(STRIDE + 1).last()?;
             let reached: Block = *ranges.block(id);
-            drop(ranges);
+            drop(held);
             if address < reached.range().end {
                 return (reached.state != Use::Foreign).then(|| reached.range());
             }

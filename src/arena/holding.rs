@@ -1,11 +1,14 @@
 //! One stream's part of the arena. It has a lock of its own, so that streams do not meet on hits.
+//!
+//! The owner keeps its own state under the same lock, so that a hit takes only one.
 
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 
+use super::blocks::BlockId;
 use super::finder::Finder;
-use super::ranges::{BlockId, Ranges};
+use super::ranges::Ranges;
 use super::touched::Touched;
-use crate::sync::{Mutex, ShortLock};
+use crate::sync::{Mutex, ShortGuard, ShortLock};
 use crate::timeline::Epoch;
 
 /// A stream, as the arena numbers them.
@@ -24,55 +27,102 @@ pub(crate) struct Cut {
     pub address: u64,
 }
 
-impl Cut {
-    /// Takes the first `len` bytes of a free block.
-    #[inline]
-    pub(super) fn front_of(ranges: &mut Ranges, free: BlockId, len: usize) -> Self {
-        let address = ranges.block(free).start as u64;
-        Self { block: ranges.cut_front(free, len), address }
-    }
-}
-
-/// A stream's pages, and the free blocks that it can use without a fence.
-#[repr(align(128))]
-pub(crate) struct Holding {
-    pub(super) owner: Owner,
-    pub(super) ranges: ShortLock<Ranges>,
-    /// Locked before `ranges`.
-    finder: Mutex<Finder>,
-}
-
-impl Holding {
-    pub(super) fn new(owner: Owner, touched: Touched) -> Self {
-        Self { owner, ranges: ShortLock::new(Ranges::new(touched)), finder: Mutex::default() }
-    }
-
+impl Ranges {
     /// A range from one of the free blocks, if one fits.
-    #[inline]
-    pub fn take(&self, len: usize) -> Option<Cut> {
-        let mut ranges = self.ranges.lock();
-        let free = ranges.find(len)?;
-        Some(Cut::front_of(&mut ranges, free, len))
+    ///
+    /// This and `take_back` are faster as calls: only then does the compiler know that writing a
+    /// block leaves the table's own fields alone.
+    #[inline(never)]
+    pub fn take(&mut self, len: usize) -> Option<Cut> {
+        let free = self.find(len)?;
+        Some(self.take_from(free, len))
+    }
+
+    /// Takes the first `len` bytes of a free block.
+    #[inline(always)]
+    pub(super) fn take_from(&mut self, free: BlockId, len: usize) -> Cut {
+        let address = self.block(free).start as u64;
+        self.cut_front(free, len);
+        Cut { block: free, address }
     }
 
     /// Takes a range back. Only the owner's work, up to `epoch`, may still use it.
-    #[inline]
-    pub fn put(&self, block: BlockId, epoch: Epoch, used: bool) {
-        let mut ranges = self.ranges.lock();
+    #[inline(never)]
+    pub fn take_back(&mut self, block: BlockId, epoch: Epoch, used: bool) {
         if used {
-            let range = ranges.block(block).range();
-            ranges.touched.mark(range);
+            self.touched.mark(self.block(block).range());
         }
-        ranges.put(block, epoch);
+        self.put(block, epoch);
     }
 
     /// The latest epoch of any free block.
     pub fn latest(&self) -> Epoch {
-        let ranges = self.ranges.lock();
-        ranges.free_blocks(0).filter_map(|id| ranges.block(id).epoch()).max().unwrap_or(Epoch::PAST)
+        self.latest_of(0).unwrap_or(Epoch::PAST)
     }
 
+    /// The same for those of about `min_len` bytes or more, if there are any.
+    pub(super) fn latest_of(&self, min_len: usize) -> Option<Epoch> {
+        self.free_blocks(min_len).filter_map(|id| self.block(id).epoch()).max()
+    }
+}
+
+/// A stream's pages, and the free blocks that it can use without a fence. The arena knows nothing
+/// of `T`, the owner's state.
+#[repr(align(128))]
+pub(crate) struct Holding<T: ?Sized = dyn Send> {
+    pub(super) owner: Owner,
+    /// Locked before `held`.
+    finder: Mutex<Finder>,
+    held: ShortLock<Held<T>>,
+}
+
+/// What a holding's lock guards. It stands in for the owner's state.
+pub(crate) struct Held<T: ?Sized = dyn Send> {
+    pub ranges: Ranges,
+    pub own: T,
+}
+
+impl<T> Holding<T> {
+    pub(super) fn new(owner: Owner, touched: Touched, own: T) -> Self {
+        let held = ShortLock::new(Held { ranges: Ranges::new(touched), own });
+        Self { owner, finder: Mutex::default(), held }
+    }
+
+    /// One that is in no arena, and so never has a range.
+    pub fn apart(own: T) -> Self {
+        Self::new(Owner::NOBODY, Touched::new(&(0..0)), own)
+    }
+}
+
+impl<T: ?Sized> Holding<T> {
+    #[inline(always)]
+    pub fn lock(&self) -> ShortGuard<'_, Held<T>> {
+        self.held.lock()
+    }
+
+    pub fn try_lock(&self) -> Option<ShortGuard<'_, Held<T>>> {
+        self.held.try_lock()
+    }
+}
+
+impl Holding {
     pub(super) fn block_at(&self, address: usize) -> Option<Range<usize>> {
-        self.finder.lock().find(&self.ranges, address)
+        self.finder.lock().find(self, address)
+    }
+}
+
+impl<T> Deref for Held<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.own
+    }
+}
+
+impl<T> DerefMut for Held<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.own
     }
 }

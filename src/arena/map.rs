@@ -5,10 +5,11 @@ use std::ops::Range;
 use rangemap::{RangeMap, RangeSet};
 use smallvec::SmallVec;
 
-use super::holding::{Cut, Holding, Owner};
+use super::blocks::BlockId;
+use super::holding::{Cut, Held, Holding, Owner};
 use super::index::Class;
 use super::plan::{self, Span, State};
-use super::ranges::{BlockId, Ranges};
+use super::ranges::Ranges;
 use super::touched::Touched;
 use crate::sync::{Arc, ShortGuard};
 use crate::timeline::Epoch;
@@ -25,14 +26,14 @@ pub(super) struct Map {
 
 /// The map with every holding locked, so that no hit or drop comes between a look and a claim.
 pub(super) struct Frozen<'a> {
-    ranges: SmallVec<[Option<ShortGuard<'a, Ranges>>; 16]>,
+    held: SmallVec<[Option<ShortGuard<'a, Held>>; 16]>,
     owners: &'a mut RangeMap<usize, Owner>,
     gaps: &'a mut RangeSet<usize>,
 }
 
 impl Map {
-    pub fn new(addresses: Range<usize>, nobody: Holding) -> Self {
-        let holdings = vec![Some(Arc::new(nobody))];
+    pub fn new(addresses: Range<usize>, nobody: Arc<Holding>) -> Self {
+        let holdings = vec![Some(nobody)];
         Self { holdings, owners: RangeMap::new(), gaps: [addresses].into_iter().collect() }
     }
 
@@ -52,7 +53,8 @@ impl Map {
             return;
         };
         let Some(nobody) = &self.holdings[0] else { return };
-        let (mut theirs, mut nobodys) = (holding.ranges.lock(), nobody.ranges.lock());
+        let (mut theirs, mut nobodys) = (holding.lock(), nobody.lock());
+        let (theirs, nobodys) = (&mut theirs.ranges, &mut nobodys.ranges);
         for id in theirs.free_blocks(0).collect::<Vec<_>>() {
             let range = theirs.block(id).range();
             let taken = theirs.cut(id, range.clone());
@@ -74,29 +76,29 @@ impl Map {
 
     /// Takes a page out of its holding.
     pub fn detach(&mut self, holding: &Holding, page: BlockId) {
-        self.owners.remove(holding.ranges.lock().surrender(page));
+        self.owners.remove(holding.lock().ranges.surrender(page));
     }
 
     /// Makes addresses that nobody has a page of `holding`.
     pub fn attach(&mut self, holding: &Arc<Holding>, range: Range<usize>) -> BlockId {
         self.admit(holding);
         self.owners.insert(range.clone(), holding.owner);
-        holding.ranges.lock().receive(range)
+        holding.lock().ranges.receive(range)
     }
 
     /// Only the holder of the map locks more than one holding, so their order does not matter.
     pub fn freeze(&mut self) -> Frozen<'_> {
         let Self { holdings, owners, gaps } = self;
-        let ranges = holdings.iter().map(|holding| Some(holding.as_ref()?.ranges.lock())).collect();
-        Frozen { ranges, owners, gaps }
+        let held = holdings.iter().map(|holding| Some(holding.as_ref()?.lock())).collect();
+        Frozen { held, owners, gaps }
     }
 
     /// The blocks of every owner, after checking them against the map.
     #[cfg(any(test, fuzzing))]
-    pub fn check_invariants(&self) -> Vec<super::ranges::Block> {
+    pub fn check_invariants(&self) -> Vec<super::blocks::Block> {
         let (mut all, mut owners) = (Vec::new(), RangeMap::new());
         for holding in self.holdings() {
-            for block in holding.ranges.lock().check_invariants() {
+            for block in holding.lock().ranges.check_invariants() {
                 assert!(!owners.overlaps(&block.range()) && !self.gaps.overlaps(&block.range()));
                 owners.insert(block.range(), holding.owner);
                 all.push(block);
@@ -109,16 +111,22 @@ impl Map {
 
 impl Frozen<'_> {
     fn of(&mut self, owner: Owner) -> &mut Ranges {
-        self.ranges[owner.0 as usize].as_mut().expect("whoever has memory was admitted")
+        &mut self.held[owner.0 as usize].as_mut().expect("whoever has memory was admitted").ranges
     }
 
     fn all(&self) -> impl Iterator<Item = (Owner, &Ranges)> {
-        (0..).zip(&self.ranges).filter_map(|(n, ranges)| Some((Owner(n), &**ranges.as_ref()?)))
+        (0..).zip(&self.held).filter_map(|(n, held)| Some((Owner(n), &held.as_ref()?.ranges)))
     }
 
     /// Those that have free blocks.
     pub fn owners(&self) -> impl Iterator<Item = Owner> {
         self.all().filter_map(|(owner, ranges)| ranges.free_blocks(0).next().map(|_| owner))
+    }
+
+    /// For each owner of free blocks of about `min_len` bytes or more but `asker`, their latest epoch.
+    pub fn latest_epochs(&self, min_len: usize, asker: Owner) -> Vec<(Owner, Epoch)> {
+        let others = self.all().filter(|(owner, _)| *owner != asker);
+        others.filter_map(|(owner, ranges)| Some((owner, ranges.latest_of(min_len)?))).collect()
     }
 
     /// Fills `spans`, in address order, with every stretch of gaps and free blocks in which one has
@@ -129,8 +137,13 @@ impl Frozen<'_> {
         for (owner, ranges) in self.all() {
             spans.extend(ranges.free_blocks(min_len).filter_map(|id| free_span(owner, ranges, id)));
         }
-        for seed in 0..if min_len == 0 { 0 } else { spans.len() } {
-            for upwards in [false, true] {
+        spans.sort_unstable_by_key(|span| span.start);
+        let seeds = spans.len();
+        for seed in 0..if min_len == 0 { 0 } else { seeds } {
+            let touches =
+                |below: usize| below + 1 < seeds && spans[below].end == spans[below + 1].start;
+            let is_open = [seed == 0 || !touches(seed - 1), !touches(seed)];
+            for upwards in [false, true].into_iter().filter(|up| is_open[usize::from(*up)]) {
                 let beside = |span: &Span| {
                     let neighbour = self.free_neighbour(span, upwards)?;
                     let class = Class::of(neighbour.end - neighbour.start);
@@ -140,7 +153,8 @@ impl Frozen<'_> {
                 spans.extend(std::iter::successors(first, beside));
             }
         }
-        spans.sort_unstable_by_key(|span| span.start);
+        // The stable sort merges what is in order already.
+        spans.sort_by_key(|span| span.start);
         spans.dedup_by_key(|span| span.start);
     }
 
@@ -148,11 +162,13 @@ impl Frozen<'_> {
     fn free_neighbour(&self, span: &Span, upwards: bool) -> Option<Span> {
         let (inside, outside) =
             if upwards { (span.end - 1, span.end) } else { (span.start, span.start - 1) };
-        let owner = *self.owners.get(&outside)?;
-        if matches!(span.state, State::Free(same, _) if same == owner) {
+        if let (State::Free(owner, _), Some(block)) = (span.state, span.block)
+            && !self.held[owner.0 as usize].as_ref()?.ranges.is_at_border(block, upwards)
+        {
             return None;
         }
-        let ranges = self.ranges[owner.0 as usize].as_ref()?;
+        let owner = *self.owners.get(&outside)?;
+        let ranges = &self.held[owner.0 as usize].as_ref()?.ranges;
         free_span(owner, ranges, ranges.across_border(outside, inside)?)
     }
 
@@ -197,7 +213,7 @@ impl Frozen<'_> {
     }
 
     pub fn cut_front(&mut self, owner: Owner, free: BlockId, len: usize) -> Cut {
-        Cut::front_of(self.of(owner), free, len)
+        self.of(owner).take_from(free, len)
     }
 
     /// Gives `state` to the owner's free blocks up to `epoch`.
@@ -213,7 +229,7 @@ impl Frozen<'_> {
     /// Sets `all` to where any page was returned since the last call.
     pub fn take_touched(&mut self, all: &mut Touched) {
         all.clear();
-        self.ranges.iter_mut().flatten().for_each(|ranges| all.take_from(&mut ranges.touched));
+        self.held.iter_mut().flatten().for_each(|held| all.take_from(&mut held.ranges.touched));
     }
 }
 

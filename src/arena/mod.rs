@@ -6,6 +6,7 @@
 //! [`Workshop`], which the pool keeps under its slow lock.
 
 mod addresses;
+mod blocks;
 mod chunks;
 mod finder;
 mod holding;
@@ -20,13 +21,13 @@ mod touched;
 use std::ops::Range;
 
 use self::addresses::Addresses;
+pub(crate) use self::blocks::BlockId;
 use self::chunks::Chunks;
 pub(crate) use self::chunks::Tally;
-pub(crate) use self::holding::{Cut, Holding, Owner};
+pub(crate) use self::holding::{Cut, Held, Holding, Owner};
 use self::map::Map;
 pub(crate) use self::plan::Terms;
 use self::plan::{Span, State};
-pub(crate) use self::ranges::BlockId;
 pub(crate) use self::serve::{Asker, Outcome};
 pub(crate) use self::shrink::Search;
 use self::touched::Touched;
@@ -92,7 +93,8 @@ impl Arena {
         let mut addresses = Addresses::new(memory, unit);
         let Some(range) = addresses.reserve(driver)? else { return Ok(None) };
         let untouched = Touched::new(&range);
-        let map = Mutex::new(Map::new(range, Holding::new(Owner::NOBODY, untouched.clone())));
+        let nobody = Arc::new(Holding::new(Owner::NOBODY, untouched.clone(), ()));
+        let map = Mutex::new(Map::new(range, nobody));
         let arena = Self { map, untouched: untouched.clone(), unit };
         Ok(Some((
             arena,
@@ -107,8 +109,8 @@ impl Arena {
     }
 
     /// An empty holding. No other that is yet to be [forgotten](Self::forget) has this owner.
-    pub fn new_holding(&self, owner: Owner) -> Arc<Holding> {
-        Arc::new(Holding::new(owner, self.untouched.clone()))
+    pub fn new_holding<T>(&self, owner: Owner, own: T) -> Holding<T> {
+        Holding::new(owner, self.untouched.clone(), own)
     }
 
     /// Takes a page out of its holding. The arena leaves its memory alone until it is attached.
@@ -131,7 +133,7 @@ impl Arena {
     /// Frees the number of an owner that has no pages and will get none, if its work has passed.
     /// It does not ask the driver.
     pub fn forget<B: Backing>(&self, holding: &Holding, timeline: &Timeline<B>) -> bool {
-        let passed = holding.latest() <= timeline.passed();
+        let passed = holding.lock().ranges.latest() <= timeline.passed();
         if passed {
             self.map.lock().dismiss(holding);
         }

@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
+use super::blocks::BlockId;
 use super::holding::Owner;
-use super::ranges::BlockId;
 use crate::timeline::Epoch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

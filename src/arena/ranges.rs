@@ -1,11 +1,9 @@
 //! One owner's addresses, as a chain of blocks. Taking and returning one is constant work.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
 use std::ops::Range;
 
-use slab::Slab;
-
+use super::blocks::{Block, BlockId, Blocks, Use};
 use super::index::{Class, Index};
 use super::touched::Touched;
 use crate::timeline::Epoch;
@@ -13,132 +11,64 @@ use crate::timeline::Epoch;
 /// The blocks of a class that are compared for the best fit.
 const CANDIDATES: usize = 6;
 
-/// It means something only in the [`Ranges`] that it came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BlockId(NonZeroU32);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Use {
-    /// A page.
-    Taken,
-    /// Mapped and idle, but for the owner's work up to the epoch.
-    Free(Epoch),
-    /// Not this owner's.
-    Foreign,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Block {
-    pub start: usize,
-    pub len: usize,
-    pub state: Use,
-    /// Its neighbours by address.
-    pub left: Option<BlockId>,
-    pub right: Option<BlockId>,
-    /// Its neighbours in the list of its size class, if it is free.
-    previous: Option<BlockId>,
-    next: Option<BlockId>,
-}
-
-impl Block {
-    #[inline]
-    pub fn range(&self) -> Range<usize> {
-        self.start..self.start + self.len
-    }
-
-    #[inline]
-    pub fn epoch(&self) -> Option<Epoch> {
-        match self.state {
-            Use::Free(epoch) => Some(epoch),
-            Use::Taken | Use::Foreign => None,
-        }
-    }
-}
-
-#[derive(Default)]
-struct Blocks(Slab<Block>);
-
-impl Blocks {
-    /// Blocks are at least 256 bytes of mapped memory, or lie between such, so the ids cover 1 TiB
-    /// of the smallest buffers, for which the host would need some 200 GiB.
-    #[inline]
-    fn insert(&mut self, block: Block) -> BlockId {
-        let key = u32::try_from(self.0.insert(block) + 1).ok().and_then(NonZeroU32::new);
-        BlockId(key.expect("fewer than 2^32 blocks"))
-    }
-
-    #[inline]
-    fn remove(&mut self, id: BlockId) -> Block {
-        self.0.remove(id.0.get() as usize - 1)
-    }
-}
-
-impl std::ops::Index<BlockId> for Blocks {
-    type Output = Block;
-
-    #[inline]
-    fn index(&self, id: BlockId) -> &Block {
-        &self.0[id.0.get() as usize - 1]
-    }
-}
-
-impl std::ops::IndexMut<BlockId> for Blocks {
-    #[inline]
-    fn index_mut(&mut self, id: BlockId) -> &mut Block {
-        &mut self.0[id.0.get() as usize - 1]
-    }
-}
-
 /// The blocks cover every address. No two neighbours are both free, or both foreign.
-pub(super) struct Ranges {
+pub(crate) struct Ranges {
     blocks: Blocks,
     free: Index,
     /// By their start. Hits and drops never change these, so they lead to a block by its address.
     foreign: BTreeMap<usize, BlockId>,
     /// Where pages were returned since the last sweep.
-    pub touched: Touched,
+    pub(super) touched: Touched,
 }
 
 impl Ranges {
-    pub fn new(touched: Touched) -> Self {
-        let (mut blocks, (left, right, previous, next)) = (Blocks::default(), Default::default());
-        let (start, len, state) = (0, usize::MAX, Use::Foreign);
-        let all = blocks.insert(Block { start, len, state, left, right, previous, next });
+    pub(super) fn new(touched: Touched) -> Self {
+        let mut blocks = Blocks::new();
+        let all = blocks.add();
+        blocks[all] = Block { len: usize::MAX, state: Use::Foreign, ..Block::default() };
         Self { blocks, free: Index::new(), foreign: BTreeMap::from([(0, all)]), touched }
     }
 
-    pub fn len(&self) -> usize {
-        self.blocks.0.len()
+    /// The most blocks that it has had at once.
+    pub(super) fn most_blocks(&self) -> usize {
+        self.blocks.places()
     }
 
     #[inline]
-    pub fn block(&self, id: BlockId) -> &Block {
+    pub(super) fn block(&self, id: BlockId) -> &Block {
         &self.blocks[id]
     }
 
     /// For an id that may be out of date, and so name another block or none.
-    pub fn get(&self, id: BlockId) -> Option<&Block> {
-        self.blocks.0.get(id.0.get() as usize - 1)
+    pub(super) fn get(&self, id: BlockId) -> Option<&Block> {
+        Some(&self.blocks[id]).filter(|block| block.state != Use::Vacant)
     }
 
     /// The last foreign block that starts at or below `address`.
-    pub fn foreign_below(&self, address: usize) -> Option<BlockId> {
+    pub(super) fn foreign_below(&self, address: usize) -> Option<BlockId> {
         self.foreign.range(..=address).next_back().map(|(_, id)| *id)
     }
 
     /// The owner's block that has `address`, given that `beside`, the next one up or down, is
     /// foreign.
-    pub fn across_border(&self, address: usize, beside: usize) -> Option<BlockId> {
+    pub(super) fn across_border(&self, address: usize, beside: usize) -> Option<BlockId> {
         let foreign = &self.blocks[self.foreign_below(beside)?];
         let id = if beside < address { foreign.right } else { foreign.left };
         id.filter(|id| self.blocks[*id].range().contains(&address))
     }
 
+    /// Whether the next block up or down is foreign.
+    pub(super) fn is_at_border(&self, id: BlockId, upwards: bool) -> bool {
+        let Block { left, right, .. } = self.blocks[id];
+        self.blocks[if upwards { right } else { left }].state == Use::Foreign
+    }
+
     /// Makes foreign addresses a taken block.
-    pub fn receive(&mut self, range: Range<usize>) -> BlockId {
+    pub(super) fn receive(&mut self, range: Range<usize>) -> BlockId {
         let mut id = self.foreign_below(range.start).expect("no mapped address is zero");
         if range.end < self.blocks[id].range().end {
             let above = self.split(id, range.end);
+            self.blocks[above].state = Use::Foreign;
             self.foreign.insert(range.end, above);
         }
         if self.foreign.remove(&range.start).is_none() {
@@ -149,7 +79,7 @@ impl Ranges {
     }
 
     /// Makes a taken block foreign.
-    pub fn surrender(&mut self, id: BlockId) -> Range<usize> {
+    pub(super) fn surrender(&mut self, id: BlockId) -> Range<usize> {
         let block = self.blocks[id];
         if let Some(right) = self.foreign.remove(&block.range().end) {
             self.join(id, right);
@@ -162,57 +92,65 @@ impl Ranges {
         block.range()
     }
 
-    /// Takes the first `len` bytes of a free block.
-    #[inline]
-    pub fn cut_front(&mut self, id: BlockId, len: usize) -> BlockId {
-        let start = self.blocks[id].start;
-        self.cut(id, start..start + len)
+    /// Takes the first `len` bytes of a free block, which keep its id.
+    #[inline(always)]
+    pub(super) fn cut_front(&mut self, id: BlockId, len: usize) {
+        self.unlist(id);
+        let block = &mut self.blocks[id];
+        block.state = Use::Taken;
+        if len < block.len {
+            let (at, epoch) = (block.start + len, block.used_until);
+            let rest = self.split(id, at);
+            self.enlist(rest, epoch);
+        }
     }
 
     /// One of the smallest free blocks that have `len` bytes.
     #[inline(always)]
-    pub fn find(&self, len: usize) -> Option<BlockId> {
-        let (index, class) = (&self.free, Class::of(len));
-        match self.best_fit(index.head(class), len) {
-            None => self.best_fit(index.head(index.first_from(class.next())?), len),
+    pub(super) fn find(&self, len: usize) -> Option<BlockId> {
+        let class = Class::of(len);
+        match self.free.head(class).and_then(|head| self.best_fit(head, len)) {
+            None => self.best_fit(self.free.head(self.free.first_from(class.next())?)?, len),
             id => id,
         }
     }
 
     /// The smallest and then the lowest of the first blocks in a list that have `len` bytes.
     #[inline(always)]
-    fn best_fit(&self, head: Option<BlockId>, len: usize) -> Option<BlockId> {
-        let (mut best, mut best_rank) = (None, (usize::MAX, 0));
-        for id in self.list(head).take(CANDIDATES) {
-            let block = &self.blocks[id];
-            if block.len >= len && (block.len, block.start) < best_rank {
-                (best, best_rank) = (Some(id), (block.len, block.start));
-            }
+    fn best_fit(&self, head: BlockId, len: usize) -> Option<BlockId> {
+        let first = &self.blocks[head];
+        // Most lists have one block.
+        if first.next.is_none() {
+            return (first.len >= len).then_some(head);
         }
-        best
+        let (mut best, mut best_rank) = (head, u128::MAX);
+        for id in self.list(Some(head)).take(CANDIDATES) {
+            let block = &self.blocks[id];
+            // A block that is too short wraps around, and ranks after all that fit.
+            let rank = (block.len.wrapping_sub(len) as u128) << usize::BITS | block.start as u128;
+            best = std::hint::select_unpredictable(rank < best_rank, id, best);
+            best_rank = best_rank.min(rank);
+        }
+        (self.blocks[best].len >= len).then_some(best)
     }
 
     /// Takes part of a free block. What lies before the part keeps the block's id.
-    #[inline]
-    pub fn cut(&mut self, mut id: BlockId, part: Range<usize>) -> BlockId {
-        let Range { start, end } = self.blocks[id].range();
-        self.unlist(id);
+    pub(super) fn cut(&mut self, mut id: BlockId, part: Range<usize>) -> BlockId {
+        let Block { start, used_until, .. } = self.blocks[id];
         if start < part.start {
+            self.unlist(id);
             let rest = self.split(id, part.start);
-            self.enlist(id);
+            self.enlist(id, used_until);
+            self.enlist(rest, used_until);
             id = rest;
         }
-        if part.end < end {
-            let rest = self.split(id, part.end);
-            self.enlist(rest);
-        }
-        self.blocks[id].state = Use::Taken;
+        self.cut_front(id, part.len());
         id
     }
 
     /// Frees a taken block, and gives the id of the block that it is then part of.
-    #[inline]
-    pub fn put(&mut self, mut id: BlockId, mut epoch: Epoch) -> BlockId {
+    #[inline(always)]
+    pub(super) fn put(&mut self, mut id: BlockId, mut epoch: Epoch) -> BlockId {
         let Block { left, right, .. } = self.blocks[id];
         if let Some(right) = right
             && let Some(theirs) = self.blocks[right].epoch()
@@ -228,13 +166,12 @@ impl Ranges {
             self.join(left, id);
             (id, epoch) = (left, epoch.max(theirs));
         }
-        self.blocks[id].state = Use::Free(epoch);
-        self.enlist(id);
+        self.enlist(id, epoch);
         id
     }
 
     /// The free blocks of about `min_len` bytes or more.
-    pub fn free_blocks(&self, min_len: usize) -> impl Iterator<Item = BlockId> {
+    pub(super) fn free_blocks(&self, min_len: usize) -> impl Iterator<Item = BlockId> {
         let first = self.free.first_from(Class::of(min_len));
         let classes = std::iter::successors(first, |class| self.free.first_from(class.next()));
         classes.flat_map(|class| self.list(self.free.head(class)))
@@ -245,60 +182,58 @@ impl Ranges {
         std::iter::successors(head, |id| self.blocks[*id].next)
     }
 
-    /// Splits an unlisted block, and gives the id of the part from `at` on.
-    #[inline]
+    /// Splits an unlisted block, and gives the id of the part from `at` on. The caller gives that
+    /// a state.
+    #[inline(always)]
     fn split(&mut self, id: BlockId, at: usize) -> BlockId {
-        let block = self.blocks[id];
-        let rest = Block { start: at, len: block.start + block.len - at, left: Some(id), ..block };
-        let rest = self.blocks.insert(rest);
-        if let Some(right) = block.right {
-            self.blocks[right].left = Some(rest);
-        }
+        let rest = self.blocks.add();
         let block = &mut self.blocks[id];
-        (block.len, block.right) = (at - block.start, Some(rest));
+        let Block { start, len, right, .. } = *block;
+        (block.len, block.right) = (at - start, Some(rest));
+        let block = &mut self.blocks[rest];
+        (block.start, block.len) = (at, start + len - at);
+        (block.left, block.right) = (Some(id), right);
+        self.blocks[right].left = Some(rest);
         rest
     }
 
     /// Makes two unlisted neighbours one block, with the id of the left.
-    #[inline]
+    #[inline(always)]
     fn join(&mut self, left: BlockId, right: BlockId) {
-        let gone = self.blocks.remove(right);
-        if let Some(beyond) = gone.right {
-            self.blocks[beyond].left = Some(left);
-        }
+        let Block { len, right: beyond, .. } = self.blocks[right];
+        self.blocks.remove(right);
+        self.blocks[beyond].left = Some(left);
         let block = &mut self.blocks[left];
-        (block.len, block.right) = (block.len + gone.len, gone.right);
+        (block.len, block.right) = (block.len + len, beyond);
     }
 
-    #[inline]
-    fn enlist(&mut self, id: BlockId) {
+    /// Makes an unlisted block free.
+    #[inline(always)]
+    fn enlist(&mut self, id: BlockId, epoch: Epoch) {
         let block = &mut self.blocks[id];
+        (block.state, block.used_until) = (Use::Free, epoch);
         let class = Class::of(block.len);
-        (block.previous, block.next) = (None, self.free.head(class));
-        if let Some(next) = block.next {
-            self.blocks[next].previous = Some(id);
-        }
-        self.free.set_head(class, Some(id));
+        let next = self.free.push(class, id);
+        (block.class, block.previous, block.next) = (class, None, next);
+        self.blocks[next].previous = Some(id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlist(&mut self, id: BlockId) {
-        let Block { len, previous, next, .. } = self.blocks[id];
+        let Block { class, previous, next, .. } = self.blocks[id];
         match previous {
             Some(previous) => self.blocks[previous].next = next,
-            None => self.free.set_head(Class::of(len), next),
+            None => self.free.pop(class, next),
         }
-        if let Some(next) = next {
-            self.blocks[next].previous = previous;
-        }
+        self.blocks[next].previous = previous;
     }
 
     /// The owner's blocks in address order, after checking the chain and the indexes.
     #[cfg(any(test, fuzzing))]
-    pub fn check_invariants(&self) -> Vec<Block> {
+    pub(super) fn check_invariants(&self) -> Vec<Block> {
         let ids: Vec<_> =
             std::iter::successors(self.foreign_below(0), |id| self.blocks[*id].right).collect();
-        assert_eq!(ids.len(), self.len());
+        assert_eq!(ids.len(), self.blocks.count());
         for pair in ids.windows(2) {
             let [below, above] = [self.blocks[pair[0]], self.blocks[pair[1]]];
             assert!(below.len > 0 && below.range().end == above.start);
@@ -309,7 +244,9 @@ impl Ranges {
         let blocks = || ids.iter().map(|id| (self.blocks[*id], *id));
         let foreign = blocks().filter(|(block, _)| block.state == Use::Foreign);
         assert!(foreign.map(|(block, id)| (block.start, id)).eq(self.foreign.clone()));
-        assert!(self.free_blocks(0).all(|id| self.blocks[id].epoch().is_some()));
+        let is_listed =
+            |block: Block| block.state == Use::Free && block.class == Class::of(block.len);
+        assert!(self.free_blocks(0).all(|id| is_listed(self.blocks[id])));
         let free = blocks().filter(|(block, _)| block.epoch().is_some());
         assert_eq!(self.free_blocks(0).count(), free.count());
         blocks().map(|(block, _)| block).filter(|block| block.state != Use::Foreign).collect()

@@ -63,6 +63,10 @@ impl<B: Backing> Work<'_, B> {
 
         let mut map = self.arena.map.lock();
         let mut all = map.freeze();
+        // A stream's own blocks have merged, and a hit has looked among them.
+        if asker.terms.is_none() && all.owners().all(|owner| owner == asker.holding.owner) {
+            return Ok(Outcome::Full);
+        }
         all.survey(self.least_useful(asker), &mut self.shop.spans);
         self.shop.spans.retain(usable);
         let plan = match self.plan(asker, loose) {
@@ -102,7 +106,7 @@ impl<B: Backing> Work<'_, B> {
     /// can go through the memory that another has left at a constant cost for each request.
     fn take_passed(&self, asker: &Asker<'_, B>) -> Result<Option<Cut>, BackingError> {
         let fit = |holding: &Arc<Holding>| {
-            let ranges = holding.ranges.lock();
+            let ranges = &holding.lock().ranges;
             let block = ranges.block(ranges.find(asker.len)?);
             Some((block.len, block.epoch()?, Arc::clone(holding)))
         };
@@ -121,7 +125,8 @@ impl<B: Backing> Work<'_, B> {
                 }
                 safe = timeline.passed();
             }
-            let mut ranges = holding.ranges.lock();
+            let mut held = holding.lock();
+            let ranges = &mut held.ranges;
             let serves = |id: &_| {
                 ranges.block(*id).len >= asker.len && ranges.block(*id).epoch() <= Some(safe)
             };
@@ -130,8 +135,8 @@ impl<B: Backing> Work<'_, B> {
             let Some(free) = ranges.find(asker.len).into_iter().chain(others).find(serves) else {
                 continue;
             };
-            let mut cut = Cut::front_of(&mut ranges, free, asker.len);
-            drop(ranges);
+            let mut cut = ranges.take_from(free, asker.len);
+            drop(held);
             if !is_ours {
                 self.arena.detach(&holding, cut.block);
                 cut.block = self.arena.attach(asker.holding, cut.address, asker.len);
@@ -158,25 +163,8 @@ impl<B: Backing> Work<'_, B> {
     /// For each other owner of useful free blocks, the last epoch that the asker may have: one that
     /// it need not wait for, or if it may wait, one that it can.
     fn safe_epochs(&mut self, asker: &Asker<'_, B>) -> Result<Vec<(Owner, Epoch)>, BackingError> {
-        let mut map = self.arena.map.lock();
-        let all = map.freeze();
-        if all.owners().all(|owner| owner == asker.holding.owner) {
-            return Ok(Vec::new());
-        }
-        all.survey(self.least_useful(asker), &mut self.shop.spans);
-        drop(all);
-        drop(map);
-        let mut latest: Vec<(Owner, Epoch)> = Vec::new();
-        for span in &self.shop.spans {
-            if let State::Free(owner, epoch) = span.state
-                && owner != asker.holding.owner
-            {
-                match latest.iter_mut().find(|(known, _)| *known == owner) {
-                    Some((_, known)) => *known = epoch.max(*known),
-                    None => latest.push((owner, epoch)),
-                }
-            }
-        }
+        let (least, ours) = (self.least_useful(asker), asker.holding.owner);
+        let mut latest = self.arena.map.lock().freeze().latest_epochs(least, ours);
         for (owner, epoch) in &mut latest {
             if let Some(timeline) = self.owners.0(*owner) {
                 if asker.may_wait {
@@ -188,7 +176,7 @@ impl<B: Backing> Work<'_, B> {
                 if *epoch > timeline.passed() {
                     // The asker has paid for a wait, so it takes all that the wait covers. As its
                     // own the blocks can merge, and serve hits.
-                    let ours = State::Free(asker.holding.owner, asker.timeline.now());
+                    let ours = State::Free(ours, asker.timeline.now());
                     self.arena.map.lock().freeze().hand_over(*owner, *epoch, ours);
                 }
             }

@@ -23,8 +23,13 @@ fn words(range: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
     (first / 64..last / 64 + 1).map(move |word| {
         let from = if word == first / 64 { first % 64 } else { 0 };
         let to = if word == last / 64 { last % 64 } else { 63 };
-        (word, (u64::MAX << from) & (u64::MAX >> (63 - to)))
+        (word, mask(from, to))
     })
+}
+
+#[inline(always)]
+fn mask(first: usize, last: usize) -> u64 {
+    (2_u64 << last).wrapping_sub(1 << first)
 }
 
 impl Touched {
@@ -38,8 +43,18 @@ impl Touched {
         word.wrapping_sub(self.first_word) & self.word_mask
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn mark(&mut self, range: Range<usize>) {
+        let (first, last) = (range.start >> SHIFT, (range.end - 1) >> SHIFT);
+        let index = self.index(first / 64);
+        match self.bits.get_mut(index) {
+            Some(bits) if first / 64 == last / 64 => *bits |= mask(first % 64, last % 64),
+            _ => self.mark_words(range),
+        }
+    }
+
+    #[inline(never)]
+    fn mark_words(&mut self, range: Range<usize>) {
         for (word, mask) in words(range) {
             let index = self.index(word);
             if self.bits.len() <= index {

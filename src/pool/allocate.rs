@@ -3,6 +3,7 @@
 use std::panic::Location as Caller;
 
 use super::bucket::Page;
+use super::home::Home;
 use super::lane::Lane;
 use super::layout::Request;
 use super::shared::{Lookup, Shared};
@@ -20,30 +21,39 @@ impl<B: Backing> Pool<B> {
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        let Link { lane, shared } = &*stream.link;
-        if !Arc::ptr_eq(shared, &self.owner.shared)
-            || lane.fence_at_drop
-            || shared.driver.has_detour()
-            || bytes.wrapping_sub(1) >= shared.policy.max_request
-        {
-            return self.allocate_by_detour(bytes, stream, Caller::caller());
+        // Returning the slow way's result as it is would make the fast way go through memory too.
+        let buffer = match self.allocate_at_once(bytes, stream) {
+            Some(buffer) => buffer,
+            None => self.allocate_slowly(bytes, stream, Caller::caller())?,
+        };
+        Ok(buffer)
+    }
+
+    #[inline(always)]
+    fn allocate_at_once(&self, bytes: usize, stream: &Stream<B>) -> Option<Buffer<B>> {
+        let Link { lane, shared, max_plain_request, .. } = &*stream.link;
+        let shared = Some(&**shared).filter(|shared| std::ptr::eq(*shared, &*self.owner.shared))?;
+        if bytes.wrapping_sub(1) >= *max_plain_request {
+            return None;
         }
         let request = shared.policy.layout.request(bytes);
-        match shared.look_up(lane, request) {
-            Lookup::Hit(page) => Ok(Buffer::new(Some(page), bytes, stream)),
-            found => Ok(Buffer::new(Some(self.page_after(found, lane, request)?), bytes, stream)),
-        }
+        let mut cache = shared.enter_at_once(lane)?;
+        let page = shared.hit(&mut cache, request)?;
+        // SAFETY: `cache` is this link's lane.
+        let home = unsafe { Home::enter(&stream.link, &cache) };
+        Some(Buffer::at(home, Some(page), bytes))
     }
 
     #[cold]
-    fn allocate_by_detour(
+    #[inline(never)]
+    fn allocate_slowly(
         &self,
         bytes: usize,
         stream: &Stream<B>,
         caller: &'static Caller<'static>,
     ) -> Result<Buffer<B>> {
         stream.link.check(&self.owner.shared)?;
-        let Link { lane, shared } = &*stream.link;
+        let Link { lane, shared, .. } = &*stream.link;
         if bytes == 0 {
             return Ok(Buffer::new(None, 0, stream));
         }
@@ -83,13 +93,7 @@ impl<B: Backing> Pool<B> {
     }
 
     pub(super) fn page_for(&self, lane: &Arc<Lane<B>>, request: Request) -> Result<Page> {
-        self.page_after(self.owner.shared.look_up(lane, request), lane, request)
-    }
-
-    #[cold]
-    fn page_after(&self, found: Lookup, lane: &Arc<Lane<B>>, request: Request) -> Result<Page> {
-        let (shared, mut found) = (&self.owner.shared, Some(found));
-        self.or_reclaim(request, || shared.find_page(found.take(), lane, request))
+        self.or_reclaim(request, || self.owner.shared.find_page(lane, request))
     }
 
     /// Repeats `attempt` for as long as it finds no room and the reclaim hook helps.
@@ -118,16 +122,10 @@ impl<B: Backing> Pool<B> {
 }
 
 impl<B: Backing> Shared<B> {
-    /// A page by any means but the reclaim hook. `found` is what a first look gave, if there was
-    /// one.
-    pub fn find_page(
-        &self,
-        mut found: Option<Lookup>,
-        lane: &Arc<Lane<B>>,
-        request: Request,
-    ) -> Result<Option<Page>> {
+    /// A page by any means but the reclaim hook.
+    pub fn find_page(&self, lane: &Arc<Lane<B>>, request: Request) -> Result<Option<Page>> {
         loop {
-            match found.take().unwrap_or_else(|| self.look_up(lane, request)) {
+            match self.look_up(lane, request) {
                 Lookup::Hit(page) => return Ok(Some(page)),
                 Lookup::Tick => self.tick(lane)?,
                 Lookup::Miss => break,

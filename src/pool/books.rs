@@ -14,13 +14,13 @@ pub(super) struct Gauge {
 }
 
 impl Gauge {
-    #[inline]
+    #[inline(always)]
     pub fn raise(&mut self, bytes: usize) {
         self.now += bytes as i64;
         self.peak = self.peak.max(self.now);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lower(&mut self, bytes: usize) {
         self.now -= bytes as i64;
     }
@@ -136,48 +136,38 @@ impl Books {
         &self.buckets
     }
 
-    #[inline]
+    #[inline(always)]
     fn total_and_bucket(&mut self, bucket: u16) -> [&mut Account; 2] {
+        #[cold]
+        fn touch(account: &mut Account, touched: &mut Vec<u16>, bucket: u16) {
+            account.touched = true;
+            touched.push(bucket);
+        }
+
         let account = &mut self.buckets[usize::from(bucket)];
         if !account.touched {
-            account.touched = true;
-            self.touched.push(bucket);
+            touch(account, &mut self.touched, bucket);
         }
         [&mut self.total, account]
     }
 
     /// Counts an event in a bucket and in the total.
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, bucket: u16, counter: impl Fn(&mut Account) -> &mut u64) {
         self.total_and_bucket(bucket).into_iter().for_each(|account| *counter(account) += 1);
     }
 
-    /// Always inlined: with the places known, it folds to a few additions.
     #[inline(always)]
     pub fn shift(&mut self, page: &Page, from: Place, to: Place) {
-        let [total, bucket] = self.total_and_bucket(page.bucket);
-        let mut change =
-            |place, apply: fn(&mut Gauge, usize), undo: fn(&mut Gauge, usize)| match place {
-                Place::Driver | Place::Graph => undo(&mut bucket.reserved, page.size),
-                Place::Arena => {
-                    apply(&mut total.cached, page.size);
-                    undo(&mut bucket.reserved, page.size);
-                }
-                Place::Buffer(bytes) => {
-                    apply(&mut total.live, bytes);
-                    apply(&mut bucket.live, bytes);
-                }
-                Place::Idle => {
-                    apply(&mut total.cached, page.size);
-                    apply(&mut bucket.cached, page.size);
-                }
-                Place::Pending => {
-                    apply(&mut total.pending, page.size);
-                    apply(&mut bucket.pending, page.size);
-                }
-            };
-        change(from, Gauge::lower, Gauge::raise);
-        change(to, Gauge::raise, Gauge::lower);
+        shift(&mut self.total_and_bucket(page.bucket), page, from, to);
+    }
+
+    /// Books a request of `bytes` that a page from `from` has served.
+    #[inline(always)]
+    pub fn hit(&mut self, page: &Page, from: Place, bytes: usize) {
+        let mut accounts = self.total_and_bucket(page.bucket);
+        shift(&mut accounts, page, from, Place::Buffer(bytes));
+        accounts.into_iter().for_each(|account| account.hits += 1);
     }
 
     /// Books what the arena did with chunks, for a request in `bucket` if there was one.
@@ -207,6 +197,42 @@ impl Books {
         for account in self.buckets.iter_mut().chain([&mut self.total]) {
             let Account { live, reserved, cached, pending, .. } = account;
             [live, reserved, cached, pending].into_iter().for_each(Gauge::reset_peak);
+        }
+    }
+}
+
+/// Always inlined: with the places known, it folds to a few additions.
+#[inline(always)]
+fn shift(accounts: &mut [&mut Account; 2], page: &Page, from: Place, to: Place) {
+    change(accounts, page, from, Gauge::lower, Gauge::raise);
+    change(accounts, page, to, Gauge::raise, Gauge::lower);
+}
+
+#[inline(always)]
+fn change(
+    [total, bucket]: &mut [&mut Account; 2],
+    page: &Page,
+    place: Place,
+    apply: impl Fn(&mut Gauge, usize),
+    undo: impl Fn(&mut Gauge, usize),
+) {
+    match place {
+        Place::Driver | Place::Graph => undo(&mut bucket.reserved, page.size),
+        Place::Arena => {
+            apply(&mut total.cached, page.size);
+            undo(&mut bucket.reserved, page.size);
+        }
+        Place::Buffer(bytes) => {
+            apply(&mut total.live, bytes);
+            apply(&mut bucket.live, bytes);
+        }
+        Place::Idle => {
+            apply(&mut total.cached, page.size);
+            apply(&mut bucket.cached, page.size);
+        }
+        Place::Pending => {
+            apply(&mut total.pending, page.size);
+            apply(&mut bucket.pending, page.size);
         }
     }
 }

@@ -38,33 +38,42 @@ pub(super) struct Stock {
     pub epoch: Epoch,
 }
 
+/// The moving average of a bucket's requests; zero before the first.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Average(f64);
+
+impl Average {
+    #[inline(always)]
+    pub fn with(self, bytes: usize, weight: f64) -> Self {
+        // Through `i64`, which converts in one instruction.
+        let bytes = bytes as i64 as f64;
+        if self.0.to_bits() == 0 {
+            std::hint::cold_path();
+            return Self(bytes);
+        }
+        Self(self.0 + (bytes - self.0) * weight)
+    }
+
+    pub fn expected_size(self) -> usize {
+        (self.0 + 0.5) as usize
+    }
+}
+
 /// Page sizes and suspicions are both few, so the number of shelves does not grow with the number
 /// of pages, and neither does the time to take or put one.
 #[derive(Debug, Default)]
 pub(super) struct Bucket {
-    /// The moving average of requests; zero before the first.
-    average: f64,
+    pub average: Average,
     /// Sorted by suspicion, then size: the order of preference.
     shelves: Vec<Shelf>,
 }
 
 impl Bucket {
-    #[inline]
-    pub fn observe(&mut self, bytes: usize, weight: f64) {
-        let weight = if self.average == 0.0 { 1.0 } else { weight };
-        // Through `i64`, which converts in one instruction.
-        self.average += (bytes as i64 as f64 - self.average) * weight;
-    }
-
-    pub fn expected_size(&self) -> usize {
-        self.average.round() as usize
-    }
-
     /// The least suspect page of at least `size` bytes, and of those the smallest.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, size: usize) -> Option<Page> {
-        let mut fitting = self.shelves.iter_mut().filter(|shelf| shelf.size >= size);
-        fitting.find_map(|shelf| shelf.pages.pop_back())
+        let serves = |shelf: &&mut Shelf| (shelf.size >= size) & !shelf.pages.is_empty();
+        self.shelves.iter_mut().find(serves)?.pages.pop_back()
     }
 
     /// The longest idle page of a shelf, if it is still as old as described.
@@ -93,20 +102,21 @@ impl Bucket {
     #[inline(always)]
     pub fn put(&mut self, page: Page) {
         let key = (page.suspicion, page.size);
-        let index = self.shelves.iter().position(|shelf| shelf.key() == key);
-        let index = index.unwrap_or_else(|| self.add_shelf(key));
-        self.shelves[index].pages.push_back(page);
+        let shelf = match self.shelves.iter_mut().find(|shelf| shelf.key() == key) {
+            Some(shelf) => shelf,
+            None => self.add_shelf(key),
+        };
+        shelf.pages.push_back(page);
     }
 
     /// Relabels an empty shelf if there is one, so that a warm pool never calls the heap.
     #[cold]
-    fn add_shelf(&mut self, key: (u8, usize)) -> usize {
+    fn add_shelf(&mut self, key: (u8, usize)) -> &mut Shelf {
         let empty = self.shelves.iter().rposition(|shelf| shelf.pages.is_empty());
         let mut shelf = empty.map(|index| self.shelves.remove(index)).unwrap_or_default();
         (shelf.suspicion, shelf.size) = key;
         let index = self.shelves.partition_point(|other| other.key() < key);
-        self.shelves.insert(index, shelf);
-        index
+        self.shelves.insert_mut(index, shelf)
     }
 
     /// Raises the suspicion of pages unused since the last sweep, and moves those that reach
@@ -140,7 +150,7 @@ impl Bucket {
 }
 
 impl Shelf {
-    #[inline]
+    #[inline(always)]
     fn key(&self) -> (u8, usize) {
         (self.suspicion, self.size)
     }

@@ -1,17 +1,19 @@
 //! The handle that owns a page.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 use super::books::Place;
 use super::bucket::Page;
 use super::graph::Claims;
+use super::home::Home;
 use super::pending::Parked;
 use super::stranded::WaitForGraphs;
 use super::stream::{Link, Stream};
 use crate::backing::{Advice, Backing};
 use crate::error::Result;
-use crate::sync::{Arc, Mutex, MutexGuard};
+use crate::sync::{Arc, Mutex, MutexGuard, Ordering};
 use crate::timeline::{Marks, Timeline};
 
 /// Uninitialised memory from a [`Pool`](crate::Pool), which gets it back when this is dropped.
@@ -22,9 +24,10 @@ pub struct Buffer<B: Backing> {
     /// `None` in an empty buffer.
     pub(super) page: Option<Page>,
     len: usize,
-    pub(super) home: Arc<Link<B>>,
-    /// Boxed, since few buffers have any and the rest should fit a cache line.
-    extras: OnceLock<Box<Mutex<Extras<B>>>>,
+    pub(super) home: Home<B>,
+    /// Boxed, since few buffers have any and the rest should fit a cache line. The detour takes them
+    /// out, so a plain drop need not look twice.
+    extras: ManuallyDrop<OnceLock<Box<Mutex<Extras<B>>>>>,
 }
 
 /// What a drop has to see to, besides the page.
@@ -50,9 +53,13 @@ impl<B: Backing> Default for Extras<B> {
 }
 
 impl<B: Backing> Buffer<B> {
-    #[inline]
     pub(super) fn new(page: Option<Page>, len: usize, stream: &Stream<B>) -> Self {
-        Self { page, len, home: Arc::clone(&stream.link), extras: OnceLock::new() }
+        Self::at(Home::new(&stream.link), page, len)
+    }
+
+    #[inline(always)]
+    pub(super) fn at(home: Home<B>, page: Option<Page>, len: usize) -> Self {
+        Self { page, len, home, extras: ManuallyDrop::new(OnceLock::new()) }
     }
 
     /// The device address of the first byte, or 0 if the buffer is empty.
@@ -125,6 +132,32 @@ impl<B: Backing> Buffer<B> {
     }
 
     #[cold]
+    fn drop_slowly(&mut self) {
+        if self.home.shared.driver.is_in_child() {
+            return;
+        }
+        // A reference of its own, so that the link is let go of even if a backing panics below.
+        let link = self.home.link();
+        let Link { lane, shared, .. } = &*link;
+        let cache = lane.cache.lock();
+        // SAFETY: `cache` is the link's lane. `link` keeps the link for the uses below, and no
+        // buffer is dropped twice.
+        drop(unsafe { self.home.leave(&cache) });
+        drop(cache);
+        if self.extras.get().is_some()
+            || lane.fence_at_drop
+            || shared.driver.properties.host_visible
+            || shared.driver.has_detour()
+        {
+            self.drop_by_detour();
+        } else if let Some(page) = self.take_page() {
+            shared.put(lane, page, Place::Buffer(self.len));
+        }
+        if shared.watches_drops() {
+            shared.after_drop(self.len);
+        }
+    }
+
     fn drop_by_detour(&mut self) {
         let extras = self.extras.take().map(|mut extras| std::mem::take(extras.get_mut()));
         let Extras {
@@ -137,7 +170,7 @@ impl<B: Backing> Buffer<B> {
         } = extras.unwrap_or_default();
         self.withdraw_at_drop(&advice);
         let Some(mut page) = self.take_page() else { return };
-        let Link { lane, shared } = &*self.home;
+        let Link { lane, shared, .. } = &*self.home;
         shared.recorder.iter().for_each(|recorder| recorder.freed(page.address));
         shared.add_open_claims(&mut claims, lane, &other_streams);
         let wait = wait_for_graphs.filter(|_| has_unscoped_graph);
@@ -163,23 +196,25 @@ impl<B: Backing> Buffer<B> {
 }
 
 impl<B: Backing> Drop for Buffer<B> {
+    #[inline(never)]
     fn drop(&mut self) {
-        let Link { lane, shared } = &*self.home;
-        if self.extras.get().is_some()
-            || lane.fence_at_drop
-            || shared.driver.properties.host_visible
-            || shared.driver.has_detour()
+        let Link { lane, shared, has_plain_drops, .. } = &*self.home;
+        let (lane, shared) = (&**lane, &**shared);
+        if *has_plain_drops
+            && self.extras.get().is_none()
+            && let Some(page) = &self.page
+            && let Some(mut cache) = shared.enter_at_once(lane)
+            // Read under the lock: a closing pool then finds the page, or is seen to be closed.
+            && !shared.closed.load(Ordering::Relaxed)
         {
-            if shared.driver.is_in_child() {
-                return;
-            }
-            self.drop_by_detour();
-        } else if let Some(page) = self.take_page() {
-            self.home.shared.put(&self.home.lane, page, Place::Buffer(self.len));
+            let page = Page { epoch: lane.timeline.now(), used: true, ..*page };
+            shared.put_in(&mut cache, page, Place::Buffer(self.len));
+            // SAFETY: `cache` is the link's lane, and unlocking it is the last use of either.
+            let last = unsafe { self.home.leave(&cache) };
+            drop(cache);
+            return drop(last);
         }
-        if self.home.shared.watches_drops() {
-            self.home.shared.after_drop(self.len);
-        }
+        self.drop_slowly();
     }
 }
 

@@ -112,7 +112,7 @@ impl<B: Backing> Pool<B> {
             if let Some(page) = reuse(Fit::Close)? {
                 return Ok(Some(page));
             }
-            if let Some(page) = shared.find_page(None, &scope.supply, request)? {
+            if let Some(page) = shared.find_page(&scope.supply, request)? {
                 return Ok(Some(shared.detach(&scope.supply, page)));
             }
             scope.graph.wait_for_resting(&shared.driver)?;

@@ -9,7 +9,7 @@ use super::layout::Request;
 use super::miss::Served;
 use super::shared::Shared;
 use super::slow::Slow;
-use crate::arena::{Asker, Cut, Outcome, Owners, Search, Tally, Terms, Work};
+use crate::arena::{Asker, Cut, Held, Outcome, Owners, Search, Tally, Terms, Work};
 use crate::backing::Backing;
 use crate::error::BackingError;
 use crate::sync::Arc;
@@ -19,28 +19,26 @@ use crate::timeline::Marks;
 const POLL_TIME: Duration = Duration::from_millis(1);
 
 impl<B: Backing> Shared<B> {
-    /// A page from the stream's own free ranges. Like a hit in a bucket, it needs no slow lock.
+    /// A page of `size` from the stream's own free ranges. Like a hit in a bucket, it needs no slow
+    /// lock.
     #[inline(always)]
-    pub fn carve(&self, lane: &Lane<B>, cache: &mut Cache, request: Request) -> Option<Page> {
-        let holding = lane.holding.as_ref()?;
-        let size = self.policy.new_page_size(cache, request);
-        let page = self.page_of(holding.take(size)?, size, request);
-        cache.books.shift(&page, Place::Arena, Place::Buffer(request.bytes));
-        cache.books.count(request.bucket, |account| &mut account.hits);
+    pub fn carve(&self, cache: &mut Held<Cache>, request: Request, size: usize) -> Option<Page> {
+        let page = self.page_of(cache.ranges.take(size)?, size, request);
+        cache.books.hit(&page, Place::Arena, request.bytes);
         Some(page)
     }
 
-    #[inline]
+    #[inline(always)]
     fn page_of(&self, cut: Cut, size: usize, request: Request) -> Page {
         Page { block: Some(cut.block), ..self.new_page(cut.address, size, request.bucket) }
     }
 
-    /// Returns a page of the arena to it. The page's epoch must refer to `lane`.
+    /// Returns a page of the arena to it. The page's epoch must refer to the lane of `cache`.
     #[inline(always)]
-    pub fn uncarve(&self, lane: &Lane<B>, cache: &mut Cache, page: Page, from: Place) {
-        if let (Some(holding), Some(block)) = (&lane.holding, page.block) {
+    pub fn uncarve(&self, cache: &mut Held<Cache>, page: Page, from: Place) {
+        if let Some(block) = page.block {
             cache.books.shift(&page, from, Place::Arena);
-            holding.put(block, page.epoch, page.used);
+            cache.ranges.take_back(block, page.epoch, page.used);
         }
     }
 
@@ -245,7 +243,7 @@ impl<B: Backing> Slow<'_, B> {
         for parked in adopted {
             let page = self.attach(lane, self.detach(&parked.home, parked.page));
             let page = Page { epoch: lane.timeline.now(), ..page };
-            self.uncarve(lane, &mut lane.cache.lock(), page, Place::Pending);
+            self.uncarve(&mut lane.cache.lock(), page, Place::Pending);
         }
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! What [`crate::typed`] needs to know of a buffer and its pool.
 
 pub(crate) use super::in_flight::Access;
-use super::stream::Link;
 use super::{Buffer, Pool, Stream};
 use crate::backing::Backing;
 use crate::driver::Driver;
@@ -47,7 +46,7 @@ impl<B: Backing> Buffer<B> {
     pub(crate) fn known_stream(&self, id: u64) -> Option<Stream<B>> {
         let shared = &self.home.shared;
         let lane = shared.lanes.lock().find(id)?;
-        Some(Stream { link: Arc::new(Link { lane, shared: Arc::clone(shared) }) })
+        Some(Stream::new(lane, Arc::clone(shared)))
     }
 
     pub(crate) fn is_any_scope_open(&self) -> bool {

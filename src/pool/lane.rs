@@ -6,9 +6,9 @@ use smallvec::SmallVec;
 
 use super::books::{Books, Place};
 use super::bucket::{Bucket, Page};
-use crate::arena::{Arena, Holding, Owner};
+use crate::arena::{Arena, Held, Holding, Owner};
 use crate::backing::{Backing, StreamInfo};
-use crate::sync::{Arc, AtomicU64, ShortLock};
+use crate::sync::{Arc, AtomicU64, ShortGuard};
 use crate::timeline::{Epoch, Marks, Timeline};
 
 /// Aligned so that two threads on their own streams share no cache line.
@@ -21,8 +21,11 @@ pub(super) struct Lane<B: Backing> {
     pub fence_at_drop: bool,
     /// See [`super::ledger`].
     pub race_pass: AtomicU64,
-    pub cache: ShortLock<Cache>,
+    /// With an arena this is `holding` again, so the two have one lock.
+    pub cache: Arc<Holding<Cache>>,
 }
+
+pub(super) type Locked<'a> = ShortGuard<'a, Held<Cache>>;
 
 /// The idle pages that a stream can reuse at once. No driver call is made under its lock.
 pub(super) struct Cache {
@@ -54,8 +57,7 @@ impl Cache {
     #[inline(always)]
     pub fn reuse(&mut self, mut page: Page, from: Place, bytes: usize) -> Page {
         page.suspicion = page.suspicion.saturating_sub(1);
-        self.books.shift(&page, from, Place::Buffer(bytes));
-        self.books.count(page.bucket, |account| &mut account.hits);
+        self.books.hit(&page, from, bytes);
         page
     }
 
@@ -126,13 +128,17 @@ impl<B: Backing> Lanes<B> {
             until_tick: 0,
             last_work: None,
         };
+        let cache = Arc::new(match arena {
+            Some(arena) => arena.new_holding(Owner(self.all.vacant_key() as u32 + 1), cache),
+            None => Holding::apart(cache),
+        });
         let lane = Arc::new(Lane {
             serial,
-            holding: arena.map(|arena| arena.new_holding(Owner(self.all.vacant_key() as u32 + 1))),
+            holding: arena.map(|_| Arc::clone(&cache) as Arc<Holding>),
             timeline: Arc::new(Timeline::new(serial, stream)),
             fence_at_drop: info.is_some_and(|info| info.fence_at_drop),
             race_pass: AtomicU64::new(0),
-            cache: ShortLock::new(cache),
+            cache,
         });
         self.by_id.extend(info.map(|info| (info.id, Arc::downgrade(&lane))));
         self.all.insert(Arc::clone(&lane));

@@ -17,34 +17,45 @@ pub(super) struct Request {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Layout {
-    pub min_page: usize,
-    pub per_doubling: usize,
+    min_page: usize,
+    per_doubling: usize,
     pub alignment: usize,
-    /// Sizes above half of this power of two are rounded up to it. The source would do so anyway,
-    /// and rounding first lets requests that cost the same share a bucket.
-    pub granule: usize,
+    /// Sizes above half of the granule are rounded up to it. The source would do so anyway, and
+    /// rounding first lets requests that cost the same share a bucket.
+    half_granule: usize,
+    /// The bits to round away, up to that size and above it.
+    masks: [usize; 2],
+    /// What `request` counts for the smallest page.
+    steps_below: usize,
 }
 
 impl Layout {
-    /// `bytes` is from 1 to [`MAX_REQUEST`].
-    #[inline]
-    pub fn request(&self, bytes: usize) -> Request {
-        let size = self.round(bytes.max(self.min_page));
-        let last = size - 1;
-        let bucket = if size <= self.min_page {
-            0
-        } else {
-            let log = last.ilog2();
-            let doubling = (log - self.min_page.trailing_zeros()) as usize;
-            1 + doubling * self.per_doubling + (((last - (1 << log)) * self.per_doubling) >> log)
-        };
-        Request { bytes, size, bucket: bucket as u16 }
+    /// All but `per_doubling` are powers of two.
+    pub fn new(min_page: usize, per_doubling: usize, alignment: usize, granule: usize) -> Self {
+        Self {
+            min_page,
+            per_doubling,
+            alignment,
+            half_granule: granule / 2,
+            masks: [alignment - 1, alignment.max(granule) - 1],
+            steps_below: (min_page.ilog2() as usize + 1) * per_doubling - 1,
+        }
     }
 
-    #[inline]
+    /// `bytes` is from 1 to [`MAX_REQUEST`].
+    #[inline(always)]
+    pub fn request(&self, bytes: usize) -> Request {
+        let size = self.round(bytes.max(self.min_page));
+        // Doublings above the smallest page, and steps in the last of them. The smallest page itself
+        // comes out as the last step of doubling -1, which is bucket 0, so it needs no branch.
+        let (last, log) = (size - 1, (size - 1).ilog2() as usize);
+        let steps = log * self.per_doubling + ((last * self.per_doubling) >> log);
+        Request { bytes, size, bucket: (steps - self.steps_below) as u16 }
+    }
+
+    #[inline(always)]
     fn round(&self, bytes: usize) -> usize {
-        let unit = if bytes > self.granule / 2 { self.granule } else { 1 };
-        let mask = unit.max(self.alignment) - 1;
+        let mask = self.masks[usize::from(bytes > self.half_granule)];
         (bytes + mask) & !mask
     }
 
@@ -77,7 +88,7 @@ mod tests {
             logs in [8..=30_u32, 8..=30, 0..=30],
         ) {
             let [min_page, alignment, granule] = logs.map(|log| 1 << log);
-            let layout = Layout { min_page, per_doubling, alignment, granule };
+            let layout = Layout::new(min_page, per_doubling, alignment, granule);
             let bytes = seed % (1 << bits) + 1;
             let Request { size, bucket, .. } = layout.request(bytes);
             prop_assert!(size >= bytes && size % alignment == 0);

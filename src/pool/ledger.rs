@@ -62,20 +62,18 @@ impl<B: Backing> Ledger<B> {
     }
 
     /// Comes before each change to a lane's books.
-    #[inline]
     pub fn turn_to(&self, lane: &Arc<Lane<B>>) {
-        if self.holder.load(Ordering::Relaxed) != lane.serial {
-            self.change_holder(lane);
+        if !self.lets_count(lane) && self.try_change_holder(lane).is_none() {
+            lane.race_pass.store(RACE_PASS, Ordering::Relaxed);
         }
     }
 
-    #[inline(never)]
-    fn change_holder(&self, lane: &Arc<Lane<B>>) {
-        let pass = lane.race_pass.load(Ordering::Relaxed);
-        if pass > 0 {
-            lane.race_pass.store(pass - 1, Ordering::Relaxed);
-        } else if self.try_change_holder(lane).is_none() {
-            lane.race_pass.store(RACE_PASS, Ordering::Relaxed);
+    /// Whether the lane may change its books once without [`turn_to`](Self::turn_to).
+    #[inline(always)]
+    pub fn lets_count(&self, lane: &Lane<B>) -> bool {
+        self.holder.load(Ordering::Relaxed) == lane.serial || {
+            let pass = lane.race_pass.load(Ordering::Relaxed).checked_sub(1);
+            pass.map(|left| lane.race_pass.store(left, Ordering::Relaxed)).is_some()
         }
     }
 

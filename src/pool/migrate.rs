@@ -1,6 +1,5 @@
 //! Moving a buffer's contents to another pool.
 
-use super::stream::Link;
 use super::{Buffer, Pool, Stream};
 use crate::backing::Backing;
 use crate::error::{BackingError, Result};
@@ -36,7 +35,7 @@ impl<B: Backing<Stream: Clone>> Buffer<B> {
         stream.link.check_usable(&pool.owner.shared)?;
         let shared = Arc::clone(&self.home.shared);
         let lane = shared.register(stream.queue()?.clone())?;
-        let here = Stream { link: Arc::new(Link { lane, shared }) };
+        let here = Stream::new(lane, shared);
         let (shared, driver) = (&self.home.shared, &self.home.shared.driver);
         if here.link.lane.timeline.capture_id(driver)?.is_some() {
             return Err(BackingError::Capturing.into());

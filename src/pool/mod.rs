@@ -17,6 +17,7 @@ mod direct;
 mod graph;
 mod guards;
 mod hints;
+mod home;
 mod host;
 mod in_flight;
 pub(crate) mod inside;
@@ -50,7 +51,6 @@ pub use self::host::HostBuffer;
 use self::reclaim::Reclaim;
 use self::shared::Shared;
 use self::slow::Slow;
-use self::stream::Link;
 pub use self::stream::Stream;
 use self::sweep::SweepThread;
 use crate::arena::Search;
@@ -110,7 +110,7 @@ impl<B: Backing> Pool<B> {
     pub fn stream(&self, stream: impl Into<B::Stream>) -> Result<Stream<B>> {
         let shared = Arc::clone(&self.owner.shared);
         let lane = shared.register(stream.into())?;
-        Ok(Stream { link: Arc::new(Link { lane, shared }) })
+        Ok(Stream::new(lane, shared))
     }
 
     /// Sets the function that the pool calls when it has run out of memory, in place of any other.

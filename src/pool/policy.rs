@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::bucket::Average;
 use super::lane::Cache;
 use super::layout::{Layout, MAX_REQUEST, Request};
 use crate::backing::{MemoryKind, Properties};
@@ -64,12 +65,8 @@ impl Policy {
             WasteBudget::Unlimited => Some(f64::INFINITY),
             WasteBudget::Percent(percent) => Some(percent / 100.0),
         };
-        let layout = Layout {
-            min_page: config.min_page,
-            per_doubling: config.buckets_per_doubling.unwrap_or(per_doubling) as usize,
-            alignment: config.alignment,
-            granule,
-        };
+        let per_doubling = config.buckets_per_doubling.unwrap_or(per_doubling) as usize;
+        let layout = Layout::new(config.min_page, per_doubling, config.alignment, granule);
         Self {
             source,
             layout,
@@ -96,16 +93,20 @@ impl Policy {
         }
     }
 
-    /// The size of a new page. One that its bucket will keep should suit the next requests too.
-    #[inline]
     pub fn new_page_size(&self, cache: &mut Cache, request: Request) -> usize {
+        self.size_for(request, cache.bucket(request.bucket).average)
+    }
+
+    /// The size of a new page. One that its bucket will keep should suit the next requests too.
+    #[inline(never)]
+    pub fn size_for(&self, request: Request, average: Average) -> usize {
         if request.size > self.max_bucket_page {
             return request.size;
         }
         if request.size > self.max_shared_page {
             return self.layout.page_size(request.size);
         }
-        self.layout.page_size(cache.bucket(request.bucket).expected_size().max(request.size))
+        self.layout.page_size(average.expected_size().max(request.size))
     }
 
     /// The bucket for a page that was not made for any request.

@@ -31,7 +31,7 @@ impl<B: Backing> Slow<'_, B> {
         if self.arena.is_some() {
             let mut totals = self.ledger.open();
             let mut cache = lane.cache.lock();
-            pages.into_iter().for_each(|page| self.uncarve(lane, &mut cache, page, Place::Idle));
+            pages.into_iter().for_each(|page| self.uncarve(&mut cache, page, Place::Idle));
             return totals.absorb(&mut cache.books);
         }
         let mut totals = self.shared.ledger.open();

@@ -1,7 +1,7 @@
 //! The state behind every handle, and the two fast paths: a hit and a drop.
 //!
-//! Locks are taken in this order: `slow`, a graph's, `pending`, `lanes`, the ledger, one lane's
-//! cache, the arena's map, a holding. Of these only `slow` is held across a driver call, and a hit
+//! Locks are taken in this order: `slow`, a graph's, `pending`, `lanes`, the ledger, the arena's
+//! map, a lane's cache with its holding. Of these only `slow` is held across a driver call, and a hit
 //! never blocks on it. A timeline's locks, `allocations`, `scopes`, `stranded` and the recorder's
 //! come last.
 
@@ -11,7 +11,7 @@ use super::bucket::Page;
 use super::capture::Scope;
 use super::debug::Tracker;
 use super::direct::Direct;
-use super::lane::{Lane, LaneList, Lanes};
+use super::lane::{Cache, Lane, LaneList, Lanes, Locked};
 use super::layout::Request;
 use super::ledger::{Ledger, Totals};
 use super::pending::Pending;
@@ -19,7 +19,7 @@ use super::policy::Policy;
 use super::release::log_failure;
 use super::slow::SlowState;
 use super::stranded::Stranded;
-use crate::arena::{Arena, Search, Workshop};
+use crate::arena::{Arena, Held, Search, Workshop};
 use crate::backing::Backing;
 use crate::config::{Config, Source};
 use crate::driver::{Counter, Driver};
@@ -100,33 +100,70 @@ impl<B: Backing> Shared<B> {
         })
     }
 
-    #[inline(always)]
-    pub fn look_up(&self, lane: &Arc<Lane<B>>, request: Request) -> Lookup {
+    /// Locks a lane in order to change its books.
+    pub fn enter<'a>(&self, lane: &'a Arc<Lane<B>>) -> Locked<'a> {
         self.ledger.turn_to(lane);
-        let mut cache = lane.cache.lock();
+        lane.cache.lock()
+    }
+
+    /// The same, if the pool needs no detour and nothing is in the way.
+    #[inline(always)]
+    pub fn enter_at_once<'a>(&self, lane: &'a Lane<B>) -> Option<Locked<'a>> {
+        (!self.driver.has_detour() && self.ledger.lets_count(lane))
+            .then(|| lane.cache.try_lock())?
+    }
+
+    pub fn look_up(&self, lane: &Arc<Lane<B>>, request: Request) -> Lookup {
+        let mut cache = self.enter(lane);
         if cache.until_tick == 0 {
             return Lookup::Tick;
         }
+        if let Some(page) = self.hit(&mut cache, request) {
+            return Lookup::Hit(page);
+        }
         cache.until_tick -= 1;
         if request.size <= self.policy.max_bucket_page {
-            let bucket = cache.bucket(request.bucket);
-            bucket.observe(request.bytes, self.policy.average_weight);
-            if let Some(page) = bucket.take(request.size) {
-                return Lookup::Hit(cache.reuse(page, Place::Idle, request.bytes));
-            }
+            let average = &mut cache.bucket(request.bucket).average;
+            *average = average.with(request.bytes, self.policy.average_weight);
         }
-        self.carve(lane, &mut cache, request).map_or(Lookup::Miss, Lookup::Hit)
+        Lookup::Miss
+    }
+
+    /// A page from the lane's buckets or free ranges, if it has one and is not due to tick.
+    /// Otherwise nothing changes, so that the request can start again on the slow way.
+    #[inline(always)]
+    pub fn hit(&self, cache: &mut Held<Cache>, request: Request) -> Option<Page> {
+        let left = cache.until_tick.checked_sub(1)?;
+        let page = if request.size > self.policy.max_bucket_page {
+            self.carve(cache, request, request.size)?
+        } else {
+            let bucket = cache.bucket(request.bucket);
+            let average = bucket.average.with(request.bytes, self.policy.average_weight);
+            if let Some(page) = bucket.take(request.size) {
+                bucket.average = average;
+                cache.reuse(page, Place::Idle, request.bytes)
+            } else {
+                std::hint::cold_path();
+                let page = self.carve(cache, request, self.policy.size_for(request, average))?;
+                cache.bucket(request.bucket).average = average;
+                page
+            }
+        };
+        cache.until_tick = left;
+        Some(page)
     }
 
     /// Makes a page available to `lane`, which its epoch must refer to.
-    #[inline(always)]
     pub fn put(&self, lane: &Arc<Lane<B>>, page: Page, from: Place) {
-        self.ledger.turn_to(lane);
-        let mut cache = lane.cache.lock();
+        self.put_in(&mut self.enter(lane), page, from);
+    }
+
+    #[inline(always)]
+    pub fn put_in(&self, cache: &mut Held<Cache>, page: Page, from: Place) {
         if page.size <= self.policy.max_bucket_page {
             cache.shelve(page, from);
         } else {
-            self.uncarve(lane, &mut cache, page, from);
+            self.uncarve(cache, page, from);
         }
     }
 

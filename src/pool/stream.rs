@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::home::Homes;
 use super::lane::Lane;
 use super::shared::Shared;
 use crate::backing::Backing;
@@ -19,6 +20,11 @@ pub struct Stream<B: Backing> {
 pub(super) struct Link<B: Backing> {
     pub lane: Arc<Lane<B>>,
     pub shared: Arc<Shared<B>>,
+    pub homes: Homes,
+    /// The largest request that may take the fast path: zero if none may.
+    pub max_plain_request: usize,
+    /// Whether its drops may take the fast path.
+    pub has_plain_drops: bool,
 }
 
 impl<B: Backing> Link<B> {
@@ -48,6 +54,15 @@ impl<B: Backing> Link<B> {
 }
 
 impl<B: Backing> Stream<B> {
+    pub(super) fn new(lane: Arc<Lane<B>>, shared: Arc<Shared<B>>) -> Self {
+        let max_plain_request = if lane.fence_at_drop { 0 } else { shared.policy.max_request };
+        let has_plain_drops = !lane.fence_at_drop
+            && !shared.driver.properties.host_visible
+            && shared.policy.max_cached.is_none();
+        let homes = Homes::default();
+        Self { link: Arc::new(Link { lane, shared, homes, max_plain_request, has_plain_drops }) }
+    }
+
     pub(super) fn queue(&self) -> Result<&B::Stream> {
         Ok(self.link.lane.timeline.stream()?)
     }
@@ -55,7 +70,7 @@ impl<B: Backing> Stream<B> {
     /// Whether the stream is now in a graph capture that has a [scope](crate::Capture) in this pool,
     /// so that the graph would keep what is allocated on it.
     pub fn is_in_scoped_capture(&self) -> Result<bool> {
-        let Link { lane, shared } = &*self.link;
+        let Link { lane, shared, .. } = &*self.link;
         shared.driver.check()?;
         Ok(shared.capture_on(&lane.timeline)?.is_some())
     }
@@ -66,7 +81,7 @@ impl<B: Backing> Stream<B> {
     /// runtime. Queue no more work on it afterwards. Its buffers stay valid and may be dropped at
     /// any time, but new allocations on it fail. A stream that is capturing cannot be retired.
     pub fn retire(&self) -> Result<()> {
-        let Link { lane, shared } = &*self.link;
+        let Link { lane, shared, .. } = &*self.link;
         shared.driver.check()?;
         lane.timeline.retire(&shared.driver)?;
         // The next allocation then ticks, and finds the stream retired.

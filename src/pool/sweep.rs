@@ -102,13 +102,11 @@ impl<B: Backing> Slow<'_, B> {
         for lane in unused {
             let mut cache = lane.cache.lock();
             let mut work = launches(&cache).unwrap_or(Epoch::PAST);
-            if let Some(holding) = &lane.holding {
+            if lane.holding.is_some() {
                 // No other stream borrows from these buckets, so the pages would only lie idle.
                 let pages: Vec<_> = cache.buckets.iter_mut().flat_map(Bucket::drain).collect();
-                pages
-                    .into_iter()
-                    .for_each(|page| self.uncarve(&lane, &mut cache, page, Place::Idle));
-                work = work.max(holding.latest());
+                pages.into_iter().for_each(|page| self.uncarve(&mut cache, page, Place::Idle));
+                work = work.max(cache.ranges.latest());
             }
             drop(cache);
             log_failure(lane.timeline.has_passed(&self.driver, work));

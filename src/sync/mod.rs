@@ -20,13 +20,15 @@ pub(crate) use self::{Mutex as ShortLock, MutexGuard as ShortGuard};
 
 /// A mutex that ignores poison: buffers are dropped while threads unwind, and must still get home.
 #[derive(Debug, Default)]
-pub(crate) struct Mutex<T>(inner::Mutex<T>);
+pub(crate) struct Mutex<T: ?Sized>(inner::Mutex<T>);
 
 impl<T> Mutex<T> {
     pub fn new(value: T) -> Self {
         Self(inner::Mutex::new(value))
     }
+}
 
+impl<T: ?Sized> Mutex<T> {
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)

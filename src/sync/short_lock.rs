@@ -6,7 +6,7 @@
 /// The saving is that an unlock wakes nobody, so waiters poll: briefly at full speed, then asleep,
 /// which lets a holder of lower priority run.
 #[derive(Debug)]
-pub(crate) struct ShortLock<T>(spin::mutex::SpinMutex<T>);
+pub(crate) struct ShortLock<T: ?Sized>(spin::mutex::SpinMutex<T>);
 
 pub(crate) type ShortGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
 
@@ -14,13 +14,15 @@ impl<T> ShortLock<T> {
     pub fn new(value: T) -> Self {
         Self(spin::mutex::SpinMutex::new(value))
     }
+}
 
-    #[inline]
+impl<T: ?Sized> ShortLock<T> {
+    #[inline(always)]
     pub fn lock(&self) -> ShortGuard<'_, T> {
         self.try_lock().unwrap_or_else(|| self.wait())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_lock(&self) -> Option<ShortGuard<'_, T>> {
         self.0.try_lock()
     }

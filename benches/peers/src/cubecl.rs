@@ -176,10 +176,11 @@ impl Run for CubeRun<'_> {
     fn pass(&mut self, clock: Clock) -> crate::Result<Pass> {
         let mut held = vec![None; self.events.slots];
         let nanoseconds = passes::time(self.events, clock, |event| {
-            held[event.slot as usize] = match event.bytes {
-                0 => None,
-                bytes => Some(self.allocate(bytes as u64, event.stream as usize)?),
-            };
+            let slot = &mut held[event.slot as usize];
+            match event.bytes {
+                0 => *slot = None,
+                bytes => *slot = Some(self.allocate(bytes as u64, event.stream as usize)?),
+            }
             Ok(())
         })?;
         Ok(Pass { nanoseconds, in_driver: None })

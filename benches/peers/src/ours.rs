@@ -64,10 +64,11 @@ impl<D: Device> Run for PoolRun<'_, D> {
         let mut held: Vec<Option<Buffer<D>>> = (0..events.slots).map(|_| None).collect();
         let before = pool.stats().driver_time;
         let nanoseconds = passes::time(events, clock, |event| {
-            held[event.slot as usize] = match event.bytes {
-                0 => None,
-                bytes => Some(pool.allocate(bytes, &streams[event.stream as usize])?),
-            };
+            let slot = &mut held[event.slot as usize];
+            match event.bytes {
+                0 => *slot = None,
+                bytes => *slot = Some(pool.allocate(bytes, &streams[event.stream as usize])?),
+            }
             Ok(())
         })?;
         let in_driver = Some(pool.stats().driver_time - before);
