@@ -1,8 +1,6 @@
-//! Bytes to lines: gzip, byte order marks and line endings.
+//! Bytes to lines: byte order marks and line endings.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
-
-use flate2::read::MultiGzDecoder;
+use std::io::{self, BufRead, BufReader, Read};
 
 pub(super) struct Lines<'a> {
     input: BufReader<Box<dyn Read + 'a>>,
@@ -13,24 +11,10 @@ pub(super) struct Lines<'a> {
     pub consumed: u64,
 }
 
-/// The first bytes of `input`, and a reader that still has them.
-fn peek<'a>(mut input: impl Read + 'a) -> io::Result<(Vec<u8>, Box<dyn Read + 'a>)> {
-    let mut start = Vec::new();
-    input.by_ref().take(2).read_to_end(&mut start)?;
-    Ok((start.clone(), Box::new(Cursor::new(start).chain(input))))
-}
-
 impl<'a> Lines<'a> {
-    pub fn new(input: impl Read + 'a, max_line: usize) -> io::Result<Self> {
-        let (mut start, mut input) = peek(input)?;
-        if start == [0x1f, 0x8b] {
-            (start, input) = peek(MultiGzDecoder::new(input))?;
-        }
-        if start == [0xff, 0xfe] || start == [0xfe, 0xff] {
-            return Err(io::Error::other("the text is UTF-16; save it as UTF-8"));
-        }
-        let input = BufReader::with_capacity(1 << 16, input);
-        Ok(Self { input, line: Vec::new(), after_carriage_return: false, max_line, consumed: 0 })
+    pub fn new(input: impl Read + 'a, max_line: usize) -> Self {
+        let input = BufReader::with_capacity(1 << 16, Box::new(input) as Box<dyn Read>);
+        Self { input, line: Vec::new(), after_carriage_return: false, max_line, consumed: 0 }
     }
 
     /// The next line, without its ending: LF, CRLF or CR.

@@ -10,6 +10,9 @@
 //! | `s` | End of a step: the device is synchronised |
 //! | `# ...` | Comment |
 //!
+//! PyTorch's memory snapshots and RMM's CSV logs are read too, and are recognised by content. See
+//! [`Trace::notes`] for what the reader had to assume or leave out.
+//!
 //! ```
 //! use pagepool::{Config, backing::sim::SimDevice, trace::{Replay, Trace}};
 //!
@@ -19,12 +22,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod builder;
+mod format;
+mod import;
 mod lines;
 mod parse;
 mod replay;
 mod report;
 mod rig;
 mod stopwatch;
+mod unzip;
 
 use std::fmt;
 use std::fs::File;
@@ -32,6 +39,7 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
+use self::format::Format;
 pub use self::replay::{Replay, ReplayError};
 pub use self::report::Report;
 
@@ -43,6 +51,7 @@ pub struct Trace {
     slots: usize,
     streams: usize,
     step_time: Option<Duration>,
+    notes: Vec<String>,
 }
 
 /// Slots and streams are numbered densely, whatever the file called them.
@@ -54,26 +63,67 @@ enum Event {
     Step,
 }
 
+/// Why a file is refused: its line, if it has one, and a message.
+type Problem = (Option<u64>, String);
+
+/// Safe to print, whatever the file held.
+fn quoted(word: &str) -> String {
+    format!("{:?}", word.chars().take(40).collect::<String>())
+}
+
 impl Trace {
-    /// Reads a file.
+    /// Reads a trace, a PyTorch memory snapshot or an RMM log from a file. Of a snapshot's devices
+    /// it takes the one with the most allocations.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, TraceError> {
-        let name = path.as_ref().display().to_string();
+        Self::open_device(path.as_ref(), None)
+    }
+
+    /// Reads the history of one device from a PyTorch memory snapshot, and refuses other formats.
+    pub fn open_snapshot(path: impl AsRef<Path>, device: usize) -> Result<Self, TraceError> {
+        Self::open_device(path.as_ref(), Some(device))
+    }
+
+    /// Reads what [`open`](Self::open) does, from anywhere. Errors call the trace `name`.
+    pub fn read(name: &str, reader: impl Read) -> Result<Self, TraceError> {
+        Self::read_device(name, reader, None)
+    }
+
+    fn open_device(path: &Path, device: Option<usize>) -> Result<Self, TraceError> {
+        let name = path.display().to_string();
         match File::open(path) {
-            Ok(file) => Self::read(&name, file),
+            Ok(file) => Self::read_device(&name, file, device),
             Err(error) => Err(TraceError { name, line: None, problem: error.to_string() }),
         }
     }
 
-    /// Reads from anywhere. Errors call the trace `name`.
-    pub fn read(name: &str, reader: impl Read) -> Result<Self, TraceError> {
-        parse::parse(reader, &parse::LIMITS).map_err(|(line, problem)| TraceError {
-            name: name.into(),
-            line,
-            problem,
-        })
+    pub(crate) fn read_device(
+        name: &str,
+        reader: impl Read,
+        device: Option<usize>,
+    ) -> Result<Self, TraceError> {
+        let read = || {
+            let (start, input) = unzip::open(reader).map_err(|error| (None, error.to_string()))?;
+            match Format::of(&start).map_err(|problem| (None, problem.into()))? {
+                Format::Pickle => import::pickled_snapshot(input, device),
+                Format::Json => import::json_snapshot(input, device),
+                _ if device.is_some() => {
+                    Err((None, "only a PyTorch snapshot has devices to choose from".into()))
+                }
+                Format::RmmLog(layout) => import::rmm_log(input, &layout),
+                Format::Trace => parse::parse(input, &parse::LIMITS),
+            }
+        };
+        read().map_err(|(line, problem)| TraceError { name: name.into(), line, problem })
     }
 
-    /// The time of a step in the recorded run, if a comment gives it as `median step 64 ms`.
+    /// What a user should know about a snapshot or a log, a sentence each: the device that was
+    /// taken, the buffers that were live before it began, and whatever was left out.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// The time of a step in the recorded run, if a comment gives it as `median step 64 ms`, or a
+    /// snapshot has two step ends or more.
     pub fn step_time(&self) -> Option<Duration> {
         self.step_time
     }

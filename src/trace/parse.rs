@@ -3,12 +3,9 @@
 use std::io::Read;
 use std::time::Duration;
 
-use hashbrown::HashMap;
-use hashbrown::hash_map::Entry;
-use slab::Slab;
-
+use super::builder::{Builder, MAX_STREAMS};
 use super::lines::Lines;
-use super::{Event, Trace};
+use super::{Problem, Trace, quoted};
 
 /// They keep a wrong or runaway file from taking all memory or time.
 pub(super) struct Limits {
@@ -20,23 +17,16 @@ pub(super) struct Limits {
 }
 
 pub(super) const LIMITS: Limits =
-    Limits { line_bytes: 1 << 16, lines: 100_000_000, text_bytes: 4 << 30, streams: 1 << 16 };
+    Limits { line_bytes: 1 << 16, lines: 100_000_000, text_bytes: 4 << 30, streams: MAX_STREAMS };
 
-#[derive(Default)]
 struct Parser {
-    events: Vec<Event>,
-    /// The slot of each live id.
-    live: HashMap<u64, u32>,
-    slots: Slab<()>,
-    most_slots: usize,
-    streams: HashMap<u64, u16>,
+    builder: Builder,
     step_time: Option<Duration>,
 }
 
-/// The error is a line number, if it has one, and a message.
-pub(super) fn parse(input: impl Read, limits: &Limits) -> Result<Trace, (Option<u64>, String)> {
-    let mut lines = Lines::new(input, limits.line_bytes).map_err(|e| (None, e.to_string()))?;
-    let mut parser = Parser::default();
+pub(super) fn parse(input: impl Read, limits: &Limits) -> Result<Trace, Problem> {
+    let mut lines = Lines::new(input, limits.line_bytes);
+    let mut parser = Parser { builder: Builder::new(limits.streams), step_time: None };
     for number in 1.. {
         let at = |problem| (Some(number), problem);
         let line = match lines.next() {
@@ -47,7 +37,7 @@ pub(super) fn parse(input: impl Read, limits: &Limits) -> Result<Trace, (Option<
         if number > limits.lines {
             return Err(at(format!("a trace may have at most {} events or lines", limits.lines)));
         }
-        parser.line(line, limits).map_err(at)?;
+        parser.line(line).map_err(at)?;
         if lines.consumed > limits.text_bytes {
             return Err(at(format!(
                 "a trace may have at most {} bytes of text",
@@ -55,78 +45,38 @@ pub(super) fn parse(input: impl Read, limits: &Limits) -> Result<Trace, (Option<
             )));
         }
     }
-    let Parser { events, most_slots, streams, step_time, .. } = parser;
-    if events.is_empty() {
+    if parser.builder.is_empty() {
         return Err((None, "the trace has no events".into()));
     }
-    Ok(Trace { events, slots: most_slots, streams: streams.len(), step_time })
+    Ok(Trace { step_time: parser.step_time, ..parser.builder.finish() })
 }
 
 impl Parser {
-    fn line(&mut self, line: &[u8], limits: &Limits) -> Result<(), String> {
+    fn line(&mut self, line: &[u8]) -> Result<(), String> {
         let (text, comment) =
             line.split_at(line.iter().position(|b| *b == b'#').unwrap_or(line.len()));
-        if self.step_time.is_none() && self.events.is_empty() {
+        if self.step_time.is_none() && self.builder.is_empty() {
             self.step_time = step_time(&String::from_utf8_lossy(comment));
         }
         let text = str::from_utf8(text).map_err(|_| "this is not text; is the file a trace?")?;
         let mut words = text.split_whitespace();
-        let event = match words.next() {
-            None => return Ok(()),
+        match words.next() {
+            None => Ok(()),
             Some("a" | "A") => {
                 let [id, bytes, stream] = numbers(words, "a", ["ID", "BYTES", "STREAM"])?;
-                let stream = self.stream(stream, limits)?;
-                Event::Allocate { slot: self.claim(id)?, stream, bytes: bytes as usize }
+                self.builder.allocate(id, bytes, stream)
             }
             Some("u" | "U") => {
                 let [id, stream] = numbers(words, "u", ["ID", "STREAM"])?;
-                let slot = *self.live.get(&id).ok_or_else(|| not_live(id))?;
-                Event::Use { slot, stream: self.stream(stream, limits)? }
+                self.builder.use_on(id, stream)
             }
-            Some("f" | "F") => {
-                let [id] = numbers(words, "f", ["ID"])?;
-                let slot = self.live.remove(&id).ok_or_else(|| not_live(id))?;
-                self.slots.remove(slot as usize);
-                Event::Free { slot }
-            }
-            Some("s" | "S") => numbers(words, "s", []).map(|[]| Event::Step)?,
+            Some("f" | "F") => numbers(words, "f", ["ID"]).and_then(|[id]| self.builder.free(id)),
+            Some("s" | "S") => numbers(words, "s", []).map(|[]| self.builder.end_step()),
             Some(other) => {
-                return Err(format!(
-                    "unknown event {}; a line starts with a, u, f, s or #",
-                    quoted(other)
-                ));
+                Err(format!("unknown event {}; a line starts with a, u, f, s or #", quoted(other)))
             }
-        };
-        self.events.push(event);
-        Ok(())
-    }
-
-    fn claim(&mut self, id: u64) -> Result<u32, String> {
-        let Entry::Vacant(entry) = self.live.entry(id) else {
-            return Err(format!("buffer {id} is allocated again while it is live"));
-        };
-        let slot = self.slots.insert(());
-        self.most_slots = self.most_slots.max(slot + 1);
-        Ok(*entry.insert(slot as u32))
-    }
-
-    fn stream(&mut self, name: u64, limits: &Limits) -> Result<u16, String> {
-        let next = self.streams.len();
-        match self.streams.entry(name) {
-            Entry::Occupied(known) => Ok(*known.get()),
-            Entry::Vacant(new) if next < limits.streams => Ok(*new.insert(next as u16)),
-            Entry::Vacant(_) => Err(format!("a trace may have at most {next} streams")),
         }
     }
-}
-
-fn not_live(id: u64) -> String {
-    format!("buffer {id} is not live: it was never allocated, or is already freed")
-}
-
-/// Safe to print, whatever the file held.
-fn quoted(word: &str) -> String {
-    format!("{:?}", word.chars().take(40).collect::<String>())
 }
 
 /// The rest of a line, which must be exactly these numbers.

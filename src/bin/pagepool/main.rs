@@ -1,6 +1,7 @@
 //! The `pagepool` command.
 
 mod doctor;
+mod input;
 mod options;
 mod replay;
 

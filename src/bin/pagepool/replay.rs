@@ -5,16 +5,19 @@ use std::path::PathBuf;
 
 use clap::Args;
 use pagepool::Error;
-use pagepool::trace::{Replay, ReplayError, Report, Trace};
+use pagepool::trace::{Replay, ReplayError, Report};
 use serde_json::json;
 
 use crate::Failure;
+use crate::input::Input;
 use crate::options::{Device, Settings, Target};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The trace, as text or gzip
+    /// A trace, a PyTorch memory snapshot or an RMM log, gzipped or not
     trace: PathBuf,
+    #[command(flatten)]
+    input: Input,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -32,7 +35,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<String, Failure> {
     let config = arguments.settings.load()?;
-    let trace = Trace::open(&arguments.trace).map_err(Failure::input)?;
+    let trace = arguments.input.open(&arguments.trace)?;
     let replay = Replay::new(&trace, &config).verify(arguments.verify);
     let report = match arguments.target.open()? {
         Device::Sim(device) => replay.on_sim(&device),

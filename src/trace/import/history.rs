@@ -1,0 +1,105 @@
+//! Allocations and frees by address, from any point of a run, to a trace.
+
+use hashbrown::{HashMap, HashSet};
+
+use super::counted;
+use crate::trace::Trace;
+use crate::trace::builder::{Builder, MAX_STREAMS};
+
+#[derive(Clone, Copy)]
+pub(super) struct Block {
+    pub address: u64,
+    pub bytes: u64,
+    pub stream: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Change {
+    Allocate(Block),
+    Free(Block),
+    EndStep,
+}
+
+#[derive(Default)]
+pub(super) struct History {
+    /// Each with its line or entry in the file.
+    pub changes: Vec<(u64, Change)>,
+    /// What was live after the last change, if the file says.
+    pub live_at_end: Vec<Block>,
+    pub failed_requests: usize,
+}
+
+impl History {
+    /// An error has the place of the change at fault. `gaps` says how a file may have lost some.
+    pub fn to_trace(&self, gaps: &str) -> Result<Trace, (Option<u64>, String)> {
+        let mut builder = Builder::new(MAX_STREAMS);
+        let earlier = self.live_at_start();
+        // The stream of each live address.
+        let mut live = HashMap::new();
+        let first = earlier.iter().map(|block| (None, Change::Allocate(*block)));
+        for (place, change) in first.chain(self.changes.iter().map(|(at, c)| (Some(*at), *c))) {
+            match change {
+                Change::Allocate(Block { address, bytes, stream }) => {
+                    match live.insert(address, stream) {
+                        None => builder.allocate(address, bytes, stream),
+                        Some(_) => {
+                            Err(format!("{address:#x} is allocated while it is live; {gaps}"))
+                        }
+                    }
+                }
+                Change::Free(Block { address, stream, .. }) => match live.remove(&address) {
+                    None => Err(format!("{address:#x} is freed twice; {gaps}")),
+                    Some(own) if own == stream => builder.free(address),
+                    // A free is ordered on the stream that it names, so that stream had a use for it.
+                    Some(_) => builder.use_on(address, stream).and_then(|()| builder.free(address)),
+                },
+                Change::EndStep => {
+                    builder.end_step();
+                    Ok(())
+                }
+            }
+            .map_err(|problem| (place, problem))?;
+        }
+        Ok(Trace { notes: self.notes(&earlier), ..builder.finish() })
+    }
+
+    /// The blocks that are freed without being allocated, or that last throughout.
+    fn live_at_start(&self) -> Vec<Block> {
+        let (mut seen, mut blocks) = (HashSet::new(), Vec::new());
+        for (_, change) in &self.changes {
+            match change {
+                Change::Allocate(block) => _ = seen.insert(block.address),
+                Change::Free(block) if seen.insert(block.address) => blocks.push(*block),
+                Change::Free(_) | Change::EndStep => {}
+            }
+        }
+        blocks.extend(self.live_at_end.iter().filter(|block| seen.insert(block.address)));
+        // Their true order is lost. Neighbours in memory were most likely neighbours in time.
+        blocks.sort_unstable_by_key(|block| block.address);
+        blocks
+    }
+
+    fn notes(&self, earlier: &[Block]) -> Vec<String> {
+        let count = |is: fn(&Change) -> bool| self.changes.iter().filter(|(_, c)| is(c)).count();
+        let mut notes = Vec::new();
+        if !earlier.is_empty() {
+            notes.push(format!(
+                "the history starts mid-run: it has {}, after {} ({} bytes) live before it",
+                counted(count(|change| matches!(change, Change::Allocate(_))), "allocation"),
+                counted(earlier.len(), "buffer"),
+                earlier.iter().map(|block| u128::from(block.bytes)).sum::<u128>(),
+            ));
+        }
+        if self.failed_requests > 0 {
+            notes.push(format!("left out {}", counted(self.failed_requests, "failed request")));
+        }
+        if count(|change| matches!(change, Change::EndStep)) == 0 {
+            notes.push(
+                "no ends of steps are recorded, so driver time includes the warm-up, and the \
+                 simulated device overstates waits between streams"
+                    .into(),
+            );
+        }
+        notes
+    }
+}

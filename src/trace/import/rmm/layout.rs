@@ -1,0 +1,121 @@
+//! Finds a log's separator, its header, and the place of each column.
+
+use std::borrow::Cow;
+
+use super::rows::{self, LIMITS, Row};
+
+/// A title, export details or `sep=;` may come before the header.
+const MAX_HEADER_LINE: u64 = 20;
+
+/// In the order that RMM writes them.
+#[derive(Clone, Copy)]
+pub(super) enum Column {
+    Thread,
+    Time,
+    Action,
+    Pointer,
+    Size,
+    Stream,
+}
+
+impl Column {
+    pub const ALL: [Self; 6] =
+        [Self::Thread, Self::Time, Self::Action, Self::Pointer, Self::Size, Self::Stream];
+}
+
+const NAMES: [&str; 6] = ["Thread", "Time", "Action", "Pointer", "Size", "Stream"];
+
+pub(in crate::trace) struct Layout {
+    pub(super) separator: u8,
+    /// The lines before the first row, of which the header is the last.
+    pub(super) skip: u64,
+    /// The header's cells.
+    names: Vec<String>,
+}
+
+impl Layout {
+    /// The layout of a file that starts with these bytes, if it is a log.
+    pub fn find(start: &[u8]) -> Option<Self> {
+        let mut lines = rows::lines(start, &LIMITS);
+        let mut rows = b",;\t|".map(|separator| (separator, Row::new(separator)));
+        for number in 1..=MAX_HEADER_LINE {
+            let line = lines.next().ok()??;
+            for (separator, row) in &mut rows {
+                // A trace's comment may well quote the header of a log.
+                row.set(line.split(|byte| *byte == b'#').next()?);
+                let (skip, names) = if is_header(row) {
+                    row.set(line);
+                    (number, row.cells().map(String::from).collect())
+                } else if number == 1 && is_bare_row(row) {
+                    (0, NAMES.map(String::from).into())
+                } else {
+                    continue;
+                };
+                return Some(Self { separator: *separator, skip, names });
+            }
+        }
+        None
+    }
+
+    pub(super) fn columns(&self) -> Result<Columns, String> {
+        let mut places = [None; 6];
+        for (column, name) in NAMES.into_iter().enumerate() {
+            let mut found =
+                (0..self.names.len()).filter(|i| self.names[*i].eq_ignore_ascii_case(name));
+            places[column] = found.next();
+            if found.next().is_some() {
+                return Err(format!("two columns are called {name}; delete or rename one"));
+            }
+            if places[column].is_none() && column >= Column::Action as usize {
+                return Err(format!(
+                    "the {name} column is missing; RMM writes {}",
+                    NAMES.join(",")
+                ));
+            }
+        }
+        let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        Ok(Columns { places, named, width: self.names.len() })
+    }
+}
+
+/// Half of the names are enough, so that a log that lacks some is told so.
+pub(super) fn is_header(row: &Row) -> bool {
+    let has = |name: &&str| row.cells().any(|cell| cell.eq_ignore_ascii_case(name));
+    NAMES.into_iter().filter(has).count() >= 3
+}
+
+/// As in the tail of a log.
+fn is_bare_row(row: &Row) -> bool {
+    let action = row.cell(Column::Action as usize);
+    row.len() == NAMES.len() && matches!(&*action, "allocate" | "free" | "allocate failure")
+}
+
+pub(super) struct Columns {
+    places: [Option<usize>; 6],
+    /// The header's cells, without and with the empty ones at its end.
+    named: usize,
+    width: usize,
+}
+
+impl Columns {
+    /// Empty if the log has no such column.
+    pub fn cell<'a>(&self, row: &'a Row, column: Column) -> Cow<'a, str> {
+        self.places[column as usize].map_or("".into(), |place| row.cell(place))
+    }
+
+    pub fn is_short(&self, row: &Row) -> bool {
+        self.places.iter().flatten().any(|place| *place >= row.len())
+    }
+
+    /// Refuses a row whose cells may not be under their names.
+    pub fn check_width(&self, row: &Row) -> Result<(), String> {
+        let cause = if self.is_short(row) {
+            "is it cut short, or does it have another separator?"
+        } else if row.len() > self.width && row.cells().skip(self.named).any(|c| !c.is_empty()) {
+            "a number or a time that holds the separator needs quotes"
+        } else {
+            return Ok(());
+        };
+        Err(format!("the header has {} cells and this row {}; {cause}", self.width, row.len()))
+    }
+}

@@ -1,0 +1,134 @@
+//! The CSV log of RMM's logging adaptor, as written or after a spreadsheet.
+
+mod layout;
+mod numbers;
+mod order;
+mod rows;
+
+use std::io::Read;
+
+use hashbrown::HashMap;
+
+pub(in crate::trace) use self::layout::Layout;
+use self::layout::{Column, Columns, is_header};
+use self::numbers::{Sizes, handle};
+use self::order::Order;
+use self::rows::{LIMITS, Row, Rows};
+use super::history::{Block, Change, History};
+use crate::trace::builder::MAX_STREAMS;
+use crate::trace::{Problem, Trace, quoted};
+
+const GAPS: &str = "were rows deleted, filtered or sorted, or two logs joined?";
+
+/// `cudaStreamLegacy`, another name for stream 0.
+const LEGACY_STREAM: u64 = 1;
+/// `cudaStreamPerThread`, one name for a stream in each thread.
+const PER_THREAD_STREAM: u64 = 2;
+
+pub(in crate::trace) fn rmm_log(input: impl Read, layout: &Layout) -> Result<Trace, Problem> {
+    let mut log = Log {
+        columns: layout.columns().map_err(|problem| (Some(layout.skip), problem))?,
+        history: History::default(),
+        sizes: Sizes::default(),
+        order: Order::default(),
+        thread_streams: HashMap::new(),
+    };
+    let mut rows = Rows::new(input, layout.separator, layout.skip, &LIMITS);
+    let mut cut_line = None;
+    while let Some((line, row)) = rows.next()? {
+        let Err(problem) = log.add(row, line) else { continue };
+        // A process that is killed leaves half a row.
+        if !log.columns.is_short(row) || !matches!(rows.next(), Ok(None)) {
+            return Err((Some(line), problem));
+        }
+        cut_line = Some(line);
+        break;
+    }
+    let mut trace = log.finish()?;
+    trace.notes.extend(cut_line.map(|line| format!("left out line {line}, which is cut short")));
+    Ok(trace)
+}
+
+struct Log {
+    columns: Columns,
+    history: History,
+    sizes: Sizes,
+    order: Order,
+    thread_streams: HashMap<String, u64>,
+}
+
+impl Log {
+    fn add(&mut self, row: &Row, line: u64) -> Result<(), String> {
+        self.columns.check_width(row)?;
+        let [thread, time, action, pointer, size, stream] =
+            Column::ALL.map(|c| self.columns.cell(row, c));
+        self.order.add(&time, &thread, line);
+        let is = |name: &str| action.eq_ignore_ascii_case(name);
+        if is("allocate failure") {
+            // Its size goes unread: it is often so large that a spreadsheet has rounded it.
+            self.history.failed_requests += 1;
+            return Ok(());
+        }
+        if !is("allocate") && !is("free") {
+            return Err(if is_header(row) {
+                "a second header; each log is of one device and one run, so give them apart".into()
+            } else {
+                format!(
+                    "Action must be allocate, free or allocate failure, not {}",
+                    quoted(&action)
+                )
+            });
+        }
+        let block = Block {
+            address: handle("Pointer", &pointer)?,
+            bytes: self.sizes.read(&size, line)?,
+            stream: self.stream(&stream, &thread)?,
+        };
+        let changes: &[_] = match (is("allocate"), block.address, block.bytes) {
+            // All empty buffers have the null pointer, so they cannot be matched with their frees.
+            (true, 0, 0) => &[Change::Allocate(block), Change::Free(block)],
+            (false, 0, _) => &[],
+            (true, 0, _) => return Err("Pointer is null, though Size is above zero".into()),
+            (true, ..) => &[Change::Allocate(block)],
+            (false, ..) => &[Change::Free(block)],
+        };
+        self.history.changes.extend(changes.iter().map(|change| (line, *change)));
+        Ok(())
+    }
+
+    fn stream(&mut self, text: &str, thread: &str) -> Result<u64, String> {
+        match handle("Stream", text)? {
+            LEGACY_STREAM => Ok(0),
+            PER_THREAD_STREAM => {
+                let known = self.thread_streams.len();
+                if known > MAX_STREAMS {
+                    return Err(format!("a trace may have at most {MAX_STREAMS} streams"));
+                }
+                // No real stream is at the very top of memory.
+                Ok(*self.thread_streams.entry_ref(thread).or_insert(u64::MAX - known as u64))
+            }
+            stream => Ok(stream),
+        }
+    }
+
+    fn finish(mut self) -> Result<Trace, Problem> {
+        let on_line = |(line, problem)| (Some(line), problem);
+        let thousands = self.sizes.settle().map_err(on_line)?;
+        for (line, change) in &mut self.history.changes {
+            if let Change::Allocate(block) | Change::Free(block) = change
+                && thousands.binary_search(line).is_ok()
+            {
+                block.bytes *= 1000;
+            }
+        }
+        let order = self.order.finish().map_err(on_line)?;
+        if self.history.changes.is_empty() {
+            let problem = "the log has no allocations; turn logging on before the work, and let \
+                           the process exit so that the log is written out";
+            return Err((None, problem.into()));
+        }
+        let mut trace = self.history.to_trace(GAPS)?;
+        trace.notes.extend(order);
+        Ok(trace)
+    }
+}

@@ -1,0 +1,185 @@
+//! Chooses one of a snapshot's devices, and takes what the snapshot says about it.
+
+use super::tree::{Tree, Value};
+use super::words::Word;
+use crate::trace::import::counted;
+use crate::trace::import::history::Block;
+
+pub(super) const HOW_TO_RECORD: &str = "call torch.cuda.memory._record_memory_history() before \
+    the work, and torch.cuda.memory._dump_snapshot(FILE) after it, while it is still recording";
+
+#[derive(Clone, Copy)]
+pub(super) enum Action {
+    Allocate(Block),
+    RequestFree(Block),
+    CompleteFree(Block),
+    Reserve(u64),
+    Release(u64),
+    Fail,
+    TakeSnapshot,
+    /// From a later PyTorch.
+    Unknown,
+}
+
+pub(super) struct Entry {
+    pub action: Action,
+    pub microseconds: Option<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Device {
+    pub number: usize,
+    /// The oldest first: PyTorch puts a ring buffer that has wrapped back in order.
+    pub entries: Vec<Entry>,
+    /// When each of an optimiser's steps ended, in microseconds and in order.
+    pub step_ends: Vec<u64>,
+    /// At the time of the snapshot, as are the next two.
+    pub active: Vec<Block>,
+    /// How many of those are freed, and wait for another stream.
+    pub pending_frees: usize,
+    /// Unknown if the snapshot has no segments.
+    pub reserved: Option<u128>,
+    /// Set if other devices have a history too.
+    pub choice: Option<String>,
+}
+
+impl Device {
+    pub fn choose(mut tree: Tree, root: Value, wanted: Option<usize>) -> Result<Self, String> {
+        let tree = &mut tree;
+        let mut histories = histories(tree, root)?;
+        let (number, choice) = choice(tree, &histories, wanted)?;
+        let mut device = Self { number, choice, ..Self::default() };
+        for (index, entry) in histories.swap_remove(number).into_iter().enumerate() {
+            let entry = read_entry(tree, entry);
+            device.entries.push(entry.map_err(|problem| at_entry(number, index as u64, &problem))?);
+        }
+        device.reserved = tree.get(root, Word::Segments).map(|_| 0);
+        for (index, segment) in tree.take_from(root, Word::Segments)?.into_iter().enumerate() {
+            let added = device.add_segment(tree, segment);
+            added.map_err(|problem| format!("segments[{index}]: {problem}"))?;
+        }
+        for annotation in tree.take_from(root, Word::Annotations)? {
+            let has = |key, value| tree.get(annotation, key) == Some(value);
+            if has(Word::Name, Value::Word(Word::OptimizerStep))
+                && has(Word::Stage, Value::Word(Word::End))
+                && has(Word::Device, Value::Number(number as u64))
+                && let Some(Value::Number(time)) = tree.get(annotation, Word::Time)
+            {
+                device.step_ends.push(time);
+            }
+        }
+        device.step_ends.sort_unstable();
+        Ok(device)
+    }
+
+    fn add_segment(&mut self, tree: &mut Tree, segment: Value) -> Result<(), String> {
+        if tree.optional_number(segment, Word::Device)?.unwrap_or(0) != self.number as u64 {
+            return Ok(());
+        }
+        let size = tree.optional_number(segment, Word::TotalSize)?;
+        self.reserved = self.reserved.zip(size).map(|(sum, size)| sum + u128::from(size));
+        let stream = tree.optional_number(segment, Word::Stream)?.unwrap_or(0);
+        // Older snapshots give a block no address, but the blocks fill their segment in order.
+        let mut next = tree.optional_number(segment, Word::Address)?;
+        for block in tree.take_from(segment, Word::Blocks)? {
+            let size = tree.number(block, Word::Size)?;
+            let address = tree.optional_number(block, Word::Address)?.or(next);
+            let address = address.ok_or("`address` is missing")?;
+            next = address.checked_add(size);
+            match tree.get(block, Word::State) {
+                Some(Value::Word(Word::Inactive)) => continue,
+                Some(Value::Word(Word::Allocated)) => {}
+                Some(Value::Word(Word::PendingFree | Word::AwaitingFree)) => {
+                    self.pending_frees += 1
+                }
+                _ => return Err("a block's `state` is missing or unknown".into()),
+            }
+            let bytes = tree.optional_number(block, Word::RequestedSize)?.unwrap_or(size);
+            self.active.push(Block { address, bytes, stream });
+        }
+        Ok(())
+    }
+}
+
+/// Names the entry as Python would reach it.
+pub(super) fn at_entry(device: usize, index: u64, problem: &str) -> String {
+    format!("device_traces[{device}][{index}]: {problem}")
+}
+
+/// The entries of each device.
+fn histories(tree: &mut Tree, root: Value) -> Result<Vec<Vec<Value>>, String> {
+    let is_snapshot = match root {
+        // `torch.cuda.memory_snapshot()` gives the segments alone.
+        Value::List(_) => {
+            let segments = tree.take(root, "the snapshot")?;
+            segments.iter().all(|segment| tree.get(*segment, Word::Blocks).is_some())
+        }
+        _ => tree.get(root, Word::Segments).or(tree.get(root, Word::DeviceTraces)).is_some(),
+    };
+    if !is_snapshot {
+        return Err("this is no PyTorch memory snapshot: it has neither `segments` nor \
+                    `device_traces`"
+            .into());
+    }
+    let lists = tree.take_from(root, Word::DeviceTraces)?.into_iter().enumerate();
+    lists.map(|(device, list)| tree.take(list, &format!("device_traces[{device}]"))).collect()
+}
+
+/// The device to take, and a note if there are others.
+fn choice(
+    tree: &Tree,
+    histories: &[Vec<Value>],
+    wanted: Option<usize>,
+) -> Result<(usize, Option<String>), String> {
+    let count = |entries: &[Value], action| {
+        let is_one = |entry: &&Value| tree.get(**entry, Word::Action) == Some(Value::Word(action));
+        entries.iter().filter(is_one).count()
+    };
+    let actions = [Word::Alloc, Word::FreeRequested, Word::FreeCompleted];
+    // Each device that has a history, with its allocations.
+    let devices: Vec<_> = (histories.iter().enumerate())
+        .filter(|(_, entries)| actions.iter().any(|action| count(entries, *action) > 0))
+        .map(|(device, entries)| (device, count(entries, Word::Alloc)))
+        .collect();
+    // In reverse, so that the lowest number wins a tie.
+    let Some(&(busiest, _)) = devices.iter().rev().max_by_key(|(_, count)| *count) else {
+        return Err(format!("the snapshot has no history of allocations; {HOW_TO_RECORD}"));
+    };
+    let describe =
+        |(device, count): &_| format!("device {device} ({})", counted(*count, "allocation"));
+    let mut listed: Vec<_> = devices.iter().take(16).map(describe).collect();
+    listed.extend((devices.len() > listed.len()).then(|| "and more".into()));
+    let listed = listed.join(", ");
+    match wanted {
+        Some(device) if devices.iter().any(|(other, _)| *other == device) => Ok((device, None)),
+        Some(device) => {
+            Err(format!("the snapshot has no history for device {device}, only for {listed}"))
+        }
+        None => {
+            let note = format!(
+                "took device {busiest}, the busiest of {listed}; --snapshot-device N takes another"
+            );
+            Ok((busiest, (devices.len() > 1).then_some(note)))
+        }
+    }
+}
+
+fn read_entry(tree: &Tree, entry: Value) -> Result<Entry, String> {
+    let size = || tree.number(entry, Word::Size);
+    let block = || {
+        let stream = tree.optional_number(entry, Word::Stream)?.unwrap_or(0);
+        Ok::<_, String>(Block { address: tree.number(entry, Word::Addr)?, bytes: size()?, stream })
+    };
+    let action = match tree.get(entry, Word::Action).ok_or("`action` is missing")? {
+        Value::Word(Word::Alloc) => Action::Allocate(block()?),
+        Value::Word(Word::FreeRequested) => Action::RequestFree(block()?),
+        Value::Word(Word::FreeCompleted) => Action::CompleteFree(block()?),
+        Value::Word(Word::SegmentAlloc | Word::SegmentMap) => Action::Reserve(size()?),
+        Value::Word(Word::SegmentFree | Word::SegmentUnmap) => Action::Release(size()?),
+        Value::Word(Word::Oom) => Action::Fail,
+        Value::Word(Word::Snapshot) => Action::TakeSnapshot,
+        _ => Action::Unknown,
+    };
+    // A replay can do without the time, whatever is there.
+    Ok(Entry { action, microseconds: tree.optional_number(entry, Word::Time).unwrap_or(None) })
+}

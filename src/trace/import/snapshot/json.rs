@@ -1,0 +1,89 @@
+//! A snapshot that was saved with `json.dump`.
+
+use std::fmt;
+use std::io::{BufReader, Read};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde_core::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+
+use super::tree::{Tree, Value};
+
+pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
+    let text = DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(input);
+    let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, text));
+    let root = Reader { tree, depth: 1 }.deserialize(&mut json);
+    let root = root.and_then(|root| json.end().map(|()| root));
+    root.map_err(|error| format!("cannot read it as a snapshot in JSON: {error}"))
+}
+
+/// Reads one value into the tree.
+struct Reader<'a> {
+    tree: &'a mut Tree,
+    depth: usize,
+}
+
+impl Reader<'_> {
+    fn inner(&mut self) -> Reader<'_> {
+        Reader { tree: self.tree, depth: self.depth + 1 }
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Reader<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Value, D::Error> {
+        json.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Reader<'_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Value, E> {
+        Ok(Value::Number(number))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Value, E> {
+        Ok(Value::text(text.as_bytes()))
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<Value, E> {
+        Ok(Value::Other)
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Value, E> {
+        Ok(Value::Other)
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Value, E> {
+        Ok(Value::Other)
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Other)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Value, A::Error> {
+        self.tree.check_depth(self.depth).map_err(Error::custom)?;
+        let list = self.tree.new_list().map_err(Error::custom)?;
+        while let Some(item) = items.next_element_seed(self.inner())? {
+            self.tree.append(list, item).map_err(Error::custom)?;
+        }
+        Ok(list)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut items: A) -> Result<Value, A::Error> {
+        self.tree.check_depth(self.depth).map_err(Error::custom)?;
+        let dict = self.tree.new_dict().map_err(Error::custom)?;
+        while let Some(key) = items.next_key_seed(self.inner())? {
+            let value = items.next_value_seed(self.inner())?;
+            self.tree.set(dict, key, value).map_err(Error::custom)?;
+        }
+        // JSON cannot share stack frames, and each would stay behind as an empty dict.
+        Ok(self.tree.drop_if_empty(dict))
+    }
+}

@@ -1,0 +1,103 @@
+//! PyTorch's memory snapshots. `pickle` and `json` read a file into a `tree`, `device` takes one
+//! device's part of that, and `timeline` makes it a trace.
+
+mod device;
+mod json;
+mod pickle;
+mod timeline;
+mod tree;
+mod words;
+
+use std::io::{self, Read};
+
+use self::device::Device;
+use self::tree::{Tree, Value};
+use crate::trace::{Problem, Trace};
+
+/// They keep a wrong or runaway file from taking all memory or time.
+struct Limits {
+    /// Unzipped.
+    bytes: u64,
+    /// Those that are held in memory. A reference to a shared stack frame is not.
+    values: usize,
+    depth: u8,
+}
+
+const LIMITS: Limits = Limits { bytes: 16 << 30, values: 100_000_000, depth: 32 };
+
+pub(in crate::trace) fn pickled_snapshot(
+    input: impl Read,
+    device: Option<usize>,
+) -> Result<Trace, Problem> {
+    read(pickle::read, input, device, &LIMITS).map_err(|problem| (None, problem))
+}
+
+pub(in crate::trace) fn json_snapshot(
+    input: impl Read,
+    device: Option<usize>,
+) -> Result<Trace, Problem> {
+    read(json::read, input, device, &LIMITS).map_err(|problem| (None, problem))
+}
+
+fn read<R: Read>(
+    decode: fn(Capped<R>, &mut Tree) -> Result<Value, String>,
+    input: R,
+    device: Option<usize>,
+    limits: &Limits,
+) -> Result<Trace, String> {
+    let mut tree = Tree::new(limits.values, limits.depth);
+    let root = decode(Capped { input, read: 0, limit: limits.bytes }, &mut tree)?;
+    timeline::to_trace(Device::choose(tree, root, device)?)
+}
+
+/// Fails at the limit, where `Read::take` would make the file seem cut short.
+struct Capped<R> {
+    input: R,
+    read: u64,
+    limit: u64,
+}
+
+impl<R: Read> Read for Capped<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.input.read(buffer)?;
+        self.read += read as u64;
+        if self.read > self.limit {
+            let limit = self.limit;
+            return Err(io::Error::other(format!("a snapshot may have at most {limit} bytes")));
+        }
+        Ok(read)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_limit_stops_an_endless_input() {
+        let limits = Limits { bytes: 1 << 20, values: 1000, depth: 8 };
+        let pickled = |start: &'static [u8], byte| {
+            read(pickle::read, start.chain(io::repeat(byte)), None, &limits).unwrap_err()
+        };
+        let json = |start: &'static [u8], byte| {
+            read(json::read, start.chain(io::repeat(byte)), None, &limits).unwrap_err()
+        };
+        let list = format!("[{}", "1,".repeat(2000));
+        for (message, limit) in [
+            (pickled(b"\x8d\0\0\0\0\0\0\0\x70", b'x'), "at most 1048576 bytes"),
+            (json(b"[", b' '), "at most 1048576 bytes"),
+            (json(b"[\"", b'x'), "at most 1048576 bytes"),
+            // The stack, the memo, and containers.
+            (pickled(b"", b'N'), "at most 1000 values"),
+            (pickled(b"N", 0x94), "at most 1000 values"),
+            (pickled(b"", b'}'), "at most 1000 values"),
+            (read(json::read, list.as_bytes(), None, &limits).unwrap_err(), "at most 1000 values"),
+            // Marks, and tuples of tuples.
+            (pickled(b"", b'('), "at most 8 levels"),
+            (pickled(b"N", 0x85), "at most 8 levels"),
+            (json(b"", b'['), "at most 8 levels"),
+        ] {
+            assert!(message.contains(limit), "{message}");
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! One device's entries to a trace: when buffers are freed, and where steps end.
+
+use std::time::Duration;
+
+use super::device::{Action, Device, HOW_TO_RECORD, at_entry};
+use crate::trace::Trace;
+use crate::trace::import::counted;
+use crate::trace::import::history::{Change, History};
+
+const GAPS: &str = "the history has gaps; record it in one piece, without skip_actions";
+
+pub(super) fn to_trace(device: Device) -> Result<Trace, String> {
+    let count = |is: fn(Action) -> bool| device.entries.iter().filter(|e| is(e.action)).count();
+    // A snapshot does not say which other streams used a buffer. Only keeping it until its free is
+    // complete stops a replay from reusing it sooner than the program could have. But
+    // `skip_actions` may have left completions out.
+    let has_completions = count(|action| matches!(action, Action::CompleteFree(_))) > 0
+        || count(|action| matches!(action, Action::RequestFree(_))) <= device.pending_frees;
+    let step_ends = steps_within(&device);
+
+    let mut history = History { live_at_end: device.active.clone(), ..History::default() };
+    let mut ends = step_ends.iter().peekable();
+    for (index, entry) in (0..).zip(&device.entries) {
+        while ends.next_if(|end| Some(**end) < entry.microseconds).is_some() {
+            history.changes.push((index, Change::EndStep));
+        }
+        let change = match entry.action {
+            Action::Allocate(block) => Change::Allocate(block),
+            Action::CompleteFree(block) => Change::Free(block),
+            Action::RequestFree(block) if !has_completions => Change::Free(block),
+            _ => continue,
+        };
+        history.changes.push((index, change));
+    }
+    history.changes.extend(ends.map(|_| (0, Change::EndStep)));
+    history.failed_requests = count(|action| matches!(action, Action::Fail));
+    let mut trace = history.to_trace(GAPS).map_err(|(index, problem)| match index {
+        Some(index) => at_entry(device.number, index, &problem),
+        None => problem,
+    })?;
+
+    trace.step_time = median_gap(step_ends);
+    let notes = &mut trace.notes;
+    notes.splice(..0, device.choice.clone());
+    if device.entries.len() == 1 {
+        notes.push(format!(
+            "the history has one entry, as with enabled=\"state\"; for all of them, {HOW_TO_RECORD}"
+        ));
+    }
+    if let unknown @ 1.. = count(|action| matches!(action, Action::Unknown)) {
+        notes.push(format!("left out {}", counted(unknown, "unknown action")));
+    }
+    if !step_ends.is_empty() {
+        let steps = counted(step_ends.len(), "optimiser step");
+        notes.push(format!("found {steps}; the device is taken to be synchronised after each"));
+    }
+    notes.extend(
+        peak_reserved(&device).map(|peak| format!("PyTorch reserved {peak} bytes at most")),
+    );
+    Ok(trace)
+}
+
+/// Annotations are kept apart from the entries, and may go further back.
+fn steps_within(device: &Device) -> &[u64] {
+    let Some(start) = device.entries.first().and_then(|entry| entry.microseconds) else {
+        return &[];
+    };
+    &device.step_ends[device.step_ends.partition_point(|end| *end < start)..]
+}
+
+fn median_gap(microseconds: &[u64]) -> Option<Duration> {
+    let mut gaps: Vec<_> = microseconds.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    gaps.sort_unstable();
+    gaps.get(gaps.len() / 2).map(|gap| Duration::from_micros(*gap)).filter(|gap| !gap.is_zero())
+}
+
+/// The final segments with the history undone; `None` if the two do not fit together.
+fn peak_reserved(device: &Device) -> Option<u128> {
+    let mut reserved = device.reserved?;
+    let mut peak = reserved;
+    for entry in device.entries.iter().rev() {
+        match entry.action {
+            Action::Reserve(bytes) => reserved = reserved.checked_sub(bytes.into())?,
+            Action::Release(bytes) => reserved += u128::from(bytes),
+            _ => {}
+        }
+        peak = peak.max(reserved);
+    }
+    (peak > 0).then_some(peak)
+}

@@ -1,0 +1,167 @@
+//! The part of a snapshot's data that a replay needs.
+//!
+//! Containers refer to each other by number, so sharing copies nothing, a cycle is harmless, and
+//! nothing recurses. A dict keeps only known words and their values, and a list drops the dicts that
+//! this leaves empty. So stack frames, which are most of a file, take next to no memory.
+
+use super::words::Word;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Value {
+    Number(u64),
+    Word(Word),
+    /// Or a tuple.
+    List(u32),
+    Dict(u32),
+    /// A finished dict of which nothing is kept.
+    EmptyDict,
+    /// Any other string, number or constant.
+    Other,
+}
+
+impl Value {
+    pub fn text(text: &[u8]) -> Self {
+        Word::of(text).map_or(Self::Other, Self::Word)
+    }
+}
+
+struct Container<T> {
+    items: Vec<T>,
+    depth: u8,
+    taken: bool,
+}
+
+impl<T> Container<T> {
+    const EMPTY: Self = Self { items: Vec::new(), depth: 1, taken: false };
+}
+
+pub(super) struct Tree {
+    lists: Vec<Container<Value>>,
+    dicts: Vec<Container<(Word, Value)>>,
+    values: usize,
+    max_values: usize,
+    max_depth: u8,
+}
+
+impl Tree {
+    pub fn new(max_values: usize, max_depth: u8) -> Self {
+        Self { lists: Vec::new(), dicts: Vec::new(), values: 0, max_values, max_depth }
+    }
+
+    /// Counts values that are held, here or by a reader, against the limit.
+    pub fn hold(&mut self, values: usize) -> Result<(), String> {
+        self.values = self.values.saturating_add(values);
+        if self.values > self.max_values {
+            return Err(format!(
+                "a snapshot may have at most {} values; record it with a lower max_entries",
+                self.max_values
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn check_depth(&self, depth: usize) -> Result<(), String> {
+        if depth > self.max_depth.into() {
+            return Err(format!("a snapshot may nest at most {} levels", self.max_depth));
+        }
+        Ok(())
+    }
+
+    pub fn new_list(&mut self) -> Result<Value, String> {
+        self.hold(1)?;
+        self.lists.push(Container::EMPTY);
+        Ok(Value::List(self.lists.len() as u32 - 1))
+    }
+
+    pub fn new_dict(&mut self) -> Result<Value, String> {
+        self.hold(1)?;
+        self.dicts.push(Container::EMPTY);
+        Ok(Value::Dict(self.dicts.len() as u32 - 1))
+    }
+
+    /// For a finished dict that nothing refers to yet: takes it back if it is empty and the newest.
+    pub fn drop_if_empty(&mut self, dict: Value) -> Value {
+        let newest = dict == Value::Dict((self.dicts.len() as u32).wrapping_sub(1));
+        if self.dicts.pop_if(|last| newest && last.items.is_empty()).is_none() {
+            return dict;
+        }
+        self.values -= 1;
+        Value::EmptyDict
+    }
+
+    pub fn append(&mut self, list: Value, item: Value) -> Result<(), String> {
+        let Value::List(list) = list else { return Err("an item is added to no list".into()) };
+        let depth = self.depth_around(item)?;
+        let kept = match item {
+            Value::Dict(dict) => !self.dicts[dict as usize].items.is_empty(),
+            item => item != Value::EmptyDict,
+        };
+        let list = &mut self.lists[list as usize];
+        list.depth = list.depth.max(depth);
+        list.items.extend(kept.then_some(item));
+        self.hold(kept.into())
+    }
+
+    pub fn set(&mut self, dict: Value, key: Value, value: Value) -> Result<(), String> {
+        let Value::Dict(dict) = dict else { return Err("a key is set in no dict".into()) };
+        let depth = self.depth_around(value)?;
+        let dict = &mut self.dicts[dict as usize];
+        dict.depth = dict.depth.max(depth);
+        let Value::Word(key) = key else { return Ok(()) };
+        dict.items.retain(|(other, _)| *other != key);
+        // Every stack frame has a name, and must stay empty.
+        if key == Word::Name && value != Value::Word(Word::OptimizerStep) {
+            return Ok(());
+        }
+        // There are millions of dicts, and doubling would waste a third of the memory.
+        if dict.items.len() == dict.items.capacity() {
+            dict.items.reserve_exact(5);
+        }
+        dict.items.push((key, value));
+        self.hold(1)
+    }
+
+    /// The depth of a container that holds `value`.
+    fn depth_around(&self, value: Value) -> Result<u8, String> {
+        let depth = 1 + match value {
+            Value::List(list) => self.lists[list as usize].depth,
+            Value::Dict(dict) => self.dicts[dict as usize].depth,
+            _ => 0,
+        };
+        self.check_depth(depth.into()).map(|()| depth)
+    }
+
+    pub fn get(&self, dict: Value, key: Word) -> Option<Value> {
+        let Value::Dict(dict) = dict else { return None };
+        self.dicts[dict as usize].items.iter().find(|item| item.0 == key).map(|item| item.1)
+    }
+
+    pub fn optional_number(&self, dict: Value, key: Word) -> Result<Option<u64>, String> {
+        match self.get(dict, key) {
+            None => Ok(None),
+            Some(Value::Number(number)) => Ok(Some(number)),
+            Some(_) => Err(format!("`{}` must be a whole number from 0 to 2^64 - 1", key.text())),
+        }
+    }
+
+    pub fn number(&self, dict: Value, key: Word) -> Result<u64, String> {
+        self.optional_number(dict, key)?.ok_or_else(|| format!("`{}` is missing", key.text()))
+    }
+
+    /// The items of a list, once only: shared lists could make a small file take any time to walk.
+    pub fn take(&mut self, list: Value, name: &str) -> Result<Vec<Value>, String> {
+        let Value::List(list) = list else { return Err(format!("{name} must be a list")) };
+        let list = &mut self.lists[list as usize];
+        if list.taken {
+            return Err(format!("{name} is a list that the snapshot has in another place too"));
+        }
+        list.taken = !list.items.is_empty();
+        Ok(std::mem::take(&mut list.items))
+    }
+
+    /// The items of the list under `key`, or none if there is no such key.
+    pub fn take_from(&mut self, dict: Value, key: Word) -> Result<Vec<Value>, String> {
+        self.get(dict, key)
+            .map_or(Ok(Vec::new()), |list| self.take(list, &format!("`{}`", key.text())))
+    }
+}

@@ -1,0 +1,40 @@
+//! Undoes gzip, and shows how a file starts without using that up.
+
+use std::io::{self, Cursor, Read};
+
+use flate2::read::MultiGzDecoder;
+
+/// Enough to find a log's header below a few rows of titles.
+const START_BYTES: u64 = 1 << 16;
+
+type Peeked<'a> = (Vec<u8>, Box<dyn Read + 'a>);
+
+/// The first bytes of the content, and a reader of all of it.
+pub(super) fn open<'a>(input: impl Read + 'a) -> io::Result<Peeked<'a>> {
+    let (start, input) = peek(input)?;
+    if start.starts_with(&[0x1f, 0x8b]) {
+        peek(MultiGzDecoder::new(input))
+    } else {
+        Ok((start, input))
+    }
+}
+
+fn peek<'a>(mut input: impl Read + 'a) -> io::Result<Peeked<'a>> {
+    let mut start = Vec::new();
+    let rest: Box<dyn Read> = match input.by_ref().take(START_BYTES).read_to_end(&mut start) {
+        Ok(read) if (read as u64) < START_BYTES => Box::new(io::empty()),
+        Ok(_) => Box::new(input),
+        Err(error) if start.is_empty() => return Err(error),
+        Err(error) => Box::new(Failed(error)),
+    };
+    Ok((start.clone(), Box::new(Cursor::new(start).chain(rest))))
+}
+
+/// Holds an error back until the reader gets there, and can say on which line it is.
+struct Failed(io::Error);
+
+impl Read for Failed {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::Error::new(self.0.kind(), self.0.to_string()))
+    }
+}
