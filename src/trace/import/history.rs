@@ -96,7 +96,7 @@ impl History {
         if count(|change| matches!(change, Change::EndStep)) == 0 {
             notes.push(
                 "no ends of steps are recorded, so driver time includes the warm-up, and the \
-                 simulated device overstates waits between streams"
+                 simulated device may overstate the waits and memory of several streams"
                     .into(),
             );
         }

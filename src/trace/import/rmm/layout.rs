@@ -37,7 +37,9 @@ impl Layout {
     /// The layout of a file that starts with these bytes, if it is a log.
     pub fn find(start: &[u8]) -> Option<Self> {
         let mut lines = rows::lines(start, &LIMITS);
-        let mut rows = b",;\t|".map(|separator| (separator, Row::new(separator)));
+        let separators = b",;\t|".iter().filter(|separator| start.contains(separator));
+        let mut rows: Vec<_> =
+            separators.map(|&separator| (separator, Row::new(separator))).collect();
         for number in 1..=MAX_HEADER_LINE {
             let line = lines.next().ok()??;
             for (separator, row) in &mut rows {

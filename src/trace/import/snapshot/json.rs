@@ -1,30 +1,55 @@
 //! A snapshot that was saved with `json.dump`.
 
+use std::cell::Cell;
 use std::fmt;
-use std::io::{BufReader, Read};
+use std::io::{self, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_core::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 use super::tree::{Tree, Value};
 
+/// serde_json holds each string whole.
+const MAX_STRING_MIB: usize = 16;
+
 pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
     let text = DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(input);
+    let pending = &Cell::new(0);
+    let text = Watched { text, pending };
     let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, text));
-    let root = Reader { tree, depth: 1 }.deserialize(&mut json);
+    let root = Reader { tree, depth: 1, pending }.deserialize(&mut json);
     let root = root.and_then(|root| json.end().map(|()| root));
     root.map_err(|error| format!("cannot read it as a snapshot in JSON: {error}"))
+}
+
+/// Fails if too much is read for one value.
+struct Watched<'a, R> {
+    text: R,
+    /// The bytes read since a value last started.
+    pending: &'a Cell<usize>,
+}
+
+impl<R: Read> Read for Watched<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.pending.get() > MAX_STRING_MIB << 20 {
+            return Err(io::Error::other(format!(
+                "a string may have at most {MAX_STRING_MIB} MiB"
+            )));
+        }
+        self.text.read(buffer).inspect(|read| self.pending.update(|pending| pending + read))
+    }
 }
 
 /// Reads one value into the tree.
 struct Reader<'a> {
     tree: &'a mut Tree,
     depth: usize,
+    pending: &'a Cell<usize>,
 }
 
 impl Reader<'_> {
     fn inner(&mut self) -> Reader<'_> {
-        Reader { tree: self.tree, depth: self.depth + 1 }
+        Reader { tree: self.tree, depth: self.depth + 1, pending: self.pending }
     }
 }
 
@@ -32,6 +57,7 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Value, D::Error> {
+        self.pending.set(0);
         json.deserialize_any(self)
     }
 }

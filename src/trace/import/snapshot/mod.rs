@@ -99,5 +99,7 @@ mod tests {
         ] {
             assert!(message.contains(limit), "{message}");
         }
+        let (_, message) = json_snapshot(b"[\"".chain(io::repeat(b'x')), None).unwrap_err();
+        assert!(message.contains("a string may have at most 16 MiB"), "{message}");
     }
 }

@@ -48,7 +48,7 @@ impl<R: Read> Reader<'_, R> {
             0x95 => _ = self.unsigned::<8>()?,   // FRAME, only a hint for buffering
             b'(' => self.mark()?,                // MARK
             b'0' => _ = self.pop()?,             // POP
-            b'1' => _ = self.marked().map(|start| self.stack.truncate(start))?, // POP_MARK
+            b'1' => self.marked().map(|start| self.stack.truncate(start))?, // POP_MARK
 
             0x94 => self.remember(self.memo.len() as u64)?, // MEMOIZE
             b'q' => self.unsigned::<1>().and_then(|index| self.remember(index))?, // BINPUT
