@@ -7,7 +7,7 @@ mod parsers;
 mod program;
 
 pub use self::model::program;
-pub use self::parsers::{config, trace};
+pub use self::parsers::{config, rmm_log, snapshot, trace};
 
 #[cfg(test)]
 mod tests {
@@ -36,8 +36,10 @@ mod tests {
 
     #[test]
     fn the_inputs_that_fuzzing_starts_from_or_has_found_pass() {
-        let targets = [super::program, super::trace, super::config];
-        for (name, run) in ["program", "trace", "config"].into_iter().zip(targets) {
+        let targets =
+            [super::program, super::trace, super::snapshot, super::rmm_log, super::config];
+        let names = ["program", "trace", "snapshot", "rmm_log", "config"];
+        for (name, run) in names.into_iter().zip(targets) {
             let files = std::fs::read_dir(format!("tests/inputs/{name}")).unwrap();
             let paths = files.map(|file| file.unwrap().path());
             let paths = paths.inspect(|path| println!("{}", path.display()));

@@ -1,13 +1,43 @@
-//! The readers of traces and settings, and what a pool then does with what they read.
+//! The readers of traces, snapshots, logs and settings, and what a pool then does with what they read.
 
 use crate::backing::sim::SimDevice;
 use crate::size::{GIB, MIB};
-use crate::trace::{Replay, ReplayError, Trace};
+use crate::trace::{Replay, ReplayError, Trace, TraceError};
 use crate::{Config, Error, Pool};
 
 /// A trace is refused with its name, or replays until it is done or out of memory.
 pub fn trace(bytes: &[u8]) {
-    let trace = match Trace::read("input", bytes) {
+    replay(Trace::read("input", bytes));
+}
+
+/// As [`trace`], for the busiest device of a snapshot and for a chosen one.
+pub fn snapshot(bytes: &[u8]) {
+    // Whatever is not JSON goes to the reader of pickles.
+    let start: &[u8] = if bytes.starts_with(b"{") { b"" } else { b"\x80\x04" };
+    let bytes = [start, bytes].concat();
+    for device in [None, Some(1)] {
+        replay(Trace::read_device("input", &bytes[..], device));
+    }
+}
+
+/// As [`trace`], and a log reads the same as UTF-16 with Windows line ends.
+pub fn rmm_log(bytes: &[u8]) {
+    let read = Trace::read("input", bytes);
+    // Twice as long, it must still be short enough for its header to be found.
+    if let Ok(text) = str::from_utf8(bytes)
+        && text.starts_with("Thread,Time,Action,")
+        && !text.contains('\r')
+        && text.len() < 10_000
+    {
+        let text = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        let saved: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(Trace::read("input", &saved[..]), read);
+    }
+    replay(read);
+}
+
+fn replay(read: Result<Trace, TraceError>) {
+    let trace = match read {
         Ok(trace) => trace,
         Err(error) => return assert!(error.to_string().starts_with("input:")),
     };
