@@ -26,6 +26,9 @@ mod builder;
 mod format;
 mod import;
 mod lines;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod measure;
 mod parse;
 mod replay;
 mod report;

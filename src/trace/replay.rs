@@ -68,19 +68,37 @@ impl<'a> Replay<'a> {
     /// Runs on a simulated device, which always checks for races. Each allocation and use queues
     /// work, and none finishes before the end of its step unless the pool waits for it.
     pub fn on_sim(&self, device: &SimDevice) -> Result<Report, ReplayError> {
-        self.run(device)
+        self.run(device, |_, _| {})
     }
 
     /// Runs on a GPU.
     pub fn on_cuda(&self, device: &Cuda) -> Result<Report, ReplayError> {
         let verifier = self.verify.then(|| Verifier::new(device)).transpose()?;
-        self.run(&Gpu { device: device.clone(), verifier })
+        self.run(&Gpu { device: device.clone(), verifier }, |_, _| {})
     }
 
-    fn run<R: Rig>(&self, rig: &R) -> Result<Report, ReplayError> {
+    /// `watch` sees the pool after each event, off the clock.
+    pub(super) fn run<R: Rig>(
+        &self,
+        rig: &R,
+        mut watch: impl FnMut(Event, &Pool<R::Device>),
+    ) -> Result<Report, ReplayError> {
         let mut run = Run::new(rig, self)?;
-        self.trace.events.iter().try_for_each(|event| run.apply(*event))?;
+        for event in &self.trace.events {
+            run.apply(*event)?;
+            watch(*event, &run.pool);
+        }
         run.finish(self.trace)
+    }
+}
+
+/// The mean time of a step in the second half, from a running total at the start and at the end of
+/// each step. Without steps, all up to `end` counts as one.
+pub(super) fn steady_time(step_ends: &[Duration], end: Duration) -> Duration {
+    let steps = step_ends.len() - 1;
+    match steps - steps / 2 {
+        0 => end - step_ends[0],
+        steady => (step_ends[steps] - step_ends[steps / 2]) / steady as u32,
     }
 }
 
@@ -227,14 +245,10 @@ impl<'a, R: Rig> Run<'a, R> {
         Ok(())
     }
 
-    fn finish(mut self, trace: &Trace) -> Result<Report, ReplayError> {
+    fn finish(self, trace: &Trace) -> Result<Report, ReplayError> {
         let stats = self.pool.stats();
         let steps = self.step_ends.len() - 1;
-        if steps == 0 {
-            self.step_ends.push(self.rig.driver_time(&self.pool));
-        }
-        let steady = &self.step_ends[steps / 2..];
-        let steady_steps = steady.len() - 1;
+        let steady_driver_time = steady_time(&self.step_ends, self.rig.driver_time(&self.pool));
         self.live.iter().flatten().try_for_each(|live| self.check(live))?;
         self.rig.end_step()?;
         let properties = self.pool.backing().properties();
@@ -244,7 +258,7 @@ impl<'a, R: Rig> Run<'a, R> {
             contents_checked: self.rig.checks_before_free(),
             allocations: self.allocations,
             steps,
-            steady_driver_time: (steady[steady_steps] - steady[0]) / steady_steps as u32,
+            steady_driver_time,
             recorded_step_time: trace.step_time,
             ns_per_op: self.stopwatch.mean_nanoseconds(),
             observed_peak_bytes: self.free_bytes.map(|(start, lowest)| start - lowest),

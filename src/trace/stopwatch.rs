@@ -30,6 +30,11 @@ impl Stopwatch {
         result
     }
 
+    #[cfg(feature = "cli")]
+    pub fn total(&self) -> Duration {
+        self.total
+    }
+
     pub fn mean_nanoseconds(&self) -> f64 {
         (self.total.as_nanos() as f64 / self.calls.max(1) as f64 - self.overhead_ns).max(0.0)
     }

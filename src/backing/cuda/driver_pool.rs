@@ -46,6 +46,11 @@ impl DriverPool {
         Ok(this)
     }
 
+    #[cfg(feature = "cli")]
+    pub fn handle(&self) -> CUmemoryPool {
+        self.pool
+    }
+
     /// Opens all the pool's memory, present and future, to `device`.
     pub fn grant(&self, device: CUdevice) -> Result<(), BackingError> {
         // SAFETY: the pool is live, and the pointer is to one description.

@@ -95,6 +95,12 @@ calls! {
     fn cuMemSetAccess(address: u64, bytes: usize, access: *const Access, count: usize);
 }
 
+#[cfg(feature = "cli")]
+calls! {
+    fn cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: i32, value: *mut u64);
+    fn cuMemPoolSetAttribute(pool: CUmemoryPool, attribute: i32, value: *const u64);
+}
+
 /// `CUmemLocation`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]

@@ -26,6 +26,8 @@ mod context;
 mod device;
 mod driver_pool;
 mod fence;
+#[cfg(feature = "cli")]
+pub(crate) mod keeping_pool;
 mod library;
 mod lifetime;
 mod managed;

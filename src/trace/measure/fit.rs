@@ -1,0 +1,49 @@
+//! The smallest simulated device that a trace completes on.
+
+use super::{Allocator, Outline, Stop};
+use crate::backing::sim::SimDevice;
+use crate::size::MIB;
+use crate::trace::{Replay, Trace};
+
+/// Memory comes in these, so sizes in between make no difference.
+const GRANULE: usize = 2 * MIB;
+/// The largest simulated device.
+const LARGEST: usize = 1 << 46;
+
+/// A size that the trace was seen to fit, within about 0.1% of one that it did not. Fitting is not
+/// strictly monotonic, so a smaller one may exist. `None` if no size was found.
+pub fn smallest_device(trace: &Trace, allocator: &Allocator) -> Option<usize> {
+    let fits = |granules: usize| {
+        let outcome = match allocator {
+            // Unwatched, which is quicker.
+            Allocator::Pool(config) => {
+                let device = SimDevice::new(granules * GRANULE);
+                Replay::new(trace, config).on_sim(&device).map(drop).map_err(Stop::from)
+            }
+            other => other.on_sim(trace, granules * GRANULE).map(drop),
+        };
+        match outcome {
+            Ok(()) => Some(true),
+            Err(Stop::OutOfMemory(_)) => Some(false),
+            Err(_) => None,
+        }
+    };
+    let least = Outline::of(trace).peak_live.div_ceil(GRANULE).max(1);
+    let (most, tolerance) = (LARGEST / GRANULE, (least / 1000).max(1));
+
+    // Upwards from the live peak: short of memory, even a wasteful pool gives up what is idle.
+    let (mut too_small, mut stride) = (least - 1, 8 * tolerance);
+    let mut enough = loop {
+        let size = (too_small + stride).min(most);
+        match size > too_small && fits(size)? {
+            true => break size,
+            false if size == most => return None,
+            false => (too_small, stride) = (size, 4 * stride),
+        }
+    };
+    while enough - too_small > tolerance {
+        let size = too_small.midpoint(enough);
+        if fits(size)? { enough = size } else { too_small = size }
+    }
+    Some(enough * GRANULE)
+}
