@@ -23,6 +23,7 @@ driver_calls! { machine;
     fn cuMemCreate(chunk: &mut u64, len: usize, properties: &[i32; 4], _flags: u64) {
         let [1, _, 1, device] = *properties else { panic!("a chunk off the device") };
         if len > machine.free_bytes(device as usize) {
+            machine.count("refusal");
             return Err(OUT_OF_MEMORY);
         }
         *chunk = machine.addresses(1);

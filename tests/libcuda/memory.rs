@@ -30,6 +30,9 @@ pub struct Pool {
     pub kind: Kind,
     pub device: usize,
     pub access: [bool; DEVICES],
+    /// How much of the most that it has reserved it keeps.
+    pub threshold: usize,
+    pub most_reserved: usize,
 }
 
 pub struct Storage {
@@ -78,6 +81,7 @@ impl Machine {
     /// The device's address of new memory, which is the CPU's too if `shared`.
     pub fn allocate(&mut self, region: Region, shared: bool) -> Result<u64, i32> {
         if region.kind == Kind::Device && region.bytes.len() > self.free_bytes(region.device) {
+            self.count("refusal");
             return Err(OUT_OF_MEMORY);
         }
         let address =

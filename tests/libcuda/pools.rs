@@ -1,8 +1,17 @@
 //! Stream-ordered pools. There are no default ones, so nothing can alter those.
 
-use crate::machine::{DEVICES, NOT_SUPPORTED, require};
+use crate::machine::{DEVICES, Machine, NOT_SUPPORTED, require};
 use crate::memory::{Kind, Origin, Pool, Region, Storage, devices_in};
 use crate::streams::Work;
+
+const RELEASE_THRESHOLD: i32 = 4;
+const RESERVED_MEM_CURRENT: i32 = 5;
+
+/// What a pool's allocations take, in the blocks of 32 MiB that it reserves.
+fn needed(machine: &Machine, pool: u64) -> usize {
+    let own = machine.regions.values().filter(|region| region.origin == Origin::Pool(pool));
+    own.map(|region| region.bytes.len()).sum::<usize>().next_multiple_of(32 << 20)
+}
 
 driver_calls! { machine;
     fn cuMemPoolCreate(pool: &mut u64, properties: &[i32; 4]) {
@@ -21,7 +30,7 @@ driver_calls! { machine;
         let mut access = [kind == Kind::Managed; DEVICES];
         access[device] = kind != Kind::Pinned;
         *pool = machine.addresses(1);
-        machine.pools.insert(*pool, Pool { kind, device, access });
+        machine.pools.insert(*pool, Pool { kind, device, access, threshold: 0, most_reserved: 0 });
         Ok(())
     }
 
@@ -36,6 +45,19 @@ driver_calls! { machine;
         Ok(())
     }
 
+    fn cuMemPoolSetAttribute(pool: u64, attribute: i32, value: &usize) {
+        require(attribute == RELEASE_THRESHOLD, "an attribute of a pool that is not expected");
+        machine.pools.get_mut(&pool).unwrap().threshold = *value;
+        Ok(())
+    }
+
+    fn cuMemPoolGetAttribute(pool: u64, attribute: i32, value: &mut usize) {
+        require(attribute == RESERVED_MEM_CURRENT, "an attribute of a pool that is not expected");
+        let Pool { threshold, most_reserved, .. } = machine.pools[&pool];
+        *value = needed(machine, pool).max(most_reserved.min(threshold));
+        Ok(())
+    }
+
     fn cuMemPoolTrimTo(pool: u64, _keep: usize) {
         require(machine.pools.contains_key(&pool), "no such pool");
         Ok(())
@@ -46,6 +68,9 @@ driver_calls! { machine;
         let Pool { kind, device, .. } = machine.pools[&pool];
         let region = Region { kind, origin: Origin::Pool(pool), device, bytes: Storage::new(len) };
         *address = machine.allocate(region, kind != Kind::Device)?;
+        let needed = needed(machine, pool);
+        let most = &mut machine.pools.get_mut(&pool).unwrap().most_reserved;
+        *most = needed.max(*most);
         Ok(())
     }
 

@@ -1,9 +1,16 @@
 //! The `pagepool` command.
 
+mod compare;
 mod doctor;
+mod grid;
 mod input;
 mod options;
+mod output_file;
+mod parallel;
 mod replay;
+mod text;
+mod traces;
+mod tune;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -23,6 +30,10 @@ struct Arguments {
 enum Command {
     /// Run a trace through a pool, and report memory and time.
     Replay(replay::Arguments),
+    /// Set the presets, your configs and the driver's own allocators side by side on traces.
+    Compare(compare::Arguments),
+    /// Search the settings for those that suit some traces best, and write them as TOML.
+    Tune(tune::Arguments),
     /// Print every setting as TOML, after applying the given ones.
     Config(options::Settings),
     /// Show the driver, what each device can do, and the backing that each kind of memory gets.
@@ -48,9 +59,15 @@ impl Failure {
 fn run(command: Command) -> Result<(), Failure> {
     let output = match command {
         Command::Replay(arguments) => replay::run(&arguments)?,
+        Command::Compare(arguments) => return compare::run(&arguments),
+        Command::Tune(arguments) => tune::run(&arguments)?,
         Command::Config(settings) => settings.load()?.to_toml(),
         Command::Doctor => doctor::run()?,
     };
+    print(&output)
+}
+
+fn print(output: &str) -> Result<(), Failure> {
     match writeln!(io::stdout(), "{}", output.trim_end()) {
         // A reader such as `head` may leave early.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {

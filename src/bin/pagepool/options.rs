@@ -10,6 +10,7 @@ use pagepool::backing::sim::{SimDevice, SimOptions};
 use pagepool::{Backing, BackingError, Config, MemoryKind, Size};
 
 use crate::Failure;
+use crate::text::note;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
@@ -28,15 +29,25 @@ impl Settings {
         let mut config = Config::default();
         config.apply_env().map_err(Failure::input)?;
         if let Some(path) = &self.config {
-            apply_file(&mut config, path)
-                .map_err(|error| Failure::input(format!("{}: {error}", path.display())))?;
+            apply_file(&mut config, path)?;
         }
         config.apply_list(&self.set.join("\n")).map_err(Failure::input)?;
         Ok(config)
     }
 }
 
-fn apply_file(config: &mut Config, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
+/// For the commands whose figures should follow from their arguments alone.
+pub fn note_ignored_variable() {
+    if std::env::var_os("PAGEPOOL_CONF").is_some_and(|list| !list.is_empty()) {
+        note("note: this command ignores PAGEPOOL_CONF");
+    }
+}
+
+pub fn apply_file(config: &mut Config, path: &Path) -> Result<(), Failure> {
+    read_toml(config, path).map_err(|error| Failure::input(format!("{}: {error}", path.display())))
+}
+
+fn read_toml(config: &mut Config, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_CONFIG_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_CONFIG_BYTES {
@@ -47,13 +58,13 @@ fn apply_file(config: &mut Config, path: &Path) -> Result<(), Box<dyn std::error
 }
 
 #[derive(Clone, Copy)]
-enum Choice {
+pub enum Choice {
     Auto,
     Sim,
     Cuda(usize),
 }
 
-fn parse_choice(text: &str) -> Result<Choice, String> {
+pub fn parse_choice(text: &str) -> Result<Choice, String> {
     match text.trim().to_lowercase().as_str() {
         "auto" => Some(Choice::Auto),
         "sim" => Some(Choice::Sim),
@@ -105,6 +116,11 @@ pub enum Device {
 }
 
 impl Target {
+    /// Plain device memory.
+    pub fn plain(device: Choice, device_memory: Option<Size>) -> Self {
+        Self { device, device_memory, memory: Memory::Device, stream_ordered: false }
+    }
+
     pub fn open(&self) -> Result<Device, Failure> {
         match (self.device, self.device_memory) {
             (Choice::Cuda(_), Some(_)) => Err(Failure::input(

@@ -12,7 +12,13 @@ const LARGEST: usize = 1 << 46;
 
 /// A size that the trace was seen to fit, within about 0.1% of one that it did not. Fitting is not
 /// strictly monotonic, so a smaller one may exist. `None` if no size was found.
-pub fn smallest_device(trace: &Trace, allocator: &Allocator) -> Option<usize> {
+///
+/// `likely` is a size to try as well, such as what the allocator reserved with room to spare.
+pub fn smallest_device(
+    trace: &Trace,
+    allocator: &Allocator,
+    likely: Option<usize>,
+) -> Option<usize> {
     let fits = |granules: usize| {
         let outcome = match allocator {
             // Unwatched, which is quicker.
@@ -45,5 +51,7 @@ pub fn smallest_device(trace: &Trace, allocator: &Allocator) -> Option<usize> {
         let size = too_small.midpoint(enough);
         if fits(size)? { enough = size } else { too_small = size }
     }
-    Some(enough * GRANULE)
+    let likely = likely.map(|bytes| bytes.div_ceil(GRANULE));
+    let smaller = likely.filter(|size| (least..enough).contains(size) && fits(*size) == Some(true));
+    Some(smaller.unwrap_or(enough) * GRANULE)
 }

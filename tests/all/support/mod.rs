@@ -1,6 +1,7 @@
 //! A pool on a simulated device, with short ways to use it.
 
 pub mod events;
+pub mod folder;
 pub mod heap;
 
 use std::path::PathBuf;

@@ -1,0 +1,69 @@
+//! A comparison for scripts. They depend on these keys: add to them, but rename none.
+
+use serde_json::{Value, json};
+
+use super::results::{Comparison, FIGURES, Row, Section};
+use crate::text::microseconds;
+use crate::traces::Workload;
+
+pub fn render(comparison: &Comparison) -> String {
+    let means = |(index, name)| {
+        let mut means = json!({ "name": name });
+        for figure in &FIGURES {
+            means[figure.key] = comparison.mean(figure, index).into();
+        }
+        means
+    };
+    let all = json!({
+        "device": comparison.device,
+        "simulated": comparison.simulated,
+        "traces": comparison.sections.iter().map(section).collect::<Value>(),
+        "means": comparison.row_names().enumerate().map(means).collect::<Value>(),
+    });
+    format!("{all:#}")
+}
+
+fn section(Section { workload, rows }: &Section) -> Value {
+    json!({
+        "name": workload.name,
+        "allocations": workload.outline.allocations,
+        "steps": workload.outline.steps,
+        "step_us": workload.trace.step_time().map(microseconds),
+        "peak_live_bytes": workload.outline.peak_live,
+        "rows": rows.iter().map(|one| row(workload, one)).collect::<Value>(),
+    })
+}
+
+fn row(workload: &Workload, row: &Row) -> Value {
+    let run = row.profile();
+    let waste = run.and_then(|run| run.waste).map(|waste| {
+        json!({
+            "live_bytes": waste.live,
+            "rounding_bytes": waste.rounding,
+            "idle_page_bytes": waste.idle_pages,
+            "chunk_edge_bytes": waste.chunk_edges,
+            "pending_bytes": waste.pending,
+        })
+    });
+    let (stream_waits, host_waits) = run.and_then(|run| run.waits).unzip();
+    let mut all = json!({
+        "name": row.name,
+        "status": row.status(),
+        "error": row.error(),
+        "source": row.source(),
+        "capped": row.is_capped(workload),
+        "peak_reserved_bytes": run.map(|run| run.peak_reserved),
+        "at_peak": waste,
+        "driver_calls": run.map(|run| run.driver_calls),
+        "driver_us": run.map(|run| microseconds(run.driver_time)),
+        "steady_driver_us_per_step": run.map(|run| microseconds(run.steady_driver_time)),
+        "stream_waits": stream_waits,
+        "host_waits": host_waits,
+        "ns_per_op": run.and_then(|run| run.ns_per_op).map(|ns| (ns * 10.0).round() / 10.0),
+        "smallest_device_bytes": row.smallest_device,
+    });
+    for figure in &FIGURES {
+        all[figure.key] = (figure.of)(workload, row).into();
+    }
+    all
+}

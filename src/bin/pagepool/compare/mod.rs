@@ -1,0 +1,94 @@
+//! `pagepool compare`.
+
+mod json;
+mod page;
+mod plots;
+mod results;
+mod rows;
+mod svg;
+mod tables;
+
+use std::path::PathBuf;
+
+use clap::Args;
+use pagepool::Size;
+
+use self::results::Comparison;
+use crate::options::{self, Choice, Target};
+use crate::output_file::{OutputFile, Replace};
+use crate::traces::Traces;
+use crate::{Failure, print};
+
+/// So that no row is flattered by running into the end of the device.
+const ROOMY: usize = 1 << 40;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    traces: Traces,
+    /// Where to run; auto takes the first GPU, or the simulated device if there is none
+    #[arg(long, value_name = "auto|sim|cuda[:N]", default_value = "auto")]
+    #[arg(value_parser = options::parse_choice)]
+    device: Choice,
+    /// The capacity of the simulated device, which auto then takes [default: 1TiB]
+    #[arg(long, value_name = "SIZE")]
+    device_memory: Option<Size>,
+    /// Add a row for the settings in a TOML file; repeat it for more rows
+    #[arg(long, value_name = "FILE")]
+    config: Vec<PathBuf>,
+    /// Print the figures as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write the tables, with plots, as one web page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Let --html replace a file that is not a page of an earlier run
+    #[arg(long, requires = "html")]
+    force: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<(), Failure> {
+    compare(arguments).map_err(Failure::printable)
+}
+
+fn compare(arguments: &Arguments) -> Result<(), Failure> {
+    options::note_ignored_variable();
+    let contenders = rows::contenders(&arguments.config)?;
+    let replace =
+        if arguments.force { Replace::Anything } else { Replace::StartingWith(page::START) };
+    let inputs = || arguments.traces.paths.iter().chain(&arguments.config);
+    let check = |path| OutputFile::check(path, inputs(), replace);
+    let page_file = arguments.html.as_deref().map(check).transpose()?;
+    let workloads = arguments.traces.open()?;
+    let comparison = rows::measure(workloads, contenders, &open_device(arguments)?);
+
+    // Each output is tried, so that a failure of one does not lose the other.
+    let written = page_file.map_or(Ok(()), |file| file.write(&page::render(&comparison)));
+    print(&if arguments.json { json::render(&comparison) } else { tables::render(&comparison) })?;
+    written.and(check_for_failures(&comparison))
+}
+
+fn open_device(arguments: &Arguments) -> Result<options::Device, Failure> {
+    if let (Choice::Cuda(_), Some(_)) = (arguments.device, arguments.device_memory) {
+        let problem =
+            "--device-memory sizes the simulated device; on a GPU put `limit` in a config";
+        return Err(Failure::input(problem));
+    }
+    match Target::plain(arguments.device, arguments.device_memory).open()? {
+        options::Device::Sim(_) if arguments.device_memory.is_none() => {
+            Target::plain(Choice::Sim, Some(Size::Bytes(ROOMY))).open()
+        }
+        device => Ok(device),
+    }
+}
+
+/// Running out of memory is a result. Anything else that stops a row is an error.
+fn check_for_failures(comparison: &Comparison) -> Result<(), Failure> {
+    for section in &comparison.sections {
+        if let Some(row) = section.rows.iter().find(|row| row.status() == "failed") {
+            let (trace, why) = (&section.workload.name, row.error().unwrap_or_default());
+            return Err(Failure::run(format!("{trace}: {}: {why}", row.name)));
+        }
+    }
+    Ok(())
+}

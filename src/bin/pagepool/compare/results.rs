@@ -1,0 +1,114 @@
+//! What a comparison found, and its means over several traces.
+
+use pagepool::trace::measure::{Profile, Stop};
+
+use crate::traces::Workload;
+
+pub struct Comparison {
+    pub device: String,
+    pub simulated: bool,
+    /// At least one, and each has the same rows.
+    pub sections: Vec<Section>,
+}
+
+pub struct Section {
+    pub workload: Workload,
+    pub rows: Vec<Row>,
+}
+
+pub struct Row {
+    pub name: String,
+    pub outcome: Result<Profile, Stop>,
+    pub smallest_device: Option<usize>,
+}
+
+impl Row {
+    pub fn profile(&self) -> Option<&Profile> {
+        self.outcome.as_ref().ok()
+    }
+
+    pub fn status(&self) -> &'static str {
+        match self.outcome {
+            Ok(_) => "ok",
+            Err(Stop::OutOfMemory(_)) => "out of memory",
+            Err(Stop::Unavailable(_)) => "unavailable",
+            Err(_) => "failed",
+        }
+    }
+
+    pub fn error(&self) -> Option<String> {
+        self.outcome.as_ref().err().map(Stop::to_string)
+    }
+
+    pub fn source(&self) -> Option<String> {
+        Some(self.profile()?.stats.as_ref()?.source.to_string())
+    }
+
+    /// Whether it came within one request of the end of memory, which may have held it back.
+    pub fn is_capped(&self, workload: &Workload) -> Option<bool> {
+        self.profile().map(|run| run.peak_reserved + workload.outline.largest > run.room)
+    }
+}
+
+/// A figure that can be set side by side across traces.
+pub struct Figure {
+    pub key: &'static str,
+    pub title: &'static str,
+    /// A ratio has a geometric mean. Any other figure is a share, with a plain one.
+    pub is_ratio: bool,
+    /// Whether a trace has what the figure is relative to.
+    applies: fn(&Workload) -> bool,
+    pub of: fn(&Workload, &Row) -> Option<f64>,
+}
+
+pub const FIGURES: [Figure; 4] = [
+    Figure {
+        key: "reserved_over_live",
+        title: "Peak reserved / peak live",
+        is_ratio: true,
+        applies: |workload| workload.outline.peak_live > 0,
+        of: |workload, row| workload.over_live(row.profile()?.peak_reserved),
+    },
+    Figure {
+        key: "smallest_device_over_live",
+        title: "Smallest device / peak live",
+        is_ratio: true,
+        applies: |workload| workload.outline.peak_live > 0,
+        of: |workload, row| workload.over_live(row.smallest_device?),
+    },
+    Figure {
+        key: "driver_share",
+        title: "Steady driver time, % of the recorded step",
+        is_ratio: false,
+        applies: |workload| workload.trace.step_time().is_some(),
+        of: |workload, row| workload.share_of_step(row.profile()?.steady_driver_time),
+    },
+    Figure {
+        key: "miss_rate",
+        title: "Requests that reach the driver, %",
+        is_ratio: false,
+        applies: |_| true,
+        of: |workload, row| {
+            Some(row.profile()?.misses as f64 / workload.outline.allocations.max(1) as f64)
+        },
+    },
+];
+
+impl Comparison {
+    pub fn row_names(&self) -> impl Iterator<Item = &String> {
+        self.sections[0].rows.iter().map(|row| &row.name)
+    }
+
+    /// A row that stopped on any trace has none: leaving that trace out would flatter it.
+    pub fn mean(&self, figure: &Figure, row: usize) -> Option<f64> {
+        let sections = self.sections.iter().filter(|section| (figure.applies)(&section.workload));
+        let value = |section: &Section| (figure.of)(&section.workload, &section.rows[row]);
+        let values: Vec<_> = sections.map(value).collect::<Option<_>>()?;
+        let count = (!values.is_empty()).then_some(values.len() as f64)?;
+        Some(if figure.is_ratio {
+            (values.iter().map(|value| value.ln()).sum::<f64>() / count).exp()
+        } else {
+            values.iter().sum::<f64>() / count
+        })
+    }
+}

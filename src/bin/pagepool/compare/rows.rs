@@ -1,0 +1,75 @@
+//! Which allocators are compared, and running them.
+
+use std::path::PathBuf;
+
+use pagepool::trace::measure::{self, Allocator};
+use pagepool::{Backing, Config};
+
+use super::results::{Comparison, Row, Section};
+use crate::options::{self, Device};
+use crate::text::note;
+use crate::traces::Workload;
+use crate::{Failure, parallel};
+
+/// Rows beside the presets. The default has the other source, the arena.
+const VARIANTS: [&str; 2] = ["source=direct", "move_chunks=false"];
+const PEERS: [(&str, Allocator); 2] =
+    [("no pooling", Allocator::NoPooling), ("cuMemAllocAsync", Allocator::DriverPool)];
+
+pub struct Contender {
+    name: String,
+    allocator: Allocator,
+}
+
+pub fn contenders(files: &[PathBuf]) -> Result<Vec<Contender>, Failure> {
+    let pool = |name, config| Contender { name, allocator: Allocator::Pool(Box::new(config)) };
+    let mut all = Vec::new();
+    let presets = Config::presets().map(|name| (name, format!("preset={name}")));
+    for (name, settings) in presets.chain(VARIANTS.map(|settings| (settings, settings.into()))) {
+        let mut config = Config::default();
+        config.apply_list(&settings).map_err(Failure::run)?;
+        all.push(pool(name.into(), config));
+    }
+    for path in files {
+        let (mut config, mut name) = (Config::default(), path.display().to_string());
+        options::apply_file(&mut config, path)?;
+        // A file must not pass for another row.
+        while all.iter().any(|row| row.name == name) || PEERS.iter().any(|peer| peer.0 == name) {
+            name.insert_str(0, if path.is_absolute() { "/." } else { "./" });
+        }
+        all.push(pool(name, config));
+    }
+    all.extend(PEERS.map(|(name, allocator)| Contender { name: name.into(), allocator }));
+    Ok(all)
+}
+
+pub fn measure(
+    workloads: Vec<Workload>,
+    mut contenders: Vec<Contender>,
+    device: &Device,
+) -> Comparison {
+    let (properties, simulated) = match device {
+        Device::Sim(device) => (device.properties(), true),
+        Device::Cuda(device) => (device.properties(), false),
+    };
+    contenders.retain(|row| !(simulated && matches!(row.allocator, Allocator::DriverPool)));
+    let count = workloads.len();
+    let section = |(index, workload): (usize, Workload)| {
+        note(format!("comparing on {} ({} of {count})", workload.name, index + 1));
+        let trace = &workload.trace;
+        // One at a time, since these are timed.
+        let run = |row: &Contender| match device {
+            Device::Sim(_) => row.allocator.on_sim(trace, properties.capacity),
+            Device::Cuda(device) => row.allocator.on_cuda(trace, device),
+        };
+        let runs: Vec<_> = contenders.iter().map(|row| (row, run(row))).collect();
+        let rows = parallel::map(&runs, |(Contender { name, allocator }, outcome)| {
+            let reserved = outcome.as_ref().ok().map(|run| run.peak_reserved);
+            let smallest_device = measure::smallest_device(trace, allocator, reserved);
+            Row { name: name.clone(), outcome: outcome.clone(), smallest_device }
+        });
+        Section { workload, rows }
+    };
+    let sections = workloads.into_iter().enumerate().map(section).collect();
+    Comparison { device: properties.name, simulated, sections }
+}

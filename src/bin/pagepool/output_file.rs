@@ -1,0 +1,109 @@
+//! A file that a long run writes at its end: checked first, and written whole or not at all.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use crate::Failure;
+
+/// Which existing files may be replaced, besides empty ones. An input never is.
+#[derive(Clone, Copy)]
+pub enum Replace {
+    Nothing,
+    /// Those that an earlier run wrote.
+    StartingWith(&'static str),
+    Anything,
+}
+
+pub struct OutputFile {
+    given: PathBuf,
+    /// With links followed, so that they stay links.
+    real: PathBuf,
+    replace: Replace,
+}
+
+impl OutputFile {
+    /// Finds out whether a write would work, and leaves nothing behind.
+    pub fn check<'a>(
+        path: &Path,
+        inputs: impl IntoIterator<Item = &'a PathBuf>,
+        replace: Replace,
+    ) -> Result<Self, Failure> {
+        let real = path.canonicalize().unwrap_or_else(|_| path.into());
+        let this = Self { given: path.into(), real, replace };
+        let is_this = |input: &PathBuf| input.canonicalize().is_ok_and(|input| input == this.real);
+        let outcome = if inputs.into_iter().any(is_this) {
+            Err(io::Error::other("it is one of the inputs"))
+        } else {
+            this.probe()
+        };
+        outcome.map_err(|error| Failure::input(this.describe(&error)))?;
+        Ok(this)
+    }
+
+    pub fn write(&self, text: &str) -> Result<(), Failure> {
+        let write = || {
+            if self.is_stream() {
+                return fs::write(&self.real, text);
+            }
+            // Again, as a file may have appeared during the run.
+            let permissions = self.check_existing()?;
+            let (path, mut draft) = self.create_draft()?;
+            let outcome = (draft.write_all(text.as_bytes()))
+                .and_then(|()| permissions.map_or(Ok(()), |kept| draft.set_permissions(kept)))
+                .and_then(|()| draft.sync_all())
+                .and_then(|()| fs::rename(&path, &self.real));
+            // The first error is the one to report.
+            outcome.inspect_err(|_| drop(fs::remove_file(&path)))
+        };
+        write().map_err(|error| Failure::run(self.describe(&error)))
+    }
+
+    fn probe(&self) -> io::Result<()> {
+        if self.is_stream() {
+            return Ok(());
+        }
+        if self.check_existing()?.is_some() {
+            return fs::remove_file(self.create_draft()?.0);
+        }
+        // The name itself, which may be too long or end in a slash.
+        File::create_new(&self.real)?;
+        fs::remove_file(&self.real)
+    }
+
+    /// A pipe or a device, which has nothing to lose and must not be renamed over.
+    fn is_stream(&self) -> bool {
+        self.real.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir())
+    }
+
+    /// The permissions of the file that is there, if there is one and it may be replaced.
+    fn check_existing(&self) -> io::Result<Option<fs::Permissions>> {
+        let file = match File::options().read(true).write(true).open(&self.real) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            other => other?,
+        };
+        let found = file.metadata()?;
+        let may_go = match self.replace {
+            Replace::Nothing => false,
+            Replace::StartingWith(mark) => {
+                let mut start = Vec::new();
+                file.take(mark.len() as u64).read_to_end(&mut start)?;
+                start == mark.as_bytes()
+            }
+            Replace::Anything => true,
+        };
+        if may_go || found.len() == 0 {
+            return Ok(Some(found.permissions()));
+        }
+        Err(io::Error::other("it exists already; choose another name, or add --force"))
+    }
+
+    fn create_draft(&self) -> io::Result<(PathBuf, File)> {
+        let path = self.real.with_file_name(format!(".pagepool-{}.draft", std::process::id()));
+        File::create_new(&path).map(|file| (path, file))
+    }
+
+    fn describe(&self, error: &io::Error) -> String {
+        format!("cannot write {}: {error}", self.given.display())
+    }
+}

@@ -1,0 +1,55 @@
+//! The traces of a command that takes several.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use pagepool::trace::Trace;
+use pagepool::trace::measure::Outline;
+
+use crate::Failure;
+
+#[derive(Args)]
+pub struct Traces {
+    /// One or more traces, as text or gzip
+    #[arg(required = true, value_name = "TRACE")]
+    pub paths: Vec<PathBuf>,
+}
+
+pub struct Workload {
+    /// The file's name without the usual endings, or its path if another has that name too.
+    pub name: String,
+    pub trace: Trace,
+    pub outline: Outline,
+}
+
+impl Traces {
+    pub fn open(&self) -> Result<Vec<Workload>, Failure> {
+        let names: Vec<_> = self.paths.iter().map(|path| short_name(path)).collect();
+        let open = |(path, name): (&PathBuf, &String)| {
+            let trace = Trace::open(path).map_err(Failure::input)?;
+            let is_unique = names.iter().filter(|other| *other == name).count() == 1;
+            let name = if is_unique { name.clone() } else { path.display().to_string() };
+            Ok(Workload { name, outline: Outline::of(&trace), trace })
+        };
+        self.paths.iter().zip(&names).map(open).collect()
+    }
+}
+
+fn short_name(path: &Path) -> String {
+    let file = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy();
+    let name = file.trim_end_matches(".gz").trim_end_matches(".trace");
+    if name.is_empty() { file.into() } else { name.into() }
+}
+
+impl Workload {
+    /// `None` if nothing is ever live.
+    pub fn over_live(&self, bytes: usize) -> Option<f64> {
+        (self.outline.peak_live > 0).then(|| bytes as f64 / self.outline.peak_live as f64)
+    }
+
+    /// `None` if the trace gives no step time.
+    pub fn share_of_step(&self, time: Duration) -> Option<f64> {
+        self.trace.step_time().map(|step| time.div_duration_f64(step))
+    }
+}

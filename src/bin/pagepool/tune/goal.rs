@@ -1,0 +1,227 @@
+//! What a search is after, and which of two trials is the better.
+
+use std::time::Duration;
+
+use super::space::changed_lines;
+use super::trial::{Figures, Trial};
+use crate::Failure;
+use crate::text::{microseconds, size};
+use crate::traces::Workload;
+
+/// Of the step.
+const DEFAULT_SHARE: f64 = 0.01;
+/// More than any run that completes can miss its bounds by.
+const STOPPED: f64 = 10.0;
+
+/// Driver time for each step.
+#[derive(Clone, Copy)]
+pub enum Allowance {
+    Share(f64),
+    Time(Duration),
+}
+
+impl Allowance {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim().to_lowercase();
+        let (number, unit) =
+            text.split_at(text.trim_end_matches(|c: char| c == '%' || c.is_alphabetic()).len());
+        let time = |seconds| Duration::try_from_secs_f64(seconds).ok().map(Self::Time);
+        let allowance = number.trim().parse().ok().and_then(|number: f64| match unit {
+            "%" => (0.0..=100.0).contains(&number).then_some(Self::Share(number / 100.0)),
+            "s" => time(number),
+            "ms" => time(number / 1e3),
+            "us" | "µs" => time(number / 1e6),
+            "" if number == 0.0 => time(0.0),
+            _ => None,
+        });
+        allowance.ok_or_else(|| {
+            "expected a share of the step up to 100%, or a time in us, ms or s".into()
+        })
+    }
+
+    fn on(self, workload: &Workload) -> Option<Duration> {
+        match self {
+            Self::Share(share) => workload.trace.step_time().map(|step| {
+                Duration::try_from_secs_f64(step.as_secs_f64() * share).unwrap_or(step)
+            }),
+            Self::Time(time) => Some(time),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Aim {
+    LeastMemory { allowance: Option<Allowance> },
+    LeastTime { memory: usize },
+}
+
+impl Aim {
+    pub fn limit(self) -> Option<usize> {
+        match self {
+            Self::LeastMemory { .. } => None,
+            Self::LeastTime { memory } => Some(memory),
+        }
+    }
+
+    /// Refuses what needs no search to rule out.
+    pub fn check(self, workloads: &[Workload], capacity: usize) -> Result<(), Failure> {
+        let device = format!("the simulated device's {}; raise --device-memory", size(capacity));
+        match self.limit() {
+            Some(0) => return Err(Failure::input("--max-memory must be above zero")),
+            Some(memory) if memory > capacity => {
+                return Err(Failure::input(format!("--max-memory is more than {device}")));
+            }
+            _ => {}
+        }
+        for workload in workloads {
+            let (name, live) = (&workload.name, workload.outline.peak_live);
+            if let Self::LeastMemory { allowance: Some(allowance) } = self
+                && allowance.on(workload).is_none()
+            {
+                let advice = "give --max-driver-time as a time, such as 500us";
+                return Err(Failure::input(format!("{name} has no step time; {advice}")));
+            }
+            if live > self.limit().unwrap_or(capacity) {
+                let room = self.limit().map_or(device, size);
+                let live = size(live);
+                return Err(Failure::run(format!(
+                    "{name} has {live} live, so no config fits {room}"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What a config must keep to on one trace.
+pub struct Bounds {
+    reserved: usize,
+    pub steady_time: Option<Duration>,
+    /// Waits have no price on the simulated device, so a search would be glad to add them.
+    host_waits: u64,
+    /// The driver time that weighs as much as this does on another trace.
+    unit: Duration,
+}
+
+pub struct Goal<'a> {
+    pub aim: Aim,
+    workloads: &'a [Workload],
+    pub bounds: Vec<Bounds>,
+}
+
+/// Lower is better, and earlier fields decide.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub struct Score {
+    /// How far it is out of bounds, which leads a search towards them.
+    excess: f64,
+    aimed_at: f64,
+    other: f64,
+    total_time: Duration,
+    /// A limit keeps the program within the size, and not only the trace.
+    lacks_limit: bool,
+    changes: usize,
+}
+
+impl<'a> Goal<'a> {
+    /// `default` is the default config's trial, and `limited` that of the default under the limit.
+    /// If one of them meets the aim, no trace may do worse than it does there.
+    pub fn new(aim: Aim, workloads: &'a [Workload], default: &Trial, limited: &Trial) -> Self {
+        let bounds = |(workload, run): (&Workload, &Result<Figures, _>)| {
+            let run = run.as_ref().ok();
+            let share = Allowance::Share(DEFAULT_SHARE).on(workload);
+            let usual = share.max(run.map(|run| run.steady_time));
+            let (reserved, steady_time) = match aim {
+                Aim::LeastMemory { allowance: None } => (usize::MAX, usual),
+                Aim::LeastMemory { allowance: Some(given) } => (usize::MAX, given.on(workload)),
+                Aim::LeastTime { memory } => (memory, None),
+            };
+            let unit = usual.unwrap_or_default().max(Duration::from_micros(1));
+            Bounds { reserved, steady_time, host_waits: u64::MAX, unit }
+        };
+        let bounds = workloads.iter().zip(&default.runs).map(bounds).collect();
+        let mut goal = Self { aim, workloads, bounds };
+        let rival = [default, limited].into_iter().find(|trial| goal.is_met_by(trial));
+        // Without a rival, waits are still held to those of the default under the same limit.
+        for (bounds, run) in goal.bounds.iter_mut().zip(&rival.unwrap_or(limited).runs) {
+            let Ok(run) = run else { continue };
+            bounds.host_waits = run.host_waits;
+            match aim {
+                _ if rival.is_none() => {}
+                Aim::LeastMemory { .. } => bounds.reserved = run.reserved,
+                Aim::LeastTime { .. } => bounds.steady_time = Some(run.steady_time),
+            }
+        }
+        goal
+    }
+
+    pub fn describe(&self) -> String {
+        let time = match self.aim {
+            Aim::LeastTime { memory } => {
+                return format!("the least driver time within {}", size(memory));
+            }
+            Aim::LeastMemory { allowance: None } => "1% of the step or the default's".into(),
+            Aim::LeastMemory { allowance: Some(Allowance::Share(share)) } => {
+                format!("{}% of the step", (100.0 * share) as f32)
+            }
+            Aim::LeastMemory { allowance: Some(Allowance::Time(time)) } => {
+                format!("{time:?} a step")
+            }
+        };
+        format!("the least memory, with driver time up to {time}")
+    }
+
+    pub fn score(&self, trial: &Trial) -> Score {
+        // From 0 to 1, and above 0 for any value past its bound.
+        let over = |value: f64, bound: f64| {
+            if value > bound { (value - bound) / (value + 1.0) } else { 0.0 }
+        };
+        let (mut excess, mut memory, mut time, mut total_time) = (0.0, 0.0, 0.0, Duration::ZERO);
+        for (bounds, run) in self.bounds.iter().zip(&trial.runs) {
+            let Ok(run) = run else {
+                excess += STOPPED;
+                continue;
+            };
+            let allowed = bounds.steady_time.map_or(f64::INFINITY, microseconds);
+            excess += over(run.reserved as f64, bounds.reserved as f64)
+                + over(microseconds(run.steady_time), allowed)
+                + over(run.host_waits as f64, bounds.host_waits as f64);
+            // A sum of logarithms ranks as the geometric mean does.
+            memory += (run.reserved.max(1) as f64).ln();
+            time += run.steady_time.div_duration_f64(bounds.unit);
+            total_time += run.total_time;
+        }
+        let (aimed_at, other) = match self.aim {
+            Aim::LeastMemory { .. } => (memory, time),
+            Aim::LeastTime { .. } => (time, memory),
+        };
+        let lacks_limit = trial.config.limit.is_none();
+        let changes = changed_lines(&trial.config).len();
+        Score { excess, aimed_at, other, total_time, lacks_limit, changes }
+    }
+
+    pub fn is_met_by(&self, trial: &Trial) -> bool {
+        self.score(trial).excess == 0.0
+    }
+
+    /// An error unless the best trial of a search is within bounds.
+    pub fn check(&self, best: &Trial) -> Result<(), Failure> {
+        for ((workload, bounds), run) in self.workloads.iter().zip(&self.bounds).zip(&best.runs) {
+            let why = match run {
+                Err(error) => format!("stops at {error}"),
+                Ok(run) if run.reserved > bounds.reserved => {
+                    format!("reserves {}", size(run.reserved))
+                }
+                Ok(run) if bounds.steady_time.is_some_and(|bound| run.steady_time > bound) => {
+                    format!("takes {:.1?} a step", run.steady_time)
+                }
+                Ok(run) if run.host_waits > bounds.host_waits => "makes the host wait".into(),
+                Ok(_) => continue,
+            };
+            let (goal, name) = (self.describe(), &workload.name);
+            return Err(Failure::run(format!(
+                "found no config for {goal}, and wrote nothing; on {name} the nearest {why}"
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! `pagepool tune`.
+
+mod goal;
+mod report;
+mod search;
+mod space;
+mod trial;
+
+use std::path::PathBuf;
+
+use clap::Args;
+use pagepool::{Backing, Config, Size};
+
+use self::goal::{Aim, Allowance, Goal};
+use self::search::Search;
+use self::space::Space;
+use self::trial::Bench;
+use crate::Failure;
+use crate::options::{self, Choice, Device, Target};
+use crate::output_file::{OutputFile, Replace};
+use crate::text::{note, printable};
+use crate::traces::Traces;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    traces: Traces,
+    /// The TOML file to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Replace that file if it exists
+    #[arg(long)]
+    force: bool,
+    /// Find the least memory within this driver time a step, such as 2% or 500us [default: 1%, or
+    /// what the default config takes if that is more]
+    #[arg(long, value_name = "SHARE|TIME", value_parser = Allowance::parse)]
+    max_driver_time: Option<Allowance>,
+    /// Find the least driver time within this memory instead
+    #[arg(long, value_name = "SIZE", conflicts_with = "max_driver_time")]
+    max_memory: Option<Size>,
+    /// Hold one key at a value, such as move_chunks=false
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// The capacity of the simulated device [default: 80GiB]
+    #[arg(long, value_name = "SIZE")]
+    device_memory: Option<Size>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<String, Failure> {
+    tune(arguments).map_err(Failure::printable)
+}
+
+fn tune(arguments: &Arguments) -> Result<String, Failure> {
+    options::note_ignored_variable();
+    let held = arguments.set.join("\n");
+    let mut default = Config::default();
+    default.apply_list(&held).map_err(Failure::input)?;
+    let replace = if arguments.force { Replace::Anything } else { Replace::Nothing };
+    let file = OutputFile::check(&arguments.out, &arguments.traces.paths, replace)?;
+    let capacity = match Target::plain(Choice::Sim, arguments.device_memory).open()? {
+        Device::Sim(device) => device.properties().capacity,
+        Device::Cuda(device) => device.properties().capacity,
+    };
+    let workloads = arguments.traces.open()?;
+    let aim = match arguments.max_memory {
+        Some(size) => Aim::LeastTime { memory: size.of(capacity) },
+        None => Aim::LeastMemory { allowance: arguments.max_driver_time },
+    };
+    aim.check(&workloads, capacity)?;
+
+    let mut bench = Bench::new(&workloads, capacity);
+    let space = Space::new(held, aim.limit());
+    let [before, start] = [&default, &space.start()].map(|config| bench.run_one(config));
+    let goal = Goal::new(aim, &workloads, &before, &start);
+    note(format!("searching for {}", goal.describe()));
+    let after = Search::new(&mut bench, &space, &goal, before.clone()).run();
+    goal.check(&after)?;
+
+    let summary = report::summary(&workloads, &goal, &before, &after);
+    // A search takes a while, so its result should not go with a full disk.
+    file.write(&report::document(&workloads, &goal, &after)).inspect_err(|_| {
+        note(format!("the settings found: {}", report::changes(&after.config)));
+    })?;
+    Ok(format!("{summary}\nWrote {}.", printable(&arguments.out.display().to_string())))
+}

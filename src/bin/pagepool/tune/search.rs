@@ -1,0 +1,111 @@
+//! The search: a coarse grid, then one key at a time, then jumps out of where that gets stuck.
+
+use std::rc::Rc;
+
+use pagepool::Config;
+
+use super::goal::Goal;
+use super::report;
+use super::space::Space;
+use super::trial::{Bench, Trial};
+use crate::text::note;
+
+/// For each trace, in the units of [`Bench::work`]: about half a minute of one core.
+const WORK: usize = 100_000_000;
+/// However long the traces are, the grid and the two weightiest keys get their turn.
+const MIN_TRIALS: usize = 40;
+const MAX_TRIALS: usize = 400;
+/// Jumps are tried in batches. The size is fixed, so that the result is the same on any cores.
+const BATCH: usize = 12;
+const MAX_BATCHES: usize = 30;
+
+pub struct Search<'a, 'w> {
+    bench: &'a mut Bench<'w>,
+    space: &'a Space,
+    goal: &'a Goal<'w>,
+    best: Rc<Trial>,
+    random: u64,
+    /// The last tenth of the work that was reported.
+    reported: usize,
+}
+
+impl<'a, 'w> Search<'a, 'w> {
+    /// The result is `first` unless another trial is better.
+    pub fn new(
+        bench: &'a mut Bench<'w>,
+        space: &'a Space,
+        goal: &'a Goal<'w>,
+        first: Rc<Trial>,
+    ) -> Self {
+        Self { bench, space, goal, best: first, random: 0, reported: 0 }
+    }
+
+    pub fn run(mut self) -> Rc<Trial> {
+        self.try_all(&self.space.seeds());
+        self.descend();
+        for _ in 0..MAX_BATCHES {
+            if self.percent_done() == 100 {
+                break;
+            }
+            let (space, from) = (self.space, Rc::clone(&self.best));
+            let jumps = (0..BATCH).filter_map(|_| space.jump(&from.config, |n| self.below(n)));
+            let jumps: Vec<_> = jumps.collect();
+            if self.try_all(&jumps) {
+                self.descend();
+            }
+        }
+        // A jump may have brought along changes that do nothing.
+        while self.try_all(&self.space.simpler(&self.best.config)) {}
+        self.report(100);
+        self.best
+    }
+
+    /// Goes round the keys until none helps.
+    fn descend(&mut self) {
+        let mut fruitless = 0;
+        for axis in (0..Space::AXES).cycle() {
+            if fruitless == Space::AXES || self.percent_done() == 100 {
+                return;
+            }
+            let helped = self.try_all(&self.space.line(&self.best.config, axis));
+            fruitless = if helped { 1 } else { fruitless + 1 };
+        }
+    }
+
+    /// Keeps the best, and says whether that is a new one.
+    fn try_all(&mut self, configs: &[Config]) -> bool {
+        let before = Rc::clone(&self.best);
+        for trial in self.bench.run(configs) {
+            if self.goal.score(&trial) < self.goal.score(&self.best) {
+                self.best = trial;
+            }
+        }
+        let percent = self.percent_done();
+        if percent / 10 > self.reported && percent < 100 {
+            self.reported = percent / 10;
+            self.report(percent);
+        }
+        !Rc::ptr_eq(&before, &self.best)
+    }
+
+    fn percent_done(&self) -> usize {
+        let trials = self.bench.trials.len();
+        let by_work = self.bench.work / (WORK / 100 * self.bench.workloads.len());
+        by_work.min(100 * trials / MIN_TRIALS).max(100 * trials / MAX_TRIALS).min(100)
+    }
+
+    fn report(&self, percent: usize) {
+        let trials = self.bench.trials.len();
+        let best = match self.goal.is_met_by(&self.best) {
+            true => format!("the best has {}", report::brief(self.bench.workloads, &self.best)),
+            false => "none is within bounds".into(),
+        };
+        note(format!("{percent:3}%  {trials} configs tried; {best}"));
+    }
+
+    /// The same numbers in every run, from a linear congruential generator.
+    fn below(&mut self, bound: usize) -> usize {
+        self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (self.random >> 33) as usize % bound
+    }
+}

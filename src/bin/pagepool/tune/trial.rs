@@ -1,0 +1,98 @@
+//! Trying configs on the simulated device, and counting the work that takes.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use pagepool::backing::sim::SimDevice;
+use pagepool::trace::Replay;
+use pagepool::{Config, Source};
+
+use crate::parallel;
+use crate::traces::Workload;
+
+/// What an event of a trace costs to simulate, against a chunk under a buffer and a chunk's move.
+const EVENT_WORK: usize = 2;
+const MOVE_WORK: usize = 16;
+
+/// One config's figures on one trace.
+#[derive(Clone, Copy)]
+pub struct Figures {
+    pub reserved: usize,
+    pub steady_time: Duration,
+    /// From the making of the pool to its end.
+    pub total_time: Duration,
+    pub stream_waits: u64,
+    pub host_waits: u64,
+}
+
+pub struct Trial {
+    pub config: Config,
+    /// For each trace its figures, or why it stopped.
+    pub runs: Vec<Result<Figures, String>>,
+}
+
+pub struct Bench<'a> {
+    pub workloads: &'a [Workload],
+    capacity: usize,
+    pub trials: Vec<Rc<Trial>>,
+    /// Counted and not timed, so that a search ends at the same point on any machine.
+    pub work: usize,
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(workloads: &'a [Workload], capacity: usize) -> Self {
+        Self { workloads, capacity, trials: Vec::new(), work: 0 }
+    }
+
+    pub fn run_one(&mut self, config: &Config) -> Rc<Trial> {
+        self.run(std::slice::from_ref(config)).swap_remove(0)
+    }
+
+    /// A trial for each config. One that has been tried is not run again.
+    pub fn run(&mut self, configs: &[Config]) -> Vec<Rc<Trial>> {
+        let mut new: Vec<&Config> = Vec::new();
+        for config in configs {
+            if self.find(config).is_none() && !new.contains(&config) {
+                new.push(config);
+            }
+        }
+        let (workloads, capacity) = (self.workloads, self.capacity);
+        let jobs = new.iter().flat_map(|config| workloads.iter().map(move |one| (*config, one)));
+        let jobs: Vec<_> = jobs.collect();
+        let outcomes =
+            parallel::map(&jobs, |(config, workload)| replay(config, workload, capacity));
+        for (config, outcomes) in new.into_iter().zip(outcomes.chunks(workloads.len())) {
+            self.work = outcomes.iter().fold(self.work, |sum, (_, work)| sum.saturating_add(*work));
+            let runs = outcomes.iter().map(|(run, _)| run.clone()).collect();
+            self.trials.push(Rc::new(Trial { config: config.clone(), runs }));
+        }
+        configs.iter().filter_map(|config| self.find(config)).collect()
+    }
+
+    fn find(&self, config: &Config) -> Option<Rc<Trial>> {
+        self.trials.iter().find(|trial| trial.config == *config).cloned()
+    }
+}
+
+/// The figures, and the work that they took.
+fn replay(
+    config: &Config,
+    workload: &Workload,
+    capacity: usize,
+) -> (Result<Figures, String>, usize) {
+    let device = SimDevice::new(capacity);
+    let report = Replay::new(&workload.trace, config).on_sim(&device);
+    let chunks = match config.source {
+        Source::Direct => 0,
+        _ => workload.outline.total / config.chunk_size,
+    };
+    let moves = report.as_ref().map_or(0, |report| report.stats.chunk_moves as usize);
+    let figures = report.map_err(|error| error.to_string()).map(|report| Figures {
+        reserved: report.stats.total.reserved.peak,
+        steady_time: report.steady_driver_time,
+        total_time: device.driver_time(),
+        stream_waits: report.stats.stream_waits,
+        host_waits: report.stats.host_waits,
+    });
+    (figures, EVENT_WORK * workload.outline.events + chunks + MOVE_WORK * moves)
+}

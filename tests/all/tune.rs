@@ -1,0 +1,168 @@
+//! `pagepool tune`.
+
+use pagepool::{Config, Size};
+
+use crate::support::MIB;
+use crate::support::folder::{Folder, growing_trace};
+
+fn folder() -> Folder {
+    let plain = growing_trace(3).replace("# median step 10 ms\n", "").replace("s\n", "");
+    Folder::with(&[("one", &growing_trace(1)), ("two", &growing_trace(2)), ("plain", &plain)])
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Figures {
+    live: usize,
+    reserved: usize,
+    microseconds: f64,
+    host_waits: u64,
+}
+
+fn replay(folder: &Folder, arguments: &str) -> Figures {
+    let json = folder.pagepool(&format!("replay {arguments} --json")).json();
+    Figures {
+        live: json["peak_live_bytes"].as_u64().unwrap() as usize,
+        reserved: json["peak_reserved_bytes"].as_u64().unwrap() as usize,
+        microseconds: json["steady_driver_us_per_step"].as_f64().unwrap(),
+        host_waits: json["host_waits"].as_u64().unwrap(),
+    }
+}
+
+/// Before and after by replay, having checked that `printed` says the same.
+fn before_and_after(folder: &Folder, trace: &str, printed: &str) -> [Figures; 2] {
+    [("before", ""), ("after", " --config out.toml")].map(|(label, options)| {
+        let figures = replay(folder, &format!("{trace}{options}"));
+        let mut rows = printed.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let row = rows.find(|row| row.starts_with(&[trace, label])).expect(printed);
+        assert_eq!(row[2], format!("{}.0", figures.reserved / MIB), "{printed}");
+        assert_eq!(row[4], format!("{:.1}", figures.microseconds), "{printed}");
+        figures
+    })
+}
+
+fn written(folder: &Folder) -> Config {
+    let mut config = Config::default();
+    config.apply_toml(&folder.read("out.toml")).unwrap();
+    config
+}
+
+#[test]
+fn no_trace_gets_worse_and_the_file_gives_the_printed_figures() {
+    let folder = folder();
+    let outcome = folder.pagepool("tune one two plain --out out.toml");
+    assert!(outcome.stderr.contains("100%"), "{}", outcome.stderr);
+    let printed = outcome.text();
+    for (trace, one_percent) in [("one", 100.0), ("two", 100.0), ("plain", 0.0)] {
+        let [before, after] = before_and_after(&folder, trace, &printed);
+        assert!(after.reserved <= before.reserved && after.host_waits <= before.host_waits);
+        assert!(after.microseconds <= before.microseconds.max(one_percent), "{printed}");
+    }
+}
+
+#[test]
+fn it_finds_less_memory_where_time_allows_and_the_same_in_every_run() {
+    let folder = folder();
+    let command = "tune one --max-driver-time 50% --out out.toml --force";
+    let printed = folder.pagepool(command).text();
+    let [before, after] = before_and_after(&folder, "one", &printed);
+    assert!(after.reserved < before.reserved && after.microseconds <= 5000.0, "{printed}");
+
+    let first = folder.read("out.toml");
+    let again = folder.pagepool_with(command, "source=direct");
+    assert!(again.stderr.contains("ignores PAGEPOOL_CONF"));
+    assert_eq!((again.text(), folder.read("out.toml")), (printed, first));
+    let replay = folder.pagepool_with("replay one --config out.toml --json", "source=direct");
+    assert_eq!(replay.json()["peak_reserved_bytes"], after.reserved);
+}
+
+#[test]
+fn it_finds_less_driver_time_within_a_size_and_sets_that_as_the_limit() {
+    let folder = folder();
+    let printed = folder.pagepool("tune one --max-memory 1GiB --out out.toml").text();
+    let [before, after] = before_and_after(&folder, "one", &printed);
+    assert!(after.microseconds < before.microseconds && after.reserved <= 1024 * MIB, "{printed}");
+    assert_eq!(written(&folder).limit, Some(Size::Bytes(1024 * MIB)));
+}
+
+#[test]
+fn it_meets_a_size_or_a_time_that_the_default_does_not() {
+    let folder = folder();
+    let default = replay(&folder, "one");
+    let (size, time) = (default.reserved - 2 * MIB, default.microseconds.floor() - 1.0);
+    folder.pagepool(&format!("tune one --max-memory {size} --out out.toml")).text();
+    assert!(replay(&folder, "one --config out.toml").reserved <= size);
+    folder.pagepool(&format!("tune one --max-driver-time {time}us --out out.toml --force")).text();
+    assert!(replay(&folder, "one --config out.toml").microseconds <= time);
+}
+
+#[test]
+fn a_key_that_is_held_stays_and_a_default_that_cannot_be_bettered_too() {
+    let folder = folder();
+    folder.pagepool("tune one --set chunk_size=10MiB --set alignment=1KiB --out out.toml").text();
+    assert_eq!((written(&folder).chunk_size, written(&folder).alignment), (10 * MIB, 1024));
+
+    let folder = Folder::with(&[("idle\n", "s\ns\n")]);
+    let printed = folder.pagepool("tune idle\n --set source=arena --out out.toml").text();
+    assert!(printed.contains("No config that was tried does better"), "{printed}");
+    assert_eq!(written(&folder), crate::support::config("source=arena"));
+}
+
+#[test]
+fn what_cannot_be_met_is_an_error_and_nothing_is_written() {
+    let folder = folder();
+    std::fs::write(folder.path("kept.toml"), "# mine").unwrap();
+    let just_live = format!("one --max-memory {}", replay(&folder, "one").live);
+    for (arguments, status, message) in [
+        ("one --max-memory 10MiB", 1, "live, so no config fits 10 MiB"),
+        (&just_live, 1, "found no config"),
+        ("plain --max-driver-time 1us", 1, "on plain the nearest takes"),
+        ("one --device-memory 10MiB", 1, "raise --device-memory"),
+        ("one --max-memory 0", 2, "above zero"),
+        ("one --max-memory 1TiB", 2, "raise --device-memory"),
+        ("one plain --max-driver-time 1%", 2, "plain has no step time"),
+        ("one --max-driver-time 5", 2, "--max-driver-time"),
+        ("one --max-driver-time 1e99s", 2, "--max-driver-time"),
+        ("one --max-driver-time 1% --max-memory 1GiB", 2, "cannot be used with"),
+        ("one --set colour=red", 2, "`colour`"),
+        ("missing", 2, "missing"),
+    ] {
+        for out in ["new.toml", "kept.toml --force"] {
+            let outcome = folder.pagepool(&format!("tune {arguments} --out {out}"));
+            assert_eq!((outcome.status, outcome.stdout.as_str()), (status, ""), "{arguments}");
+            assert!(outcome.stderr.contains(message), "{arguments}: {}", outcome.stderr);
+        }
+    }
+    assert_eq!((folder.file_count(), folder.read("kept.toml").as_str()), (4, "# mine"));
+}
+
+#[test]
+fn a_bad_place_for_the_file_is_found_before_the_search() {
+    let folder = folder();
+    let long = "x".repeat(300);
+    for (out, message) in [
+        ("two", "exists already"),
+        ("./one --force", "one of the inputs"),
+        ("missing/out.toml", "cannot write missing/out.toml"),
+        ("missing/", "cannot write missing/"),
+        (". --force", "cannot write ."),
+        (&long, "cannot write x"),
+    ] {
+        let outcome = folder.pagepool(&format!("tune one --out {out}"));
+        assert_eq!(outcome.status, 2, "{out}");
+        assert!(outcome.stderr.starts_with("error") && outcome.stderr.contains(message), "{out}");
+    }
+    assert_eq!([folder.read("one"), folder.read("two")], [1, 2].map(growing_trace));
+    assert_eq!(folder.file_count(), 3);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_link_is_followed_to_an_input_or_to_the_file_to_replace() {
+    let folder = Folder::with(&[("trace", "a 1 1 0\n"), ("out.toml", "old")]);
+    for (link, target) in [("to-trace", "trace"), ("to-out", "out.toml")] {
+        std::os::unix::fs::symlink(target, folder.path(link)).unwrap();
+    }
+    assert_eq!(folder.pagepool("tune trace --out to-trace --force").status, 2);
+    folder.pagepool("tune trace --out to-out --force").text();
+    assert!(folder.path("to-out").is_symlink() && folder.read("out.toml").contains("chunk_size"));
+}
