@@ -2,9 +2,11 @@
 
 mod arena;
 mod backings;
+mod baseline;
 mod buckets;
 mod cases;
 mod cli;
+mod compare;
 mod config;
 mod debugging;
 mod faults;
@@ -31,3 +33,4 @@ mod streams;
 mod support;
 mod threads;
 mod traces;
+mod tune;
