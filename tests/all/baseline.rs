@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use pagepool::Config;
 use pagepool::trace::Trace;
 use pagepool::trace::measure::Allocator;
 
@@ -16,7 +15,7 @@ type Figures = BTreeMap<String, BTreeMap<String, u64>>;
 
 fn measure() -> Figures {
     let of = |path: std::path::PathBuf| {
-        let default = Allocator::Pool(Box::new(Config::default()));
+        let default = Allocator::Pool(Box::default());
         let run = default.on_sim(&Trace::open(&path).unwrap(), 1024 * GIB).unwrap();
         let (stream_waits, host_waits) = run.waits.unwrap();
         let figures = [

@@ -9,8 +9,8 @@ use crate::traces::Workload;
 
 pub const LEGEND: &str = "\
 Sizes are in MiB. Ratio is peak reserved over peak live. At that peak, reserved = live + rounding +
-idle (pages) + edges (free in the arena's chunks) + pending. Calls are the driver's, and so is the time
-a step. Waits are those of streams/the host. Fits is the smallest simulated device seen to fit.";
+idle (pages) + edges (free in the arena's chunks) + pending. Calls and µs/step are the driver's memory
+calls and their time. Waits are by streams/by the host. Fits is the smallest simulated device it ran on.";
 
 type Column = (&'static str, fn(&Workload, &Row) -> Option<String>);
 
@@ -72,8 +72,12 @@ pub fn outline(workload: &Workload) -> String {
         steps => format!("{steps} steps"),
     };
     let time = workload.trace.step_time().map(|time| format!(" of {time:?}")).unwrap_or_default();
-    let live = mib(outline.peak_live);
-    format!("{} allocations, {steps}{time}, peak live {live} MiB", outline.allocations)
+    let live = match outline.peak_live >> 20 {
+        0 => size(outline.peak_live),
+        _ => mib(outline.peak_live) + " MiB",
+    };
+    let plural = if outline.allocations == 1 { "" } else { "s" };
+    format!("{} allocation{plural}, {steps}{time}, peak live {live}", outline.allocations)
 }
 
 pub fn grid(section: &Section) -> Grid {

@@ -11,7 +11,7 @@ use super::trial::{Bench, Trial};
 use crate::text::note;
 
 /// For each trace, in the units of [`Bench::work`]: about half a minute of one core.
-const WORK: usize = 100_000_000;
+const WORK: usize = 120_000_000;
 /// However long the traces are, the grid and the two weightiest keys get their turn.
 const MIN_TRIALS: usize = 40;
 const MAX_TRIALS: usize = 400;

@@ -10,8 +10,9 @@ use pagepool::{Config, Source};
 use crate::parallel;
 use crate::traces::Workload;
 
-/// What an event of a trace costs to simulate, against a chunk under a buffer and a chunk's move.
+/// What it costs to simulate an event, each chunk under a new buffer, and a chunk's move.
 const EVENT_WORK: usize = 2;
+const CHUNK_WORK: usize = 3;
 const MOVE_WORK: usize = 16;
 
 /// One config's figures on one trace.
@@ -94,5 +95,5 @@ fn replay(
         stream_waits: report.stats.stream_waits,
         host_waits: report.stats.host_waits,
     });
-    (figures, EVENT_WORK * workload.outline.events + chunks + MOVE_WORK * moves)
+    (figures, EVENT_WORK * workload.outline.events + CHUNK_WORK * chunks + MOVE_WORK * moves)
 }
