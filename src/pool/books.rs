@@ -9,20 +9,28 @@ use crate::stats::{Level, Usage};
 /// A value and its highest point. In a stream's books both are relative to its last report.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Gauge {
-    now: i64,
     peak: i64,
+    /// How far the value is below the peak. Kept so, a change is one instruction and a rare branch.
+    below: i64,
 }
 
 impl Gauge {
     #[inline(always)]
     pub fn raise(&mut self, bytes: usize) {
-        self.now += bytes as i64;
-        self.peak = self.peak.max(self.now);
+        self.below -= bytes as i64;
+        if self.below < 0 {
+            std::hint::cold_path();
+            self.peak -= std::mem::take(&mut self.below);
+        }
     }
 
     #[inline(always)]
     pub fn lower(&mut self, bytes: usize) {
-        self.now -= bytes as i64;
+        self.below += bytes as i64;
+    }
+
+    fn now(self) -> i64 {
+        self.peak - self.below
     }
 
     /// Changes it by as much as another count has changed.
@@ -32,17 +40,17 @@ impl Gauge {
     }
 
     pub fn absorb(&mut self, changes: Self) {
-        self.peak = self.peak.max(self.now + changes.peak);
-        self.now += changes.now;
+        self.raise(changes.peak as usize);
+        self.lower(changes.below as usize);
     }
 
     pub fn reset_peak(&mut self) {
-        self.peak = self.now;
+        *self = Self { peak: self.now(), below: 0 };
     }
 
     /// A total can dip below zero while a racing stream has yet to report.
     pub fn level(self) -> Level {
-        Level { now: self.now.max(0) as usize, peak: self.peak.max(0) as usize }
+        Level { now: self.now().max(0) as usize, peak: self.peak.max(0) as usize }
     }
 }
 
@@ -75,7 +83,7 @@ impl Account {
 
     /// A graph may leave pieces in a bucket that has had no request.
     pub fn is_used(&self) -> bool {
-        self.hits + self.misses > 0 || self.reserved.now > 0
+        self.hits + self.misses > 0 || self.reserved.now() > 0
     }
 
     pub fn usage(&self) -> Usage {

@@ -87,12 +87,19 @@ impl<B: Backing> Ledger<B> {
         Some(())
     }
 
-    /// Takes a lane's changes in and gives the allocations since the last sweep, unless another
-    /// thread has the totals.
+    /// Takes a lane's allocations in and gives those since the last sweep, unless another thread has
+    /// the totals.
     pub fn report(&self, lane: &Lane<B>) -> Option<u64> {
         let mut totals = self.totals.try_lock()?;
-        totals.collect_holder();
-        totals.collect(lane);
+        if self.holder.load(Ordering::Relaxed) == lane.serial {
+            // The rest can wait. Fresh gauges would keep passing their peaks, which is slow.
+            let account = &mut lane.cache.lock().books.total;
+            totals.books.total.hits += std::mem::take(&mut account.hits);
+            totals.books.total.misses += std::mem::take(&mut account.misses);
+        } else {
+            totals.collect_holder();
+            totals.collect(lane);
+        }
         let is_racing = lane.race_pass.load(Ordering::Relaxed) > 0;
         if is_racing && totals.racers.len() < MAX_RACERS && !totals.racers.contains(&lane.serial) {
             totals.racers.push(lane.serial);
