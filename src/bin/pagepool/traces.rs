@@ -8,12 +8,15 @@ use pagepool::trace::Trace;
 use pagepool::trace::measure::Outline;
 
 use crate::Failure;
+use crate::input::Input;
 
 #[derive(Args)]
 pub struct Traces {
-    /// One or more traces, as text or gzip
+    /// One or more traces, PyTorch memory snapshots or RMM logs, gzipped or not
     #[arg(required = true, value_name = "TRACE")]
     pub paths: Vec<PathBuf>,
+    #[command(flatten)]
+    input: Input,
 }
 
 pub struct Workload {
@@ -27,7 +30,7 @@ impl Traces {
     pub fn open(&self) -> Result<Vec<Workload>, Failure> {
         let names: Vec<_> = self.paths.iter().map(|path| short_name(path)).collect();
         let open = |(path, name): (&PathBuf, &String)| {
-            let trace = Trace::open(path).map_err(Failure::input)?;
+            let trace = self.input.open(path)?;
             let is_unique = names.iter().filter(|other| *other == name).count() == 1;
             let name = if is_unique { name.clone() } else { path.display().to_string() };
             Ok(Workload { name, outline: Outline::of(&trace), trace })
