@@ -24,6 +24,9 @@ pub(super) struct Map {
     pub gaps: RangeSet<usize>,
 }
 
+/// What was claimed for one part of the addresses.
+pub(super) type Pieces = SmallVec<[Span; 1]>;
+
 /// The map with every holding locked, so that no hit or drop comes between a look and a claim.
 pub(super) struct Frozen<'a> {
     held: SmallVec<[Option<ShortGuard<'a, Held>>; 16]>,
@@ -132,63 +135,44 @@ impl Frozen<'_> {
     /// Fills `spans`, in address order, with every stretch of gaps and free blocks in which one has
     /// about `min_len` bytes or more. Crumbs between live pages are thus never visited.
     pub fn survey(&self, min_len: usize, spans: &mut Vec<Span>) {
+        let is_crumb = |span: &Span| {
+            span.state != State::Gap && Class::of(span.end - span.start) < Class::of(min_len)
+        };
         spans.clear();
         spans.extend(self.gaps.iter().map(Span::gap));
         for (owner, ranges) in self.all() {
-            spans.extend(ranges.free_blocks(min_len).filter_map(|id| free_span(owner, ranges, id)));
+            let span = |id| free_span(owner, ranges, id);
+            spans.extend(ranges.free_blocks(min_len).filter_map(span));
+            // One owner's free blocks merge, so a crumb is part of a stretch only at a border.
+            spans.extend(ranges.at_borders().filter_map(span).filter(is_crumb));
         }
         spans.sort_unstable_by_key(|span| span.start);
-        let seeds = spans.len();
-        for seed in 0..if min_len == 0 { 0 } else { seeds } {
-            let touches =
-                |below: usize| below + 1 < seeds && spans[below].end == spans[below + 1].start;
-            let is_open = [seed == 0 || !touches(seed - 1), !touches(seed)];
-            for upwards in [false, true].into_iter().filter(|up| is_open[usize::from(*up)]) {
-                let beside = |span: &Span| {
-                    let neighbour = self.free_neighbour(span, upwards)?;
-                    let class = Class::of(neighbour.end - neighbour.start);
-                    (class < Class::of(min_len)).then_some(neighbour)
-                };
-                let first = beside(&spans[seed]);
-                spans.extend(std::iter::successors(first, beside));
-            }
-        }
-        // The stable sort merges what is in order already.
-        spans.sort_by_key(|span| span.start);
         spans.dedup_by_key(|span| span.start);
-    }
-
-    /// One owner's free blocks merge, so such a neighbour lies across a border.
-    fn free_neighbour(&self, span: &Span, upwards: bool) -> Option<Span> {
-        let (inside, outside) =
-            if upwards { (span.end - 1, span.end) } else { (span.start, span.start - 1) };
-        if let (State::Free(owner, _), Some(block)) = (span.state, span.block)
-            && !self.held[owner.0 as usize].as_ref()?.ranges.is_at_border(block, upwards)
-        {
-            return None;
+        let (mut kept, mut next) = (0, 0);
+        while let Some(stretch) = spans[next..].chunk_by(|a, b| a.end == b.start).next() {
+            let (len, is_useful) = (stretch.len(), !stretch.iter().all(is_crumb));
+            if is_useful {
+                spans.copy_within(next..next + len, kept);
+                kept += len;
+            }
+            next += len;
         }
-        let owner = *self.owners.get(&outside)?;
-        let ranges = &self.held[owner.0 as usize].as_ref()?.ranges;
-        free_span(owner, ranges, ranges.across_border(outside, inside)?)
+        spans.truncate(kept);
     }
 
     /// Takes `parts` of the surveyed `spans` off the map, and gives the pieces of each in address
     /// order. The parts are in address order and do not overlap.
-    pub fn claim(&mut self, spans: &[Span], parts: &[Range<usize>]) -> Vec<Vec<Span>> {
-        // From the top down, as a cut leaves a block's id to what lies below it.
-        let claim_part = |part| {
-            let overlaps = plan::overlapping(spans, part).rev();
-            let mut pieces: Vec<_> = overlaps.map(|(span, part)| self.lift(span, part)).collect();
-            pieces.reverse();
-            pieces
-        };
-        let mut claimed: Vec<_> = parts.iter().rev().map(claim_part).collect();
-        claimed.reverse();
-        claimed
+    pub fn claim(&mut self, spans: &[Span], parts: &[Range<usize>]) -> Vec<Pieces> {
+        // Neighbours go as one. From the top down, as a cut leaves a block's id to what lies below.
+        for run in parts.chunk_by(|a, b| a.end == b.start).rev() {
+            let run = run[0].start..run[run.len() - 1].end;
+            plan::overlapping(spans, &run).rev().for_each(|(span, part)| self.lift(span, part));
+        }
+        let pieces = |part| plan::overlapping(spans, part).map(|(span, part)| span.piece(part));
+        parts.iter().map(|part| pieces(part).collect()).collect()
     }
 
-    fn lift(&mut self, span: &Span, part: Range<usize>) -> Span {
-        let piece = Span { block: None, start: part.start, end: part.end, state: span.state };
+    fn lift(&mut self, span: &Span, part: Range<usize>) {
         if let (State::Free(owner, _), Some(block)) = (span.state, span.block) {
             let ranges = self.of(owner);
             let taken = ranges.cut(block, part.clone());
@@ -197,7 +181,6 @@ impl Frozen<'_> {
         } else {
             self.gaps.remove(part);
         }
-        piece
     }
 
     /// Puts a claimed piece back as what its state says, and gives the free block that it is in.
@@ -221,8 +204,8 @@ impl Frozen<'_> {
         let ranges = self.of(owner);
         let spans = ranges.free_blocks(0).filter_map(|id| free_span(owner, ranges, id));
         for span in spans.filter(|span| span.epoch() <= epoch).collect::<Vec<_>>() {
-            let piece = self.lift(&span, span.start..span.end);
-            self.restore(&Span { state, ..piece });
+            self.lift(&span, span.start..span.end);
+            self.restore(&Span { state, ..span });
         }
     }
 

@@ -32,6 +32,11 @@ impl Span {
         Self { block: None, start: range.start, end: range.end, state: State::Gap }
     }
 
+    /// A part of it, once that has been claimed.
+    pub fn piece(&self, part: Range<usize>) -> Self {
+        Self { block: None, start: part.start, end: part.end, state: self.state }
+    }
+
     pub fn epoch(&self) -> Epoch {
         match self.state {
             State::Free(_, epoch) => epoch,
@@ -102,6 +107,9 @@ pub(super) fn choose_window(spans: &[Span], len: usize) -> Option<Range<usize>> 
     let (mut best, mut sums) = (None, Vec::new());
     for stretch in spans.chunk_by(|a, b| a.end == b.start) {
         let (first, end) = (stretch[0].start, stretch[stretch.len() - 1].end);
+        if end - first < len {
+            continue;
+        }
         // Running sums, so that rating a window does not walk through it.
         let gap_len =
             |span: &Span, to: usize| if span.state == State::Gap { to - span.start } else { 0 };

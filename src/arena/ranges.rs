@@ -49,18 +49,10 @@ impl Ranges {
         self.foreign.range(..=address).next_back().map(|(_, id)| *id)
     }
 
-    /// The owner's block that has `address`, given that `beside`, the next one up or down, is
-    /// foreign.
-    pub(super) fn across_border(&self, address: usize, beside: usize) -> Option<BlockId> {
-        let foreign = &self.blocks[self.foreign_below(beside)?];
-        let id = if beside < address { foreign.right } else { foreign.left };
-        id.filter(|id| self.blocks[*id].range().contains(&address))
-    }
-
-    /// Whether the next block up or down is foreign.
-    pub(super) fn is_at_border(&self, id: BlockId, upwards: bool) -> bool {
-        let Block { left, right, .. } = self.blocks[id];
-        self.blocks[if upwards { right } else { left }].state == Use::Foreign
+    /// The blocks beside foreign ones. One that lies between two comes twice.
+    pub(super) fn at_borders(&self) -> impl Iterator<Item = BlockId> {
+        let sides = |id: &BlockId| [self.blocks[*id].left, self.blocks[*id].right];
+        self.foreign.values().flat_map(sides).flatten()
     }
 
     /// Makes foreign addresses a taken block.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::map::Pieces;
 use super::plan::{self, Donor, Plan, Terms};
 use super::{Cut, Holding, Owner, Span, State, Work, free_runs};
 use crate::backing::Backing;
@@ -85,13 +86,15 @@ impl<B: Backing> Work<'_, B> {
 
         let (window, donors): (Vec<_>, Vec<_>) =
             claimed.into_iter().partition(|blocks| plan.window.contains(&blocks[0].start));
-        let mut window = window.concat();
+        let mut window: Vec<_> = window.into_iter().flatten().collect();
         let done = self.carry_out(asker, &plan, &mut window, &donors);
 
         // After a failure too, each block goes back as what it has become.
         let mut map = self.arena.map.lock();
         let mut all = map.freeze();
-        let whole = window.iter().fold(None, |_, piece| all.restore(piece));
+        let runs = window.chunk_by(|a, b| a.state == b.state);
+        let whole =
+            runs.fold(None, |_, run| all.restore(&Span { end: run[run.len() - 1].end, ..run[0] }));
         let (Some(whole), true) = (whole, done?) else { return Ok(Outcome::Full) };
         Ok(Outcome::Served(all.cut_front(asker.holding.owner, whole, asker.len)))
     }
@@ -228,7 +231,7 @@ impl<B: Backing> Work<'_, B> {
         asker: &Asker<'_, B>,
         plan: &Plan,
         window: &mut [Span],
-        donors: &[Vec<Span>],
+        donors: &[Pieces],
     ) -> Result<bool, BackingError> {
         donors.iter().for_each(|blocks| self.lift(blocks));
         let mut users = Marks::new();

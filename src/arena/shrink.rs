@@ -94,7 +94,12 @@ impl<B: Backing> Work<'_, B> {
     /// Turns the old addresses whose work has passed into gaps. It records the fences that the
     /// others need, and does not wait.
     pub fn unmap_passed(&mut self) -> Result<(), BackingError> {
-        self.shop.chunks.unmap_passed(self.driver, |old| self.arena.map.lock().gaps.insert(old))
+        let mut unmapped = Vec::new();
+        let outcome = self.shop.chunks.unmap_passed(self.driver, |old| unmapped.push(old));
+        for run in unmapped.chunk_by(|a, b| a.end == b.start) {
+            self.arena.map.lock().gaps.insert(run[0].start..run[run.len() - 1].end);
+        }
+        outcome
     }
 
     /// Releases the loose chunks that no queued work can reach. It does not wait.
