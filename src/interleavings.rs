@@ -208,3 +208,38 @@ fn a_graphs_release_against_the_drop_of_its_buffer() {
         assert_eq!(pool.stats().kept_for_graphs.now, 0);
     });
 }
+
+/// The arena keeps its addresses until the buffers' shared reference is let go of, so a count that
+/// ends too high leaves them over.
+#[test]
+fn a_streams_only_buffer_dropped_against_its_next() {
+    // An empty buffer is made and dropped on the slow way.
+    fn race<const OLD: usize, const NEW: usize>(pool: Pool<SimDevice>) {
+        let lane = Lane::new(&pool);
+        drop([lane.take(KIB), lane.take(KIB)]);
+        let old = pool.allocate(OLD, &lane.stream).unwrap();
+        let dropper = spawn(move || drop(old));
+        let new = pool.allocate(NEW, &lane.stream).unwrap();
+        dropper.join().unwrap();
+        let (device, addresses) = (pool.backing().clone(), pool.backing().reserved_addresses());
+        drop((lane, pool));
+        assert_eq!(device.reserved_addresses(), addresses, "the buffer did not keep its pool");
+        drop(new);
+    }
+
+    explore("", race::<KIB, KIB>);
+    explore("", race::<0, 0>);
+}
+
+#[test]
+fn the_last_two_buffers_of_a_stream_that_has_no_handle() {
+    explore("", |pool| {
+        let lane = Lane::new(&pool);
+        let (ours, theirs) = (lane.take(KIB), lane.take(KIB));
+        drop(lane);
+        let dropper = spawn(move || drop(theirs));
+        drop(ours);
+        dropper.join().unwrap();
+        check_books(&pool, 0, 2);
+    });
+}
