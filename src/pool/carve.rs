@@ -159,7 +159,13 @@ impl<B: Backing> Slow<'_, B> {
     /// Gives the other streams a moment to finish. Even an idle one looks busy at first, as a new
     /// fence takes some microseconds to pass.
     fn poll_others(&self, lane: &Lane<B>) -> Result<(), BackingError> {
-        let (work, start) = (self.all_work(), Instant::now());
+        // Only work that holds memory back: a fence on any other would be for nothing.
+        let mut work = Marks::new();
+        self.pending.lock().parked.iter().for_each(|parked| parked.add_users_to(&mut work));
+        for other in self.lane_list().iter().filter(|other| other.serial != lane.serial) {
+            work.add(&other.timeline, other.cache.lock().ranges.latest());
+        }
+        let start = Instant::now();
         loop {
             work.poll(&self.driver)?;
             if work.are_behind(&lane.timeline) || start.elapsed() > POLL_TIME {
