@@ -200,7 +200,8 @@ impl<B: Backing> Drop for Buffer<B> {
     fn drop(&mut self) {
         let Link { lane, shared, has_plain_drops, .. } = &*self.home;
         let (lane, shared) = (&**lane, &**shared);
-        if *has_plain_drops
+        // The guard ends with its scope, and is never an argument: its lock may be freed at once.
+        let _last_reference = if *has_plain_drops
             && self.extras.get().is_none()
             && let Some(page) = &self.page
             && let Some(mut cache) = shared.enter_at_once(lane)
@@ -210,11 +211,10 @@ impl<B: Backing> Drop for Buffer<B> {
             let page = Page { epoch: lane.timeline.now(), used: true, ..*page };
             shared.put_in(&mut cache, page, Place::Buffer(self.len));
             // SAFETY: `cache` is the link's lane, and unlocking it is the last use of either.
-            let last = unsafe { self.home.leave(&cache) };
-            drop(cache);
-            return drop(last);
-        }
-        self.drop_slowly();
+            unsafe { self.home.leave(&cache) }
+        } else {
+            return self.drop_slowly();
+        };
     }
 }
 
