@@ -57,12 +57,7 @@ impl Ranges {
 
     /// The latest epoch of any free block.
     pub fn latest(&self) -> Epoch {
-        self.latest_of(0).unwrap_or(Epoch::PAST)
-    }
-
-    /// The same for those of about `min_len` bytes or more, if there are any.
-    pub(super) fn latest_of(&self, min_len: usize) -> Option<Epoch> {
-        self.free_blocks(min_len).filter_map(|id| self.block(id).epoch()).max()
+        self.free_blocks(0).filter_map(|id| self.block(id).epoch()).max().unwrap_or(Epoch::PAST)
     }
 }
 

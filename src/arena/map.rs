@@ -126,38 +126,47 @@ impl Frozen<'_> {
         self.all().filter_map(|(owner, ranges)| ranges.free_blocks(0).next().map(|_| owner))
     }
 
-    /// For each owner of free blocks of about `min_len` bytes or more but `asker`, their latest epoch.
-    pub fn latest_epochs(&self, min_len: usize, asker: Owner) -> Vec<(Owner, Epoch)> {
-        let others = self.all().filter(|(owner, _)| *owner != asker);
-        others.filter_map(|(owner, ranges)| Some((owner, ranges.latest_of(min_len)?))).collect()
-    }
-
     /// Fills `spans`, in address order, with every stretch of gaps and free blocks in which one has
     /// about `min_len` bytes or more. Crumbs between live pages are thus never visited.
     pub fn survey(&self, min_len: usize, spans: &mut Vec<Span>) {
-        let is_crumb = |span: &Span| {
-            span.state != State::Gap && Class::of(span.end - span.start) < Class::of(min_len)
-        };
         spans.clear();
         spans.extend(self.gaps.iter().map(Span::gap));
         for (owner, ranges) in self.all() {
-            let span = |id| free_span(owner, ranges, id);
-            spans.extend(ranges.free_blocks(min_len).filter_map(span));
-            // One owner's free blocks merge, so a crumb is part of a stretch only at a border.
-            spans.extend(ranges.at_borders().filter_map(span).filter(is_crumb));
+            spans.extend(ranges.free_blocks(min_len).filter_map(|id| free_span(owner, ranges, id)));
         }
         spans.sort_unstable_by_key(|span| span.start);
-        spans.dedup_by_key(|span| span.start);
-        let (mut kept, mut next) = (0, 0);
-        while let Some(stretch) = spans[next..].chunk_by(|a, b| a.end == b.start).next() {
-            let (len, is_useful) = (stretch.len(), !stretch.iter().all(is_crumb));
-            if is_useful {
-                spans.copy_within(next..next + len, kept);
-                kept += len;
+        let seeds = spans.len();
+        for seed in 0..if min_len == 0 { 0 } else { seeds } {
+            let touches =
+                |below: usize| below + 1 < seeds && spans[below].end == spans[below + 1].start;
+            let is_open = [seed == 0 || !touches(seed - 1), !touches(seed)];
+            for upwards in [false, true].into_iter().filter(|up| is_open[usize::from(*up)]) {
+                let beside = |span: &Span| {
+                    let neighbour = self.free_neighbour(span, upwards)?;
+                    let class = Class::of(neighbour.end - neighbour.start);
+                    (class < Class::of(min_len)).then_some(neighbour)
+                };
+                let first = beside(&spans[seed]);
+                spans.extend(std::iter::successors(first, beside));
             }
-            next += len;
         }
-        spans.truncate(kept);
+        // The stable sort merges what is in order already.
+        spans.sort_by_key(|span| span.start);
+        spans.dedup_by_key(|span| span.start);
+    }
+
+    /// One owner's free blocks merge, so such a neighbour lies across a border.
+    fn free_neighbour(&self, span: &Span, upwards: bool) -> Option<Span> {
+        let (inside, outside) =
+            if upwards { (span.end - 1, span.end) } else { (span.start, span.start - 1) };
+        if let (State::Free(owner, _), Some(block)) = (span.state, span.block)
+            && !self.held[owner.0 as usize].as_ref()?.ranges.is_at_border(block, upwards)
+        {
+            return None;
+        }
+        let owner = *self.owners.get(&outside)?;
+        let ranges = &self.held[owner.0 as usize].as_ref()?.ranges;
+        free_span(owner, ranges, ranges.across_border(outside, inside)?)
     }
 
     /// Takes `parts` of the surveyed `spans` off the map, and gives the pieces of each in address

@@ -49,10 +49,18 @@ impl Ranges {
         self.foreign.range(..=address).next_back().map(|(_, id)| *id)
     }
 
-    /// The blocks beside foreign ones. One that lies between two comes twice.
-    pub(super) fn at_borders(&self) -> impl Iterator<Item = BlockId> {
-        let sides = |id: &BlockId| [self.blocks[*id].left, self.blocks[*id].right];
-        self.foreign.values().flat_map(sides).flatten()
+    /// The owner's block that has `address`, given that `beside`, the next one up or down, is
+    /// foreign.
+    pub(super) fn across_border(&self, address: usize, beside: usize) -> Option<BlockId> {
+        let foreign = &self.blocks[self.foreign_below(beside)?];
+        let id = if beside < address { foreign.right } else { foreign.left };
+        id.filter(|id| self.blocks[*id].range().contains(&address))
+    }
+
+    /// Whether the next block up or down is foreign.
+    pub(super) fn is_at_border(&self, id: BlockId, upwards: bool) -> bool {
+        let Block { left, right, .. } = self.blocks[id];
+        self.blocks[if upwards { right } else { left }].state == Use::Foreign
     }
 
     /// Makes foreign addresses a taken block.
@@ -138,6 +146,15 @@ impl Ranges {
         }
         self.cut_front(id, part.len());
         id
+    }
+
+    /// Frees all but the first `len` bytes of a taken block, whose earlier work has passed.
+    pub(super) fn shorten(&mut self, id: BlockId, len: usize) {
+        let block = &self.blocks[id];
+        if len < block.len {
+            let rest = self.split(id, block.start + len);
+            self.put(rest, Epoch::PAST);
+        }
     }
 
     /// Frees a taken block, and gives the id of the block that it is then part of.

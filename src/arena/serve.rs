@@ -138,13 +138,19 @@ impl<B: Backing> Work<'_, B> {
             let Some(free) = ranges.find(asker.len).into_iter().chain(others).find(serves) else {
                 continue;
             };
-            let mut cut = ranges.take_from(free, asker.len);
-            drop(held);
-            if !is_ours {
-                self.arena.detach(&holding, cut.block);
-                cut.block = self.arena.attach(asker.holding, cut.address, asker.len);
+            if is_ours {
+                return Ok(Some(ranges.take_from(free, asker.len)));
             }
-            return Ok(Some(cut));
+            // Blocks of different owners never merge, so a small rest comes along. Left behind, such
+            // rests cut the arena into ever shorter pieces.
+            let whole = ranges.block(free).len;
+            let len = if whole <= 2 * asker.len { whole } else { asker.len };
+            let Cut { block, address } = ranges.take_from(free, len);
+            drop(held);
+            self.arena.detach(&holding, block);
+            let block = self.arena.attach(asker.holding, address, len);
+            asker.holding.lock().ranges.shorten(block, asker.len);
+            return Ok(Some(Cut { block, address }));
         }
         Ok(None)
     }
@@ -166,8 +172,25 @@ impl<B: Backing> Work<'_, B> {
     /// For each other owner of useful free blocks, the last epoch that the asker may have: one that
     /// it need not wait for, or if it may wait, one that it can.
     fn safe_epochs(&mut self, asker: &Asker<'_, B>) -> Result<Vec<(Owner, Epoch)>, BackingError> {
-        let (least, ours) = (self.least_useful(asker), asker.holding.owner);
-        let mut latest = self.arena.map.lock().freeze().latest_epochs(least, ours);
+        let mut map = self.arena.map.lock();
+        let all = map.freeze();
+        if all.owners().all(|owner| owner == asker.holding.owner) {
+            return Ok(Vec::new());
+        }
+        all.survey(self.least_useful(asker), &mut self.shop.spans);
+        drop(all);
+        drop(map);
+        let mut latest: Vec<(Owner, Epoch)> = Vec::new();
+        for span in &self.shop.spans {
+            if let State::Free(owner, epoch) = span.state
+                && owner != asker.holding.owner
+            {
+                match latest.iter_mut().find(|(known, _)| *known == owner) {
+                    Some((_, known)) => *known = epoch.max(*known),
+                    None => latest.push((owner, epoch)),
+                }
+            }
+        }
         for (owner, epoch) in &mut latest {
             if let Some(timeline) = self.owners.0(*owner) {
                 if asker.may_wait {
@@ -179,7 +202,7 @@ impl<B: Backing> Work<'_, B> {
                 if *epoch > timeline.passed() {
                     // The asker has paid for a wait, so it takes all that the wait covers. As its
                     // own the blocks can merge, and serve hits.
-                    let ours = State::Free(ours, asker.timeline.now());
+                    let ours = State::Free(asker.holding.owner, asker.timeline.now());
                     self.arena.map.lock().freeze().hand_over(*owner, *epoch, ours);
                 }
             }

@@ -88,6 +88,42 @@ fn polling_takes_the_memory_of_a_stream_that_finishes_and_never_waits_for_one() 
 }
 
 #[test]
+fn polling_leaves_alone_the_streams_that_hold_no_memory_back() {
+    let bench = Bench::new("cross_stream=poll");
+    let side = bench.lane();
+    let _busy = (bench.main.take(GIB), side.take(GIB));
+    drop(bench.main.take(GIB));
+    let _past_the_budget = bench.main.take(2 * GIB);
+    assert_eq!(bench.pool.stats().fences, 0);
+}
+
+#[test]
+fn another_streams_finished_crumb_does_not_split_a_hole() {
+    let bench = Bench::new("");
+    let side = bench.lane();
+    let start = bench.main.touch(200 * MIB);
+    let [below, hole, above] = [100 * MIB, 128 * KIB, 98 * MIB].map(|bytes| bench.main.take(bytes));
+    let address = hole.address();
+    drop(hole);
+    bench.device.synchronize();
+    assert_eq!(side.touch(128 * KIB), address);
+    drop((below, above));
+    bench.device.synchronize();
+    let misses = bench.usage().misses;
+    assert_eq!((bench.main.touch(190 * MIB), bench.usage().misses), (start, misses));
+}
+
+#[test]
+fn the_small_rest_of_another_streams_block_comes_along() {
+    let bench = Bench::new("");
+    let side = bench.lane();
+    let start = bench.main.touch(96 * MIB);
+    bench.device.synchronize();
+    assert_eq!(side.touch(80 * MIB), start);
+    assert_eq!(bench.pool.page_at(start), Some(start..start + 96 * MIB as u64), "merged");
+}
+
+#[test]
 fn a_buffer_used_on_a_second_stream_is_pending_until_that_is_done() {
     Bench::for_each_source("max_waste=none", |bench| {
         for bytes in [KIB, GIB] {
