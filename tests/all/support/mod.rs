@@ -3,6 +3,7 @@
 pub mod events;
 pub mod folder;
 pub mod heap;
+pub mod host_memory;
 
 use std::path::PathBuf;
 
