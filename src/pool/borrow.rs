@@ -23,8 +23,7 @@ pub(super) enum Wait {
 
 impl<B: Backing> Shared<B> {
     pub fn borrow_own(&self, lane: &Arc<Lane<B>>, request: Request) -> Option<Page> {
-        self.ledger.turn_to(lane);
-        let mut cache = lane.cache.lock();
+        let mut cache = self.enter(lane);
         let page = cache.bucket(request.bucket).take(request.size)?;
         Some(cache.reuse(page, Place::Idle, request.bytes))
     }
@@ -41,10 +40,7 @@ impl<B: Backing> Slow<'_, B> {
         if let Some(page) = self.borrow_own(lane, request) {
             return Ok(Some(page));
         }
-        let reuse = |page, from| {
-            self.ledger.turn_to(lane);
-            lane.cache.lock().reuse(page, from, request.bytes)
-        };
+        let reuse = |page, from| self.enter(lane).reuse(page, from, request.bytes);
         for other in self.lane_list().iter().filter(|other| other.serial != lane.serial) {
             if let Some(page) = self.borrow_idle(other, lane, request, wait)? {
                 return Ok(Some(reuse(page, Place::Idle)));

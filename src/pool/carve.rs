@@ -13,7 +13,6 @@ use crate::arena::{Asker, Cut, Held, Outcome, Owners, Search, Tally, Terms, Work
 use crate::backing::Backing;
 use crate::error::BackingError;
 use crate::sync::Arc;
-use crate::timeline::Marks;
 
 /// About as long as the driver takes to map a few hundred MiB.
 const POLL_TIME: Duration = Duration::from_millis(1);
@@ -160,8 +159,7 @@ impl<B: Backing> Slow<'_, B> {
     /// fence takes some microseconds to pass.
     fn poll_others(&self, lane: &Lane<B>) -> Result<(), BackingError> {
         // Only work that holds memory back: a fence on any other would be for nothing.
-        let mut work = Marks::new();
-        self.pending.lock().parked.iter().for_each(|parked| parked.add_users_to(&mut work));
+        let mut work = self.pending.lock().users();
         for other in self.lane_list().iter().filter(|other| other.serial != lane.serial) {
             work.add(&other.timeline, other.cache.lock().ranges.latest());
         }
@@ -233,11 +231,10 @@ impl<B: Backing> Slow<'_, B> {
     /// Makes `lane` wait, on the device, for the work on the pending pages, which then are its own.
     /// Fewer than `least` bytes are not worth it.
     fn adopt_pending(&mut self, lane: &Arc<Lane<B>>, least: usize) -> Result<(), BackingError> {
-        let (mut users, mut bytes) = (Marks::new(), 0);
-        for parked in &self.pending.lock().parked {
-            parked.add_users_to(&mut users);
-            bytes += parked.page.size;
-        }
+        let pending = self.pending.lock();
+        let bytes: usize = pending.parked.iter().map(|parked| parked.page.size).sum();
+        let users = pending.users();
+        drop(pending);
         // A wait on the device does not hold the CPU back.
         if bytes < least || self.driver.properties.host_visible {
             return Ok(());

@@ -117,8 +117,7 @@ impl<B: Backing> Slow<'_, B> {
 
     pub fn grow(&mut self, lane: &Arc<Lane<B>>, request: Request, size: usize) -> Served {
         let Some(page) = self.allocate_page(lane, request.bucket, size)? else { return Ok(None) };
-        self.ledger.turn_to(lane);
-        let books = &mut lane.cache.lock().books;
+        let books = &mut self.enter(lane).books;
         books.shift(&page, Place::Driver, Place::Buffer(request.bytes));
         books.count(request.bucket, |account| &mut account.misses);
         Ok(Some(page))

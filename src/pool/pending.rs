@@ -37,6 +37,13 @@ impl<B: Backing> Pending<B> {
         self.parked.push_back(parked);
     }
 
+    /// All the work that may still use any of them.
+    pub fn users(&self) -> Marks<B> {
+        let mut users = Marks::new();
+        self.parked.iter().for_each(|parked| parked.add_users_to(&mut users));
+        users
+    }
+
     pub fn take_if(&mut self, wanted: impl Fn(&Parked<B>) -> bool) -> VecDeque<Parked<B>> {
         let taken;
         (taken, self.parked) = self.parked.drain(..).partition(wanted);
