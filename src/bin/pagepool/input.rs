@@ -1,12 +1,11 @@
 //! The options that say how to read a trace, a snapshot or a log.
 
-use std::io::{self, Write};
 use std::path::Path;
 
 use clap::Args;
 use pagepool::trace::Trace;
 
-use crate::Failure;
+use crate::{Failure, text};
 
 #[derive(Args)]
 pub struct Input {
@@ -24,8 +23,7 @@ impl Input {
         };
         let trace = trace.map_err(Failure::input)?;
         for note in trace.notes() {
-            // Only a note, and there is nowhere to report a failure to write it.
-            let _ = writeln!(io::stderr(), "note: {}: {note}", path.display());
+            text::note(format_args!("note: {}: {note}", path.display()));
         }
         Ok(trace)
     }

@@ -11,6 +11,7 @@ use serde_json::json;
 use crate::Failure;
 use crate::input::Input;
 use crate::options::{Device, Settings, Target};
+use crate::text::microseconds;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -75,7 +76,7 @@ fn to_json(report: &Report) -> serde_json::Value {
         "driver_allocations": usage.driver_allocations,
         "driver_frees": usage.driver_frees,
         "chunk_moves": stats.chunk_moves,
-        "steady_driver_us_per_step": report.steady_driver_time.as_nanos() as f64 / 1e3,
+        "steady_driver_us_per_step": microseconds(report.steady_driver_time),
         "ns_per_op": (report.ns_per_op * 10.0).round() / 10.0,
         "stream_waits": stats.stream_waits,
         "host_waits": stats.host_waits,
