@@ -3,9 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::chunks::mapping;
-use crate::backing::Backing;
-use crate::driver::{Driver, if_room};
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, Driver, if_room};
 use crate::size::GIB;
 
 /// Addresses for each byte of memory. Old addresses stay in use until their fences pass, and holes

@@ -5,9 +5,7 @@ use std::ops::Range;
 
 use slab::Slab;
 
-use crate::backing::{Backing, Mapping};
-use crate::driver::{Driver, if_room};
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, Driver, Mapping, if_room};
 use crate::timeline::Marks;
 
 pub(super) struct Chunk {

@@ -31,9 +31,7 @@ use self::plan::{Span, State};
 pub(crate) use self::serve::{Asker, Outcome};
 pub(crate) use self::shrink::Search;
 use self::touched::Touched;
-use crate::backing::{Backing, Properties};
-use crate::driver::Driver;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, Driver, Properties};
 use crate::sync::{Arc, Mutex};
 use crate::timeline::{Marks, Timeline};
 

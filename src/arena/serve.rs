@@ -7,9 +7,7 @@ use smallvec::SmallVec;
 use super::map::Pieces;
 use super::plan::{self, Donor, Plan, Terms};
 use super::{Cut, Holding, Owner, Span, State, Work, free_runs};
-use crate::backing::Backing;
-use crate::driver::if_room;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, if_room};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Marks, Timeline};
 

@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use super::map::Frozen;
 use super::{Span, Work, free_runs};
-use crate::backing::Backing;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError};
 use crate::timeline::Marks;
 
 /// How hard to look for idle chunks.

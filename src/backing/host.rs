@@ -2,8 +2,7 @@
 
 use std::ptr::NonNull;
 
-use super::Backing;
-use crate::error::BackingError;
+use super::{Backing, BackingError};
 
 /// A backing whose pools can make [`HostBuffer`](crate::HostBuffer)s, if its memory is
 /// [host-visible](super::Properties::host_visible).

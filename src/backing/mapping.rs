@@ -1,6 +1,6 @@
 //! The optional ability to put physical memory behind chosen addresses.
 
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// Virtual memory management, which lets a pool use [`Source::Arena`](crate::Source::Arena).
 ///

@@ -2,6 +2,8 @@
 
 pub mod conformance;
 pub mod cuda;
+mod driver;
+pub(crate) mod error;
 mod hints;
 mod host;
 mod mapping;
@@ -10,11 +12,12 @@ mod stream_order;
 
 use std::fmt;
 
+pub(crate) use self::driver::{Counter, Driver};
+pub(crate) use self::error::{BackingError, if_room, log_failure, unless_capturing};
 pub use self::hints::{Advice, Location};
 pub use self::host::HostMemory;
 pub use self::mapping::Mapping;
 pub use self::stream_order::StreamOrder;
-use crate::error::BackingError;
 
 /// One kind of memory on one device, and the fences of that device's streams.
 ///

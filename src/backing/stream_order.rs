@@ -1,6 +1,6 @@
 //! The optional ability to allocate and free as part of a stream's work.
 
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// A driver's own stream-ordered pool. With it a direct pool makes room without blocking the host:
 /// the driver passes freed memory on to the next allocation on the same stream `S`.

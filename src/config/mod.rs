@@ -1,12 +1,13 @@
 //! What users set.
 
+mod error;
 mod keys;
 mod text;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::error::ConfigError;
+pub use self::error::ConfigError;
 use crate::size::{GIB, KIB, MIB, Size};
 
 /// The settings of a [`Pool`](crate::Pool).

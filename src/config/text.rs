@@ -1,8 +1,7 @@
 //! Settings as text: single keys, lists, TOML and the environment.
 
 use super::keys::{self, KEYS};
-use super::{Config, PRESETS};
-use crate::error::ConfigError;
+use super::{Config, ConfigError, PRESETS};
 
 const VARIABLE: &str = "PAGEPOOL_CONF";
 

@@ -8,9 +8,7 @@ use super::lane::Lane;
 use super::layout::Request;
 use super::shared::Shared;
 use super::slow::Slow;
-use crate::backing::Backing;
-use crate::driver::unless_capturing;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, unless_capturing};
 use crate::sync::Arc;
 use crate::timeline::Marks;
 

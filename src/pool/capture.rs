@@ -8,12 +8,11 @@ use super::books::Place;
 use super::graph::{Claims, Graph};
 use super::lane::Lane;
 use super::layout::Request;
-use super::release::log_failure;
 use super::shared::Shared;
 use super::stock::Fit;
 use super::{Buffer, Pool, Stream};
-use crate::backing::Backing;
-use crate::error::{BackingError, Error, Result};
+use crate::backing::{Backing, BackingError, log_failure};
+use crate::error::{Error, Result};
 use crate::sync::Arc;
 use crate::timeline::{Marks, Timeline};
 

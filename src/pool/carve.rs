@@ -10,8 +10,7 @@ use super::miss::Served;
 use super::shared::Shared;
 use super::slow::Slow;
 use crate::arena::{Asker, Cut, Held, Outcome, Owners, Search, Tally, Terms, Work};
-use crate::backing::Backing;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError};
 use crate::sync::Arc;
 
 /// About as long as the driver takes to map a few hundred MiB.

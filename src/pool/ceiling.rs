@@ -5,8 +5,9 @@ use super::lane::Lane;
 use super::shared::Shared;
 use super::slow::Slow;
 use crate::arena::Search;
-use crate::backing::Backing;
-use crate::error::{BackingError, ConfigError, OutOfMemory, Result};
+use crate::backing::{Backing, BackingError};
+use crate::config::ConfigError;
+use crate::error::{OutOfMemory, Result};
 use crate::size::Size;
 use crate::sync::{Arc, Ordering};
 

@@ -5,9 +5,7 @@ use super::books::Place;
 use super::bucket::Page;
 use super::lane::Lane;
 use super::slow::Slow;
-use crate::backing::{Backing, Properties};
-use crate::driver::{if_room, unless_capturing};
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, Properties, if_room, unless_capturing};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Marks, Timeline};
 

@@ -8,12 +8,9 @@ use super::bucket::Page;
 use super::lane::Lane;
 use super::layout::Request;
 use super::pending::Parked;
-use super::release::log_failure;
 use super::shared::Shared;
 use super::stock::{Fit, Stock, User};
-use crate::backing::Backing;
-use crate::driver::Driver;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, Driver, log_failure};
 use crate::sync::{Arc, Mutex};
 use crate::timeline::{Epoch, Marks};
 

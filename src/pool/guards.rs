@@ -3,40 +3,20 @@
 //! The pool waits for a page's work before it touches the page, so a report is never late and its
 //! own writes race with nothing.
 
-use std::fmt;
-
 use super::bucket::Page;
-use super::debug::{Entry, LiveBuffer};
+use super::debug::Entry;
 use super::lane::Lane;
-use super::release::log_failure;
 use super::shared::Shared;
 use super::{Buffer, Pool, Stream};
-use crate::backing::Backing;
-use crate::driver::unless_capturing;
-use crate::error::{BackingError, ConfigError, Error, Result};
+use crate::backing::{Backing, BackingError, log_failure, unless_capturing};
+use crate::config::ConfigError;
+use crate::error::{Error, Overrun, Result};
 use crate::timeline::Marks;
 
 /// The bytes that are checked on each side. No alignment is smaller, so they fit before the buffer.
 const GUARD: usize = 256;
 const GUARD_BYTE: u8 = 0xA5;
 const POISON: u8 = 0xFF;
-
-/// A write outside a buffer, found by [`debug_memory`](crate::Config::debug_memory).
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub struct Overrun {
-    /// The buffer whose guard bytes changed.
-    pub buffer: LiveBuffer,
-    /// The changed byte that is nearest to the buffer, counted from the buffer's first.
-    pub offset: i64,
-}
-
-impl fmt::Display for Overrun {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { buffer, offset } = self;
-        write!(f, "a write to byte {offset} of {} fell outside {buffer}", buffer.bytes)
-    }
-}
 
 impl<B: Backing> Pool<B> {
     /// Waits for the pool's streams and checks the guard bytes of every live buffer. It also

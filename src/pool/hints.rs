@@ -1,9 +1,8 @@
 //! Prefetches and advice for buffers of managed memory.
 
-use super::release::log_failure;
 use super::{Buffer, Stream};
-use crate::backing::{Advice, Backing, Location, MemoryKind};
-use crate::error::{BackingError, Result};
+use crate::backing::{Advice, Backing, BackingError, Location, MemoryKind, log_failure};
+use crate::error::Result;
 
 /// These do nothing to memory that is not managed, so one program suits unified memory of either
 /// kind. The driver applies them to whole pages of its own, which small buffers share.

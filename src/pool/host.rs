@@ -8,8 +8,8 @@ use bytemuck::Pod;
 use super::in_flight::{Access, InFlight};
 use super::uses::Patience;
 use super::{Buffer, Pool, Stream};
-use crate::backing::{Advice, HostMemory, Location};
-use crate::error::{BackingError, Error, Result};
+use crate::backing::{Advice, BackingError, HostMemory, Location};
+use crate::error::{Error, Result};
 use crate::sync::Ordering;
 
 /// Initialised pinned or managed memory, which the CPU and the device take turns to use.

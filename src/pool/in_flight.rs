@@ -2,8 +2,7 @@
 
 use super::uses::{Patience, Uses};
 use super::{Buffer, Stream};
-use crate::backing::HostMemory;
-use crate::driver::Driver;
+use crate::backing::{Driver, HostMemory};
 use crate::error::Result;
 use crate::sync::{Arc, AtomicBool, Ordering};
 use crate::timeline::Timeline;

@@ -2,9 +2,8 @@
 
 pub(crate) use super::in_flight::Access;
 use super::{Buffer, Pool, Stream};
-use crate::backing::Backing;
-use crate::driver::Driver;
-use crate::error::{BackingError, Result};
+use crate::backing::{Backing, BackingError, Driver};
+use crate::error::Result;
 use crate::sync::Arc;
 use crate::timeline::Timeline;
 

@@ -1,8 +1,8 @@
 //! Moving a buffer's contents to another pool.
 
 use super::{Buffer, Pool, Stream};
-use crate::backing::Backing;
-use crate::error::{BackingError, Result};
+use crate::backing::{Backing, BackingError};
+use crate::error::Result;
 use crate::sync::Arc;
 
 impl<B: Backing<Stream: Clone>> Buffer<B> {

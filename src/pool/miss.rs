@@ -8,8 +8,7 @@ use super::layout::Request;
 use super::shared::Shared;
 use super::slow::Slow;
 use crate::arena::Search;
-use crate::backing::Backing;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError};
 use crate::sync::Arc;
 use crate::timeline::Epoch;
 

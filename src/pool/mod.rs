@@ -45,8 +45,6 @@ use std::ops::Range;
 
 pub use self::buffer::Buffer;
 pub use self::capture::{Capture, GraphMemory};
-pub use self::debug::LiveBuffer;
-pub use self::guards::Overrun;
 pub use self::host::HostBuffer;
 use self::reclaim::Reclaim;
 use self::shared::Shared;
@@ -54,10 +52,9 @@ use self::slow::Slow;
 pub use self::stream::Stream;
 use self::sweep::SweepThread;
 use crate::arena::Search;
-use crate::backing::Backing;
+use crate::backing::{Backing, BackingError, Driver};
 use crate::config::Config;
-use crate::driver::Driver;
-use crate::error::{BackingError, OutOfMemory, Result};
+use crate::error::{OutOfMemory, Result};
 use crate::stats::Stats;
 use crate::sync::Arc;
 
@@ -199,7 +196,7 @@ impl<B: Backing> Pool<B> {
 
     /// Fails in a forked child, where the backing's locks must not be taken either.
     pub(crate) fn check_process(&self) -> Result<(), BackingError> {
-        if self.owner.shared.driver.is_in_child() { Err(crate::fork::forked()) } else { Ok(()) }
+        if self.owner.shared.driver.is_in_child() { Err(BackingError::forked()) } else { Ok(()) }
     }
 
     /// [`Stats::driver_time`] alone, cheap enough to read after every allocation.

@@ -7,10 +7,8 @@ use super::bucket::Page;
 use super::lane::Lane;
 use super::layout::Request;
 use super::miss::Served;
-use super::release::log_failure;
 use super::shared::Shared;
-use crate::backing::Backing;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, log_failure};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Marks};
 

@@ -10,8 +10,7 @@ use super::layout::Request;
 use super::shared::Shared;
 use super::slow::Slow;
 use crate::arena::{Search, Workshop};
-use crate::backing::Backing;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, log_failure};
 use crate::size::MIB;
 use crate::sync::Ordering;
 
@@ -168,15 +167,5 @@ impl<B: Backing> Shared<B> {
     pub fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
         log_failure(self.slow().trim_to(0, Search::Quick));
-    }
-}
-
-/// For upkeep that nobody asked for, and so nobody can be told about. The memory stays on the
-/// books, and the next release tries again. A lost device is not news: every call that can fail
-/// reports it.
-pub(super) fn log_failure<T>(outcome: Result<T, BackingError>) {
-    match outcome {
-        Ok(_) | Err(BackingError::Lost(_)) => {}
-        Err(error) => tracing::warn!(%error, "a driver call failed in the pool's upkeep"),
     }
 }

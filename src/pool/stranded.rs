@@ -5,9 +5,7 @@ use super::books::Place;
 use super::graph::Claims;
 use super::pending::Parked;
 use super::shared::Shared;
-use crate::backing::Backing;
-use crate::driver::unless_capturing;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, unless_capturing};
 
 /// [`HostMemory::wait_for_devices`](crate::backing::HostMemory::wait_for_devices), for code that
 /// serves any backing.

@@ -7,11 +7,10 @@ use std::time::Duration;
 use super::books::Place;
 use super::bucket::Bucket;
 use super::lane::{Cache, Lane};
-use super::release::log_failure;
 use super::shared::Shared;
 use super::slow::Slow;
-use crate::backing::Backing;
-use crate::error::{BackingError, Error, Result};
+use crate::backing::{Backing, BackingError, log_failure};
+use crate::error::{Error, Result};
 use crate::sync::Arc;
 use crate::timeline::Epoch;
 

@@ -2,9 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::backing::Backing;
-use crate::driver::Driver;
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, Driver};
 use crate::sync::{Arc, Mutex};
 use crate::timeline::{Epoch, Timeline};
 

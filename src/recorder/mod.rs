@@ -12,7 +12,7 @@ use hashbrown::HashMap;
 use self::file::TraceFile;
 use crate::backing::Properties;
 use crate::error::{Error, Result};
-use crate::fork::Process;
+use crate::sync::Process;
 
 /// Lines are written in batches of about this many bytes.
 const BATCH: usize = 64 << 10;

@@ -1,5 +1,6 @@
 //! The pool's locks and atomics, in one place so that loom can swap them.
 
+mod fork;
 #[cfg(not(all(test, feature = "loom")))]
 mod short_lock;
 
@@ -13,6 +14,7 @@ pub(crate) use inner::atomic::{AtomicBool, AtomicU64, Ordering};
 #[cfg(all(test, feature = "loom"))]
 use loom::sync as inner;
 
+pub(crate) use self::fork::Process;
 #[cfg(not(all(test, feature = "loom")))]
 pub(crate) use self::short_lock::{ShortGuard, ShortLock};
 #[cfg(all(test, feature = "loom"))]

@@ -3,9 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{Epoch, Timeline};
-use crate::backing::Backing;
-use crate::driver::{Driver, unless_capturing};
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, Driver, unless_capturing};
 use crate::sync::Arc;
 
 /// The work queued on one stream up to some moment.

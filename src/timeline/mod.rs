@@ -13,9 +13,7 @@ use std::collections::VecDeque;
 use smallvec::SmallVec;
 
 pub(crate) use self::marks::Marks;
-use crate::backing::Backing;
-use crate::driver::{Driver, unless_capturing};
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, Driver, unless_capturing};
 use crate::sync::{Arc, AtomicU64, Mutex, Ordering, RwLock};
 
 /// Stands for all the work that was queued on a stream when the epoch was read.

@@ -6,8 +6,7 @@ use super::replay::ReplayError;
 use crate::backing::cuda::verify::Verifier;
 use crate::backing::cuda::{Cuda, CudaQueue};
 use crate::backing::sim::{SimDevice, SimStream};
-use crate::backing::{Backing, HostMemory, MemoryKind};
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, HostMemory, MemoryKind};
 use crate::pool::{Buffer, Pool};
 
 pub(super) type Queue<R> = <<R as Rig>::Device as Backing>::Stream;

@@ -5,7 +5,7 @@ use cudarc::driver::{LaunchArgs, PushKernelArg};
 use super::builder::stream_of;
 use super::refusal::report;
 use super::span::Span;
-use crate::error::BackingError;
+use crate::backing::BackingError;
 use crate::pool::inside::Access;
 
 /// A buffer or a view as the argument of a launch on one stream, from

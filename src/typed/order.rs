@@ -13,10 +13,10 @@ use cudarc::driver::{CudaStream, SyncOnDrop};
 
 use super::log::Log;
 use super::refusal::{check_record, may_block_on};
-use crate::backing::Backing;
 use crate::backing::cuda::calls::Marker;
 use crate::backing::cuda::{Cuda, CudaQueue};
-use crate::error::{BackingError, Error, Result};
+use crate::backing::{Backing, BackingError};
+use crate::error::{Error, Result};
 use crate::pool::inside::Access;
 use crate::pool::{Buffer, Stream};
 use crate::sync::{Arc, Mutex, MutexGuard};

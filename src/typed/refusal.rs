@@ -3,8 +3,9 @@
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, DriverError};
 
+use crate::backing::BackingError;
 use crate::backing::cuda::CudaQueue;
-use crate::error::{BackingError, Error, Result};
+use crate::error::{Error, Result};
 
 /// Leaves `error` for cudarc's next call in the stream's context to return. Only a code fits there,
 /// so the text goes to the log.

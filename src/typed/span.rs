@@ -7,8 +7,9 @@ use cudarc::driver::{CudaSlice, CudaStream, SyncOnDrop};
 
 use super::order::{Ordered, Use};
 use super::refusal::{report, take_record};
+use crate::backing::BackingError;
 use crate::backing::cuda::calls::Alias;
-use crate::error::{BackingError, Error, Result};
+use crate::error::{Error, Result};
 use crate::pool::inside::Access;
 
 /// `len` elements at `address` lie within `memory`.

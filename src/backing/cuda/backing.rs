@@ -18,10 +18,9 @@ use super::stream::CudaQueue;
 use super::system::DeviceInfo;
 use super::{capture, device, managed};
 use crate::backing::{
-    Advice, Backing, HostMemory, Location, Mapping, MemoryKind, Properties, StreamInfo, StreamOrder,
+    Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties,
+    StreamInfo, StreamOrder, unless_capturing,
 };
-use crate::driver::unless_capturing;
-use crate::error::BackingError;
 use crate::size::MIB;
 
 /// CUDA memory for one device: its own, or by [`CudaOptions`] pinned or managed. Clones share

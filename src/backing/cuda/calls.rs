@@ -11,7 +11,7 @@ use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut};
 use super::capture;
 use super::context::{Held, call, failure, within};
 use super::stream::CudaQueue;
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 impl CudaQueue {
     /// A queue for a stream that we cannot keep alive.

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUstream, CUstreamCaptureMode};
 
 use super::context::call;
 use super::library;
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// By the address of the context, for all pools.
 static CONTEXTS: Mutex<BTreeMap<usize, Counts>> = Mutex::new(BTreeMap::new());

@@ -10,7 +10,7 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
 
 use super::lifetime::Permit;
 use super::{capture, system};
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// The result of the driver call `name`.
 pub(super) fn check(name: &str, status: CUresult) -> Result<(), BackingError> {

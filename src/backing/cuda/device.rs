@@ -4,7 +4,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::context::{call, check, within};
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// A context must be current, here and for [`free`].
 pub(super) fn allocate(bytes: usize) -> Result<u64, BackingError> {

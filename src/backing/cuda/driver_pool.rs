@@ -12,8 +12,7 @@ use super::context::{Held, call, within};
 use super::library::{self, Access, Place, PoolProperties};
 use super::own_stream::OwnStream;
 use super::stream::CudaQueue;
-use crate::backing::{MemoryKind, StreamOrder};
-use crate::error::BackingError;
+use crate::backing::{BackingError, MemoryKind, StreamOrder};
 
 #[derive(Debug)]
 pub(super) struct DriverPool {

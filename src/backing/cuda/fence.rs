@@ -10,7 +10,7 @@ use super::context::{Held, call, check, within};
 use super::own_stream::OwnStream;
 use super::stream::CudaQueue;
 use super::{capture, lifetime};
-use crate::error::BackingError;
+use crate::backing::BackingError;
 use crate::sync::Mutex;
 
 #[derive(Clone, Copy, Debug)]

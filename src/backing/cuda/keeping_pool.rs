@@ -3,7 +3,7 @@
 use super::context::{Held, within};
 use super::driver_pool::DriverPool;
 use super::{Cuda, CudaOptions, CudaQueue, library};
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// Of `CUmemPool_attribute`. Both are 64-bit numbers.
 const RELEASE_THRESHOLD: i32 = 4;

@@ -13,7 +13,7 @@ use libloading::Library;
 
 use super::context::{call, check};
 use super::lifetime::{self, Permit};
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 fn library() -> Option<&'static Library> {
     static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();

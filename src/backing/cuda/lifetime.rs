@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::error::BackingError;
-use crate::fork::{self, Process};
+use crate::backing::BackingError;
+use crate::sync::Process;
 
 /// How long an exit waits for calls on other threads. One may be waiting for a stream that hangs.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -44,7 +44,7 @@ pub(super) struct Permit(());
 impl Permit {
     pub fn new() -> Result<Self, BackingError> {
         if is_in_child() {
-            return Err(fork::forked());
+            return Err(BackingError::forked());
         }
         CALLS.fetch_add(1, Ordering::SeqCst);
         let permit = Self(());

@@ -4,8 +4,7 @@ use cudarc::driver::sys::{CUdevice, CUmemAttach_flags, CUstream};
 
 use super::context::call;
 use super::{library, system};
-use crate::backing::{Advice, Location};
-use crate::error::BackingError;
+use crate::backing::{Advice, BackingError, Location};
 
 const CPU: CUdevice = -1;
 

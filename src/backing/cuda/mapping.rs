@@ -12,8 +12,7 @@ use super::Cuda;
 use super::context::{Held, call, within};
 use super::library::{self, Access, Place};
 use super::system::Attribute;
-use crate::backing::Mapping;
-use crate::error::BackingError;
+use crate::backing::{BackingError, Mapping};
 use crate::sync::Mutex;
 
 fn chunk_properties(device: CUdevice) -> CUmemAllocationProp {

@@ -8,8 +8,7 @@ use cudarc::driver::CudaContext;
 use super::library::{self, Place};
 use super::system::{self, Attribute, DeviceInfo};
 use super::{Cuda, context};
-use crate::backing::MemoryKind;
-use crate::error::BackingError;
+use crate::backing::{BackingError, MemoryKind};
 
 /// Opens a [`Cuda`] backing for any kind of memory.
 ///

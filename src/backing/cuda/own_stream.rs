@@ -6,7 +6,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
 use super::context::{Held, call, within};
-use crate::error::BackingError;
+use crate::backing::BackingError;
 use crate::sync::Mutex;
 
 #[derive(Debug)]

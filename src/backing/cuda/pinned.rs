@@ -7,7 +7,7 @@ use std::ptr;
 use cudarc::driver::sys;
 
 use super::context::call;
-use crate::error::BackingError;
+use crate::backing::BackingError;
 use crate::size::MIB;
 use crate::sync::Mutex;
 

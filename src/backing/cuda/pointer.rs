@@ -10,8 +10,7 @@ use cudarc::driver::sys::{self, CUcontext, CUmemorytype, CUpointer_attribute, CU
 use super::context::{self, Held, call, check, within_handle};
 use super::lifetime::Permit;
 use super::{Cuda, library, system};
-use crate::backing::MemoryKind;
-use crate::error::BackingError;
+use crate::backing::{BackingError, MemoryKind};
 
 /// What lies at an address, from [`Pool::pointer_info`](crate::Pool::pointer_info) or
 /// [`PointerInfo::of`].

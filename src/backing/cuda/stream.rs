@@ -8,8 +8,7 @@ use cudarc::driver::sys::CUstream;
 
 use super::capture;
 use super::context::{Held, within};
-use crate::backing::StreamInfo;
-use crate::error::BackingError;
+use crate::backing::{BackingError, StreamInfo};
 
 const LEGACY: usize = 0x1;
 const PER_THREAD: usize = 0x2;

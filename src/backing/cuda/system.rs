@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUdevice;
 use super::context::{call, failure};
 use super::library::{self, Place};
 use super::mapping;
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// The driver's numbers for the attributes of a device.
 #[derive(Clone, Copy)]

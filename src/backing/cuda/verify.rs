@@ -7,8 +7,7 @@ use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use super::context::{call, failure, within};
 use super::{Cuda, CudaQueue};
-use crate::backing::{Backing, HostMemory};
-use crate::error::BackingError;
+use crate::backing::{Backing, BackingError, HostMemory};
 
 const PTX: &str = concat!(include_str!("verify.ptx"), "\0");
 const THREADS: usize = 256;

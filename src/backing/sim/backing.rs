@@ -5,9 +5,9 @@ use std::ptr::NonNull;
 use super::memory::{ALIGNMENT, GRANULE};
 use super::{Call, SimDevice, SimFence, SimStream, prices};
 use crate::backing::{
-    Advice, Backing, HostMemory, Location, Mapping, MemoryKind, Properties, StreamInfo, StreamOrder,
+    Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties,
+    StreamInfo, StreamOrder,
 };
-use crate::error::BackingError;
 use crate::size::rounded;
 
 impl Backing for SimDevice {

@@ -6,7 +6,7 @@ use super::accesses::Accesses;
 use super::machine::{Parts, breach};
 use super::queues::Queues;
 use super::{SimDevice, SimStream};
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// The work of a finished capture, from [`SimStream::end_capture`].
 #[derive(Clone, Debug)]

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use super::machine::{Device, Machine, breach};
 use super::memory::ALIGNMENT;
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 #[derive(Default)]
 pub(super) struct Contents(Option<(NonNull<u8>, Layout)>);

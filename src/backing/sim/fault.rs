@@ -1,6 +1,6 @@
 //! Calls that fail on purpose.
 
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// A driver call, named after its method of [`Backing`](crate::Backing) or of one of the
 /// optional traits beside it.

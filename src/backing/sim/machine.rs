@@ -8,17 +8,15 @@ use hashbrown::HashMap;
 use rangemap::RangeMap;
 use smallvec::SmallVec;
 
-use super::SimOptions;
 use super::accesses::Accesses;
 use super::capture::{Captures, Node};
 use super::contents::Contents;
 use super::fault::{Call, Fault};
 use super::mapping::Virtual;
 use super::memory::Memory;
-use super::prices;
 use super::queues::{Clock, Queues};
-use crate::backing::{Advice, Location, MemoryKind};
-use crate::error::BackingError;
+use super::{SimOptions, prices};
+use crate::backing::{Advice, BackingError, Location, MemoryKind};
 use crate::sync::Arc;
 
 const MAX_CAPACITY: usize = 1 << 46;

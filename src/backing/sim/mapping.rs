@@ -7,8 +7,7 @@ use hashbrown::HashMap;
 use super::machine::{Machine, Region, breach};
 use super::memory::GRANULE;
 use super::{Call, SimDevice, prices};
-use crate::backing::Mapping;
-use crate::error::BackingError;
+use crate::backing::{BackingError, Mapping};
 
 /// A process has 47 bits of addresses.
 const MAX_RESERVATION: usize = 1 << 47;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::error::BackingError;
+use crate::backing::BackingError;
 use crate::size::MIB;
 
 pub(super) const ALIGNMENT: usize = 512;

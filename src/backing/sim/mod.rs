@@ -37,8 +37,7 @@ pub use self::capture::SimGraph;
 pub use self::fault::{Call, Fault};
 use self::machine::Machine;
 use self::queues::Clock;
-use super::{Advice, Location, MemoryKind};
-use crate::error::BackingError;
+use super::{Advice, BackingError, Location, MemoryKind};
 use crate::size::GIB;
 use crate::sync::{Arc, Mutex, MutexGuard};
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::error::BackingError;
+use crate::backing::BackingError;
 
 /// One piece of work: the `tick`th on its stream.
 #[derive(Clone, Copy, Debug)]

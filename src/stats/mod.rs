@@ -1,8 +1,11 @@
 //! What users read.
 
+mod live_buffer;
+
 use std::fmt;
 use std::time::Duration;
 
+pub use self::live_buffer::LiveBuffer;
 use crate::config::Source;
 use crate::size::rounded;
 

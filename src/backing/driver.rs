@@ -3,10 +3,8 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::backing::{Backing, Properties, StreamOrder};
-use crate::error::BackingError;
-use crate::fork::{self, Process};
-use crate::sync::{AtomicU64, Ordering};
+use crate::backing::{Backing, BackingError, Properties, StreamOrder};
+use crate::sync::{AtomicU64, Ordering, Process};
 
 #[derive(Default)]
 pub(crate) struct Counter(AtomicU64);
@@ -81,7 +79,7 @@ impl<B: Backing> Driver<B> {
     /// Fails once the device is lost.
     pub fn check(&self) -> Result<(), BackingError> {
         if self.is_in_child() {
-            return Err(fork::forked());
+            return Err(BackingError::forked());
         }
         self.lost.get().cloned().map_or(Ok(()), Err)
     }
@@ -134,23 +132,5 @@ impl<B: Backing> Driver<B> {
 
     pub fn time(&self) -> Duration {
         Duration::from_nanos(self.counts.nanoseconds.get())
-    }
-}
-
-/// Turns the driver's lack of room into `None`, which callers answer by making some.
-pub(crate) fn if_room<T>(result: Result<T, BackingError>) -> Result<Option<T>, BackingError> {
-    match result {
-        Err(BackingError::OutOfMemory) => Ok(None),
-        other => other.map(Some),
-    }
-}
-
-/// Turns a refusal for the sake of a capture into `None`, which callers answer by doing without.
-pub(crate) fn unless_capturing<T>(
-    result: Result<T, BackingError>,
-) -> Result<Option<T>, BackingError> {
-    match result {
-        Err(BackingError::Capturing) => Ok(None),
-        other => other.map(Some),
     }
 }

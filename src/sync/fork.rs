@@ -32,8 +32,3 @@ impl Process {
         FORKS.load(Ordering::Relaxed) > self.0
     }
 }
-
-pub(crate) fn forked() -> crate::BackingError {
-    let why = "it was forked after the driver started; start it as a new program instead";
-    crate::BackingError::Lost(why.into())
-}
