@@ -3,15 +3,20 @@
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("pagepool, like CUDA, needs a 64-bit target");
 
-mod arena;
 pub mod backing;
+mod cache;
 mod config;
 mod error;
+mod graph;
+mod heap;
+mod host;
+mod inspect;
 mod pointer;
 mod pool;
-mod recorder;
 mod size;
+mod source;
 mod stats;
+mod stream;
 mod sync;
 #[cfg(any(test, fuzzing))]
 mod testing;
@@ -26,7 +31,8 @@ pub use backing::{Advice, Backing, Location, MemoryKind};
 pub use bytemuck;
 pub use config::{Config, ConfigError, CrossStream, Source, WasteBudget};
 pub use error::{Error, OutOfMemory, Overrun, Result};
-pub use pool::{Buffer, Capture, GraphMemory, HostBuffer, Pool, Stream};
+pub use host::HostBuffer;
+pub use pool::{Buffer, Capture, GraphMemory, Pool, Stream};
 pub use size::{ParseSizeError, Size};
 pub use stats::{BucketStats, Level, LiveBuffer, Stats, Usage};
 #[cfg(fuzzing)]

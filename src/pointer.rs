@@ -1,5 +1,6 @@
 //! Whose pointer is this? A pool's own records first, and then the driver's.
 
+use crate::backing::BackingError;
 use crate::backing::cuda::{Cuda, PointerInfo};
 use crate::error::Result;
 use crate::pool::Pool;
@@ -11,7 +12,10 @@ impl Pool<Cuda> {
     /// [page](Self::page_at). For the rest it is [`PointerInfo::of`], which sees another pool's
     /// buffers only as parts of the driver's allocations.
     pub fn pointer_info(&self, address: u64) -> Result<PointerInfo> {
-        self.check_process()?;
+        // In a forked child the backing's locks must not be taken either.
+        if self.core().driver.is_in_child() {
+            return Err(BackingError::forked().into());
+        }
         let backing = self.backing();
         let on_device = backing.device_address(address);
         let Some(page) = self.page_at(on_device) else { return Ok(PointerInfo::of(address)?) };

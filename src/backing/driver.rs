@@ -27,22 +27,29 @@ impl Counter {
 pub(crate) struct Driver<B> {
     pub backing: B,
     pub properties: Properties,
-    /// The reasons for hits and drops to leave their fast paths: a lost device, each open capture
-    /// scope, and settings that ask for more than a page.
-    pub detours: Counter,
+    /// How many reasons there are to keep hits and drops off the fast path: a lost device, each open
+    /// capture scope, a pool above its limit, and settings that add work to each buffer.
+    pub slow_path_reasons: Counter,
     process: Process,
     lost: OnceLock<BackingError>,
-    pub counts: Counts,
+    pub counts: CallCounts,
 }
 
 /// Aligned, so that counting does not disturb what every hit reads.
 #[derive(Default)]
 #[repr(align(128))]
-pub(crate) struct Counts {
+pub(crate) struct CallCounts {
     pub fences: Counter,
     pub stream_waits: Counter,
     pub host_waits: Counter,
     nanoseconds: Counter,
+}
+
+impl CallCounts {
+    /// The time in memory calls and host waits.
+    pub fn time(&self) -> Duration {
+        Duration::from_nanos(self.nanoseconds.get())
+    }
 }
 
 impl<B: Backing> Driver<B> {
@@ -59,18 +66,18 @@ impl<B: Backing> Driver<B> {
             backing,
             process: if properties.lost_at_fork { Process::current() } else { Process::ANY },
             properties,
-            detours: Counter::default(),
+            slow_path_reasons: Counter::default(),
             lost: OnceLock::new(),
-            counts: Counts::default(),
+            counts: CallCounts::default(),
         })
     }
 
     #[inline]
-    pub fn has_detour(&self) -> bool {
-        self.detours.get() > 0 || self.is_in_child()
+    pub fn needs_slow_path(&self) -> bool {
+        self.slow_path_reasons.get() > 0 || self.is_in_child()
     }
 
-    /// If so, no lock may be taken: the thread that held it at the fork is not here to let go.
+    /// In a forked child no lock may be taken: the thread that held it at the fork is not here.
     #[inline]
     pub fn is_in_child(&self) -> bool {
         self.process.is_ancestor()
@@ -92,7 +99,7 @@ impl<B: Backing> Driver<B> {
         self.check()?;
         call().inspect_err(|error| {
             if matches!(error, BackingError::Lost(_)) && self.lost.set(error.clone()).is_ok() {
-                self.detours.add(1);
+                self.slow_path_reasons.add(1);
             }
         })
     }
@@ -101,7 +108,7 @@ impl<B: Backing> Driver<B> {
         self.timed(|| self.backing.free_bytes())
     }
 
-    /// Never for host-visible memory, as no stream holds the CPU back.
+    /// The stream-ordered calls. Host-visible memory never uses them, as no stream holds the CPU back.
     pub fn stream_order(&self) -> Option<&dyn StreamOrder<B::Stream>> {
         self.backing.stream_order().filter(|_| !self.properties.host_visible)
     }
@@ -128,9 +135,5 @@ impl<B: Backing> Driver<B> {
         wait: impl FnOnce() -> Result<(), BackingError>,
     ) -> Result<(), BackingError> {
         self.timed(wait).inspect(|()| self.counts.host_waits.add(1))
-    }
-
-    pub fn time(&self) -> Duration {
-        Duration::from_nanos(self.counts.nanoseconds.get())
     }
 }

@@ -1,17 +1,20 @@
-//! From a request to a buffer: a hit, a miss, or a detour.
+//! From a request to a buffer.
+//!
+//! The fast path is a hit and nothing else. The slow path sees to the settings and captures that add
+//! work, gets a page from [`find_page`], and calls the reclaim hook if there is none.
 
 use std::panic::Location as Caller;
 
-use super::bucket::Page;
-use super::home::Home;
-use super::lane::Lane;
-use super::layout::Request;
-use super::shared::{Lookup, Shared};
-use super::stream::Link;
+use super::buffer::StreamRef;
+use super::miss::find_page;
+use super::source_lock::SourceLock;
+use super::stream::StreamInner;
 use super::{Buffer, Pool, Stream};
 use crate::backing::{Backing, Location};
+use crate::cache::{Page, Request};
 use crate::error::{Error, Result};
-use crate::sync::{Arc, Ordering};
+use crate::graph::{Claims, Fit, ScopedCapture};
+use crate::stats::Count;
 
 impl<B: Backing> Pool<B> {
     /// `bytes` of uninitialised memory for work on `stream`. Zero bytes give an empty buffer.
@@ -21,123 +24,145 @@ impl<B: Backing> Pool<B> {
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        // Returning the slow way's result as it is would make the fast way go through memory too.
-        let buffer = match self.allocate_at_once(bytes, stream) {
+        // Returning the slow path's result as it is would make the fast path's go through memory too.
+        let buffer = match self.allocate_fast(bytes, stream) {
             Some(buffer) => buffer,
-            None => self.allocate_slowly(bytes, stream, Caller::caller())?,
+            None => self.allocate_slow(bytes, stream, Caller::caller())?,
         };
         Ok(buffer)
     }
 
     #[inline(always)]
-    fn allocate_at_once(&self, bytes: usize, stream: &Stream<B>) -> Option<Buffer<B>> {
-        let Link { lane, shared, max_plain_request, .. } = &*stream.link;
-        let shared = Some(&**shared).filter(|shared| std::ptr::eq(*shared, &*self.owner.shared))?;
-        if bytes.wrapping_sub(1) >= *max_plain_request {
+    fn allocate_fast(&self, bytes: usize, stream: &Stream<B>) -> Option<Buffer<B>> {
+        let (StreamInner { state, core, max_fast_request, .. }, ours) =
+            (&*stream.inner, self.core());
+        // Zero bytes wrap around, so one comparison also sends empty buffers to the slow path.
+        if !std::ptr::eq(&**core, ours)
+            || bytes.wrapping_sub(1) >= *max_fast_request
+            || ours.driver.needs_slow_path()
+        {
             return None;
         }
-        let request = shared.policy.layout.request(bytes);
-        let mut cache = shared.enter_at_once(lane)?;
-        let page = shared.hit(&mut cache, request)?;
-        // SAFETY: `cache` is this link's lane.
-        let home = unsafe { Home::enter(&stream.link, &cache) };
-        Some(Buffer::at(home, Some(page), bytes))
+        let request = ours.streams.policy.classes.request(bytes);
+        let mut cache = state.cache.enter_at_once()?;
+        let page = cache.hit(request)?;
+        // SAFETY: `cache` is this stream's.
+        let home = unsafe { StreamRef::under_lock(&stream.inner, &cache) };
+        Some(Buffer::new(home, Some(page), bytes))
     }
 
     #[cold]
     #[inline(never)]
-    fn allocate_slowly(
+    fn allocate_slow(
         &self,
         bytes: usize,
         stream: &Stream<B>,
         caller: &'static Caller<'static>,
     ) -> Result<Buffer<B>> {
-        stream.link.check(&self.owner.shared)?;
-        let Link { lane, shared, .. } = &*stream.link;
+        let core = self.core();
+        stream.check(core)?;
         if bytes == 0 {
-            return Ok(Buffer::new(None, 0, stream));
+            return Ok(Buffer::new(StreamRef::new(stream), None, 0));
         }
-        if shared.over_limit.load(Ordering::Relaxed) {
-            shared.slow().shrink_to_limit()?;
+        if core.ceiling.is_exceeded() {
+            SourceLock::new(core).enforce_limit()?;
         }
-        let tracker = shared.tracker.as_ref();
-        tracker.map_or(Ok(()), |tracker| tracker.report())?;
-        let buffer = match (shared.capture_on(&lane.timeline)?, tracker.and_then(|t| t.front)) {
-            (Some(capture), _) => {
-                self.allocate_for_graph(&capture, self.request(bytes, 0)?, stream)?
-            }
-            (None, Some(front)) => self.allocate_guarded(bytes, front, stream)?,
-            (None, None) => {
-                Buffer::new(Some(self.page_for(lane, self.request(bytes, 0)?)?), bytes, stream)
-            }
+        core.tracker.as_ref().map_or(Ok(()), |tracker| tracker.report())?;
+        let buffer = match core.scopes.capture_on(&core.driver, stream.timeline())? {
+            Some(capture) => self.allocate_for_graph(bytes, stream, &capture)?,
+            None => self.allocate_for_stream(bytes, stream)?,
         };
-        if let Some(tracker) = tracker {
-            tracker.enter(&buffer, caller);
+        if let Some(tracker) = &core.tracker {
+            let is_guarded = buffer.extra(|extras| extras.guards).is_some();
+            tracker.add(buffer.address(), bytes, is_guarded, caller);
         }
-        if let Some(recorder) = &shared.recorder {
-            recorder.allocated(buffer.address(), bytes, lane.serial);
+        if let Some(recorder) = &core.recorder {
+            recorder.allocated(buffer.address(), bytes, stream.timeline().serial);
         }
-        if shared.policy.prefetch {
+        if core.config.prefetch {
             buffer.prefetch(Location::Device, stream)?;
         }
         Ok(buffer)
     }
 
-    /// The request for a page with `extra` bytes that do not count as live.
-    pub(super) fn request(&self, bytes: usize, extra: usize) -> Result<Request> {
-        let shared = &self.owner.shared;
-        match bytes.checked_add(extra).filter(|all| *all <= shared.policy.max_request) {
-            Some(all) => Ok(Request { bytes, ..shared.policy.layout.request(all) }),
-            None => Err(Error::OutOfMemory(Box::new(shared.out_of_memory(bytes)))),
+    fn allocate_for_stream(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
+        let core = self.core();
+        let guards = core.tracker.as_ref().and_then(|tracker| tracker.guards);
+        let request = self.request(bytes, guards.map_or(0, |guards| guards.extra_bytes()))?;
+        let page = self.or_reclaim(request, || find_page(core, &stream.inner.state, request))?;
+        // Made first, so that the page goes back if the guards cannot be written.
+        let mut buffer = Buffer::new(StreamRef::new(stream), Some(page), bytes);
+        if let (Some(guards), Some(page)) = (guards, &mut buffer.page)
+            // SAFETY: the request had the extra bytes, and the page is new to this stream.
+            && unsafe { guards.add(&core.driver, stream.timeline(), page, bytes) }?
+        {
+            buffer.extras().guards = Some(guards);
+        }
+        Ok(buffer)
+    }
+
+    /// A capture gets a page that its graph keeps already if one fits closely, then one from the pool,
+    /// and as a last resort any page of the graph's that is large enough.
+    fn allocate_for_graph(
+        &self,
+        bytes: usize,
+        stream: &Stream<B>,
+        ScopedCapture { scope, id }: &ScopedCapture<B>,
+    ) -> Result<Buffer<B>> {
+        let (core, state, request) = (self.core(), &stream.inner.state, self.request(bytes, 0)?);
+        let reuse = |fit| {
+            let page = scope.graph.take(core.env(), (state, *id), request, fit)?;
+            Ok(page.inspect(|page| {
+                state.cache.visit(|cache| cache.begin_buffer(page, request, Count::Hits))
+            }))
+        };
+        let page = self.or_reclaim(request, || {
+            if let Some(page) = reuse(Fit::Close)? {
+                return Ok(Some(page));
+            }
+            if let Some(page) = find_page(core, &scope.supply, request)? {
+                return Ok(Some(core.pages.detach(&scope.supply, page)));
+            }
+            scope.graph.wait_for_outside_work(&core.driver)?;
+            reuse(Fit::Any)
+        })?;
+        let buffer =
+            Buffer::new(StreamRef::new(stream), Some(core.pages.attach(state, page)), bytes);
+        buffer.extras().claims = Claims::made_by(&scope.graph, *id);
+        Ok(buffer)
+    }
+
+    /// The request for a page with `extra` bytes that do not count as live. One that is larger than the
+    /// device or the config's limit is refused here, before anything is released for it.
+    fn request(&self, bytes: usize, extra: usize) -> Result<Request> {
+        let core = self.core();
+        match bytes.checked_add(extra).filter(|all| *all <= core.ceiling.max_request) {
+            Some(all) => Ok(Request { bytes, ..core.streams.policy.classes.request(all) }),
+            None => Err(Error::OutOfMemory(Box::new(core.out_of_memory(bytes)))),
         }
     }
 
-    pub(super) fn page_for(&self, lane: &Arc<Lane<B>>, request: Request) -> Result<Page> {
-        self.or_reclaim(request, || self.owner.shared.find_page(lane, request))
-    }
-
-    /// Repeats `attempt` for as long as it finds no room and the reclaim hook helps.
-    pub(super) fn or_reclaim(
+    /// Repeats `find` for as long as it finds no room and the reclaim hook helps.
+    fn or_reclaim(
         &self,
         request: Request,
-        mut attempt: impl FnMut() -> Result<Option<Page>>,
+        mut find: impl FnMut() -> Result<Option<Page>>,
     ) -> Result<Page> {
-        let (shared, mut round, mut hook_helps) = (&self.owner.shared, 0, true);
+        let (core, mut round, mut hook_helps) = (self.core(), 0, true);
         loop {
-            if let Some(page) = attempt()? {
+            if let Some(page) = find()? {
                 return Ok(page);
             }
-            let shortage = shared.slow().shortage(request.bytes);
+            let report = SourceLock::new(core).out_of_memory(request.bytes);
             // Even a hook that found nothing earns one more try: on another thread it may just
             // have freed everything.
-            let answer = hook_helps.then(|| self.owner.reclaim.run(&shortage, round)).flatten();
+            let answer = hook_helps.then(|| self.inner.reclaim.run(&report, round)).flatten();
             let Some(helped) = answer else {
-                tracing::warn!("{shortage}");
-                shared.recorder.iter().for_each(|recorder| recorder.refused(request.bytes));
-                return Err(Error::OutOfMemory(Box::new(shortage)));
+                tracing::warn!("{report}");
+                core.recorder.iter().for_each(|recorder| recorder.refused(request.bytes));
+                return Err(Error::OutOfMemory(Box::new(report)));
             };
             (round, hook_helps) = (round + 1, helped);
         }
-    }
-}
-
-impl<B: Backing> Shared<B> {
-    /// A page by any means but the reclaim hook.
-    pub fn find_page(&self, lane: &Arc<Lane<B>>, request: Request) -> Result<Option<Page>> {
-        loop {
-            match self.look_up(lane, request) {
-                Lookup::Hit(page) => return Ok(Some(page)),
-                Lookup::Tick => self.tick(lane)?,
-                Lookup::Miss => break,
-            }
-        }
-        if self.driver.properties.host_visible
-            && let Some(page) = self.reuse_pending(lane, request)?
-        {
-            return Ok(Some(page));
-        }
-        let page = self.slow_for_miss().serve(lane, request)?;
-        self.keep_within_reach(lane);
-        Ok(page)
     }
 }

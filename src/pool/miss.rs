@@ -1,124 +1,196 @@
-//! What the pool does when a stream has no idle page for a request.
+//! The slow path of a request, from a second look in the cache to running out of memory.
+//!
+//! [`find_page`] is the way in, and [`SourceLock::climb`] is the ladder.
 
-use super::books::Place;
-use super::borrow::Wait;
-use super::bucket::Page;
-use super::lane::Lane;
-use super::layout::Request;
-use super::shared::Shared;
-use super::slow::Slow;
-use crate::arena::Search;
+use super::core::Core;
+use super::source_lock::SourceLock;
+use super::sweep;
 use crate::backing::{Backing, BackingError};
+use crate::cache::{Page, Request};
+use crate::config::CrossStream;
+use crate::error::{OutOfMemory, Result};
+use crate::source::{Miss, Outcome, Rung};
+use crate::stream::StreamState;
 use crate::sync::Arc;
 use crate::timeline::Epoch;
 
-/// Bounds the time that busy threads can keep a request trying that rounding dooms.
-const MAX_TRIES: usize = 100;
+/// The most climbs for one request. By the counts a request may seem to fit when rounding rules it
+/// out, and with other threads busy it would then be tried for ever.
+const MAX_CLIMBS: usize = 100;
 
-/// `None` means that there is no room, whatever the pool gives up.
-pub(super) type Served = Result<Option<Page>, BackingError>;
+/// The misses that must have queued for the source lock before it counts as contended. A few may
+/// just have met a sweep or some growth.
+const CONTENDED: u32 = 32;
 
-impl<B: Backing> Shared<B> {
-    /// A page that is suspect until it is reused.
-    #[inline]
-    pub fn new_page(&self, address: u64, size: usize, bucket: u16) -> Page {
-        let suspicion = self.policy.first_suspicion();
-        Page { address, size, block: None, bucket, epoch: Epoch::PAST, suspicion, used: false }
+/// How many misses have had to queue for the source lock.
+///
+/// Streams share idle memory under that lock, and one that has lost memory soon misses in turn. That
+/// is cheap until threads come to queue. From then on each stream grows into memory of its own.
+#[derive(Default)]
+pub(super) struct Contention {
+    this_sweep_period: u32,
+    last_sweep_period: u32,
+}
+
+impl Contention {
+    pub fn start_sweep_period(&mut self) {
+        self.last_sweep_period = std::mem::take(&mut self.this_sweep_period);
+    }
+
+    fn is_high(&self) -> bool {
+        self.this_sweep_period.saturating_add(self.last_sweep_period) >= CONTENDED
     }
 }
 
-impl<B: Backing> Slow<'_, B> {
-    pub fn serve(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
-        // Other threads take and drop pages meanwhile, so a try can find each page in the wrong
-        // place at the wrong moment. Only one that nobody disturbed proves a lack of room.
-        let mut seen = None;
-        for _ in 0..MAX_TRIES {
-            if let Some(page) = self.try_to_serve(lane, request)? {
+/// A page by any means but the reclaim hook; `None` if there is no room, whatever the pool gives up.
+pub(super) fn find_page<B: Backing>(
+    core: &Core<B>,
+    stream: &StreamState<B>,
+    request: Request,
+) -> Result<Option<Page>> {
+    // The fast path also gives up when a lock is busy or upkeep is due, so this may yet be a hit.
+    loop {
+        let mut cache = stream.cache.enter();
+        if let Some(page) = cache.hit(request) {
+            return Ok(Some(page));
+        }
+        if cache.until_upkeep > 0 {
+            cache.note_miss(request);
+            break;
+        }
+        drop(cache);
+        sweep::upkeep(core, stream)?;
+    }
+    if core.driver.properties.host_visible
+        && let Some(page) = reuse_pending(core, stream, request)?
+    {
+        return Ok(Some(page));
+    }
+    let mut lock = SourceLock::try_new(core).unwrap_or_else(|| {
+        let mut lock = SourceLock::new(core);
+        let queued = &mut lock.state.contention.this_sweep_period;
+        *queued = queued.saturating_add(1);
+        lock
+    });
+    let page = lock.serve(stream, request)?;
+    drop(lock);
+    core.scopes.fence_if_open(&core.driver, &stream.timeline);
+    Ok(page)
+}
+
+/// Every dropped page of host-visible memory is pending at first, so this is its usual way to be
+/// reused. That is why it does without the source lock.
+fn reuse_pending<B: Backing>(
+    core: &Core<B>,
+    stream: &StreamState<B>,
+    request: Request,
+) -> Result<Option<Page>, BackingError> {
+    let Core { driver, pending, budget, .. } = core;
+    let reuse = || stream.cache.enter().reuse_idle(request);
+    // The stream's own pages first: the rest take calls on streams that other threads are using.
+    let own = pending.marks().epoch_of(&stream.timeline);
+    stream.timeline.has_passed(driver, own)?;
+    pending.return_passed();
+    let mut page = reuse();
+    if page.is_none() && pending.marks().streams() > usize::from(own > Epoch::PAST) {
+        pending.poll(driver)?;
+        page = reuse();
+    }
+    if page.is_some() || !budget.may_wait() {
+        return Ok(page);
+    }
+    // A CPU that runs ahead of the device would take memory without end, so it waits once too much is
+    // pending. A whole budget may be, so that it can fill one set of buffers while the device reads
+    // another.
+    let (peak, usage) = core.streams.totals(|t| (t.recent_peak_with(request.bytes), t.usage()));
+    let allowed = budget.for_peak(peak).max(budget.idle_allowance);
+    if usage.pending.now <= allowed {
+        return Ok(None);
+    }
+    core.unscoped.retry(core.env())?;
+    pending.marks_to_leave(allowed).wait_for_reachable(driver)?;
+    pending.poll(driver)?;
+    Ok(reuse())
+}
+
+impl<B: Backing> SourceLock<'_, B> {
+    /// Climbs the ladder until a climb succeeds, or proves that there is no room.
+    ///
+    /// Other threads take and drop pages meanwhile, so a climb can find each page in use just when it
+    /// looks. It is repeated while the counts say that the request could fit, until two climbs in a row
+    /// end with the same hits and live bytes, which shows that no other thread interfered.
+    fn serve(
+        &mut self,
+        stream: &StreamState<B>,
+        request: Request,
+    ) -> Result<Option<Page>, BackingError> {
+        let (env, mut last_seen) = (self.env, None);
+        for _ in 0..MAX_CLIMBS {
+            if let Some(page) = self.climb(stream, request)? {
                 return Ok(Some(page));
             }
-            let totals = self.totals();
-            let (usage, kept) = (totals.books.total.usage(), totals.kept_for_graphs.level());
-            drop(totals);
-            let spare = self.spare_bytes(usage.live.now + kept.now)?;
-            let activity = Some((usage.hits, usage.live.now));
-            if spare < request.size || std::mem::replace(&mut seen, activity) == activity {
+            let (usage, kept) =
+                env.streams.totals(|totals| (totals.usage(), totals.kept_for_graphs()));
+            let reachable = env.ceiling.reachable(env.driver, usage.reserved.now)?;
+            let could_fit = reachable.saturating_sub(usage.live.now + kept) >= request.size;
+            let seen = Some((usage.hits, usage.live.now));
+            if !could_fit || std::mem::replace(&mut last_seen, seen) == seen {
                 break;
             }
         }
         Ok(None)
     }
 
-    fn try_to_serve(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
-        self.settle()?;
-        // Settling may have brought a page home.
-        if let Some(page) = self.borrow_own(lane, request) {
+    /// The ladder: it has the source try one [`Rung`] after another, cheapest first.
+    fn climb(
+        &mut self,
+        stream: &StreamState<B>,
+        request: Request,
+    ) -> Result<Option<Page>, BackingError> {
+        // Pending pages whose work has passed go back to their caches, maybe to this stream's.
+        self.env.pending.poll(self.env.driver)?;
+        if let Some(page) = stream.cache.enter().reuse_idle(request) {
             return Ok(Some(page));
         }
-        match self.serve_apart(lane, request)? {
-            None if self.arena.is_some() => self.serve_from_arena(lane, request),
-            None => self.serve_directly(lane, request),
-            page => Ok(page),
+        let miss = Miss::new(self.env, stream, request);
+        let mut rung = if self.state.contention.is_high() { Rung::GrowApart } else { Rung::Reuse };
+        loop {
+            rung = match (rung, self.state.source.try_rung(rung, &miss)?) {
+                (_, Outcome::Served(page)) => return Ok(Some(page)),
+                (Rung::GrowApart, _) => Rung::Reuse,
+                (Rung::Reuse, _) => Rung::Grow,
+                (Rung::Grow, Outcome::OverBudget(bytes)) => match self.env.budget.cross_stream {
+                    CrossStream::Wait => Rung::Wait(bytes),
+                    CrossStream::Poll => Rung::Poll(bytes),
+                    CrossStream::Grow => Rung::GrowPastBudget(bytes),
+                },
+                (Rung::Wait(_) | Rung::Poll(_), Outcome::OverBudget(bytes)) => {
+                    Rung::GrowPastBudget(bytes)
+                }
+                (Rung::Grow | Rung::Wait(_) | Rung::Poll(_) | Rung::GrowPastBudget(_), _) => {
+                    tracing::info!(
+                        bytes = request.bytes,
+                        "no room to grow; giving up cached memory"
+                    );
+                    Rung::Squeeze
+                }
+                (Rung::Squeeze, _) => {
+                    self.core.wait_for_pending()?;
+                    Rung::Flush
+                }
+                (Rung::Flush, _) => return Ok(None),
+            };
         }
     }
 
-    /// Tries each way to serve a request, cheapest first.
-    fn serve_directly(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
-        if let Some(page) = self.borrow(lane, request, Wait::No)? {
-            return Ok(Some(page));
-        }
-        let mut size = self.policy.new_page_size(&mut lane.cache.lock(), request);
-        let totals = self.totals();
-        let usage = totals.books.total.usage();
-        let budget = self.policy.budget(totals.recent_peak_with(request.bytes));
-        drop(totals);
-        let allowance = self.policy.idle_allowance;
-        let spare = (usage.cached.now + usage.pending.now).saturating_sub(allowance);
-        let excess = (usage.reserved.now + size).saturating_sub(budget).min(spare);
-        if excess > 0 {
-            if self.policy.may_wait
-                && let Some(page) = self.borrow(lane, request, Wait::OnDevice)?
-            {
-                return Ok(Some(page));
-            }
-            tracing::debug!(excess, "over the waste budget");
-            let leaving = self.state.direct.condemned_bytes();
-            self.give_up_idle(excess.saturating_sub(leaving), Some(request));
-            self.free_condemned_for(lane)?;
-        }
-        if self.reserved() + size > budget.saturating_add(allowance) {
-            size = self.policy.layout.page_size(request.size);
-        }
-        match self.grow(lane, request, size)? {
-            None => self.serve_under_pressure(lane, request),
-            page => Ok(page),
-        }
-    }
-
-    #[cold]
-    fn serve_under_pressure(&mut self, lane: &Arc<Lane<B>>, request: Request) -> Served {
-        tracing::info!(bytes = request.bytes, "no room to grow; giving up cached memory");
-        for (wait, bytes) in
-            [(false, 0), (false, request.size), (false, usize::MAX), (true, usize::MAX)]
-        {
-            if wait {
-                self.wait_for_pending()?;
-            }
-            self.release_idle(bytes, Some(request), Search::Thorough)?;
-            if let Some(page) = self.borrow(lane, request, Wait::OnDevice)? {
-                return Ok(Some(page));
-            }
-            if let Some(page) = self.grow(lane, request, request.size)? {
-                return Ok(Some(page));
-            }
-        }
-        Ok(None)
-    }
-
-    pub fn grow(&mut self, lane: &Arc<Lane<B>>, request: Request, size: usize) -> Served {
-        let Some(page) = self.allocate_page(lane, request.bucket, size)? else { return Ok(None) };
-        let books = &mut self.enter(lane).books;
-        books.shift(&page, Place::Driver, Place::Buffer(request.bytes));
-        books.count(request.bucket, |account| &mut account.misses);
-        Ok(Some(page))
+    /// The report for a request that has just found no room, with the causes that a miss can find.
+    pub fn out_of_memory(&self, requested: usize) -> OutOfMemory {
+        let report = self.core.out_of_memory(requested);
+        let is_capturing = |stream: &Arc<StreamState<B>>| {
+            stream.timeline.capture_id(self.env.driver).is_ok_and(|id| id.is_some())
+        };
+        let has_idle = report.cached + report.pending > 0;
+        let in_capture = has_idle && self.env.streams.all().iter().any(is_capturing);
+        OutOfMemory { lacks_addresses: self.state.source.lacks_addresses(), in_capture, ..report }
     }
 }

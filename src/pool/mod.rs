@@ -1,62 +1,37 @@
-//! The pool: buckets of exclusive pages, kept for each stream, over a source of pages.
+//! The pool: the public handles, and the order in which things happen.
 //!
-//! `docs/design.md` defines the words used here. A *lane* is what the pool keeps for one stream.
+//! A request starts in [`allocate`], and goes on to [`miss`] if its stream's cache has no page. A page
+//! comes back in [`buffer`]'s drop, and goes back to the driver by [`sweep`] or [`release`].
 
 mod allocate;
-mod allocations;
-mod books;
-mod borrow;
-mod bucket;
 mod buffer;
 mod capture;
-mod carve;
-mod ceiling;
-mod crowd;
-mod debug;
-mod direct;
-mod graph;
-mod guards;
-mod hints;
-mod home;
-mod host;
-mod in_flight;
-pub(crate) mod inside;
+mod core;
+mod inspect;
 #[cfg(any(test, fuzzing))]
 mod invariants;
-mod lane;
-mod layout;
-mod ledger;
-mod migrate;
 mod miss;
-mod pending;
-mod policy;
 mod reclaim;
 mod release;
-mod shared;
-mod slow;
-mod stock;
-mod stranded;
+mod source_lock;
 mod stream;
 mod sweep;
-mod uses;
 
 use std::fmt;
-use std::ops::Range;
 
 pub use self::buffer::Buffer;
 pub use self::capture::{Capture, GraphMemory};
-pub use self::host::HostBuffer;
+pub(crate) use self::core::Core;
 use self::reclaim::Reclaim;
-use self::shared::Shared;
-use self::slow::Slow;
+use self::source_lock::SourceLock;
 pub use self::stream::Stream;
 use self::sweep::SweepThread;
-use crate::arena::Search;
-use crate::backing::{Backing, BackingError, Driver};
-use crate::config::Config;
+use crate::backing::{Backing, BackingError, Driver, log_failure};
+use crate::config::{Config, ConfigError};
 use crate::error::{OutOfMemory, Result};
-use crate::stats::Stats;
-use crate::sync::Arc;
+use crate::size::Size;
+use crate::source::Effort;
+use crate::sync::{Arc, Ordering};
 
 /// A caching allocator for one [`Backing`]. Clones are cheap, and share everything.
 ///
@@ -76,12 +51,12 @@ use crate::sync::Arc;
 /// When the last clone is dropped, idle memory goes back to the driver, which may wait for the
 /// device. Live buffers stay valid, and theirs goes back as they are dropped.
 pub struct Pool<B: Backing> {
-    owner: Arc<Owner<B>>,
+    inner: Arc<PoolInner<B>>,
 }
 
-/// What goes with the last `Pool`, while `Shared` stays for the buffers.
-struct Owner<B: Backing> {
-    shared: Arc<Shared<B>>,
+/// What goes with the last `Pool`. The core stays for as long as any buffer or stream needs it.
+struct PoolInner<B: Backing> {
+    core: Arc<Core<B>>,
     reclaim: Reclaim,
     sweep_thread: Option<SweepThread>,
 }
@@ -90,24 +65,52 @@ impl<B: Backing> Pool<B> {
     /// An empty pool. It takes no memory until the first allocation.
     pub fn new(backing: B, config: &Config) -> Result<Self> {
         config.validate()?;
-        let shared = Arc::new(Shared::new(Driver::new(backing)?, config)?);
+        let core = Arc::new(Core::new(Driver::new(backing)?, config)?);
         let sweep_thread =
-            config.sweep_thread.then(|| SweepThread::start(Arc::clone(&shared))).transpose()?;
-        Ok(Self { owner: Arc::new(Owner { shared, reclaim: Reclaim::default(), sweep_thread }) })
+            config.sweep_thread.then(|| SweepThread::start(Arc::clone(&core))).transpose()?;
+        Ok(Self { inner: Arc::new(PoolInner { core, reclaim: Reclaim::default(), sweep_thread }) })
     }
 
     /// The backing that the pool was made with.
     pub fn backing(&self) -> &B {
-        &self.owner.shared.driver.backing
+        &self.core().driver.backing
     }
 
     /// The handle that names `stream` in this pool. Handles made from the same stream are
     /// interchangeable; keep one rather than ask again for each allocation. A handle for a
     /// thread's own default stream allocates on that thread only.
     pub fn stream(&self, stream: impl Into<B::Stream>) -> Result<Stream<B>> {
-        let shared = Arc::clone(&self.owner.shared);
-        let lane = shared.register(stream.into())?;
-        Ok(Stream::new(lane, shared))
+        Stream::register(&self.inner.core, stream.into())
+    }
+
+    /// Empty memory for a graph to be captured into.
+    pub fn graph_memory(&self) -> GraphMemory<B> {
+        GraphMemory::new(Arc::clone(&self.inner.core))
+    }
+
+    /// Limits a pool that is in use, or with `None` lifts that again. It never raises the pool past
+    /// [`Config::limit`].
+    ///
+    /// Idle memory above the limit goes back at once. Live buffers stay. While they keep the pool
+    /// above it, each allocation first gives back what it can, which may wait for the device.
+    pub fn set_limit(&self, limit: Option<Size>) -> Result<()> {
+        let core = self.core();
+        core.driver.check()?;
+        if let Some(Size::Percent(percent)) = limit
+            && !(0.0..=100.0).contains(&percent)
+        {
+            let problem = format!("must be between 0% and 100%, not {percent}%");
+            return Err(ConfigError::new("limit", problem).into());
+        }
+        let mut lock = SourceLock::new(core);
+        core.ceiling
+            .set_limit(limit.map_or(usize::MAX, |size| size.of(core.driver.properties.capacity)));
+        Ok(lock.enforce_limit()?)
+    }
+
+    /// The limit in force, in bytes.
+    pub fn limit(&self) -> Option<usize> {
+        self.core().ceiling.limit()
     }
 
     /// Sets the function that the pool calls when it has run out of memory, in place of any other.
@@ -117,8 +120,8 @@ impl<B: Backing> Pool<B> {
     /// lock held, so it may use the pool or panic; but a clone of the pool kept in it keeps the
     /// pool for ever.
     pub fn set_reclaim_hook(&self, hook: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static) {
-        if !self.owner.shared.driver.is_in_child() {
-            self.owner.reclaim.set(Arc::new(hook));
+        if !self.core().driver.is_in_child() {
+            self.inner.reclaim.set(Arc::new(hook));
         }
     }
 
@@ -130,114 +133,72 @@ impl<B: Backing> Pool<B> {
 
     /// Like [`trim`](Self::trim), but stops once no more than `bytes` are reserved.
     pub fn trim_to(&self, bytes: usize) -> Result<usize> {
-        self.released_by(|slow| slow.trim_to(bytes, Search::Thorough))
+        self.released_by(|lock| lock.trim_to(bytes, Effort::Thorough))
     }
 
     /// Ages idle memory by one step, releases what has been idle for long enough, and returns how
     /// many bytes that was. Allocations start sweeps by themselves; see [`Config::sweep_period`].
     pub fn sweep(&self) -> Result<usize> {
-        self.released_by(|slow| slow.sweep())
+        self.released_by(|lock| lock.sweep())
     }
 
     /// Sweeps if there has been no sweep for [`Config::sweep_interval`]. Call it from an idle loop,
     /// and a process that has stopped allocating gives its memory back without a thread.
     pub fn sweep_if_due(&self) -> Result<usize> {
-        self.owner.shared.driver.check()?;
-        if self.owner.shared.is_timed_sweep_due() { self.sweep() } else { Ok(0) }
+        self.check()?;
+        if sweep::until_due(self.core()).is_zero() { self.sweep() } else { Ok(0) }
     }
 
     fn released_by(
         &self,
-        release: impl FnOnce(&mut Slow<'_, B>) -> Result<(), BackingError>,
+        release: impl FnOnce(&mut SourceLock<'_, B>) -> Result<(), BackingError>,
     ) -> Result<usize> {
-        self.owner.shared.driver.check()?;
-        let mut slow = self.owner.shared.slow();
-        let before = slow.reserved();
-        release(&mut slow)?;
-        Ok(before - slow.reserved())
-    }
-
-    /// The page that `address` lies in, if it is this pool's. It never waits for the driver, except
-    /// behind [`check_guards`](Self::check_guards).
-    ///
-    /// A live buffer starts where its page does, and may be shorter. For memory that no buffer has,
-    /// the answer is whatever piece of the pool lies there now, if any.
-    pub fn page_at(&self, address: u64) -> Option<Range<u64>> {
-        let shared = &self.owner.shared;
-        let page = match &shared.arena {
-            _ if shared.driver.is_in_child() => None,
-            Some(arena) => arena.block_at(address),
-            None => shared.allocations.lock().page_at(address),
-        }?;
-        let guarded = shared.tracker.as_ref().and_then(|tracker| tracker.buffer_in(&page));
-        Some(guarded.filter(|start| *start <= address).unwrap_or(page.start)..page.end)
-    }
-
-    /// The figures of the pool and of each bucket. It never waits for the driver.
-    pub fn stats(&self) -> Stats {
-        self.owner.shared.stats()
-    }
-
-    /// Marks the end of a training step or a request in the [recording](Config::record), and brings
-    /// its file up to date. Without that setting it does nothing.
-    ///
-    /// A replay takes the device to be synchronised at each mark. Once a write has failed the
-    /// recording ends, and this gives [`Error::Recording`](crate::Error::Recording).
-    pub fn end_step(&self) -> Result<()> {
-        self.owner.shared.recorder.as_ref().map_or(Ok(()), |recorder| recorder.step())
+        self.check()?;
+        let (mut lock, streams) = (SourceLock::new(self.core()), &self.core().streams);
+        let before = streams.reserved();
+        release(&mut lock)?;
+        Ok(before - streams.reserved())
     }
 
     /// Fails if the device is known to be [lost](BackingError::Lost), as it is in a forked child.
     /// It takes no lock and makes no driver call.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        Ok(self.owner.shared.driver.check()?)
+        Ok(self.core().driver.check()?)
     }
 
-    /// Fails in a forked child, where the backing's locks must not be taken either.
-    pub(crate) fn check_process(&self) -> Result<(), BackingError> {
-        if self.owner.shared.driver.is_in_child() { Err(BackingError::forked()) } else { Ok(()) }
-    }
-
-    /// [`Stats::driver_time`] alone, cheap enough to read after every allocation.
-    #[cfg(feature = "trace")]
-    pub(crate) fn driver_time(&self) -> std::time::Duration {
-        self.owner.shared.driver.time()
-    }
-
-    /// Sets each peak in the stats to its current value.
-    pub fn reset_peaks(&self) {
-        if !self.owner.shared.driver.is_in_child() {
-            self.owner.shared.totals().reset_peaks();
-        }
+    #[inline(always)]
+    pub(crate) fn core(&self) -> &Core<B> {
+        &self.inner.core
     }
 }
 
-impl<B: Backing> Drop for Owner<B> {
+impl<B: Backing> Drop for PoolInner<B> {
     fn drop(&mut self) {
-        if self.shared.driver.is_in_child() {
+        if self.core.driver.is_in_child() {
             // The thread did not come along, and could never be joined.
             return std::mem::forget(self.sweep_thread.take());
         }
         self.sweep_thread = None;
         // The hook's buffers go first, so that they are released in the same batch.
         self.reclaim = Reclaim::default();
-        self.shared.close();
+        self.core.closed.store(true, Ordering::Relaxed);
+        log_failure(SourceLock::new(&self.core).trim_to(0, Effort::Quick));
     }
 }
 
 impl<B: Backing> Clone for Pool<B> {
     fn clone(&self) -> Self {
-        Self { owner: Arc::clone(&self.owner) }
+        Self { inner: Arc::clone(&self.inner) }
     }
 }
 
 impl<B: Backing> fmt::Debug for Pool<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shared = &self.owner.shared;
+        let core = self.core();
         f.debug_struct("Pool")
-            .field("device", &shared.driver.properties.name)
-            .field("source", &shared.policy.source)
+            .field("device", &core.driver.properties.name)
+            .field("source", &core.config.source)
             .finish_non_exhaustive()
     }
 }

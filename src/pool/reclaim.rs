@@ -34,7 +34,7 @@ impl Reclaim {
     }
 
     /// Calls the hook for the `round`th time in one request, and gives its answer if it ran.
-    pub fn run(&self, shortage: &OutOfMemory, round: usize) -> Option<bool> {
+    pub fn run(&self, report: &OutOfMemory, round: usize) -> Option<bool> {
         let hook = self.hook.lock().clone().filter(|_| round < MAX_ROUNDS)?;
         let thread = thread::current().id();
         if self.running.lock().contains(&thread) {
@@ -42,6 +42,6 @@ impl Reclaim {
         }
         self.running.lock().push(thread);
         let _leave = Leave(self, thread);
-        Some(hook(shortage))
+        Some(hook(report))
     }
 }

@@ -2,77 +2,82 @@
 
 use std::fmt;
 
-use super::home::Homes;
-use super::lane::Lane;
-use super::shared::Shared;
+use super::buffer::BufferCount;
+use super::core::Core;
 use crate::backing::Backing;
 use crate::error::{Error, Result};
+use crate::stream::StreamState;
 use crate::sync::Arc;
+use crate::timeline::Timeline;
 
 /// A stream as one pool knows it, from [`Pool::stream`](crate::Pool::stream). Clones are cheap.
 pub struct Stream<B: Backing> {
-    pub(super) link: Arc<Link<B>>,
+    pub(super) inner: Arc<StreamInner<B>>,
 }
 
-/// What a buffer needs to get home. Buffers count references here, not on the pool, so that threads
-/// on their own streams share no counter.
+/// What a buffer needs to give its page back. Buffers keep this alive rather than the core, so that
+/// threads on their own streams share no reference count.
 #[repr(align(128))]
-pub(super) struct Link<B: Backing> {
-    pub lane: Arc<Lane<B>>,
-    pub shared: Arc<Shared<B>>,
-    pub homes: Homes,
+pub(super) struct StreamInner<B: Backing> {
+    pub state: Arc<StreamState<B>>,
+    pub core: Arc<Core<B>>,
+    pub buffers: BufferCount,
     /// The largest request that may take the fast path: zero if none may.
-    pub max_plain_request: usize,
-    /// Whether its drops may take the fast path.
-    pub has_plain_drops: bool,
+    pub max_fast_request: usize,
+    pub has_fast_drops: bool,
 }
 
-impl<B: Backing> Link<B> {
-    /// Whether the calling thread may queue work on the stream for the pool `shared`.
-    pub fn check(&self, shared: &Arc<Shared<B>>) -> Result<()> {
-        if !Arc::ptr_eq(shared, &self.shared) {
+impl<B: Backing> Stream<B> {
+    pub(super) fn register(core: &Arc<Core<B>>, stream: B::Stream) -> Result<Self> {
+        Ok(Self::new(core.register(stream)?, core))
+    }
+
+    pub(super) fn new(state: Arc<StreamState<B>>, core: &Arc<Core<B>>) -> Self {
+        let max_fast_request = if state.fence_at_drop { 0 } else { core.ceiling.max_request };
+        let has_fast_drops = !state.fence_at_drop
+            && !core.driver.properties.host_visible
+            && core.max_cached.is_none();
+        let (core, buffers) = (Arc::clone(core), BufferCount::default());
+        Self {
+            inner: Arc::new(StreamInner { state, core, buffers, max_fast_request, has_fast_drops }),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn timeline(&self) -> &Arc<Timeline<B>> {
+        &self.inner.state.timeline
+    }
+
+    /// Whether the calling thread may queue work on the stream for the pool with this core. A retired
+    /// stream may pass: an allocation finds that out when it stops for upkeep.
+    pub(super) fn check(&self, core: &Core<B>) -> Result<()> {
+        if !std::ptr::eq(core, &*self.inner.core) {
             return Err(Error::ForeignStream);
         }
-        let driver = &shared.driver;
-        driver.check()?;
-        if self.lane.fence_at_drop {
-            self.check_in_service()?;
-            driver.call(|| driver.backing.identify(self.lane.timeline.stream()?))?;
+        core.driver.check()?;
+        if self.inner.state.fence_at_drop {
+            self.check_not_retired()?;
+            core.driver.call(|| core.driver.backing.identify(self.timeline().stream()?))?;
         }
         Ok(())
     }
 
     /// Like [`check`](Self::check), but any stream that is retired fails too.
-    pub fn check_usable(&self, shared: &Arc<Shared<B>>) -> Result<()> {
-        self.check(shared)?;
-        self.check_in_service()
+    pub(crate) fn check_usable(&self, core: &Core<B>) -> Result<()> {
+        self.check(core)?;
+        self.check_not_retired()
     }
 
-    fn check_in_service(&self) -> Result<()> {
-        if self.lane.timeline.is_retired() { Err(Error::RetiredStream) } else { Ok(()) }
-    }
-}
-
-impl<B: Backing> Stream<B> {
-    pub(super) fn new(lane: Arc<Lane<B>>, shared: Arc<Shared<B>>) -> Self {
-        let max_plain_request = if lane.fence_at_drop { 0 } else { shared.policy.max_request };
-        let has_plain_drops = !lane.fence_at_drop
-            && !shared.driver.properties.host_visible
-            && shared.policy.max_cached.is_none();
-        let homes = Homes::default();
-        Self { link: Arc::new(Link { lane, shared, homes, max_plain_request, has_plain_drops }) }
-    }
-
-    pub(super) fn queue(&self) -> Result<&B::Stream> {
-        Ok(self.link.lane.timeline.stream()?)
+    fn check_not_retired(&self) -> Result<()> {
+        if self.timeline().is_retired() { Err(Error::RetiredStream) } else { Ok(()) }
     }
 
     /// Whether the stream is now in a graph capture that has a [scope](crate::Capture) in this pool,
     /// so that the graph would keep what is allocated on it.
     pub fn is_in_scoped_capture(&self) -> Result<bool> {
-        let Link { lane, shared, .. } = &*self.link;
-        shared.driver.check()?;
-        Ok(shared.capture_on(&lane.timeline)?.is_some())
+        let Core { driver, scopes, .. } = &*self.inner.core;
+        driver.check()?;
+        Ok(scopes.capture_on(driver, self.timeline())?.is_some())
     }
 
     /// Ends the pool's use of a stream that its owner is about to destroy.
@@ -81,23 +86,23 @@ impl<B: Backing> Stream<B> {
     /// runtime. Queue no more work on it afterwards. Its buffers stay valid and may be dropped at
     /// any time, but new allocations on it fail. A stream that is capturing cannot be retired.
     pub fn retire(&self) -> Result<()> {
-        let Link { lane, shared, .. } = &*self.link;
-        shared.driver.check()?;
-        lane.timeline.retire(&shared.driver)?;
-        // The next allocation then ticks, and finds the stream retired.
-        lane.cache.lock().until_tick = 0;
+        let StreamInner { state, core, .. } = &*self.inner;
+        core.driver.check()?;
+        state.timeline.retire(&core.driver)?;
+        // The next allocation then stops for upkeep, which finds the stream retired.
+        state.cache.lock().until_upkeep = 0;
         Ok(())
     }
 }
 
 impl<B: Backing> Clone for Stream<B> {
     fn clone(&self) -> Self {
-        Self { link: Arc::clone(&self.link) }
+        Self { inner: Arc::clone(&self.inner) }
     }
 }
 
 impl<B: Backing> fmt::Debug for Stream<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Stream").field(&self.link.lane.serial).finish()
+        f.debug_tuple("Stream").field(&self.timeline().serial).finish()
     }
 }

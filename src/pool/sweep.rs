@@ -1,130 +1,100 @@
-//! Sweeps, which age idle memory out, and the clocks that start them.
+//! Sweeps, which raise the suspicion of idle memory and release what has become too suspect, and the
+//! two clocks that start them: the count of allocations, and time.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::books::Place;
-use super::bucket::Bucket;
-use super::lane::{Cache, Lane};
-use super::shared::Shared;
-use super::slow::Slow;
+use super::core::Core;
+use super::source_lock::SourceLock;
 use crate::backing::{Backing, BackingError, log_failure};
 use crate::error::{Error, Result};
+use crate::stream::StreamState;
 use crate::sync::Arc;
 use crate::timeline::Epoch;
 
-/// The most allocations that a lane makes between two looks at the shared clock.
-const TICK: u64 = 1024;
+/// The most allocations that a stream makes between two stops for upkeep.
+const UPKEEP_EVERY: u64 = 1024;
 
-impl<B: Backing> Shared<B> {
-    /// Reports a lane's allocations, and does the upkeep that is due.
-    #[cold]
-    pub fn tick(&self, lane: &Lane<B>) -> Result<()> {
-        let period = self.policy.sweep_period;
-        // Neither lock is waited for: whoever has one, or the next tick, sees to what is due.
-        let mut elapsed = self.ledger.report(lane);
-        if let Some(count) = elapsed
-            && let Some(mut slow) = self.try_slow()
-        {
-            // Another thread may have swept since.
-            let is_due = count >= period && self.ledger.open().allocations_since_sweep() >= period;
-            log_failure(if is_due { slow.sweep() } else { slow.tidy() });
-            elapsed = Some(if count >= period { 0 } else { count });
-        }
-        let left = elapsed.and_then(|count| period.checked_sub(count));
-        let left = left.filter(|left| *left > 0).unwrap_or(TICK);
-        let mut cache = lane.cache.lock();
-        if lane.timeline.is_retired() {
-            return Err(Error::RetiredStream);
-        }
-        cache.until_tick = left.min(TICK);
-        Ok(())
+/// Reports a stream's allocations, and sweeps if a sweep period is over. Otherwise it only moves along
+/// what was waiting for a fence. It fails if the stream is retired.
+#[cold]
+pub(super) fn upkeep<B: Backing>(core: &Core<B>, stream: &StreamState<B>) -> Result<()> {
+    let period = core.config.sweep_period.unwrap_or(u64::MAX);
+    // Neither lock is waited for: whoever has one, or the next upkeep, sees to what is due.
+    let mut elapsed = stream.cache.report_allocations();
+    if let Some(count) = elapsed
+        && let Some(mut lock) = SourceLock::try_new(core)
+    {
+        // Asked again, as another thread may have swept since.
+        let is_due = count >= period
+            && core.streams.aggregator.with(|totals| totals.allocations_since_sweep()) >= period;
+        log_failure(if is_due { lock.sweep() } else { lock.catch_up() });
+        elapsed = Some(if count >= period { 0 } else { count });
     }
-
-    fn until_timed_sweep(&self) -> Duration {
-        self.policy.sweep_interval.saturating_sub(self.ledger.open().last_sweep.elapsed())
+    let left = elapsed.and_then(|count| period.checked_sub(count)).filter(|left| *left > 0);
+    let mut cache = stream.cache.lock();
+    if stream.timeline.is_retired() {
+        return Err(Error::RetiredStream);
     }
-
-    pub fn is_timed_sweep_due(&self) -> bool {
-        self.until_timed_sweep().is_zero()
-    }
+    cache.until_upkeep = left.map_or(UPKEEP_EVERY, |left| left.min(UPKEEP_EVERY));
+    Ok(())
 }
 
-impl<B: Backing> Slow<'_, B> {
+/// The time until `sweep_interval` has gone by without a sweep.
+pub(super) fn until_due<B: Backing>(core: &Core<B>) -> Duration {
+    let since = core.streams.aggregator.with(|totals| totals.time_since_sweep());
+    core.config.sweep_interval.saturating_sub(since)
+}
+
+impl<B: Backing> SourceLock<'_, B> {
     /// Moves along whatever was waiting for a fence.
-    fn tidy(&mut self) -> Result<(), BackingError> {
-        self.settle()?;
-        self.with_arena(|work| work.release_passed())?;
-        if self.driver.frees_without_blocking() {
-            self.free_condemned_in_time()?;
-        }
+    fn catch_up(&mut self) -> Result<(), BackingError> {
+        self.env.pending.poll(self.env.driver)?;
+        self.state.source.release_passed(self.env)?;
         self.enforce_cap()
     }
 
+    /// A failed driver call does not end the sweep. The first is reported at its end.
     pub fn sweep(&mut self) -> Result<(), BackingError> {
-        self.totals().start_sweep_period();
-        self.state.crowd.start_sweep_period();
-        let tidied = self.rescue_stranded().and(self.tidy());
+        self.env.streams.totals(|totals| totals.start_sweep_period());
+        self.state.contention.start_sweep_period();
+        let caught_up = self.core.unscoped.retry(self.env).and(self.catch_up());
         let mut swept = 0;
-        for lane in self.lane_list() {
-            let mut expired = Vec::new();
-            for bucket in &mut lane.cache.lock().buckets {
-                bucket.sweep(self.policy.suspect_threshold, &mut expired);
-            }
-            let mut totals = self.ledger.open();
-            for page in &expired {
-                totals.books.count(page.bucket, |account| &mut account.swept);
-            }
-            drop(totals);
-            swept += expired.len();
-            self.give_up(&lane, expired);
+        for stream in self.env.streams.all() {
+            stream.cache.visit(|cache| {
+                for page in cache.sweep() {
+                    self.state.source.take_back(page, cache, &stream.timeline);
+                    swept += 1;
+                }
+            });
         }
         tracing::debug!(pages = swept, "sweep");
-        let threshold = self.policy.suspect_threshold;
-        let freed = self.free_condemned_in_time().and(self.with_arena(|work| {
-            work.sweep(threshold);
-            work.release_passed()
-        }));
-        let freed = freed.and(self.release_queued_frees(false));
+        let released = self.state.source.sweep(self.env);
         self.forget_unused_streams();
-        tidied.and(freed)
+        caught_up.and(released)
     }
 
     /// Lets go of the streams that the user has let go of, once they hold no memory.
-    pub fn forget_unused_streams(&self) {
-        let has_graphs = self.graphs.get() > 0;
-        // A graph's release waits for the streams that the pool knows.
-        let launches = |cache: &Cache| if has_graphs { cache.last_work } else { Some(Epoch::PAST) };
-        // First, so that no driver call is made under the lock of the list.
-        let unused = self.lanes.lock().unused();
-        for lane in unused {
-            let mut cache = lane.cache.lock();
-            let mut work = launches(&cache).unwrap_or(Epoch::PAST);
-            if lane.holding.is_some() {
-                // No other stream borrows from these buckets, so the pages would only lie idle.
-                let pages: Vec<_> = cache.buckets.iter_mut().flat_map(Bucket::drain).collect();
-                pages.into_iter().for_each(|page| self.uncarve(&mut cache, page, Place::Idle));
-                work = work.max(cache.ranges.latest());
-            }
-            drop(cache);
-            log_failure(lane.timeline.has_passed(&self.driver, work));
-        }
-        let holds_memory = |lane: &Lane<B>| {
-            let mut cache = lane.cache.lock();
-            if cache.has_pages()
-                || launches(&cache).is_none_or(|work| work > lane.timeline.passed())
-            {
-                return true;
-            }
-            drop(cache);
-            let both = self.arena.as_ref().zip(lane.holding.as_ref());
-            both.is_some_and(|(arena, holding)| !arena.forget(holding, &lane.timeline))
+    pub fn forget_unused_streams(&mut self) {
+        let (env, source) = (self.env, &mut self.state.source);
+        // A graph's release waits for the streams that the pool knows. So while there are graphs, a
+        // stream stays until its last work, which may launch one, has passed.
+        let has_graphs = self.core.graphs.get() > 0;
+        let launches = |stream: &StreamState<B>| {
+            if has_graphs { stream.last_work() } else { Some(Epoch::PAST) }
         };
-        let gone = self.lanes.lock().prune(holds_memory);
-        for lane in gone {
-            self.ledger.open().collect(&lane);
+        // The driver is asked first, so that no call is made under the lock of the list.
+        for stream in env.streams.unused() {
+            let work = source.wind_down(&stream).max(launches(&stream).unwrap_or(Epoch::PAST));
+            log_failure(stream.timeline.has_passed(env.driver, work));
         }
+        env.streams.prune(|stream| {
+            let has_pages = stream.cache.lock().has_idle_pages();
+            !has_pages
+                && launches(stream).is_some_and(|work| work <= stream.timeline.passed())
+                && source.forget(env, stream)
+        });
     }
 }
 
@@ -135,13 +105,12 @@ pub(super) struct SweepThread {
 }
 
 impl SweepThread {
-    pub fn start<B: Backing>(shared: Arc<Shared<B>>) -> Result<Self> {
+    pub fn start<B: Backing>(core: Arc<Core<B>>) -> Result<Self> {
         let (stop, stopped) = mpsc::channel();
         let run = move || {
-            while stopped.recv_timeout(shared.until_timed_sweep()) == Err(RecvTimeoutError::Timeout)
-            {
-                if shared.is_timed_sweep_due() {
-                    log_failure(shared.slow().sweep());
+            while stopped.recv_timeout(until_due(&core)) == Err(RecvTimeoutError::Timeout) {
+                if until_due(&core).is_zero() {
+                    log_failure(SourceLock::new(&core).sweep());
                 }
             }
         };

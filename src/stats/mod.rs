@@ -1,11 +1,17 @@
-//! What users read.
+//! Statistics: the snapshot that users read, and the counters behind it.
 
+mod counters;
+mod gauge;
 mod live_buffer;
+mod totals;
 
 use std::fmt;
 use std::time::Duration;
 
+pub(crate) use self::counters::{Bytes, Count, Counters, Rows};
+use self::gauge::Gauge;
 pub use self::live_buffer::LiveBuffer;
+pub(crate) use self::totals::Totals;
 use crate::config::Source;
 use crate::size::rounded;
 
@@ -82,23 +88,6 @@ pub struct Level {
     pub now: usize,
     /// The highest value since the pool was made, or its peaks were reset.
     pub peak: usize,
-}
-
-impl Stats {
-    pub(crate) fn empty(source: Source) -> Self {
-        Self {
-            source,
-            total: Usage::default(),
-            buckets: Vec::new(),
-            kept_for_graphs: Level::default(),
-            sweeps: 0,
-            chunk_moves: 0,
-            fences: 0,
-            stream_waits: 0,
-            host_waits: 0,
-            driver_time: Duration::ZERO,
-        }
-    }
 }
 
 impl Usage {

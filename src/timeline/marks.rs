@@ -17,7 +17,7 @@ impl<B: Backing> Mark<B> {
         Self { timeline: Arc::clone(timeline), epoch }
     }
 
-    /// By what is known already; it does not ask the driver.
+    /// It goes by what is known already, and does not ask the driver.
     fn has_passed(&self) -> bool {
         self.epoch <= self.timeline.passed()
     }
@@ -68,7 +68,7 @@ impl<B: Backing> Marks<B> {
         marks
     }
 
-    /// Records the fences that they need, and says whether all are covered.
+    /// Records the fences that the marks need, and says whether every mark now has one.
     pub fn fence(&self, driver: &Driver<B>) -> Result<bool, BackingError> {
         let fence = |all, mark: &Mark<B>| {
             Ok(all & (mark.timeline.fence(driver, mark.epoch)? == mark.epoch))
@@ -81,7 +81,7 @@ impl<B: Backing> Marks<B> {
         self.0.iter().try_for_each(|mark| mark.timeline.has_passed(driver, mark.epoch).map(drop))
     }
 
-    /// That for `timeline`, if there is one.
+    /// The epoch that is marked on `timeline`, or one that has passed if there is no mark.
     pub fn epoch_of(&self, timeline: &Timeline<B>) -> Epoch {
         let mark = self.0.iter().find(|mark| mark.timeline.serial == timeline.serial);
         mark.map_or(Epoch::PAST, |mark| mark.epoch)
@@ -92,7 +92,7 @@ impl<B: Backing> Marks<B> {
         self.0.iter().all(|mark| mark.epoch <= mark.timeline.behind(waiter))
     }
 
-    /// As much of them as new work on `waiter` is sure to come after.
+    /// The part of the marked work that new work on `waiter` is sure to come after.
     pub fn awaited_by(&self, waiter: &Timeline<B>) -> Self {
         let awaited = |m: &Mark<B>| Mark::new(&m.timeline, m.epoch.min(m.timeline.behind(waiter)));
         Self(self.0.iter().map(awaited).collect())

@@ -11,7 +11,7 @@ use super::order::{Ordered, Use};
 use super::span::Span;
 use crate::backing::cuda::Cuda;
 use crate::error::{Error, Result};
-use crate::pool::inside::Access;
+use crate::host::Access;
 use crate::pool::{Buffer, Pool, Stream};
 
 /// Elements in a [`Buffer`] of CUDA memory, which cudarc's copies, launches and libraries take in
@@ -62,7 +62,7 @@ impl<T: DeviceRepr> TypedBuffer<T> {
     #[inline]
     #[track_caller]
     pub unsafe fn uninit(pool: &Pool<Cuda>, len: usize, stream: &Stream<Cuda>) -> Result<Self> {
-        if align_of::<T>() > pool.alignment() {
+        if align_of::<T>() > pool.core().config.alignment {
             return Err(Error::Alignment { element: type_name::<T>(), needs: align_of::<T>() });
         }
         // No device has room for a size that saturates.
@@ -80,7 +80,7 @@ impl<T: DeviceRepr> TypedBuffer<T> {
         let (buffer, queue) = (new.memory.buffer(), new.memory.home_queue());
         if !buffer.is_empty() {
             // SAFETY: the buffer is new, and this is its own stream.
-            buffer.pool_driver().call(|| unsafe { queue.zero(new.address, buffer.len()) })?;
+            buffer.driver().call(|| unsafe { queue.zero(new.address, buffer.len()) })?;
         }
         Ok(new)
     }

@@ -9,8 +9,7 @@ use super::refusal::{may_block_on, report};
 use crate::backing::Backing;
 use crate::backing::cuda::{Cuda, CudaQueue};
 use crate::error::Result;
-use crate::pool::HostBuffer;
-use crate::pool::inside::Access;
+use crate::host::{Access, HostBuffer};
 
 /// A copy first waits for the buffer as [`slice`](HostBuffer::slice) does, or for a download as
 /// [`slice_mut`](HostBuffer::slice_mut) does. It is then only queued if the buffer's pool has a
@@ -59,7 +58,7 @@ fn open<'a, T>(
     access: Access,
     stream: &'a CudaStream,
 ) -> Result<Opened<'a, T>> {
-    let driver = host.buffer().pool_driver();
+    let driver = host.buffer().driver();
     // SAFETY: it does not outlive this call.
     let queue = unsafe { CudaQueue::borrowed(stream) };
     let known = host.buffer().known_stream(driver.call(|| driver.backing.identify(&queue))?.id);

@@ -6,7 +6,7 @@ use super::builder::stream_of;
 use super::refusal::report;
 use super::span::Span;
 use crate::backing::BackingError;
-use crate::pool::inside::Access;
+use crate::host::Access;
 
 /// A buffer or a view as the argument of a launch on one stream, from
 /// [`read_on`](crate::TypedBuffer::read_on) or [`write_on`](crate::TypedBuffer::write_on).

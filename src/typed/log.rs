@@ -2,7 +2,7 @@
 
 use crate::backing::cuda::calls::Marker;
 use crate::backing::cuda::{Cuda, CudaQueue};
-use crate::pool::inside::Access;
+use crate::host::Access;
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
 

@@ -15,7 +15,7 @@ macro_rules! shared_methods {
                 PushKernelArg, SyncOnDrop,
             };
             use $crate::backing::cuda::Cuda;
-            use $crate::pool::inside::Access;
+            use $crate::host::Access;
             use $crate::typed::kernel_arg::KernelArg;
             use $crate::typed::view::View;
             use $crate::{Result, Stream};
@@ -128,7 +128,7 @@ macro_rules! mutable_methods {
                 CudaSlice, CudaStream, DevicePtrMut, LaunchArgs, PushKernelArg, SyncOnDrop,
             };
             use $crate::backing::cuda::Cuda;
-            use $crate::pool::inside::Access;
+            use $crate::host::Access;
             use $crate::typed::kernel_arg::KernelArg;
             use $crate::typed::span::Span;
             use $crate::{Result, Stream, ViewMut};

@@ -17,7 +17,7 @@ use crate::backing::cuda::calls::Marker;
 use crate::backing::cuda::{Cuda, CudaQueue};
 use crate::backing::{Backing, BackingError};
 use crate::error::{Error, Result};
-use crate::pool::inside::Access;
+use crate::host::Access;
 use crate::pool::{Buffer, Stream};
 use crate::sync::{Arc, Mutex, MutexGuard};
 use crate::timeline::{Epoch, Timeline};
@@ -55,12 +55,12 @@ impl Ordered {
     pub fn new(buffer: Buffer<Cuda>) -> Self {
         let (buffer, conflicts) = (ManuallyDrop::new(buffer), AtomicU8::new(0));
         let this = Self { buffer, conflicts, log: OnceLock::new() };
-        if this.buffer.pool_driver().is_in_child() {
+        if this.buffer.driver().is_in_child() {
             return this;
         }
         let others = this.buffer.other_timelines();
         if !others.is_empty() || this.buffer.is_any_scope_open() {
-            let (mut log, driver) = (this.log(), this.buffer.pool_driver());
+            let (mut log, driver) = (this.log(), this.buffer.driver());
             // If the driver will not say, the work counts as outside a capture.
             let capture = |stream: &Timeline<Cuda>| stream.capture_id(driver).ok().flatten();
             others.iter().for_each(|other| log.add_held(other, Access::Write, capture(other)));
@@ -100,7 +100,7 @@ impl Ordered {
     /// Gets the home ready for work that is queued next.
     #[inline]
     pub fn use_at_home(&self, usage: Use) -> Result<()> {
-        let is_plain = !self.buffer.pool_driver().has_detour() && !self.home().is_retired();
+        let is_plain = !self.buffer.driver().needs_slow_path() && !self.home().is_retired();
         if is_plain && !self.has_conflict(usage) { Ok(()) } else { self.return_home(usage) }
     }
 
@@ -111,7 +111,7 @@ impl Ordered {
 
     #[cold]
     fn return_home(&self, usage: Use) -> Result<()> {
-        let (home, driver) = (self.home(), self.buffer.pool_driver());
+        let (home, driver) = (self.home(), self.buffer.driver());
         driver.check()?;
         if home.is_retired() {
             return Err(Error::RetiredStream);
@@ -121,7 +121,10 @@ impl Ordered {
         }
         let (mut log, capture) = (self.log(), home.capture_id(driver)?);
         let is_final = self.order(&log, usage.access, home, capture)? && !usage.is_split;
-        self.buffer.keep_for_own_capture()?;
+        // As at a drop in the capture. Unlike `use_on`, this lets graphs that share memory reuse it.
+        if let Some(capture) = self.buffer.capture_on(home)? {
+            self.buffer.extras().claims.add(&capture.scope.graph);
+        }
         if is_final {
             log.forget_conflicts(usage.access);
             self.publish(&log);
@@ -142,12 +145,12 @@ impl Ordered {
     }
 
     fn visit(&self, usage: Use, stream: &Stream<Cuda>) -> Result<()> {
-        self.buffer.check_stream(stream)?;
+        stream.check_usable(self.buffer.core())?;
         if self.buffer.is_empty() {
             return Ok(());
         }
         let (mut log, timeline) = (self.log(), stream.timeline());
-        let capture = timeline.capture_id(self.buffer.pool_driver())?;
+        let capture = timeline.capture_id(self.buffer.driver())?;
         self.order(&log, usage.access, timeline, capture)?;
         self.buffer.use_on(stream)?;
         log.add_held(timeline, usage.access, capture);
@@ -183,7 +186,7 @@ impl Ordered {
         stream: &'a CudaStream,
     ) -> Result<SyncOnDrop<'a>> {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1 << 63);
-        let driver = self.buffer.pool_driver();
+        let driver = self.buffer.driver();
         driver.check()?;
         if self.buffer.is_empty() {
             return Ok(SyncOnDrop::Sync(None));
@@ -231,10 +234,13 @@ impl Ordered {
         waiter: &Timeline<Cuda>,
         capture: Option<u64>,
     ) -> Result<bool, BackingError> {
-        let driver = self.buffer.pool_driver();
+        let driver = self.buffer.driver();
         let follow = |user: &Timeline<Cuda>, eager: Epoch| {
             // A graph is launched on one stream, and so comes after no side stream's earlier work.
-            if capture.is_some() && self.buffer.is_side_stream(user)? {
+            if capture.is_some()
+                && let Some(theirs) = self.buffer.capture_on(user)?
+                && theirs.scope.origin.serial() != user.serial
+            {
                 user.host_wait(driver, user.fence(driver, user.now())?.max(eager))?;
             }
             if user.serial == waiter.serial {
@@ -249,7 +255,7 @@ impl Ordered {
                 driver.call(|| waiter.stream()?.follow_in_capture(user.stream()?))?;
             } else if log.written_in == Some(theirs)
                 || eager > reach
-                || !self.buffer.is_in_scope(user)?
+                || self.buffer.capture_on(user)?.is_none()
             {
                 return Err(BackingError::Capturing);
             }
@@ -274,7 +280,7 @@ impl Ordered {
     /// Puts the home behind the visits that the pool knows nothing of. The pool sees to the rest.
     #[cold]
     fn settle_markers(&self) -> Result<(), BackingError> {
-        let driver = self.buffer.pool_driver();
+        let driver = self.buffer.driver();
         driver.check()?;
         self.log().markers(Access::Write).try_for_each(|marker| {
             let hold_back = |queue: &CudaQueue| driver.call(|| marker.hold_back(queue));

@@ -10,7 +10,7 @@ use super::refusal::{report, take_record};
 use crate::backing::BackingError;
 use crate::backing::cuda::calls::Alias;
 use crate::error::{Error, Result};
-use crate::pool::inside::Access;
+use crate::host::Access;
 
 /// `len` elements at `address` lie within `memory`.
 pub(super) struct Span<'a, T> {
@@ -95,7 +95,7 @@ impl<'a, T> Span<'a, T> {
             return Ok(());
         }
         self.memory.use_at_home(self.usage(access))?;
-        let (driver, queue) = (self.memory.buffer().pool_driver(), self.memory.home_queue());
+        let (driver, queue) = (self.memory.buffer().driver(), self.memory.home_queue());
         // It may be that of a refused use, which has left the elements as they were.
         take_record(queue.stream())?;
         // SAFETY: the stream comes after all other work on the span, and both places are borrowed
@@ -127,7 +127,7 @@ impl<'a, T> Span<'a, T> {
         borrower: impl FnOnce(&mut CudaSlice<T>) -> R,
     ) -> Result<R> {
         self.memory.use_at_home(self.usage(access))?;
-        let (driver, queue) = (self.memory.buffer().pool_driver(), self.memory.home_queue());
+        let (driver, queue) = (self.memory.buffer().driver(), self.memory.home_queue());
         // The slice would name the calling thread's default stream instead.
         if queue.is_another_threads() {
             let problem = "a buffer of a thread's default stream is lent on that thread only";

@@ -1,0 +1,135 @@
+//! A cache behind its lock, and how its counts reach the pool's totals.
+//!
+//! A shared counter would make every hit on every thread write the same line of the CPU's cache.
+//! Instead each stream counts under its own lock, and they take turns: only the stream that has the
+//! turn may have unreported changes, and the next to take the turn reports them first. So the totals
+//! see every change in order, and peaks are exact.
+//!
+//! A stream that finds a lock busy while it takes the turn is racing with another thread, where order
+//! means little. It gets a pass to count out of turn for a while.
+
+use std::sync::Weak;
+
+use super::{Cache, CachePolicy};
+use crate::stats::Totals;
+use crate::sync::{Arc, AtomicU64, Mutex, Ordering, ShortGuard, ShortLock};
+
+/// The operations that a stream may count out of turn after a race.
+const RACE_PASS: u64 = 4096;
+const HAS_TURN: u64 = u64::MAX;
+
+pub(crate) type CacheGuard<'a> = ShortGuard<'a, Cache>;
+
+/// No driver call is made under its lock. It is aligned so that threads on their own streams share
+/// no line of the CPU's cache.
+#[repr(align(128))]
+pub(crate) struct SharedCache {
+    cache: ShortLock<Cache>,
+    /// `HAS_TURN`, or else what is left of its pass.
+    turn: AtomicU64,
+    aggregator: Arc<Aggregator>,
+}
+
+/// Keeps the pool's totals. It is locked before any cache.
+#[repr(align(128))]
+pub(crate) struct Aggregator(Mutex<Turns>);
+
+struct Turns {
+    totals: Totals,
+    has_turn: Weak<SharedCache>,
+}
+
+impl Turns {
+    /// The totals, with the changes of the cache that has the turn in.
+    fn collect(&mut self) -> &mut Totals {
+        if let Some(cache) = self.has_turn.upgrade() {
+            self.totals.absorb(&mut cache.lock().counters);
+        }
+        &mut self.totals
+    }
+}
+
+impl Aggregator {
+    pub fn new(buckets: usize) -> Self {
+        Self(Mutex::new(Turns { totals: Totals::new(buckets), has_turn: Weak::new() }))
+    }
+
+    /// Reads or changes the totals. They may lack the changes of streams that are racing.
+    pub fn with<T>(&self, action: impl FnOnce(&mut Totals) -> T) -> T {
+        action(self.0.lock().collect())
+    }
+}
+
+impl SharedCache {
+    pub fn new(policy: CachePolicy, aggregator: Arc<Aggregator>) -> Self {
+        Self { cache: ShortLock::new(Cache::new(policy)), turn: AtomicU64::new(0), aggregator }
+    }
+
+    /// Locks the cache for anything that changes no counter.
+    #[inline(always)]
+    pub fn lock(&self) -> CacheGuard<'_> {
+        self.cache.lock()
+    }
+
+    /// Takes the turn and locks the cache, for one operation that counts.
+    pub fn enter(self: &Arc<Self>) -> CacheGuard<'_> {
+        if !self.may_count() && self.try_take_turn().is_none() {
+            self.turn.store(RACE_PASS, Ordering::Relaxed);
+        }
+        self.lock()
+    }
+
+    /// Like [`enter`](Self::enter), but only if it may count already and nobody has the lock.
+    #[inline(always)]
+    pub fn enter_at_once(&self) -> Option<CacheGuard<'_>> {
+        self.may_count().then(|| self.cache.try_lock())?
+    }
+
+    /// Changes the cache and reports that at once, even in a race. The turn stays where it is.
+    pub fn visit<T>(&self, change: impl FnOnce(&mut Cache) -> T) -> T {
+        self.aggregator.with(|totals| {
+            let mut cache = self.lock();
+            let result = change(&mut cache);
+            totals.absorb(&mut cache.counters);
+            result
+        })
+    }
+
+    /// Reports the stream's allocations to the sweep clock, and gives the pool's allocations since
+    /// the last sweep; `None` if another thread has the totals.
+    pub fn report_allocations(&self) -> Option<u64> {
+        let mut turns = self.aggregator.0.try_lock()?;
+        let turn = self.turn.load(Ordering::Relaxed);
+        if turn == HAS_TURN {
+            turns.totals.absorb_allocations(&mut self.lock().counters);
+        } else {
+            turns.collect().absorb(&mut self.lock().counters);
+            if turn > 0 {
+                turns.totals.note_racer(std::ptr::from_ref(self).addr());
+            }
+        }
+        Some(turns.totals.allocations_since_sweep())
+    }
+
+    /// Whether it has the turn, or else a pass, of which this uses one operation up.
+    #[inline(always)]
+    fn may_count(&self) -> bool {
+        match self.turn.load(Ordering::Relaxed) {
+            HAS_TURN => return true,
+            0 => return false,
+            pass => self.turn.store(pass - 1, Ordering::Relaxed),
+        }
+        true
+    }
+
+    fn try_take_turn(self: &Arc<Self>) -> Option<()> {
+        let mut turns = self.aggregator.0.try_lock()?;
+        if let Some(last) = turns.has_turn.upgrade() {
+            turns.totals.absorb(&mut last.cache.try_lock()?.counters);
+            last.turn.store(0, Ordering::Relaxed);
+        }
+        turns.has_turn = Arc::downgrade(self);
+        self.turn.store(HAS_TURN, Ordering::Relaxed);
+        Some(())
+    }
+}

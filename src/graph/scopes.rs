@@ -1,0 +1,154 @@
+//! Capture scopes: which streams allocate for which graph.
+
+use smallvec::SmallVec;
+
+use super::{Claims, Graph};
+use crate::backing::{Backing, BackingError, Driver, log_failure};
+use crate::error::{Error, Result};
+use crate::source::Env;
+use crate::stream::StreamState;
+use crate::sync::{Arc, Mutex};
+use crate::timeline::Timeline;
+
+/// The user's notice that a capture on one stream is for one graph.
+pub(crate) struct Scope<B: Backing> {
+    pub graph: Arc<Graph<B>>,
+    /// The stream that the capture begins on. Others may join it.
+    pub origin: Arc<StreamState<B>>,
+    /// Asks the pool for the memory that the graph lacks.
+    pub supply: Arc<StreamState<B>>,
+}
+
+/// A running capture that has a scope.
+pub(crate) struct ScopedCapture<B: Backing> {
+    pub scope: Arc<Scope<B>>,
+    /// The backing's number for the capture.
+    pub id: u64,
+}
+
+/// A graph, and the number of its capture if that is running.
+type Claimant<B> = (Arc<Graph<B>>, Option<u64>);
+
+/// The scopes that are open. While there is one, hits and drops are kept off the fast path.
+pub(crate) struct Scopes<B: Backing>(Mutex<Vec<Arc<Scope<B>>>>);
+
+impl<B: Backing> Scopes<B> {
+    pub fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    pub fn open(
+        &self,
+        env: Env<'_, B>,
+        graph: &Arc<Graph<B>>,
+        origin: &Arc<StreamState<B>>,
+    ) -> Result<Arc<Scope<B>>> {
+        let (queue, before) = (origin.timeline.stream()?, origin.timeline.now());
+        let supply = env.streams.for_graphs();
+        let scope =
+            Arc::new(Scope { graph: Arc::clone(graph), origin: Arc::clone(origin), supply });
+        let mut all = self.0.lock();
+        if all
+            .iter()
+            .any(|open| Arc::ptr_eq(&open.graph, graph) || Arc::ptr_eq(&open.origin, origin))
+        {
+            return Err(Error::ScopeOpen);
+        }
+        all.push(Arc::clone(&scope));
+        drop(all);
+        graph.open_scope(origin, before);
+        env.driver.slow_path_reasons.add(1);
+        env.driver.backing.expect_capture(queue, true);
+        Ok(scope)
+    }
+
+    pub fn close(&self, driver: &Driver<B>, scope: &Arc<Scope<B>>) {
+        scope.graph.close_scope();
+        self.0.lock().retain(|open| !Arc::ptr_eq(open, scope));
+        driver.slow_path_reasons.subtract(1);
+        if let Ok(queue) = scope.origin.timeline.stream() {
+            driver.backing.expect_capture(queue, false);
+        }
+    }
+
+    fn all(&self, driver: &Driver<B>) -> SmallVec<[Arc<Scope<B>>; 2]> {
+        if !driver.needs_slow_path() {
+            return SmallVec::new();
+        }
+        self.0.lock().iter().cloned().collect()
+    }
+
+    pub fn is_any_open(&self, driver: &Driver<B>) -> bool {
+        driver.needs_slow_path() && !self.0.lock().is_empty()
+    }
+
+    /// While a scope is open any stream may join its capture, and can then take no fence. So a stream
+    /// that has just gained idle memory gets its fence at once, or others could not have that memory.
+    pub fn fence_if_open(&self, driver: &Driver<B>, stream: &Timeline<B>) {
+        if self.is_any_open(driver) {
+            log_failure(stream.fence(driver, stream.now()));
+        }
+    }
+
+    /// The capture that `stream` is in, if it has a scope.
+    pub fn capture_on(
+        &self,
+        driver: &Driver<B>,
+        stream: &Timeline<B>,
+    ) -> Result<Option<ScopedCapture<B>>, BackingError> {
+        let scopes = self.all(driver);
+        let asked = (!scopes.is_empty()).then(|| stream.capture_id(driver));
+        let Some(id) = asked.transpose()?.flatten() else { return Ok(None) };
+        let mut unsure = Vec::new();
+        for scope in scopes {
+            let origin = &scope.origin.timeline;
+            match if origin.serial == stream.serial {
+                Ok(Some(id))
+            } else {
+                origin.capture_id(driver)
+            } {
+                Ok(theirs) if theirs == Some(id) => return Ok(Some(ScopedCapture { scope, id })),
+                Ok(_) => {}
+                // No other thread can ask about a thread's own default stream.
+                Err(BackingError::Capturing) => unsure.push(ScopedCapture { scope, id }),
+                Err(error) => return Err(error),
+            }
+        }
+        if unsure.len() > 1 { Err(BackingError::Capturing) } else { Ok(unsure.pop()) }
+    }
+
+    /// The graph that must keep the buffers that are used on `stream` now. A scope's origin counts even
+    /// before and after its capture, as keeping too much does no harm.
+    pub fn graph_on(
+        &self,
+        driver: &Driver<B>,
+        stream: &Timeline<B>,
+    ) -> Result<Option<Claimant<B>>, BackingError> {
+        if let Some(ScopedCapture { scope, id }) = self.capture_on(driver, stream)? {
+            return Ok(Some((Arc::clone(&scope.graph), Some(id))));
+        }
+        let own = self.all(driver).into_iter().find(|scope| scope.origin.serial() == stream.serial);
+        Ok(own.map(|scope| (Arc::clone(&scope.graph), None)))
+    }
+
+    /// At the drop of a buffer, adds the graphs that are being captured on any of its streams.
+    pub fn add_claims(
+        &self,
+        driver: &Driver<B>,
+        claims: &mut Claims<B>,
+        home: &Arc<Timeline<B>>,
+        others: &[Arc<Timeline<B>>],
+    ) {
+        for stream in others.iter().chain([home]) {
+            match self.graph_on(driver, stream) {
+                Ok(None) => {}
+                Ok(Some((graph, capture))) => {
+                    claims.add(&graph);
+                    claims.dropped_in = capture.filter(|_| others.is_empty());
+                }
+                // If the driver will not say, keeping the page is the safe side.
+                Err(_) => self.all(driver).iter().for_each(|scope| claims.add(&scope.graph)),
+            }
+        }
+    }
+}

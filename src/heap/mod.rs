@@ -1,0 +1,295 @@
+//! A heap: one stream's part of the arena, as a chain of blocks that split and merge.
+//!
+//! It only keeps track of addresses. What is mapped under them is the arena's concern.
+
+mod blocks;
+mod index;
+mod lookup;
+mod touched;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use self::blocks::Blocks;
+pub(crate) use self::blocks::{Block, BlockId, BlockState};
+pub(crate) use self::index::Bin;
+use self::index::Index;
+pub(crate) use self::touched::{RESOLUTION, Touched};
+use crate::timeline::Epoch;
+
+/// The blocks of a bin that are compared for the best fit.
+const CANDIDATES: usize = 6;
+
+/// The number of a heap in its arena. It is used again once the heap's stream is forgotten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HeapId(pub usize);
+
+impl HeapId {
+    /// The heap with the free blocks of forgotten streams. All their work has passed.
+    pub const ABANDONED: Self = Self(0);
+}
+
+/// The block that was taken for a page.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cut {
+    pub block: BlockId,
+    pub address: u64,
+}
+
+/// Taking and returning a block is constant work. The blocks cover every address, and no two
+/// neighbours are both free or both foreign:
+///
+/// ```text
+/// | foreign | taken | free | taken | taken | foreign | free | taken | foreign |
+/// ```
+pub(crate) struct Heap {
+    blocks: Blocks,
+    free: Index,
+    /// The foreign blocks by address. Hits and drops never change them.
+    foreign: BTreeMap<usize, BlockId>,
+    /// Blocks by the address where they once started; see [`lookup`].
+    signposts: BTreeMap<usize, BlockId>,
+    /// Where pages were returned since the last sweep.
+    pub touched: Touched,
+}
+
+impl Heap {
+    pub fn new(touched: Touched) -> Self {
+        let mut blocks = Blocks::new();
+        let all = blocks.add();
+        blocks[all] = Block { len: usize::MAX, state: BlockState::Foreign, ..Block::default() };
+        let foreign = BTreeMap::from([(0, all)]);
+        Self { blocks, free: Index::new(), foreign, signposts: BTreeMap::new(), touched }
+    }
+
+    #[inline]
+    pub fn block(&self, id: BlockId) -> &Block {
+        &self.blocks[id]
+    }
+
+    /// Takes `len` bytes from one of the free blocks, if one fits.
+    ///
+    /// This and `take_back` are faster as calls: only then does the compiler know that writing a
+    /// block leaves the table's own fields alone.
+    #[inline(never)]
+    pub fn take(&mut self, len: usize) -> Option<Cut> {
+        let free = self.find(len)?;
+        Some(self.cut_front(free, len))
+    }
+
+    /// Frees a page's block. Only the stream's own work, up to `epoch`, may still use it.
+    #[inline(never)]
+    pub fn take_back(&mut self, block: BlockId, epoch: Epoch, used: bool) {
+        if used {
+            self.touched.mark(self.blocks[block].range());
+        }
+        self.put(block, epoch);
+    }
+
+    /// The latest epoch of any free block.
+    pub fn latest_epoch(&self) -> Epoch {
+        self.free_blocks(0).map(|id| self.blocks[id].used_until).max().unwrap_or(Epoch::PAST)
+    }
+
+    /// Makes foreign addresses a taken block.
+    pub fn receive(&mut self, range: Range<usize>) -> BlockId {
+        let mut id = self.foreign_below(range.start).expect("no mapped address is zero");
+        if range.end < self.blocks[id].range().end {
+            let above = self.split(id, range.end);
+            self.blocks[above].state = BlockState::Foreign;
+            self.foreign.insert(range.end, above);
+        }
+        if self.foreign.remove(&range.start).is_none() {
+            id = self.split(id, range.start);
+        }
+        self.blocks[id].state = BlockState::Taken;
+        id
+    }
+
+    /// Makes a taken block foreign.
+    pub fn surrender(&mut self, id: BlockId) -> Range<usize> {
+        let block = self.blocks[id];
+        if let Some(right) = self.foreign.remove(&block.range().end) {
+            self.join(id, right);
+        }
+        self.blocks[id].state = BlockState::Foreign;
+        match block.left.filter(|left| self.blocks[*left].state == BlockState::Foreign) {
+            Some(left) => self.join(left, id),
+            None => _ = self.foreign.insert(block.start, id),
+        }
+        block.range()
+    }
+
+    /// Takes the first `len` bytes of a free block, which keep its id.
+    #[inline(always)]
+    pub fn cut_front(&mut self, id: BlockId, len: usize) -> Cut {
+        let address = self.blocks[id].start as u64;
+        self.unlist(id);
+        let block = &mut self.blocks[id];
+        block.state = BlockState::Taken;
+        if len < block.len {
+            let (at, epoch) = (block.start + len, block.used_until);
+            let rest = self.split(id, at);
+            self.enlist(rest, epoch);
+        }
+        Cut { block: id, address }
+    }
+
+    /// One of the smallest free blocks that have `len` bytes.
+    #[inline(always)]
+    pub fn find(&self, len: usize) -> Option<BlockId> {
+        let bin = Bin::of(len);
+        match self.free.head(bin).and_then(|head| self.best_fit(head, len)) {
+            None => self.best_fit(self.free.head(self.free.first_from(bin.next())?)?, len),
+            id => id,
+        }
+    }
+
+    /// The smallest and then the lowest of the first blocks in a list that have `len` bytes.
+    #[inline(always)]
+    fn best_fit(&self, head: BlockId, len: usize) -> Option<BlockId> {
+        let first = &self.blocks[head];
+        // Most lists have one block.
+        if first.next.is_none() {
+            return (first.len >= len).then_some(head);
+        }
+        let (mut best, mut best_rank) = (head, u128::MAX);
+        for id in self.list(Some(head)).take(CANDIDATES) {
+            let block = &self.blocks[id];
+            // A block that is too short wraps around, and ranks after all that fit.
+            let rank = (block.len.wrapping_sub(len) as u128) << usize::BITS | block.start as u128;
+            best = std::hint::select_unpredictable(rank < best_rank, id, best);
+            best_rank = best_rank.min(rank);
+        }
+        (self.blocks[best].len >= len).then_some(best)
+    }
+
+    /// Makes part of a free block foreign. What lies before the part keeps the block's id.
+    pub fn surrender_part(&mut self, mut id: BlockId, part: Range<usize>) {
+        let Block { start, used_until, .. } = self.blocks[id];
+        if start < part.start {
+            self.unlist(id);
+            let rest = self.split(id, part.start);
+            self.enlist(id, used_until);
+            self.enlist(rest, used_until);
+            id = rest;
+        }
+        self.cut_front(id, part.len());
+        self.surrender(id);
+    }
+
+    /// Frees all but the first `len` bytes of a taken block, whose earlier work has passed.
+    pub fn shorten(&mut self, id: BlockId, len: usize) {
+        let block = &self.blocks[id];
+        if len < block.len {
+            let rest = self.split(id, block.start + len);
+            self.put(rest, Epoch::PAST);
+        }
+    }
+
+    /// Frees a taken block, and gives the id of the block that it is then part of.
+    #[inline(always)]
+    pub fn put(&mut self, mut id: BlockId, mut epoch: Epoch) -> BlockId {
+        let Block { left, right, .. } = self.blocks[id];
+        if let Some(right) = right
+            && let Some(theirs) = self.blocks[right].epoch()
+        {
+            self.unlist(right);
+            self.join(id, right);
+            epoch = epoch.max(theirs);
+        }
+        if let Some(left) = left
+            && let Some(theirs) = self.blocks[left].epoch()
+        {
+            self.unlist(left);
+            self.join(left, id);
+            (id, epoch) = (left, epoch.max(theirs));
+        }
+        self.enlist(id, epoch);
+        id
+    }
+
+    /// The free blocks of about `min_len` bytes or more.
+    pub fn free_blocks(&self, min_len: usize) -> impl Iterator<Item = BlockId> {
+        let first = self.free.first_from(Bin::of(min_len));
+        let bins = std::iter::successors(first, |bin| self.free.first_from(bin.next()));
+        bins.flat_map(|bin| self.list(self.free.head(bin)))
+    }
+
+    #[inline]
+    fn list(&self, head: Option<BlockId>) -> impl Iterator<Item = BlockId> {
+        std::iter::successors(head, |id| self.blocks[*id].next)
+    }
+
+    /// Splits an unlisted block, and gives the id of the part from `at` on. The caller gives that
+    /// a state.
+    #[inline(always)]
+    fn split(&mut self, id: BlockId, at: usize) -> BlockId {
+        let rest = self.blocks.add();
+        let block = &mut self.blocks[id];
+        let Block { start, len, right, .. } = *block;
+        (block.len, block.right) = (at - start, Some(rest));
+        let block = &mut self.blocks[rest];
+        (block.start, block.len) = (at, start + len - at);
+        (block.left, block.right) = (Some(id), right);
+        self.blocks[right].left = Some(rest);
+        rest
+    }
+
+    /// Makes two unlisted neighbours one block, with the id of the left.
+    #[inline(always)]
+    fn join(&mut self, left: BlockId, right: BlockId) {
+        let Block { len, right: beyond, .. } = self.blocks[right];
+        self.blocks.remove(right);
+        self.blocks[beyond].left = Some(left);
+        let block = &mut self.blocks[left];
+        (block.len, block.right) = (block.len + len, beyond);
+    }
+
+    /// Makes an unlisted block free.
+    #[inline(always)]
+    fn enlist(&mut self, id: BlockId, epoch: Epoch) {
+        let block = &mut self.blocks[id];
+        (block.state, block.used_until) = (BlockState::Free, epoch);
+        let bin = Bin::of(block.len);
+        let next = self.free.push(bin, id);
+        (block.bin, block.previous, block.next) = (bin, None, next);
+        self.blocks[next].previous = Some(id);
+    }
+
+    #[inline(always)]
+    fn unlist(&mut self, id: BlockId) {
+        let Block { bin, previous, next, .. } = self.blocks[id];
+        match previous {
+            Some(previous) => self.blocks[previous].next = next,
+            None => self.free.pop(bin, next),
+        }
+        self.blocks[next].previous = previous;
+    }
+
+    /// The heap's own blocks in address order, after checking the chain and the indexes.
+    #[cfg(any(test, fuzzing))]
+    pub fn check_invariants(&self) -> Vec<Block> {
+        let ids: Vec<_> = self.walk(self.foreign_below(0)).collect();
+        assert_eq!(ids.len(), self.blocks.count());
+        for pair in ids.windows(2) {
+            let [below, above] = [self.blocks[pair[0]], self.blocks[pair[1]]];
+            assert!(below.len > 0 && below.range().end == above.start);
+            assert_eq!(above.left, Some(pair[0]));
+            assert!(below.epoch().is_none() || above.epoch().is_none());
+            assert!(below.state != BlockState::Foreign || above.state != BlockState::Foreign);
+        }
+        let blocks = || ids.iter().map(|id| (self.blocks[*id], *id));
+        let foreign = blocks().filter(|(block, _)| block.state == BlockState::Foreign);
+        assert!(foreign.map(|(block, id)| (block.start, id)).eq(self.foreign.clone()));
+        let is_listed =
+            |block: Block| block.state == BlockState::Free && block.bin == Bin::of(block.len);
+        assert!(self.free_blocks(0).all(|id| is_listed(self.blocks[id])));
+        let free = blocks().filter(|(block, _)| block.epoch().is_some());
+        assert_eq!(self.free_blocks(0).count(), free.count());
+        blocks()
+            .map(|(block, _)| block)
+            .filter(|block| block.state != BlockState::Foreign)
+            .collect()
+    }
+}

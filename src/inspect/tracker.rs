@@ -1,0 +1,130 @@
+//! The list of live buffers, for finding leaks and overruns.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::Location;
+use std::time::{Duration, Instant};
+
+use super::guards::{self, Guards};
+use crate::backing::{Backing, BackingError, Driver};
+use crate::cache::Page;
+use crate::config::Config;
+use crate::error::{Error, Overrun, Result};
+use crate::stats::LiveBuffer;
+use crate::sync::Mutex;
+use crate::timeline::Marks;
+
+pub(crate) struct Tracker {
+    /// Only with `debug_memory`.
+    pub guards: Option<Guards>,
+    list: Mutex<List>,
+}
+
+#[derive(Default)]
+struct List {
+    by_address: BTreeMap<u64, Tracked>,
+    made: u64,
+    /// The first overrun that a drop has found since the last was reported.
+    overrun: Option<Overrun>,
+}
+
+pub(crate) struct Tracked {
+    buffer: LiveBuffer,
+    since: Instant,
+    is_guarded: bool,
+}
+
+impl Tracked {
+    fn describe(&self) -> LiveBuffer {
+        LiveBuffer { age: self.since.elapsed(), ..self.buffer.clone() }
+    }
+}
+
+impl Tracker {
+    pub fn new(config: &Config) -> Option<Self> {
+        let guards = config.debug_memory.then_some(Guards { front: config.alignment });
+        (config.track_buffers || config.debug_memory)
+            .then(|| Self { guards, list: Mutex::default() })
+    }
+
+    pub fn add(
+        &self,
+        address: u64,
+        bytes: usize,
+        is_guarded: bool,
+        at: &'static Location<'static>,
+    ) {
+        let mut list = self.list.lock();
+        let (number, age) = (list.made, Duration::ZERO);
+        let buffer = LiveBuffer { number, address, bytes, label: None, allocated_at: at, age };
+        list.made += 1;
+        list.by_address.insert(address, Tracked { buffer, since: Instant::now(), is_guarded });
+    }
+
+    pub fn remove(&self, address: u64) -> Option<Tracked> {
+        self.list.lock().by_address.remove(&address)
+    }
+
+    /// Oldest first.
+    pub fn live_buffers(&self) -> Vec<LiveBuffer> {
+        let mut all: Vec<_> = self.list.lock().by_address.values().map(Tracked::describe).collect();
+        all.sort_unstable_by_key(|buffer| buffer.number);
+        all
+    }
+
+    pub fn label(&self, address: u64) -> Option<String> {
+        self.list.lock().by_address.get(&address)?.buffer.label.clone()
+    }
+
+    pub fn set_label(&self, address: u64, label: String) {
+        if let Some(tracked) = self.list.lock().by_address.get_mut(&address) {
+            tracked.buffer.label = Some(label);
+        }
+    }
+
+    /// Where the buffer in a page starts.
+    pub fn buffer_in(&self, page: &Range<u64>) -> Option<u64> {
+        self.list.lock().by_address.range(page.clone()).next().map(|(address, _)| *address)
+    }
+
+    /// Fails, once, with an overrun that a drop has found and had no way to report.
+    pub fn report(&self) -> Result<()> {
+        self.list.lock().overrun.take().map_or(Ok(()), |found| Err(Error::Overrun(found.into())))
+    }
+
+    /// Fails if the guards of any live buffer have changed.
+    pub fn check_live<B: Backing>(&self, driver: &Driver<B>) -> Result<()> {
+        for tracked in self.list.lock().by_address.values().filter(|tracked| tracked.is_guarded) {
+            // SAFETY: the list is locked throughout, and a drop leaves it before its page goes back.
+            if let Some(overrun) = unsafe { guards::find_overrun(driver, tracked.describe()) }? {
+                return Err(Error::Overrun(overrun.into()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for `users`, checks the guards of a dropped buffer and poisons its page.
+    ///
+    /// # Safety
+    ///
+    /// `tracked` has guards and lay in `page`, and `users` is all the work that may use the page.
+    pub unsafe fn check_dropped<B: Backing>(
+        &self,
+        driver: &Driver<B>,
+        tracked: &Tracked,
+        page: &Page,
+        users: &Marks<B>,
+    ) -> Result<(), BackingError> {
+        users.wait_for_reachable(driver)?;
+        if !users.have_passed() {
+            return Ok(());
+        }
+        // SAFETY: the caller has the page.
+        if let Some(overrun) = unsafe { guards::find_overrun(driver, tracked.describe()) }? {
+            tracing::error!("{overrun}");
+            self.list.lock().overrun.get_or_insert(overrun);
+        }
+        // SAFETY: its work has passed.
+        unsafe { guards::poison(driver, page) }
+    }
+}

@@ -1,0 +1,114 @@
+//! Where a buffer's page goes when it is dropped.
+//!
+//! Mostly straight to its stream's cache. If other streams used it, or the CPU can touch it, it is
+//! pending until their work has passed. If a graph may use it, the graph keeps it.
+
+use super::{Buffer, Extras};
+use crate::backing::{Backing, log_failure};
+use crate::cache::Page;
+use crate::graph;
+use crate::pool::release;
+use crate::pool::stream::StreamInner;
+use crate::stream::DroppedPage;
+use crate::sync::{Arc, Ordering};
+use crate::timeline::Marks;
+
+impl<B: Backing> Drop for Buffer<B> {
+    #[inline(never)]
+    fn drop(&mut self) {
+        let StreamInner { state, core, has_fast_drops, .. } = &*self.home;
+        let (state, core) = (&**state, &**core);
+        // Another thread may free the cache as soon as it is unlocked. So the guard ends with its scope
+        // and is never moved into a function, for the whole of which it would have to stay valid.
+        let _last_reference = if *has_fast_drops
+            && self.extras.get().is_none()
+            && let Some(page) = &self.page
+            && !core.driver.needs_slow_path()
+            && let Some(mut cache) = state.cache.enter_at_once()
+            // Read under the lock: a closing pool then finds the page, or is seen to be closed.
+            && !core.closed.load(Ordering::Relaxed)
+        {
+            cache.put(Page { epoch: state.timeline.now(), used: true, ..*page }, self.len);
+            // SAFETY: `cache` is the stream's, and unlocking it is the last use of either.
+            unsafe { self.home.leave(&cache) }
+        } else {
+            return self.drop_slow();
+        };
+    }
+}
+
+impl<B: Backing> Buffer<B> {
+    #[cold]
+    fn drop_slow(&mut self) {
+        if self.driver().is_in_child() {
+            return;
+        }
+        // An `Arc` of its own, so that the stream is let go of even if a backing panics below.
+        let home = self.home.to_arc();
+        let cache = home.state.cache.lock();
+        // SAFETY: `cache` is the stream's. `home` keeps the stream for the uses below, and no buffer is
+        // dropped twice.
+        drop(unsafe { self.home.leave(&cache) });
+        drop(cache);
+        let extras = self.extras.take().map(|mut extras| std::mem::take(extras.get_mut()));
+        let extras = extras.unwrap_or_default();
+        self.withdraw_advice(&extras.advice);
+        if let Some(page) = self.page.take() {
+            let page = Page { epoch: home.state.timeline.now(), used: true, ..page };
+            give_back(&home, page, self.len, extras);
+        }
+        release::after_drop(&home.core, self.len);
+    }
+}
+
+/// Ends a buffer of `bytes`, and sends its page where its extras say.
+fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, bytes: usize, extras: Extras<B>) {
+    let (StreamInner { state, core, .. }, driver) = (home, &home.core.driver);
+    let Extras { other_streams, mut claims, wait_for_graphs, has_unscoped_graph, guards, .. } =
+        extras;
+    core.recorder.iter().for_each(|recorder| recorder.freed(page.address));
+    core.scopes.add_claims(driver, &mut claims, &state.timeline, &other_streams);
+    let wait = wait_for_graphs.filter(|_| has_unscoped_graph);
+    let failed_wait = wait.filter(|wait| graph::wait_for_device(core.env(), *wait).is_err());
+    let is_for_graphs = failed_wait.is_some() || !claims.is_empty();
+    let mut marks = Marks::now(&other_streams);
+
+    if let Some(tracker) = &core.tracker {
+        let tracked = tracker.remove(page.address);
+        if let Some(guards) = guards {
+            page = guards.remove(page);
+            if let Some(tracked) = tracked.filter(|_| !is_for_graphs) {
+                let mut users = marks.clone();
+                users.add(&state.timeline, page.epoch);
+                // SAFETY: this is that buffer's page. No graph uses it, so these are all its users.
+                log_failure(unsafe { tracker.check_dropped(driver, &tracked, &page, &users) });
+            }
+        }
+    }
+
+    if is_for_graphs {
+        state.cache.visit(|cache| cache.end_buffer(&page, bytes));
+        let dropped = DroppedPage { page, home: Arc::clone(state), marks };
+        return match failed_wait {
+            Some(wait) => core.unscoped.push(dropped, claims, wait),
+            None => graph::keep(core.env(), dropped, claims),
+        };
+    }
+
+    // The CPU is not ordered by any stream, so host-visible memory waits for its own stream too.
+    if driver.properties.host_visible {
+        marks.add(&state.timeline, page.epoch);
+    }
+    // Fenced now, as a later fence would wait for later work too, and a stream may be gone by then.
+    // After a failure the marks stand, so whoever needs the page next records the fence.
+    log_failure(marks.fence(driver));
+    if state.fence_at_drop {
+        log_failure(state.timeline.fence(driver, page.epoch));
+    }
+    core.scopes.fence_if_open(driver, &state.timeline);
+    if marks.have_passed() {
+        return state.cache.enter().put(page, bytes);
+    }
+    state.cache.enter().end_buffer(&page, bytes);
+    core.pending.push(DroppedPage { page, home: Arc::clone(state), marks });
+}

@@ -1,0 +1,155 @@
+//! The state behind all of a pool's handles.
+//!
+//! Locks are taken in this order: the source lock, a graph's, the pending pages', the list of streams,
+//! the totals, the arena's map, a stream's cache. Of these only the source lock is held across a driver
+//! call, and a hit never blocks on it. Every other lock comes after them all.
+
+use super::source_lock::{SourceLock, SourceState};
+use crate::backing::{Backing, BackingError, CallCounts, Counter, Driver, MemoryKind, log_failure};
+use crate::cache::{CachePolicy, SizeClasses};
+use crate::config::Config;
+use crate::error::{OutOfMemory, Result};
+use crate::graph::{Scopes, Unscoped};
+use crate::inspect::{Recorder, Tracker};
+use crate::size::MIB;
+use crate::source::{self, Budget, Ceiling, Effort, Env, PageMap};
+use crate::stats::{Stats, Totals};
+use crate::stream::{Pending, StreamState, Streams};
+use crate::sync::{Arc, AtomicBool, Mutex};
+
+pub(crate) struct Core<B: Backing> {
+    /// As the pool was made. Its `source` is the one in use, never `Auto`.
+    pub config: Config,
+    /// `max_cached` in bytes.
+    pub(super) max_cached: Option<usize>,
+    pub(super) source: Mutex<SourceState<B>>,
+    pub pages: Arc<dyn PageMap<B>>,
+    pub pending: Pending<B>,
+    pub streams: Streams<B>,
+    pub budget: Budget,
+    pub ceiling: Ceiling,
+    pub scopes: Scopes<B>,
+    pub unscoped: Unscoped<B>,
+    /// How many values of graph memory there are, without their clones.
+    pub(super) graphs: Counter,
+    /// Only with `track_buffers` or `debug_memory`.
+    pub(super) tracker: Option<Tracker>,
+    /// Only with `record`.
+    pub(super) recorder: Option<Arc<Recorder>>,
+    /// What new host buffers start with.
+    pub implicit_wait: AtomicBool,
+    /// Set when the last `Pool` is gone. Nothing can reuse a page then, so drops release them.
+    pub(super) closed: AtomicBool,
+    /// Last, so that the backing outlives its streams and fences.
+    pub driver: Driver<B>,
+}
+
+impl<B: Backing> Core<B> {
+    pub(super) fn new(driver: Driver<B>, config: &Config) -> Result<Self> {
+        let properties = &driver.properties;
+        let recorder = config.record.as_deref().map(|path| Recorder::start(path, properties));
+        let (recorder, tracker) = (recorder.transpose()?, Tracker::new(config));
+        let source = source::open(&driver, config)?;
+        let (tuning, ceiling) = (source.tuning(config, &driver), Ceiling::new(config, properties));
+        let per_doubling = config.buckets_per_doubling.unwrap_or(tuning.buckets_per_doubling);
+        let classes = SizeClasses::new(
+            config.min_page,
+            per_doubling as usize,
+            config.alignment,
+            tuning.granule,
+        );
+        let policy = CachePolicy {
+            classes,
+            buckets: usize::from(classes.request(ceiling.max_request.max(1)).bucket) + 1,
+            average_weight: config.average_weight,
+            suspect_threshold: config.suspect_threshold,
+            max_bucket_page: tuning.max_bucket_page,
+            // Each spare byte of pinned memory is taken from the system, and takes time to pin.
+            max_expected_page: if properties.kind == MemoryKind::Pinned { MIB } else { usize::MAX },
+        };
+        let prefetch = config.prefetch && properties.kind == MemoryKind::Managed;
+        driver.slow_path_reasons.add((prefetch || tracker.is_some() || recorder.is_some()).into());
+        Ok(Self {
+            config: Config { source: tuning.kind, prefetch, ..config.clone() },
+            max_cached: config.max_cached.map(|size| size.of(properties.capacity)),
+            pages: source.page_map(),
+            source: Mutex::new(SourceState::new(source)),
+            pending: Pending::new(),
+            streams: Streams::new(policy),
+            budget: Budget::new(config, properties.capacity, tuning.max_waste),
+            ceiling,
+            scopes: Scopes::new(),
+            unscoped: Unscoped::new(),
+            graphs: Counter::default(),
+            tracker,
+            recorder,
+            implicit_wait: AtomicBool::new(true),
+            closed: AtomicBool::new(false),
+            driver,
+        })
+    }
+
+    pub fn env(&self) -> Env<'_, B> {
+        let Self { driver, streams, pending, pages, budget, ceiling, .. } = self;
+        Env { driver, streams, pending, pages: &**pages, budget, ceiling }
+    }
+
+    /// The state of `stream`, made now if the stream is new.
+    pub(super) fn register(&self, stream: B::Stream) -> Result<Arc<StreamState<B>>> {
+        let info = self.driver.call(|| self.driver.backing.identify(&stream))?;
+        let (state, is_pruning_due) = self.streams.find_or_add(info, stream);
+        if is_pruning_due && let Some(mut lock) = SourceLock::try_new(self) {
+            lock.forget_unused_streams();
+        }
+        Ok(state)
+    }
+
+    /// Blocks until every page that is pending now is idle, but for those that a capture keeps out
+    /// of reach.
+    pub(super) fn wait_for_pending(&self) -> Result<(), BackingError> {
+        self.unscoped.retry(self.env())?;
+        self.pending.marks().wait_for_reachable(&self.driver)?;
+        self.pending.poll(&self.driver)
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        let (source, top) = (self.config.source, |bucket| self.streams.policy.classes.top(bucket));
+        if self.driver.is_in_child() {
+            return Totals::new(0).stats(source, top, &CallCounts::default());
+        }
+        self.streams.totals(|totals| totals.stats(source, top, &self.driver.counts))
+    }
+
+    /// The report for a request that does not fit.
+    pub(super) fn out_of_memory(&self, requested: usize) -> OutOfMemory {
+        let (usage, kept) =
+            self.streams.totals(|totals| (totals.usage(), totals.kept_for_graphs()));
+        let (reserved, properties) = (usage.reserved.now, &self.driver.properties);
+        let device_free = self.driver.call(|| self.driver.backing.free_bytes()).ok();
+        OutOfMemory {
+            requested,
+            live: usage.live.now,
+            reserved,
+            cached: usage.cached.now,
+            pending: usage.pending.now,
+            kept_for_graphs: kept,
+            limit: self.ceiling.limit(),
+            device_free,
+            device_capacity: properties.capacity,
+            managed_cap: device_free.and_then(|free| self.ceiling.managed_cap(free, reserved)),
+            kind: properties.kind,
+            lacks_addresses: false,
+            in_capture: false,
+        }
+    }
+}
+
+impl<B: Backing> Drop for Core<B> {
+    fn drop(&mut self) {
+        if !self.driver.is_in_child() {
+            let mut lock = SourceLock::new(self);
+            log_failure(lock.trim_to(0, Effort::Thorough));
+            log_failure(lock.state.source.close(&self.driver));
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The calls that look into a pool: statistics, lookups, live buffers, guards and the recording.
+
+use std::ops::Range;
+
+use super::Pool;
+use crate::backing::Backing;
+use crate::config::ConfigError;
+use crate::error::Result;
+use crate::stats::{LiveBuffer, Stats};
+
+impl<B: Backing> Pool<B> {
+    /// The page that `address` lies in, if it is this pool's. It never waits for the driver, except
+    /// behind [`check_guards`](Self::check_guards).
+    ///
+    /// A live buffer starts where its page does, and may be shorter. For memory that no buffer has,
+    /// the answer is whatever piece of the pool lies there now, if any.
+    pub fn page_at(&self, address: u64) -> Option<Range<u64>> {
+        let core = Some(self.core()).filter(|core| !core.driver.is_in_child())?;
+        let page = core.pages.page_at(address)?;
+        let guarded = core.tracker.as_ref().and_then(|tracker| tracker.buffer_in(&page));
+        Some(guarded.filter(|start| *start <= address).unwrap_or(page.start)..page.end)
+    }
+
+    /// The figures of the pool and of each bucket. It never waits for the driver.
+    pub fn stats(&self) -> Stats {
+        self.core().stats()
+    }
+
+    /// Marks the end of a training step or a request in the [recording](crate::Config::record), and brings
+    /// its file up to date. Without that setting it does nothing.
+    ///
+    /// A replay takes the device to be synchronised at each mark. Once a write has failed the
+    /// recording ends, and this gives [`Error::Recording`](crate::Error::Recording).
+    pub fn end_step(&self) -> Result<()> {
+        self.core().recorder.as_ref().map_or(Ok(()), |recorder| recorder.step())
+    }
+
+    /// Sets each peak in the stats to its current value.
+    pub fn reset_peaks(&self) {
+        if !self.core().driver.is_in_child() {
+            self.core().streams.totals(|totals| totals.reset_peaks());
+        }
+    }
+
+    /// [`Stats::driver_time`] alone, cheap enough to read after every allocation.
+    #[cfg(feature = "trace")]
+    pub(crate) fn driver_time(&self) -> std::time::Duration {
+        self.core().driver.counts.time()
+    }
+
+    /// The buffers that have not been dropped, oldest first, without the empty ones. It is an error
+    /// unless [`track_buffers`](crate::Config::track_buffers) is on.
+    pub fn live_buffers(&self) -> Result<Vec<LiveBuffer>> {
+        let off = || ConfigError::new("track_buffers", "is off, so the pool keeps no such list");
+        let tracker = self.core().tracker.as_ref().ok_or_else(off)?;
+        Ok(if self.core().driver.is_in_child() { Vec::new() } else { tracker.live_buffers() })
+    }
+
+    /// Waits for the pool's streams and checks the guard bytes of every live buffer. It also
+    /// reports what a drop has found, as the next allocation would. It is an error unless
+    /// [`debug_memory`](crate::Config::debug_memory) is on.
+    pub fn check_guards(&self) -> Result<()> {
+        let core = self.core();
+        let off = || ConfigError::new("debug_memory", "is off, so buffers have no guard bytes");
+        let tracker = core.tracker.as_ref().filter(|t| t.guards.is_some()).ok_or_else(off)?;
+        core.driver.check()?;
+        tracker.report()?;
+        core.streams.all_work().wait_for_reachable(&core.driver)?;
+        tracker.check_live(&core.driver)
+    }
+}

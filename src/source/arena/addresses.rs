@@ -1,0 +1,70 @@
+//! The ranges of addresses that an arena has reserved.
+
+use std::ops::{Range, RangeInclusive};
+
+use super::chunks::mapping;
+use crate::backing::{Backing, BackingError, Driver, if_room};
+use crate::size::GIB;
+
+/// Addresses for each byte of memory. Stale mappings keep theirs until a fence passes, and gaps
+/// between pages take addresses but no memory, so a range must be far larger than the device.
+const FACTOR: usize = 16;
+const LENGTHS: RangeInclusive<usize> = 64 * GIB..=(16 << 10) * GIB;
+/// The most addresses that one arena takes: half of those that a process has.
+const MAX_TOTAL: usize = (64 << 10) * GIB;
+
+pub(super) struct Addresses {
+    /// The most memory that the arena can come to hold.
+    memory: usize,
+    unit: usize,
+    reservations: Vec<(u64, usize)>,
+}
+
+impl Addresses {
+    pub fn new(memory: usize, unit: usize) -> Self {
+        Self { memory, unit, reservations: Vec::new() }
+    }
+
+    pub fn total(&self) -> usize {
+        self.reservations.iter().map(|(_, len)| len).sum()
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn usable(&self) -> usize {
+        self.total() - self.reservations.len() * self.unit
+    }
+
+    /// One more range, aligned to the unit; `None` if the process has too few addresses left.
+    pub fn reserve<B: Backing>(
+        &mut self,
+        driver: &Driver<B>,
+    ) -> Result<Option<Range<usize>>, BackingError> {
+        let (mapping, unit) = (mapping(driver)?, self.unit);
+        let wanted = self.memory.saturating_mul(FACTOR).clamp(*LENGTHS.start(), *LENGTHS.end());
+        let least = self.memory.min(*LENGTHS.end()).max(unit);
+        let lengths = std::iter::successors(Some(wanted), |len| Some(len / 2));
+        for len in lengths.take_while(|len| *len >= least).map(|len| len.next_multiple_of(unit)) {
+            // The spare unit pays for alignment, and keeps two ranges from ever looking like one.
+            let padded = len + unit;
+            if self.total() + padded <= MAX_TOTAL
+                && let Some(start) = if_room(driver.timed(|| mapping.reserve_addresses(padded)))?
+            {
+                self.reservations.push((start, padded));
+                let start = (start as usize).next_multiple_of(unit);
+                return Ok(Some(start..start + len));
+            }
+        }
+        Ok(None)
+    }
+
+    /// # Safety
+    ///
+    /// Nothing is mapped in any of the ranges.
+    pub unsafe fn release<B: Backing>(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
+        let mapping = mapping(driver)?;
+        // SAFETY: each is a reservation as it was made, and the caller promises the rest.
+        let release =
+            |(start, len)| driver.call(|| unsafe { mapping.release_addresses(start, len) });
+        self.reservations.drain(..).try_for_each(release)
+    }
+}

@@ -1,0 +1,207 @@
+//! One attempt to serve a miss: scan the map, make a plan, claim its addresses, and map its chunks.
+
+use std::ops::Range;
+
+use super::Arena;
+use super::plan::{self, Donor, Plan, Span, SpanState};
+use super::policy::Growth;
+use super::scan::Pieces;
+use crate::backing::{Backing, BackingError, if_room};
+use crate::cache::Suspicion;
+use crate::heap::{Cut, HeapId};
+use crate::source::{Miss, Outcome};
+use crate::stats::Count;
+use crate::timeline::{Epoch, Marks};
+
+pub(super) struct Attempt<'a, B: Backing> {
+    pub arena: &'a mut Arena<B>,
+    pub miss: &'a Miss<'a, B>,
+    /// The size of the page to cut.
+    pub len: usize,
+    pub borrow: Borrow,
+    /// `None` to use only memory that is mapped already.
+    pub growth: Option<Growth>,
+}
+
+/// Which free blocks of other streams an attempt may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Borrow {
+    Never,
+    /// Those whose work has passed, or that the stream waits for already.
+    IfPassed,
+    /// Any, after a wait on the device.
+    AfterWait,
+}
+
+/// A block for the page, or else why there is none.
+type Found = Result<Cut, Outcome>;
+
+impl<B: Backing> Attempt<'_, B> {
+    pub fn run(mut self) -> Result<Outcome, BackingError> {
+        let found = self.find_block();
+        let (&Miss { env, stream, request, .. }, chunks) = (self.miss, &mut self.arena.chunks);
+        // The page is counted before its new chunks and in the same step. Otherwise they would count
+        // as cached for a moment, and raise that peak.
+        env.streams.aggregator.with(|totals| {
+            let outcome = found.map(|found| {
+                let cut = match found {
+                    Ok(cut) => cut,
+                    Err(outcome) => return outcome,
+                };
+                let served = if chunks.has_mapped() { Count::Misses } else { Count::Hits };
+                let mut cache = stream.cache.lock();
+                let page = cache.begin_buffer_in(cut, self.len, request, served);
+                totals.absorb(&mut cache.counters);
+                Outcome::Served(page)
+            });
+            chunks.report(totals, Some(request.bucket));
+            outcome
+        })
+    }
+
+    fn find_block(&mut self) -> Result<Found, BackingError> {
+        let ours = self.miss.stream.heap_id;
+        self.arena.lacks_addresses = false;
+        self.arena.map.lock().admit(ours, &self.miss.stream.cache);
+        if self.growth.is_none()
+            && let Some(cut) = self.take_one_block()?
+        {
+            return Ok(Ok(cut));
+        }
+        // These two ask the driver, so they come before the map is locked.
+        let (safe, unplaced) = (self.safe_epochs()?, self.usable_unplaced()?);
+        let (borrow, min_len) = (self.borrow, self.least_useful());
+        let is_usable = |span: &Span| match span.state {
+            SpanState::Free(heap, epoch) if heap != ours && heap != HeapId::ABANDONED => {
+                let is_safe = |(of, safe): &(HeapId, Epoch)| *of == heap && epoch <= *safe;
+                borrow != Borrow::Never && (epoch == Epoch::PAST || safe.iter().any(is_safe))
+            }
+            _ => true,
+        };
+
+        let mut map = self.arena.map.lock();
+        let mut heaps = map.lock_heaps();
+        // The stream's own free blocks have merged, and a hit has looked among them already.
+        if self.growth.is_none() && heaps.with_free_blocks().all(|heap| heap == ours) {
+            return Ok(Err(Outcome::NotServed));
+        }
+        heaps.scan(min_len, &mut self.arena.spans);
+        self.arena.spans.retain(is_usable);
+        let plan = match (self.plan(unplaced), self.growth) {
+            (Some(plan), Some(growth)) if plan.growth > growth.most => {
+                return Ok(Err(Outcome::OverBudget(plan.growth)));
+            }
+            (Some(plan), _) => plan,
+            (None, None) => return Ok(Err(Outcome::NotServed)),
+            (None, Some(_)) => {
+                drop(heaps);
+                drop(map);
+                let has_more = self.add_addresses()?;
+                return if has_more { self.find_block() } else { Ok(Err(Outcome::NotServed)) };
+            }
+        };
+        let claimed = heaps.claim(&self.arena.spans, &plan.parts());
+        drop(heaps);
+        drop(map);
+
+        let (window, donors): (Vec<_>, Vec<_>) =
+            claimed.into_iter().partition(|pieces| plan.window.contains(&pieces[0].start));
+        let mut window: Vec<_> = window.into_iter().flatten().collect();
+        let had_room = self.carry_out(&plan, &mut window, &donors);
+
+        // After a failure too, each piece goes back as what it has become. After a success they are
+        // all free blocks of this stream, and merge into one.
+        let mut map = self.arena.map.lock();
+        let (mut heaps, mut whole) = (map.lock_heaps(), None);
+        for run in window.chunk_by(|a, b| a.state == b.state) {
+            whole = heaps.restore(&Span { end: run[run.len() - 1].end, ..run[0] });
+        }
+        let (Some(whole), true) = (whole, had_room?) else { return Ok(Err(Outcome::NotServed)) };
+        Ok(Ok(heaps.heap(ours).cut_front(whole, self.len)))
+    }
+
+    /// The size below which a free block is worth a look only beside a larger one.
+    pub(super) fn least_useful(&self) -> usize {
+        let exact = self.growth.is_some_and(|growth| growth.exact);
+        if exact { 0 } else { self.len.min(self.arena.policy.unit) }
+    }
+
+    /// Reserves more addresses, for when live pages have cut the rest into pieces that are too
+    /// short. If stale mappings are the cause it declines, so that a later rung waits for them.
+    fn add_addresses(&mut self) -> Result<bool, BackingError> {
+        let arena = &mut *self.arena;
+        if arena.chunks.stale_bytes() > arena.addresses.total() / 4 {
+            return Ok(false);
+        }
+        let range = arena.addresses.reserve(self.miss.env.driver)?;
+        arena.lacks_addresses = range.is_none();
+        arena.map.lock().gaps.extend(range);
+        Ok(!arena.lacks_addresses)
+    }
+
+    /// The best window among the scanned spans, and chunks for its gaps; `None` if there is no window,
+    /// or if it has gaps and the attempt may not grow. `donors` starts as the unplaced chunks.
+    fn plan(&self, mut donors: Vec<Donor>) -> Option<Plan> {
+        let Arena { chunks, spans, policy, .. } = &*self.arena;
+        let window = plan::choose_window(spans, self.len)?;
+        if plan::is_backed(spans, &window) {
+            return Some(Plan { window, fills: Vec::new(), growth: 0 });
+        }
+        let growth = self.growth?;
+        if growth.may_move {
+            let beside_window = |run: Range<usize>| {
+                [run.start..run.end.min(window.start), run.start.max(window.end)..run.end]
+            };
+            let holes = plan::free_runs(spans).flat_map(beside_window);
+            let mut holes: Vec<_> = holes.filter(|hole| hole.len() >= policy.unit).collect();
+            // Small holes first: large ones are the likelier to serve a request as they are.
+            holes.sort_by_key(Range::len);
+            for (range, chunk) in holes.into_iter().flat_map(|hole| chunks.within(hole).rev()) {
+                donors.push(Donor { chunk, size: range.len(), at: Some(range.start) });
+            }
+        }
+        Some(plan::fill(spans, window, donors, growth, policy.unit))
+    }
+
+    /// Orders the stream after the memory's last users, and maps the chunks. It updates the states
+    /// in `window` as it goes, and says whether the device had room.
+    fn carry_out(
+        &mut self,
+        plan: &Plan,
+        window: &mut [Span],
+        donors: &[Pieces],
+    ) -> Result<bool, BackingError> {
+        let (&Miss { env, stream, .. }, chunks) = (self.miss, &mut self.arena.chunks);
+        donors.iter().for_each(|pieces| chunks.unplace(pieces, env.streams));
+        let mut users: Marks<B> = plan::users(window, env.streams);
+        let moving: Vec<_> = plan.fills.iter().filter_map(|fill| fill.donor).collect();
+        moving.iter().for_each(|donor| chunks.add_users(donor.chunk, &mut users));
+        users.order(env.driver, &stream.timeline)?;
+        // Read after the waits were queued, so that it stands for what they wait for.
+        let epoch = if users.have_passed() { Epoch::PAST } else { stream.timeline.now() };
+        let ours = SpanState::Free(stream.heap_id, epoch);
+        let (gaps, mapped): (Vec<_>, Vec<_>) =
+            window.iter_mut().partition(|piece| piece.state == SpanState::Gap);
+        mapped.into_iter().for_each(|piece| piece.state = ours);
+        if plan.fills.is_empty() {
+            return Ok(true);
+        }
+
+        let (count, moved) = (plan.fills.len(), moving.len());
+        tracing::debug!(chunks = count, moved, growth = plan.growth, "mapping");
+        // Chunk by chunk, a hopeless request would fill the device before it failed.
+        if count - moved > 1 && plan.growth > env.driver.free_bytes()? {
+            return Ok(false);
+        }
+        let suspicion = Suspicion::of_new(env.streams.policy.suspect_threshold);
+        for (fill, gap) in plan.fills.iter().zip(gaps) {
+            if if_room(chunks.place(env.driver, fill, suspicion))?.is_none() {
+                return Ok(false);
+            }
+            gap.state = ours;
+        }
+        // Fenced now, so that the stale mappings do not wait for work that is queued later.
+        chunks.stale_users().fence(env.driver)?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,276 @@
+//! The arena's physical memory: where each chunk is mapped, and every call that changes that.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use slab::Slab;
+
+use super::plan::{self, Donor, Fill, Span};
+use crate::backing::{Backing, BackingError, Driver, Mapping};
+use crate::cache::Suspicion;
+use crate::stats::{Bytes, Count, Totals};
+use crate::stream::Streams;
+use crate::timeline::Marks;
+
+struct Chunk {
+    handle: u64,
+    size: usize,
+    /// How many mappings it has: one if it is placed, and its stale ones.
+    mappings: usize,
+    suspicion: Suspicion,
+    /// Its first sweep leaves its suspicion alone, since the use that it was made for is no reuse.
+    is_new: bool,
+}
+
+/// An address that a chunk has left, but that queued work may still use. Unmapping does not wait for
+/// that work, so the chunk stays mapped here too until a fence has passed.
+struct StaleMapping<B: Backing> {
+    start: usize,
+    chunk: usize,
+    users: Marks<B>,
+}
+
+/// What has happened to the chunks, from which the statistics follow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Tally {
+    placed_bytes: usize,
+    unplaced_bytes: usize,
+    created: u64,
+    released: u64,
+    moved: u64,
+    swept: u64,
+}
+
+/// Every chunk is either placed or unplaced, and no two mappings overlap.
+pub(super) struct Chunks<B: Backing> {
+    all: Slab<Chunk>,
+    /// Keys into `all`, by current address.
+    placed: BTreeMap<usize, usize>,
+    /// The chunks with no current address, by key, each with the work that may still use its bytes.
+    /// One is released once its stale mappings are gone, unless a miss maps it again first.
+    unplaced: BTreeMap<usize, Marks<B>>,
+    stale: Vec<StaleMapping<B>>,
+    tally: Tally,
+    /// The tally as the pool's totals last saw it.
+    reported: Tally,
+}
+
+pub(super) fn mapping<B: Backing>(driver: &Driver<B>) -> Result<&dyn Mapping, BackingError> {
+    driver
+        .backing
+        .mapping()
+        .ok_or_else(|| BackingError::Failed("the backing has stopped offering mapping".into()))
+}
+
+impl<B: Backing> Chunks<B> {
+    pub fn new() -> Self {
+        let (all, placed, unplaced, stale, tally, reported) = Default::default();
+        Self { all, placed, unplaced, stale, tally, reported }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn suspicion(&self, key: usize) -> Suspicion {
+        self.all[key].suspicion
+    }
+
+    pub fn unplaced_bytes(&self) -> usize {
+        self.tally.unplaced_bytes
+    }
+
+    /// The unplaced chunks, each with the work that may still use it.
+    pub fn unplaced(&self) -> impl Iterator<Item = (Donor, &Marks<B>)> {
+        let donor = |chunk| Donor { chunk, size: self.all[chunk].size, at: None };
+        self.unplaced.iter().map(move |(&key, users)| (donor(key), users))
+    }
+
+    /// Adds the work that may still use an unplaced chunk.
+    pub fn add_users(&self, key: usize, users: &mut Marks<B>) {
+        self.unplaced.get(&key).into_iter().for_each(|more| users.merge(more));
+    }
+
+    /// The placed chunks that lie wholly in `range`, as their addresses and keys.
+    pub fn within(
+        &self,
+        range: Range<usize>,
+    ) -> impl DoubleEndedIterator<Item = (Range<usize>, usize)> {
+        let end = range.end;
+        let chunks =
+            self.placed.range(range).map(|(&start, &key)| (start..start + self.all[key].size, key));
+        chunks.filter(move |(addresses, _)| addresses.end <= end)
+    }
+
+    /// Maps the fill's donor, which must be unplaced, or else a new chunk with this `suspicion`. The
+    /// caller has claimed the fill's addresses from a gap.
+    pub fn place(
+        &mut self,
+        driver: &Driver<B>,
+        &Fill { start, size, donor }: &Fill,
+        suspicion: Suspicion,
+    ) -> Result<(), BackingError> {
+        let mapping = mapping(driver)?;
+        let key = match donor {
+            Some(donor) => donor.chunk,
+            None => {
+                let handle = driver.timed(|| mapping.create_chunk(size))?;
+                let key =
+                    self.all.insert(Chunk { handle, size, mappings: 0, suspicion, is_new: true });
+                // If the mapping fails it stays unplaced, and is released later.
+                self.unplaced.insert(key, Marks::new());
+                self.tally.unplaced_bytes += size;
+                self.tally.created += 1;
+                key
+            }
+        };
+        let chunk = &mut self.all[key];
+        // SAFETY: chunks in the table are live. A gap lies in our reservation, and an address
+        // becomes one only once it is unmapped.
+        driver.timed(|| unsafe { mapping.map(start as u64, chunk.handle, chunk.size) })?;
+        chunk.mappings += 1;
+        self.unplaced.remove(&key);
+        self.placed.insert(start, key);
+        self.tally.unplaced_bytes -= size;
+        self.tally.placed_bytes += size;
+        self.tally.moved += u64::from(donor.is_some());
+        Ok(())
+    }
+
+    /// Takes a chunk off its address, given the claimed free blocks that cover it. It makes no driver
+    /// call: the mapping only becomes stale.
+    pub fn unplace(&mut self, pieces: &[Span], streams: &Streams<B>) {
+        let (start, users) = (pieces[0].start, plan::users(pieces, streams));
+        let Some(chunk) = self.placed.remove(&start) else { return };
+        self.tally.placed_bytes -= self.all[chunk].size;
+        self.tally.unplaced_bytes += self.all[chunk].size;
+        self.unplaced.insert(chunk, users.clone());
+        self.stale.push(StaleMapping { start, chunk, users });
+    }
+
+    /// Ages the placed chunks by one sweep, in address order, and gives the addresses of those that have
+    /// become too suspect. `is_idle` says whether a chunk has had no page since the last sweep.
+    pub fn sweep(
+        &mut self,
+        threshold: u8,
+        mut is_idle: impl FnMut(Range<usize>) -> bool,
+    ) -> Vec<Range<usize>> {
+        let mut expired = Vec::new();
+        for (&start, &key) in &self.placed {
+            let chunk = &mut self.all[key];
+            if std::mem::take(&mut chunk.is_new) {
+                continue;
+            }
+            if !is_idle(start..start + chunk.size) {
+                chunk.suspicion.lower();
+            } else if chunk.suspicion.raise(threshold) {
+                expired.push(start..start + chunk.size);
+            }
+        }
+        self.tally.swept += expired.len() as u64;
+        expired
+    }
+
+    pub fn stale_bytes(&self) -> usize {
+        self.stale.iter().map(|stale| self.all[stale.chunk].size).sum()
+    }
+
+    /// The work that the stale mappings wait for.
+    pub fn stale_users(&self) -> Marks<B> {
+        let mut users = Marks::new();
+        self.stale.iter().for_each(|stale| users.merge(&stale.users));
+        users
+    }
+
+    /// Unmaps the stale mappings whose work has passed, and hands each to `unmapped`.
+    pub fn unmap_passed(
+        &mut self,
+        driver: &Driver<B>,
+        mut unmapped: impl FnMut(Range<usize>),
+    ) -> Result<(), BackingError> {
+        let mapping = mapping(driver)?;
+        let mut outcome = self.stale_users().poll(driver);
+        self.stale.retain(|stale| {
+            if outcome.is_err() || !stale.users.have_passed() {
+                return true;
+            }
+            let chunk = &mut self.all[stale.chunk];
+            // SAFETY: it is a whole mapping. Its addresses were claimed when they were last free,
+            // so no buffer is there, and the work of the buffers before has passed.
+            outcome = driver.timed(|| unsafe { mapping.unmap(stale.start as u64, chunk.size) });
+            if outcome.is_ok() {
+                chunk.mappings -= 1;
+                unmapped(stale.start..stale.start + chunk.size);
+            }
+            outcome.is_err()
+        });
+        outcome
+    }
+
+    /// Releases the unplaced chunks that are mapped nowhere.
+    pub fn release_unmapped(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
+        let mapping = mapping(driver)?;
+        let mut outcome = Ok(());
+        self.unplaced.retain(|&key, _| {
+            let Chunk { handle, size, mappings, .. } = self.all[key];
+            if outcome.is_err() || mappings > 0 {
+                return true;
+            }
+            // SAFETY: chunks in the table are live, and this one has no mapping.
+            outcome = driver.timed(|| unsafe { mapping.release_chunk(handle, size) });
+            if outcome.is_ok() {
+                self.all.remove(key);
+                self.tally.unplaced_bytes -= size;
+                self.tally.released += 1;
+            }
+            outcome.is_err()
+        });
+        outcome
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.tally != self.reported
+    }
+
+    /// Whether a chunk has been made or moved since the last report.
+    pub fn has_mapped(&self) -> bool {
+        self.tally.created > self.reported.created || self.tally.moved > self.reported.moved
+    }
+
+    /// Counts what has happened since the last report, which was for a request in `bucket` if any.
+    /// Placed chunks count as cached until a cache cuts pages from them, and unplaced ones as pending.
+    pub fn report(&mut self, totals: &mut Totals, bucket: Option<u16>) {
+        let (old, new) = (std::mem::replace(&mut self.reported, self.tally), self.tally);
+        let total = &mut totals.counters.total;
+        let bytes = |Tally { placed_bytes, unplaced_bytes, .. }| {
+            [placed_bytes + unplaced_bytes, placed_bytes, unplaced_bytes]
+        };
+        for (n, gauge) in [Bytes::Reserved, Bytes::Cached, Bytes::Pending].into_iter().enumerate() {
+            total.gauge(gauge).lower(bytes(old)[n]);
+            total.gauge(gauge).raise(bytes(new)[n]);
+        }
+        *total.count(Count::DriverAllocations) += new.created - old.created;
+        *total.count(Count::DriverFrees) += new.released - old.released;
+        *total.count(Count::Swept) += new.swept - old.swept;
+        totals.chunk_moves += new.moved - old.moved;
+        if let Some(rows) = bucket.map(|bucket| totals.counters.rows(bucket)) {
+            *rows.bucket.count(Count::DriverAllocations) += new.created - old.created;
+        }
+    }
+
+    /// The addresses of the placed chunks, and those of all mappings, after checking the table.
+    #[cfg(any(test, fuzzing))]
+    pub fn check_invariants(&self) -> (rangemap::RangeSet<usize>, Vec<Range<usize>>) {
+        let size = |key: &usize| self.all[*key].size;
+        assert_eq!(self.tally.placed_bytes, self.placed.values().map(size).sum::<usize>());
+        assert_eq!(self.tally.unplaced_bytes, self.unplaced.keys().map(size).sum::<usize>());
+        assert_eq!(self.all.len(), self.placed.len() + self.unplaced.len());
+        let range = |(at, key): (&usize, &usize)| *at..at + size(key);
+        let old = self.stale.iter().map(|stale| (&stale.start, &stale.chunk));
+        let mut mapped: Vec<_> = self.placed.iter().chain(old).map(range).collect();
+        assert_eq!(mapped.len(), self.all.iter().map(|(_, chunk)| chunk.mappings).sum::<usize>());
+        mapped.sort_by_key(|range| range.start);
+        assert!(mapped.windows(2).all(|pair| pair[0].end <= pair[1].start));
+        (self.placed.iter().map(range).collect(), mapped)
+    }
+}

@@ -1,0 +1,159 @@
+//! The map of the arena: which addresses are gaps, which heap has the rest, and moves between heaps.
+
+use std::ops::{ControlFlow, Range};
+
+use rangemap::{RangeMap, RangeSet};
+
+use super::scan::LockedHeaps;
+use crate::backing::Backing;
+use crate::cache::{Page, SharedCache};
+use crate::heap::{BlockId, Heap, HeapId, Touched};
+use crate::source::PageMap;
+use crate::stream::StreamState;
+use crate::sync::{Arc, Mutex};
+use crate::timeline::Epoch;
+
+pub(super) const ADMITTED: &str = "a heap is admitted to the map before it has any memory";
+
+/// It is locked before any heap.
+pub(super) type SharedMap = Mutex<Map>;
+
+/// Addresses that are in neither `owners` nor `gaps` are a stale mapping, a graph's, or claimed for a
+/// plan that is being carried out.
+pub(super) struct Map {
+    /// By their ids.
+    heaps: Vec<Option<HeapRef>>,
+    owners: RangeMap<usize, HeapId>,
+    /// Nothing is mapped here.
+    pub gaps: RangeSet<usize>,
+    /// What each heap's bitmap starts as.
+    untouched: Touched,
+}
+
+/// A heap, by way of the cache whose lock it shares.
+#[derive(Clone)]
+pub(super) struct HeapRef {
+    pub id: HeapId,
+    cache: Arc<SharedCache>,
+}
+
+impl HeapRef {
+    pub fn with<T>(&self, action: impl FnOnce(&mut Heap) -> T) -> T {
+        action(self.cache.lock().heap.as_mut().expect(ADMITTED))
+    }
+}
+
+impl<B: Backing> PageMap<B> for SharedMap {
+    fn page_at(&self, address: u64) -> Option<Range<u64>> {
+        let map = self.lock();
+        let heap = map.heap(*map.owners.get(&(address as usize))?).clone();
+        drop(map);
+        loop {
+            if let ControlFlow::Break(block) = heap.with(|heap| heap.seek(address as usize)) {
+                return block.map(|block| block.start as u64..block.end as u64);
+            }
+        }
+    }
+
+    fn can_split(&self) -> bool {
+        true
+    }
+
+    fn detach(&self, stream: &StreamState<B>, mut page: Page) -> Page {
+        if let Some(block) = page.block.take() {
+            self.lock().detach(stream.heap_id, block);
+        }
+        page
+    }
+
+    fn attach(&self, stream: &StreamState<B>, page: Page) -> Page {
+        let (mut map, start) = (self.lock(), page.address as usize);
+        map.admit(stream.heap_id, &stream.cache);
+        Page { block: Some(map.attach(stream.heap_id, start..start + page.size)), ..page }
+    }
+}
+
+impl Map {
+    pub fn new(addresses: Range<usize>) -> Self {
+        let (untouched, gaps) = (Touched::new(&addresses), [addresses].into_iter().collect());
+        Self { heaps: Vec::new(), owners: RangeMap::new(), gaps, untouched }
+    }
+
+    /// Gives `cache` an empty heap with this id, unless the map has that heap already.
+    pub fn admit(&mut self, id: HeapId, cache: &Arc<SharedCache>) {
+        self.heaps.resize(self.heaps.len().max(id.0 + 1), None);
+        self.heaps[id.0].get_or_insert_with(|| {
+            let heap = Box::new(Heap::new(self.untouched.clone()));
+            cache.lock().heap = Some(heap);
+            HeapRef { id, cache: Arc::clone(cache) }
+        });
+    }
+
+    /// Frees the id of a heap whose blocks are all free, with no work on them. They go to the abandoned
+    /// heap, for which `new_cache` makes a cache the first time.
+    pub fn abandon(&mut self, id: HeapId, new_cache: impl FnOnce() -> Arc<SharedCache>) {
+        if self.heaps.get(id.0).is_none_or(Option::is_none) {
+            return;
+        }
+        if self.heaps[HeapId::ABANDONED.0].is_none() {
+            self.admit(HeapId::ABANDONED, &new_cache());
+        }
+        let (gone, abandoned) = (self.heaps[id.0].take(), self.heap(HeapId::ABANDONED).clone());
+        gone.expect(ADMITTED).with(|theirs| {
+            abandoned.with(|abandoned| {
+                for block in theirs.free_blocks(0).collect::<Vec<_>>() {
+                    let range = theirs.block(block).range();
+                    theirs.surrender_part(block, range.clone());
+                    let received = abandoned.receive(range.clone());
+                    abandoned.put(received, Epoch::PAST);
+                    self.owners.insert(range, HeapId::ABANDONED);
+                }
+                abandoned.touched.take_from(&mut theirs.touched);
+            });
+        });
+    }
+
+    pub fn heap(&self, id: HeapId) -> &HeapRef {
+        self.heaps[id.0].as_ref().expect(ADMITTED)
+    }
+
+    pub fn heaps(&self) -> impl Iterator<Item = &HeapRef> {
+        self.heaps.iter().flatten()
+    }
+
+    /// Takes a page's block out of its heap, and gives its addresses. The arena leaves them alone
+    /// until they are attached again.
+    pub fn detach(&mut self, heap: HeapId, page: BlockId) -> Range<usize> {
+        let range = self.heap(heap).with(|heap| heap.surrender(page));
+        self.owners.remove(range.clone());
+        range
+    }
+
+    /// Makes detached addresses a taken block of `heap`.
+    pub fn attach(&mut self, heap: HeapId, range: Range<usize>) -> BlockId {
+        self.owners.insert(range.clone(), heap);
+        self.heap(heap).with(|heap| heap.receive(range))
+    }
+
+    /// Only a thread that has the map locks more than one heap, so their order does not matter.
+    pub fn lock_heaps(&mut self) -> LockedHeaps<'_> {
+        let Self { heaps, owners, gaps, .. } = self;
+        let caches = heaps.iter().map(|heap| Some(heap.as_ref()?.cache.lock())).collect();
+        LockedHeaps { caches, owners, gaps }
+    }
+
+    /// The blocks of every heap, after checking them against the map.
+    #[cfg(any(test, fuzzing))]
+    pub fn check_invariants(&self) -> Vec<crate::heap::Block> {
+        let (mut all, mut owners) = (Vec::new(), RangeMap::new());
+        for heap in self.heaps() {
+            for block in heap.with(|heap| heap.check_invariants()) {
+                assert!(!owners.overlaps(&block.range()) && !self.gaps.overlaps(&block.range()));
+                owners.insert(block.range(), heap.id);
+                all.push(block);
+            }
+        }
+        assert_eq!(owners, self.owners);
+        all
+    }
+}

@@ -1,0 +1,168 @@
+//! The arena: pages are cut from one range of addresses, and chunks of physical memory are mapped
+//! under the parts that need them.
+//!
+//! ```text
+//! pages      |  A  | B |    free     | C | free |              |   D   | free |
+//! heaps      |      stream 1         | stream 2 |              |   stream 1   |
+//! chunks     |  chunk  |    chunk    |  chunk   |     gap      |    chunk     |
+//! addresses  ---------------------------------------------------------------------->
+//! ```
+//!
+//! A hit or a drop touches only its stream's own [heap](crate::heap). On a miss an [`attempt`] looks
+//! at the whole [`map`], makes a [`plan`] and has the [`chunks`] mapped. The second chunk above is
+//! wholly idle, so it could be moved into the gap. No driver call is made under the lock of a heap or
+//! of the map.
+
+mod addresses;
+mod attempt;
+mod borrow;
+mod chunks;
+mod map;
+mod plan;
+mod policy;
+mod rungs;
+mod scan;
+mod shrink;
+
+use self::addresses::Addresses;
+use self::chunks::Chunks;
+use self::map::{Map, SharedMap};
+use self::plan::Span;
+use self::policy::ChunkPolicy;
+use super::{Effort, Env, Miss, Outcome, PageMap, PageSource, Rung, Tuning};
+use crate::backing::{Backing, BackingError, Driver};
+use crate::cache::{Cache, Page};
+use crate::config::{Config, Source};
+use crate::heap::Touched;
+use crate::stream::StreamState;
+use crate::sync::Arc;
+use crate::timeline::{Epoch, Timeline};
+
+pub(super) struct Arena<B: Backing> {
+    map: Arc<SharedMap>,
+    addresses: Addresses,
+    chunks: Chunks<B>,
+    policy: ChunkPolicy,
+    /// The last scan of the map and the last sweep's bitmap, kept so that their memory is reused.
+    spans: Vec<Span>,
+    touched: Touched,
+    lacks_addresses: bool,
+}
+
+impl<B: Backing> Arena<B> {
+    /// Reserves addresses for all the memory that the pool may take; `None` if too few are left.
+    pub fn new(driver: &Driver<B>, config: &Config) -> Result<Option<Self>, BackingError> {
+        let (policy, capacity) =
+            (ChunkPolicy::new(config, &driver.properties), driver.properties.capacity);
+        let memory = config.limit.map_or(capacity, |limit| limit.of(capacity).min(capacity));
+        let mut addresses = Addresses::new(memory, policy.unit);
+        let Some(range) = addresses.reserve(driver)? else { return Ok(None) };
+        let (touched, map) = (Touched::new(&range), Arc::new(SharedMap::new(Map::new(range))));
+        let (chunks, spans) = (Chunks::new(), Vec::new());
+        Ok(Some(Self { map, addresses, chunks, policy, spans, touched, lacks_addresses: false }))
+    }
+
+    /// Runs a job that may change the chunks, and counts what it did even if it fails.
+    fn counted<T>(&mut self, env: Env<'_, B>, job: impl FnOnce(&mut Self) -> T) -> T {
+        let outcome = job(self);
+        if self.chunks.has_changes() {
+            env.streams.aggregator.with(|totals| self.chunks.report(totals, None));
+        }
+        outcome
+    }
+}
+
+impl<B: Backing> PageSource<B> for Arena<B> {
+    /// Pages can have any size, and are cheap to make, so fine buckets and a tight budget cost little.
+    fn tuning(&self, config: &Config, _: &Driver<B>) -> Tuning {
+        let (kind, max_bucket_page) = (Source::Arena, config.max_bucket_page);
+        Tuning { kind, granule: 1, max_bucket_page, buckets_per_doubling: 8, max_waste: 0.01 }
+    }
+
+    fn page_map(&self) -> Arc<dyn PageMap<B>> {
+        Arc::<SharedMap>::clone(&self.map)
+    }
+
+    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome, BackingError> {
+        rungs::try_rung(self, rung, miss)
+    }
+
+    fn take_back(&mut self, page: Page, cache: &mut Cache, _: &Arc<Timeline<B>>) {
+        cache.free_to_heap(page);
+    }
+
+    fn release_idle(
+        &mut self,
+        env: Env<'_, B>,
+        bytes: usize,
+        effort: Effort,
+    ) -> Result<(), BackingError> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // Any small page may be what keeps a chunk from being idle.
+        self.empty_buckets(env, usize::MAX, None);
+        self.counted(env, |arena| arena.release_idle_chunks(env, bytes, effort))
+    }
+
+    fn release_passed(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+        self.counted(env, |arena| arena.release_unplaced(env.driver))
+    }
+
+    fn sweep(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+        self.sweep_chunks(env);
+        self.release_passed(env)
+    }
+
+    /// Other streams borrow from its heap but not from its buckets, where pages would only lie idle.
+    fn wind_down(&mut self, stream: &StreamState<B>) -> Epoch {
+        stream.cache.visit(|cache| {
+            for idle in cache.idle().collect::<Vec<_>>() {
+                while let Some(page) = cache.take_idle(idle, None) {
+                    cache.free_to_heap(page);
+                }
+            }
+            cache.latest_heap_epoch()
+        })
+    }
+
+    fn forget(&mut self, env: Env<'_, B>, stream: &StreamState<B>) -> bool {
+        let has_passed = stream.cache.lock().latest_heap_epoch() <= stream.timeline.passed();
+        if has_passed {
+            self.map.lock().abandon(stream.heap_id, || env.streams.new_cache());
+        }
+        has_passed
+    }
+
+    fn search_cost(&self) -> usize {
+        self.spans.len()
+    }
+
+    fn lacks_addresses(&self) -> bool {
+        self.lacks_addresses
+    }
+
+    /// Gives the addresses back, unless driver failures have left chunks behind.
+    fn close(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
+        if !self.chunks.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: without chunks nothing is mapped.
+        unsafe { self.addresses.release(driver) }
+    }
+
+    #[cfg(any(test, fuzzing))]
+    fn check_invariants(&self, detached: usize) -> (usize, usize) {
+        let map = self.map.lock();
+        let blocks = map.check_invariants();
+        let (placed, mapped) = self.chunks.check_invariants();
+        assert!(blocks.iter().all(|block| placed.gaps(&block.range()).next().is_none()));
+        assert!(mapped.iter().all(|range| !map.gaps.overlaps(range)));
+        let covered: usize = mapped.iter().chain(map.gaps.iter()).map(|range| range.len()).sum();
+        assert_eq!(covered, self.addresses.usable());
+        let in_heaps: usize = blocks.iter().map(|block| block.len).sum();
+        assert_eq!(in_heaps + detached, placed.iter().map(|range| range.len()).sum::<usize>());
+        let free = blocks.iter().filter(|block| block.epoch().is_some()).map(|block| block.len);
+        (free.sum(), self.chunks.unplaced_bytes())
+    }
+}

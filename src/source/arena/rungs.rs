@@ -1,0 +1,116 @@
+//! What each rung of the ladder means for the arena: the terms of one [`Attempt`].
+
+use std::time::{Duration, Instant};
+
+use super::Arena;
+use super::attempt::{Attempt, Borrow};
+use super::policy::Growth;
+use crate::backing::{Backing, BackingError};
+use crate::cache::Page;
+use crate::source::{Effort, Miss, Outcome, PageSource, Rung};
+use crate::stream::DroppedPage;
+
+/// About as long as the driver takes to map a few hundred MiB.
+const POLL_TIME: Duration = Duration::from_millis(1);
+
+pub(super) fn try_rung<B: Backing>(
+    arena: &mut Arena<B>,
+    rung: Rung,
+    miss: &Miss<'_, B>,
+) -> Result<Outcome, BackingError> {
+    let (env, len) = (miss.env, miss.page_size);
+    let (borrow, growth) = match rung {
+        Rung::GrowApart => {
+            let growth = arena.policy.growth(miss.peak(), miss.room_apart());
+            let most = growth.most.min(env.headroom()?);
+            (Borrow::Never, Some(Growth { most, may_move: false, ..growth }))
+        }
+        Rung::Reuse => (Borrow::IfPassed, None),
+        Rung::Grow => {
+            // Idle small pages may be all that keeps two free blocks apart.
+            arena.empty_buckets(env, usize::MAX, None);
+            arena.unmap_passed(env.driver)?;
+            (Borrow::IfPassed, Some(within_budget(arena, miss, env.headroom()?)))
+        }
+        Rung::Wait(bytes) | Rung::Poll(bytes) if !env.streams.has_several() => {
+            return Ok(Outcome::OverBudget(bytes));
+        }
+        Rung::Wait(bytes) => {
+            let headroom = env.headroom()?;
+            let growth = within_budget(arena, miss, headroom);
+            adopt_pending(miss, growth.chunk_size.min(len))?;
+            // A wait is worth it only if fewer new chunks are needed than without it.
+            (Borrow::AfterWait, Some(Growth { most: (bytes - 1).min(headroom), ..growth }))
+        }
+        Rung::Poll(bytes) => return poll_others(miss).map(|()| Outcome::OverBudget(bytes)),
+        Rung::GrowPastBudget(_) => {
+            let most = env.headroom()?;
+            (Borrow::IfPassed, Some(Growth { most, ..within_budget(arena, miss, most) }))
+        }
+        Rung::Squeeze => return adopt_pending(miss, 0).and_then(|()| smallest_page(arena, miss)),
+        Rung::Flush => {
+            if let Outcome::Served(page) = smallest_page(arena, miss)? {
+                return Ok(Outcome::Served(page));
+            }
+            // Chunks that fit no gap, or may not move, can still be traded for new ones.
+            arena.release_idle(env, usize::MAX, Effort::Thorough)?;
+            return smallest_page(arena, miss);
+        }
+    };
+    Attempt { arena, miss, len, borrow, growth }.run()
+}
+
+/// New chunks while the waste budget lasts, and moves after that.
+fn within_budget<B: Backing>(arena: &Arena<B>, miss: &Miss<'_, B>, headroom: usize) -> Growth {
+    let (budget, reserved) = (miss.env.budget, miss.env.streams.reserved());
+    let allowed = budget.for_peak(miss.peak()).max(budget.idle_allowance);
+    arena.policy.growth(miss.peak(), allowed.saturating_sub(reserved).min(headroom))
+}
+
+/// An attempt that takes as little new memory as can be: it waits for other streams, moves every
+/// idle chunk that helps, and makes chunks no larger than what is lacking.
+#[cold]
+fn smallest_page<B: Backing>(
+    arena: &mut Arena<B>,
+    miss: &Miss<'_, B>,
+) -> Result<Outcome, BackingError> {
+    arena.empty_buckets(miss.env, usize::MAX, None);
+    let most = miss.env.headroom()?;
+    let growth = Some(Growth { most, exact: true, ..arena.policy.growth(miss.peak(), 0) });
+    Attempt { arena, miss, len: miss.request.size, borrow: Borrow::AfterWait, growth }.run()
+}
+
+/// Gives the other streams a moment to finish. Even an idle one looks busy at first, as a new fence
+/// takes some microseconds to pass.
+fn poll_others<B: Backing>(&Miss { env, stream, .. }: &Miss<'_, B>) -> Result<(), BackingError> {
+    // Only work that holds memory back: a fence on any other would be for nothing.
+    let mut work = env.pending.users();
+    for other in env.streams.others(stream) {
+        work.add(&other.timeline, other.cache.lock().latest_heap_epoch());
+    }
+    let start = Instant::now();
+    loop {
+        work.poll(env.driver)?;
+        if work.are_behind(&stream.timeline) || start.elapsed() > POLL_TIME {
+            return env.pending.poll(env.driver);
+        }
+    }
+}
+
+/// Makes the stream wait, on the device, for the work on the pending pages, and frees them into its
+/// heap. It does nothing if they come to fewer than `least` bytes.
+fn adopt_pending<B: Backing>(miss: &Miss<'_, B>, least: usize) -> Result<(), BackingError> {
+    let &Miss { env, stream, .. } = miss;
+    // The CPU may touch host-visible memory at once, and a wait on the device would not stop it.
+    if env.pending.bytes() < least || env.driver.properties.host_visible {
+        return Ok(());
+    }
+    let users = env.pending.users();
+    users.order_reachable(env.driver, &stream.timeline)?;
+    let awaited = users.awaited_by(&stream.timeline);
+    for DroppedPage { page, home, .. } in env.pending.take_covered_by(&awaited) {
+        let page = env.pages.attach(stream, env.pages.detach(&home, page));
+        stream.cache.enter().free_to_heap(Page { epoch: stream.timeline.now(), ..page });
+    }
+    Ok(())
+}

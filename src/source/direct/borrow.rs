@@ -1,0 +1,81 @@
+//! Reuse of a whole page that another stream had last.
+
+use smallvec::SmallVec;
+
+use crate::backing::{Backing, BackingError, unless_capturing};
+use crate::cache::Page;
+use crate::source::Miss;
+use crate::stream::StreamState;
+
+/// Whether the stream that missed may be made to wait, on the device, for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Wait {
+    No,
+    OnDevice,
+}
+
+/// Serves a miss with an idle or pending page of its bucket, from any stream.
+pub(super) fn borrow<B: Backing>(
+    miss: &Miss<'_, B>,
+    wait: Wait,
+) -> Result<Option<Page>, BackingError> {
+    let &Miss { env, stream, request, .. } = miss;
+    // Drops go on during a miss, so the stream's own bucket may have a page by now.
+    if let Some(page) = stream.cache.enter().reuse_idle(request) {
+        return Ok(Some(page));
+    }
+    let reuse = |page| stream.cache.enter().reuse_borrowed(page, request);
+    for other in env.streams.others(stream) {
+        if let Some(page) = take_idle(miss, &other, wait)? {
+            return Ok(Some(reuse(page)));
+        }
+    }
+    // The CPU may touch host-visible memory at once, and a wait on the device would not stop it.
+    if env.driver.properties.host_visible {
+        return Ok(None);
+    }
+    Ok(take_pending(miss, wait)?.map(reuse))
+}
+
+fn take_idle<B: Backing>(
+    miss: &Miss<'_, B>,
+    owner: &StreamState<B>,
+    wait: Wait,
+) -> Result<Option<Page>, BackingError> {
+    let (driver, theirs, ours) = (miss.env.driver, &owner.timeline, &miss.stream.timeline);
+    let fitting: SmallVec<[_; 8]> = owner.cache.lock().idle_for(miss.request).collect();
+    for idle in fitting {
+        let is_safe = match wait {
+            Wait::OnDevice => unless_capturing(theirs.order(driver, idle.epoch, ours))?.is_some(),
+            Wait::No => {
+                idle.epoch <= theirs.behind(ours) || theirs.has_passed(driver, idle.epoch)?
+            }
+        };
+        // The owner may have reused the page meanwhile, and dropped it with a later epoch.
+        if is_safe && let Some(page) = owner.cache.visit(|c| c.take_idle(idle, Some(idle.epoch))) {
+            return Ok(Some(page));
+        }
+    }
+    Ok(None)
+}
+
+fn take_pending<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Option<Page>, BackingError> {
+    let &Miss { env, stream, request, .. } = miss;
+    let fits = |page: &Page| page.bucket == request.bucket && page.size >= request.size;
+    let mut from = 0;
+    while let Some((index, users)) = env.pending.find(from, fits) {
+        let is_safe = match wait {
+            Wait::OnDevice => {
+                unless_capturing(users.order(env.driver, &stream.timeline))?.is_some()
+            }
+            Wait::No if users.are_behind(&stream.timeline) => true,
+            // Later pages were dropped later, so they are unlikely to be ready either.
+            Wait::No => break,
+        };
+        if is_safe {
+            return Ok(env.pending.take(index));
+        }
+        from = index + 1;
+    }
+    Ok(None)
+}

@@ -1,0 +1,216 @@
+//! The direct source: each page is one driver allocation.
+//!
+//! All its idle memory lies in the streams' buckets, as whole pages. A miss borrows a page from the
+//! same bucket of another stream, or allocates one and frees idle pages to stay within the budget.
+
+mod allocations;
+mod borrow;
+mod free_queue;
+
+use self::allocations::Allocations;
+use self::borrow::{Wait, borrow};
+use self::free_queue::FreeQueue;
+use super::{Effort, Env, Miss, Outcome, PageMap, PageSource, Rung, Tuning};
+use crate::backing::{Backing, BackingError, Driver, Properties, if_room};
+use crate::cache::{Cache, Page, Request};
+use crate::config::{Config, Source};
+use crate::stats::{Count, Totals};
+use crate::sync::Arc;
+use crate::timeline::{Epoch, Timeline};
+
+pub(super) struct Direct<B: Backing> {
+    allocations: Arc<Allocations>,
+    free_queue: FreeQueue<B>,
+    /// Set once a large allocation has come back less aligned than the granule.
+    always_pad: bool,
+}
+
+impl<B: Backing> PageSource<B> for Direct<B> {
+    /// The smallest page that fits is taken, so more than one bucket for each doubling would only
+    /// share pages less.
+    fn tuning(&self, _: &Config, driver: &Driver<B>) -> Tuning {
+        let (kind, granule) = (Source::Direct, driver.properties.granule);
+        Tuning {
+            kind,
+            granule,
+            max_bucket_page: usize::MAX,
+            buckets_per_doubling: 1,
+            max_waste: 0.5,
+        }
+    }
+
+    fn page_map(&self) -> Arc<dyn PageMap<B>> {
+        Arc::<Allocations>::clone(&self.allocations)
+    }
+
+    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome, BackingError> {
+        Ok(match rung {
+            Rung::GrowApart if miss.page_size > miss.room_apart() => Outcome::NotServed,
+            Rung::GrowApart => self.grow(miss, miss.page_size)?.into(),
+            Rung::Reuse => borrow(miss, Wait::No)?.into(),
+            Rung::Grow => match excess(miss) {
+                0 => self.grow(miss, affordable_size(miss))?.into(),
+                bytes => Outcome::OverBudget(bytes),
+            },
+            Rung::Wait(bytes) => {
+                borrow(miss, Wait::OnDevice)?.map_or(Outcome::OverBudget(bytes), Outcome::Served)
+            }
+            // The next rung frees other streams' idle pages whether or not their work has passed.
+            Rung::Poll(bytes) => Outcome::OverBudget(bytes),
+            Rung::GrowPastBudget(bytes) => {
+                tracing::debug!(excess = bytes, "over the waste budget");
+                let more = bytes.saturating_sub(self.free_queue.bytes());
+                self.empty_buckets(miss.env, more, Some(miss.request));
+                self.free_queue.free_for(miss.env, &miss.stream.timeline)?;
+                self.grow(miss, affordable_size(miss))?.into()
+            }
+            Rung::Squeeze => self.free_and_retry(miss, &[0, miss.request.size, usize::MAX])?.into(),
+            Rung::Flush => self.free_and_retry(miss, &[usize::MAX])?.into(),
+        })
+    }
+
+    fn take_back(&mut self, page: Page, cache: &mut Cache, timeline: &Arc<Timeline<B>>) {
+        self.free_queue.push(page, &mut cache.counters, timeline);
+    }
+
+    fn release_idle(
+        &mut self,
+        env: Env<'_, B>,
+        bytes: usize,
+        effort: Effort,
+    ) -> Result<(), BackingError> {
+        self.empty_buckets(env, bytes, None);
+        match effort {
+            Effort::Background => self.free_queue.free_in_background(env),
+            Effort::Quick | Effort::Thorough => self.free_queue.free_all(env),
+        }
+    }
+
+    fn release_passed(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+        if !env.driver.frees_without_blocking() {
+            return Ok(());
+        }
+        self.free_queue.free_in_background(env)
+    }
+
+    fn sweep(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+        let freed = self.free_queue.free_in_background(env);
+        freed.and(self.free_queue.release_stream_ordered(env.driver, false))
+    }
+
+    fn finish_trim(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+        self.free_queue.release_stream_ordered(env.driver, true)
+    }
+
+    #[cfg(any(test, fuzzing))]
+    fn check_invariants(&self, _: usize) -> (usize, usize) {
+        (0, self.free_queue.bytes())
+    }
+}
+
+impl<B: Backing> Direct<B> {
+    pub fn new(properties: &Properties) -> Self {
+        let allocations = Arc::new(Allocations::new(properties.granule));
+        Self {
+            free_queue: FreeQueue::new(Arc::clone(&allocations)),
+            allocations,
+            always_pad: false,
+        }
+    }
+
+    /// Frees each amount of idle bytes in turn, and after each tries for the smallest page that serves.
+    #[cold]
+    fn free_and_retry(
+        &mut self,
+        miss: &Miss<'_, B>,
+        amounts: &[usize],
+    ) -> Result<Option<Page>, BackingError> {
+        for &bytes in amounts {
+            self.empty_buckets(miss.env, bytes, Some(miss.request));
+            self.free_queue.free_all(miss.env)?;
+            if let Some(page) = borrow(miss, Wait::OnDevice)? {
+                return Ok(Some(page));
+            }
+            if let Some(page) = self.grow(miss, miss.request.size)? {
+                return Ok(Some(page));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A new page of `size` bytes, or `None` if the ceiling or the device has no room for it.
+    fn grow(&mut self, miss: &Miss<'_, B>, size: usize) -> Result<Option<Page>, BackingError> {
+        let &Miss { env, stream, request: Request { bucket, .. }, .. } = miss;
+        let (headroom, policy) = (env.headroom()?, &env.streams.policy);
+        let alignment = policy.classes.alignment;
+        let bytes = self.padded(&env.driver.properties, size, alignment);
+        if !self.allocations.may_fit(bytes, headroom) {
+            return Ok(None);
+        }
+        let allocated =
+            if_room(env.driver.timed(|| allocate(env.driver, &stream.timeline, bytes)))?;
+        let Some((base, epoch)) = allocated else { return Ok(None) };
+        let address = base.next_multiple_of(alignment as u64);
+        let misaligned = address - base > (bytes - size) as u64;
+        tracing::debug!(bytes, address, "driver allocation");
+        let page = policy.new_page(if misaligned { base } else { address }, size, bucket);
+        let add =
+            |totals: &mut Totals| self.allocations.add(&page, base, bytes, &mut totals.counters);
+        let cost = env.streams.aggregator.with(add);
+        if cost <= headroom && !misaligned {
+            stream.cache.enter().begin_buffer(&page, miss.request, Count::Misses);
+            return Ok(Some(page));
+        }
+
+        // The driver did not pack or align it as it usually does, so it goes straight back.
+        stream.cache.visit(|cache| self.take_back(Page { epoch, ..page }, cache, &stream.timeline));
+        self.free_queue.free_all(env)?;
+        if !misaligned {
+            return Ok(None);
+        }
+        if std::mem::replace(&mut self.always_pad, true) {
+            let problem = format!("the backing gave {base:#x}, less aligned than it promises");
+            return Err(BackingError::Failed(problem));
+        }
+        self.grow(miss, size)
+    }
+
+    /// The bytes to ask for so that an aligned page of `size` is sure to lie within them.
+    fn padded(&self, properties: &Properties, size: usize, alignment: usize) -> usize {
+        let owns_granules = size > properties.granule / 2 && !self.always_pad;
+        let given = properties.alignment.max(if owns_granules { properties.granule } else { 1 });
+        size + alignment.saturating_sub(given)
+    }
+}
+
+/// A driver allocation, in stream order if it can be, and the epoch from which its memory is there.
+fn allocate<B: Backing>(
+    driver: &Driver<B>,
+    timeline: &Timeline<B>,
+    bytes: usize,
+) -> Result<(u64, Epoch), BackingError> {
+    let ordered = driver.stream_order().zip(timeline.stream().ok());
+    match ordered.map(|(ordered, stream)| ordered.allocate_on(bytes, stream)) {
+        None | Some(Err(BackingError::Capturing)) => {
+            Ok((driver.backing.allocate(bytes)?, Epoch::PAST))
+        }
+        Some(base) => Ok((base?, timeline.now())),
+    }
+}
+
+/// The idle bytes that would have to go for a new page to stay within the waste budget.
+fn excess<B: Backing>(miss: &Miss<'_, B>) -> usize {
+    let (budget, usage) = (miss.env.budget, miss.env.streams.usage());
+    let spare = (usage.cached.now + usage.pending.now).saturating_sub(budget.idle_allowance);
+    (usage.reserved.now + miss.page_size).saturating_sub(budget.for_peak(miss.peak())).min(spare)
+}
+
+/// The size of a new page: the bucket's expected size only while the budget has room for that.
+fn affordable_size<B: Backing>(miss: &Miss<'_, B>) -> usize {
+    let Env { budget, streams, .. } = miss.env;
+    let most = budget.for_peak(miss.peak()).saturating_add(budget.idle_allowance);
+    if streams.reserved() + miss.page_size <= most {
+        return miss.page_size;
+    }
+    streams.policy.classes.page_size(miss.request.size)
+}

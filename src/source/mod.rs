@@ -1,0 +1,211 @@
+//! Sources of pages: where a miss gets memory, and where idle memory goes back to.
+//!
+//! The [`arena`] cuts pages from one range of addresses, and [`direct`] makes a driver allocation for
+//! each. The rest of the pool sees only [`PageSource`] and [`PageMap`].
+
+mod arena;
+mod budget;
+mod ceiling;
+mod direct;
+mod miss;
+
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::panic::RefUnwindSafe;
+
+use self::arena::Arena;
+pub(crate) use self::budget::Budget;
+pub(crate) use self::ceiling::Ceiling;
+use self::direct::Direct;
+pub(crate) use self::miss::{Miss, Outcome, Rung};
+use crate::backing::{Backing, BackingError, Driver};
+use crate::cache::{Cache, Page, Request};
+use crate::config::{Config, ConfigError, Source};
+use crate::error::Result;
+use crate::stream::{Pending, StreamState, Streams};
+use crate::sync::Arc;
+use crate::timeline::{Epoch, Timeline};
+
+/// The source that the config asks for. `Auto` is the arena wherever the backing allows one.
+pub(crate) fn open<B: Backing>(
+    driver: &Driver<B>,
+    config: &Config,
+) -> Result<Box<dyn PageSource<B>>> {
+    let lack = match (config.source, driver.backing.mapping()) {
+        (Source::Direct, _) | (_, None) => "cannot map memory",
+        (_, Some(_)) => match Arena::new(driver, config)? {
+            Some(arena) => return Ok(Box::new(arena)),
+            None => "has too few addresses left",
+        },
+    };
+    if config.source == Source::Arena {
+        let problem = format!("no arena, as {} {lack}; use auto or direct", driver.properties.name);
+        return Err(ConfigError::new("source", problem).into());
+    }
+    Ok(Box::new(Direct::new(&driver.properties)))
+}
+
+/// The pool keeps its source behind the *source lock*, so one thread at a time calls these. Hits and
+/// drops go on meanwhile: what was seen in a cache may have changed by the next look. Reserved bytes
+/// change only in here.
+pub(crate) trait PageSource<B: Backing>: Send {
+    fn tuning(&self, config: &Config, driver: &Driver<B>) -> Tuning;
+
+    fn page_map(&self) -> Arc<dyn PageMap<B>>;
+
+    /// Tries one rung of the ladder for a miss. A page that it serves is counted as live already.
+    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome, BackingError>;
+
+    /// Takes back a page that has just left the buckets of `cache`. It makes no driver call.
+    fn take_back(&mut self, page: Page, cache: &mut Cache, timeline: &Arc<Timeline<B>>);
+
+    /// Gives the driver `bytes` of idle memory, or as much as there is.
+    fn release_idle(
+        &mut self,
+        env: Env<'_, B>,
+        bytes: usize,
+        effort: Effort,
+    ) -> Result<(), BackingError>;
+
+    /// Goes on with earlier releases that were waiting for a fence, as far as that does not block.
+    fn release_passed(&mut self, env: Env<'_, B>) -> Result<(), BackingError>;
+
+    /// The source's part of a sweep, once it has taken back the pages that expired in buckets.
+    fn sweep(&mut self, env: Env<'_, B>) -> Result<(), BackingError>;
+
+    /// Ends a trim, by waiting for any release that the driver has yet to carry out.
+    fn finish_trim(&mut self, _env: Env<'_, B>) -> Result<(), BackingError> {
+        Ok(())
+    }
+
+    /// Gets ready to forget a stream that the user has let go of, and gives the epoch that must pass
+    /// first.
+    fn wind_down(&mut self, _stream: &StreamState<B>) -> Epoch {
+        Epoch::PAST
+    }
+
+    /// Forgets such a stream if it can without a driver call, and says whether it did.
+    fn forget(&mut self, _env: Env<'_, B>, _stream: &StreamState<B>) -> bool {
+        true
+    }
+
+    /// How many blocks the last search for memory had to look at.
+    fn search_cost(&self) -> usize {
+        0
+    }
+
+    /// Whether the last miss failed for want of addresses, not of memory.
+    fn lacks_addresses(&self) -> bool {
+        false
+    }
+
+    /// Gives the driver what is left after the last trim. No call follows.
+    fn close(&mut self, _driver: &Driver<B>) -> Result<(), BackingError> {
+        Ok(())
+    }
+
+    /// The cached and the pending bytes that the source holds, after checking its records. `detached`
+    /// is how many bytes graphs keep.
+    #[cfg(any(test, fuzzing))]
+    fn check_invariants(&self, detached: usize) -> (usize, usize);
+
+    /// Takes back idle pages of `bytes` in all, or as many as there are, from the buckets of every
+    /// stream. It leaves those that could serve `sparing`.
+    fn empty_buckets(&mut self, env: Env<'_, B>, mut bytes: usize, sparing: Option<Request>) {
+        let (streams, mut found) = (env.streams.all(), Vec::new());
+        for stream in &streams {
+            let mut cache = stream.cache.lock();
+            if cache.has_idle_pages() {
+                found.extend(cache.idle().map(|idle| (stream, idle)));
+            }
+        }
+        found.retain(|(_, idle)| !sparing.is_some_and(|request| idle.could_serve(request)));
+        // Pages that share a block of the driver's seldom free it, so they go last. Of the rest the
+        // most suspect are least likely to be missed, and large ones make room in the fewest calls.
+        let packed = env.driver.properties.granule / 2;
+        found.sort_by_key(|(_, idle)| Reverse((idle.size > packed, idle.suspicion, idle.size)));
+        for (stream, idle) in found {
+            if bytes == 0 {
+                break;
+            }
+            stream.cache.visit(|cache| {
+                while bytes > 0
+                    && let Some(page) = cache.take_idle(idle, None)
+                {
+                    bytes = bytes.saturating_sub(page.size);
+                    self.take_back(page, cache, &stream.timeline);
+                }
+            });
+        }
+    }
+}
+
+/// The part of a source that says where pages lie. It needs no source lock, so it never waits for the
+/// driver.
+pub(crate) trait PageMap<B: Backing>: Send + Sync + RefUnwindSafe {
+    /// The page, or the free block, that `address` lies in.
+    fn page_at(&self, address: u64) -> Option<Range<u64>>;
+
+    /// Whether detached pages can be cut in two, and joined with their neighbours.
+    fn can_split(&self) -> bool {
+        false
+    }
+
+    /// Makes a page of `stream` no stream's, for a graph to keep.
+    fn detach(&self, _stream: &StreamState<B>, page: Page) -> Page {
+        page
+    }
+
+    /// Makes a detached page one of `stream`'s.
+    fn attach(&self, _stream: &StreamState<B>, page: Page) -> Page {
+        page
+    }
+}
+
+/// The parts of the pool that sources and graphs work with. None of them is behind the source lock.
+pub(crate) struct Env<'a, B: Backing> {
+    pub driver: &'a Driver<B>,
+    pub streams: &'a Streams<B>,
+    pub pending: &'a Pending<B>,
+    pub pages: &'a dyn PageMap<B>,
+    pub budget: &'a Budget,
+    pub ceiling: &'a Ceiling,
+}
+
+impl<B: Backing> Env<'_, B> {
+    /// The bytes by which the pool may grow before it meets its ceiling.
+    pub fn headroom(&self) -> Result<usize, BackingError> {
+        self.ceiling.headroom(self.driver, self.streams.reserved())
+    }
+}
+
+impl<B: Backing> Clone for Env<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B: Backing> Copy for Env<'_, B> {}
+
+/// How hard a release tries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// Like `Quick`, but it leaves memory that queued work still uses for a later call, unless any
+    /// free would block anyway.
+    Background,
+    /// It waits for the work on the memory, but may overlook some that is in many small pieces.
+    Quick,
+    /// It waits, and finds all that is idle.
+    Thorough,
+}
+
+/// How a source wants the caches in front of it set up.
+pub(crate) struct Tuning {
+    pub kind: Source,
+    /// What the source rounds large pages up to.
+    pub granule: usize,
+    pub max_bucket_page: usize,
+    /// These two apply where the config says `auto`.
+    pub buckets_per_doubling: u32,
+    pub max_waste: f64,
+}

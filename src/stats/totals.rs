@@ -1,0 +1,146 @@
+//! The counts of a whole pool, and the clock of its sweeps.
+
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use super::{BucketStats, Bytes, Count, Counters, Gauge, Stats, Usage};
+use crate::backing::CallCounts;
+use crate::config::Source;
+
+/// The most racing streams that lengthen a sweep period. Without a bound, streams that come and go
+/// could put a sweep off for ever.
+const MAX_RACERS: usize = 16;
+
+pub(crate) struct Totals {
+    /// Live bytes must come by [`absorb`](Self::absorb), so that `in_use` follows them.
+    pub counters: Counters,
+    pub chunk_moves: u64,
+    kept_for_graphs: Gauge,
+    /// Live bytes and those kept for graphs, with their peak since the last sweep. The waste budget
+    /// is a share of this.
+    in_use: Gauge,
+    period: SweepPeriod,
+}
+
+/// The time from one sweep to the next.
+struct SweepPeriod {
+    sweeps_before: u64,
+    allocations_before: u64,
+    /// The peak of `Totals::in_use` in the period before this one.
+    peak_before: usize,
+    start: Instant,
+    /// The streams that have allocated at the same instant as another.
+    racers: SmallVec<[usize; MAX_RACERS]>,
+}
+
+impl SweepPeriod {
+    fn start(sweeps_before: u64, allocations_before: u64, peak_before: usize) -> Self {
+        let (start, racers) = (Instant::now(), SmallVec::new());
+        Self { sweeps_before, allocations_before, peak_before, start, racers }
+    }
+}
+
+impl Totals {
+    pub fn new(buckets: usize) -> Self {
+        let (chunk_moves, kept_for_graphs, in_use) = Default::default();
+        let (counters, period) = (Counters::new(buckets), SweepPeriod::start(0, 0, 0));
+        Self { counters, chunk_moves, kept_for_graphs, in_use, period }
+    }
+
+    /// Takes in a stream's changes, and clears them.
+    pub fn absorb(&mut self, changes: &mut Counters) {
+        self.in_use.absorb(*changes.total.gauge(Bytes::Live));
+        self.counters.absorb(changes);
+    }
+
+    /// Takes in only the number of a stream's allocations, which is all that the sweep clock needs.
+    /// Clearing its gauges too would slow its next hits down, as each would pass a peak.
+    pub fn absorb_allocations(&mut self, changes: &mut Counters) {
+        for count in [Count::Hits, Count::Misses] {
+            *self.counters.total.count(count) += std::mem::take(changes.total.count(count));
+        }
+    }
+
+    /// Counts a page that goes to a graph. While it is there it belongs to no bucket.
+    pub fn give_to_graph(&mut self, bucket: u16, size: usize) {
+        self.counters.rows(bucket).bucket.gauge(Bytes::Reserved).lower(size);
+        self.kept_for_graphs.raise(size);
+        self.in_use.raise(size);
+    }
+
+    pub fn take_from_graph(&mut self, bucket: u16, size: usize) {
+        self.counters.rows(bucket).bucket.gauge(Bytes::Reserved).raise(size);
+        self.kept_for_graphs.lower(size);
+        self.in_use.lower(size);
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.counters.total.usage()
+    }
+
+    pub fn kept_for_graphs(&self) -> usize {
+        self.kept_for_graphs.level().now
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.counters.reset_peaks();
+        self.kept_for_graphs.reset_peak();
+    }
+
+    /// The peak of bytes in use over this sweep period and the last, were `bytes` more live now.
+    pub fn recent_peak_with(&self, bytes: usize) -> usize {
+        let in_use = self.in_use.level();
+        (in_use.now + bytes).max(in_use.peak).max(self.period.peak_before)
+    }
+
+    fn allocations(&self) -> u64 {
+        self.usage().hits + self.usage().misses
+    }
+
+    /// Notes a stream that races with others, by any number that tells it apart.
+    pub fn note_racer(&mut self, stream: usize) {
+        let racers = &mut self.period.racers;
+        if racers.len() < MAX_RACERS && !racers.contains(&stream) {
+            racers.push(stream);
+        }
+    }
+
+    /// The allocations since the last sweep, for each stream that races with others. A period has to
+    /// span a training step of every such stream, or a sweep would take pages that they still need.
+    pub fn allocations_since_sweep(&self) -> u64 {
+        let SweepPeriod { allocations_before, racers, .. } = &self.period;
+        (self.allocations() - allocations_before) / racers.len().max(1) as u64
+    }
+
+    pub fn time_since_sweep(&self) -> Duration {
+        self.period.start.elapsed()
+    }
+
+    pub fn start_sweep_period(&mut self) {
+        let sweeps = self.period.sweeps_before + 1;
+        self.period = SweepPeriod::start(sweeps, self.allocations(), self.in_use.level().peak);
+        self.in_use.reset_peak();
+    }
+
+    /// A snapshot for users. `top` gives the largest size of a bucket.
+    pub fn stats(&self, source: Source, top: impl Fn(usize) -> usize, calls: &CallCounts) -> Stats {
+        let rows = self.counters.buckets().iter().map(|row| row.usage()).enumerate();
+        // A graph may leave pieces in a bucket that has had no request.
+        let used =
+            rows.filter(|(_, usage)| usage.hits + usage.misses > 0 || usage.reserved.now > 0);
+        let buckets = used.map(|(index, usage)| BucketStats { max_bytes: top(index), usage });
+        Stats {
+            source,
+            total: self.usage(),
+            buckets: buckets.collect(),
+            kept_for_graphs: self.kept_for_graphs.level(),
+            sweeps: self.period.sweeps_before,
+            chunk_moves: self.chunk_moves,
+            fences: calls.fences.get(),
+            stream_waits: calls.stream_waits.get(),
+            host_waits: calls.host_waits.get(),
+            driver_time: calls.time(),
+        }
+    }
+}

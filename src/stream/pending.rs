@@ -1,0 +1,177 @@
+//! Dropped pages that even their own stream may not reuse yet.
+//!
+//! A page is pending if another stream or a graph has used it too, or if the CPU can touch it.
+
+use std::collections::VecDeque;
+
+use super::StreamState;
+use crate::backing::{Backing, BackingError, Driver};
+use crate::cache::Page;
+use crate::stats::Bytes;
+use crate::sync::{Arc, Mutex};
+use crate::timeline::Marks;
+
+/// A page whose buffer has been dropped, and which is in no cache.
+pub(crate) struct DroppedPage<B: Backing> {
+    pub page: Page,
+    /// The stream that the page's epoch refers to, and whose cache it goes back to.
+    pub home: Arc<StreamState<B>>,
+    /// The work that must pass before even that stream may reuse the page.
+    pub marks: Marks<B>,
+}
+
+impl<B: Backing> DroppedPage<B> {
+    /// Counts the page as pending, or no longer. The list that holds the page calls this.
+    pub fn count_as_pending(&self, is_pending: bool) {
+        let mut cache = self.home.cache.enter();
+        let mut rows = cache.counters.rows(self.page.bucket);
+        match is_pending {
+            true => rows.raise(Bytes::Pending, self.page.size),
+            false => rows.lower(Bytes::Pending, self.page.size),
+        };
+    }
+
+    /// Adds all the work that may still use the page, its own stream's included.
+    fn add_users_to(&self, users: &mut Marks<B>) {
+        users.merge(&self.marks);
+        users.add(&self.home.timeline, self.page.epoch);
+    }
+}
+
+/// The pending pages. Any thread may add one, but they leave only under the source lock, which keeps
+/// their indices valid there. Host-visible pages are the exception: any thread may make them idle,
+/// so they are never taken by index.
+pub(crate) struct Pending<B: Backing>(Mutex<Queue<B>>);
+
+struct Queue<B: Backing> {
+    /// Oldest first.
+    pages: VecDeque<DroppedPage<B>>,
+    /// Covers the marks of all the pages.
+    marks: Marks<B>,
+    /// The progress of `marks` when no page was found ready. Until it changes, none can be.
+    checked_at: Option<u128>,
+}
+
+impl<B: Backing> Pending<B> {
+    pub fn new() -> Self {
+        Self(Mutex::new(Queue { pages: VecDeque::new(), marks: Marks::new(), checked_at: None }))
+    }
+
+    pub fn push(&self, dropped: DroppedPage<B>) {
+        let mut queue = self.0.lock();
+        dropped.count_as_pending(true);
+        queue.marks.merge(&dropped.marks);
+        if dropped.marks.have_passed() {
+            queue.checked_at = None;
+        }
+        queue.pages.push_back(dropped);
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.lock().bytes()
+    }
+
+    /// The work that must pass for all the pages to become idle.
+    pub fn marks(&self) -> Marks<B> {
+        self.0.lock().marks.clone()
+    }
+
+    /// The work that must pass for the oldest pages to become idle, so that at most `bytes` are left.
+    pub fn marks_to_leave(&self, bytes: usize) -> Marks<B> {
+        let (queue, mut marks) = (self.0.lock(), Marks::new());
+        let mut left = queue.bytes();
+        for dropped in &queue.pages {
+            if left <= bytes {
+                break;
+            }
+            marks.merge(&dropped.marks);
+            left -= dropped.page.size;
+        }
+        marks
+    }
+
+    /// The work that another stream must come after to use all the pages.
+    pub fn users(&self) -> Marks<B> {
+        let mut users = Marks::new();
+        self.0.lock().pages.iter().for_each(|dropped| dropped.add_users_to(&mut users));
+        users
+    }
+
+    /// The index of the first page that `fits`, starting at `from`, and all the work that may use it.
+    pub fn find(&self, from: usize, fits: impl Fn(&Page) -> bool) -> Option<(usize, Marks<B>)> {
+        let (queue, mut users) = (self.0.lock(), Marks::new());
+        let mut rest = queue.pages.iter().enumerate().skip(from);
+        let (index, dropped) = rest.find(|(_, dropped)| fits(&dropped.page))?;
+        dropped.add_users_to(&mut users);
+        Some((index, users))
+    }
+
+    pub fn take(&self, index: usize) -> Option<Page> {
+        let dropped = self.0.lock().pages.remove(index)?;
+        dropped.count_as_pending(false);
+        Some(dropped.page)
+    }
+
+    /// Takes out the pages that no work uses but what `marks` covers.
+    pub fn take_covered_by(&self, marks: &Marks<B>) -> VecDeque<DroppedPage<B>> {
+        let is_covered = |DroppedPage { page, home, marks: others }: &DroppedPage<B>| {
+            marks.covers(others) && page.epoch <= marks.epoch_of(&home.timeline)
+        };
+        let mut queue = self.0.lock();
+        let taken;
+        (taken, queue.pages) = queue.pages.drain(..).partition::<VecDeque<_>, _>(is_covered);
+        taken.iter().for_each(|dropped| dropped.count_as_pending(false));
+        taken
+    }
+
+    /// Asks the driver what has passed, and then does [`return_passed`](Self::return_passed).
+    pub fn poll(&self, driver: &Driver<B>) -> Result<(), BackingError> {
+        let polled = self.marks().poll(driver);
+        self.return_passed();
+        polled
+    }
+
+    /// Puts the pages whose marks are known to have passed back in their streams' caches.
+    pub fn return_passed(&self) {
+        // Held throughout, so that a thread that is short of memory finds each page here or there.
+        let mut queue = self.0.lock();
+        for DroppedPage { page, home, .. } in queue.take_passed() {
+            let mut cache = home.cache.enter();
+            cache.counters.rows(page.bucket).lower(Bytes::Pending, page.size);
+            cache.put(page, 0);
+        }
+    }
+}
+
+impl<B: Backing> Queue<B> {
+    fn bytes(&self) -> usize {
+        self.pages.iter().map(|dropped| dropped.page.size).sum()
+    }
+
+    fn take_passed(&mut self) -> Vec<DroppedPage<B>> {
+        let mut passed = Vec::new();
+        if self.marks.streams() == 1 && !self.marks.have_passed() {
+            // One stream's pages pass in order, so a deep queue need not be looked through.
+            let oldest = || self.pages.pop_front_if(|dropped| dropped.marks.have_passed());
+            return std::iter::from_fn(oldest).collect();
+        }
+        if self.checked_at == Some(self.marks.progress()) && !self.pages.is_empty() {
+            return passed;
+        }
+        // Noted first, so that a fence that passes during the look causes another look.
+        self.checked_at = Some(self.marks.progress());
+        let mut marks = Marks::new();
+        for dropped in std::mem::take(&mut self.pages) {
+            if dropped.marks.have_passed() {
+                passed.push(dropped);
+            } else {
+                marks.merge(&dropped.marks);
+                self.pages.push_back(dropped);
+            }
+        }
+        // Progress is a sum over the streams, so with fewer streams it cannot be compared.
+        self.checked_at = self.checked_at.filter(|_| marks.streams() == self.marks.streams());
+        self.marks = marks;
+        passed
+    }
+}
