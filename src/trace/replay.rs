@@ -11,7 +11,7 @@ use super::stopwatch::Stopwatch;
 use super::{Event, Trace};
 use crate::backing::Backing;
 use crate::backing::cuda::Cuda;
-use crate::backing::cuda::verify::Verifier;
+use crate::backing::cuda::verify::{Kernel, Verifier};
 use crate::backing::sim::SimDevice;
 use crate::{BackingError, Buffer, Config, Error, Pool, Stream};
 
@@ -212,7 +212,7 @@ impl<'a, R: Rig> Run<'a, R> {
         }
         // Scrambled, so that no buffer's pattern is another's at some offset.
         let seed = number.wrapping_mul(0xD6E8_FEB8_6659_FD93).rotate_left(29);
-        self.rig.fill(&self.queues[usize::from(stream)], &buffer, seed)?;
+        self.rig.launch(Kernel::Fill, &self.queues[usize::from(stream)], &buffer, seed)?;
         Ok(Live { buffer, seed, streams: smallvec![stream] })
     }
 
@@ -226,13 +226,13 @@ impl<'a, R: Rig> Run<'a, R> {
             self.rig.order(queue, &self.queues[usize::from(live.streams[0])])?;
             live.streams.push(stream);
         }
-        Ok(self.rig.check(queue, &live.buffer, live.seed)?)
+        Ok(self.rig.launch(Kernel::Check, queue, &live.buffer, live.seed)?)
     }
 
     fn check(&self, live: &Live<R::Device>) -> Result<(), BackingError> {
         let streams = live.streams.iter().filter(|_| self.rig.checks_before_free());
         let mut queues = streams.map(|stream| &self.queues[usize::from(*stream)]);
-        queues.try_for_each(|queue| self.rig.check(queue, &live.buffer, live.seed))
+        queues.try_for_each(|queue| self.rig.launch(Kernel::Check, queue, &live.buffer, live.seed))
     }
 
     fn observe(&mut self) -> Result<(), BackingError> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::replay::ReplayError;
-use crate::backing::cuda::verify::Verifier;
+use crate::backing::cuda::verify::{Kernel, Verifier};
 use crate::backing::cuda::{Cuda, CudaQueue};
 use crate::backing::sim::{SimDevice, SimStream};
 use crate::backing::{Backing, BackingError, HostMemory, MemoryKind};
@@ -16,26 +16,29 @@ pub(super) trait Rig {
 
     fn device(&self) -> &Self::Device;
     fn new_queue(&self) -> Result<Queue<Self>, BackingError>;
-    /// Queues work that writes the buffer. The pool must know that `queue` uses it.
-    fn fill(
+    /// Queues work on the buffer, with the pattern of bytes for `seed`. The pool must know that
+    /// `queue` uses the buffer.
+    fn launch(
         &self,
+        kernel: Kernel,
         queue: &Queue<Self>,
         buffer: &Buffer<Self::Device>,
         seed: u64,
     ) -> Result<(), BackingError>;
-    /// Queues work that reads the buffer. The pool must know that `queue` uses it.
-    fn check(
-        &self,
-        queue: &Queue<Self>,
-        buffer: &Buffer<Self::Device>,
-        seed: u64,
-    ) -> Result<(), BackingError>;
-    /// Whether the free of a buffer is preceded by a [`check`](Self::check).
+    /// Whether the free of a buffer is preceded by a [`Kernel::Check`].
     fn checks_before_free(&self) -> bool;
     /// Waits for the device, and reports what the checks found.
     fn end_step(&self) -> Result<(), ReplayError>;
-    /// The running total of time in the driver's memory calls.
-    fn driver_time(&self, pool: &Pool<Self::Device>) -> Duration;
+    /// What the driver's memory calls have cost so far, on a simulated device. A GPU gives `None`,
+    /// since its calls are timed instead.
+    fn priced_time(&self) -> Option<Duration>;
+    /// The running total of time in the driver's memory calls, priced or timed.
+    fn driver_time(&self, pool: &Pool<Self::Device>) -> Duration {
+        self.priced_time().unwrap_or_else(|| pool.driver_time())
+    }
+    /// The bytes in use on the whole device.
+    #[cfg(feature = "cli")]
+    fn used_bytes(&self) -> Result<usize, BackingError>;
     /// The free bytes as the real driver counts them.
     fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError>;
     /// Puts later work on `queue` after the work on `other`.
@@ -54,12 +57,17 @@ impl Rig for SimDevice {
         Ok(self.new_stream())
     }
 
-    fn fill(&self, queue: &SimStream, buffer: &Buffer<Self>, _: u64) -> Result<(), BackingError> {
-        queue.write(buffer.address(), buffer.len())
-    }
-
-    fn check(&self, queue: &SimStream, buffer: &Buffer<Self>, _: u64) -> Result<(), BackingError> {
-        queue.read(buffer.address(), buffer.len())
+    fn launch(
+        &self,
+        kernel: Kernel,
+        queue: &SimStream,
+        buffer: &Buffer<Self>,
+        _: u64,
+    ) -> Result<(), BackingError> {
+        match kernel {
+            Kernel::Fill => queue.write(buffer.address(), buffer.len()),
+            Kernel::Check => queue.read(buffer.address(), buffer.len()),
+        }
     }
 
     /// By the trace format, only allocations and uses queue work.
@@ -72,8 +80,13 @@ impl Rig for SimDevice {
         self.breaches().into_iter().next().map_or(Ok(()), |rule| Err(ReplayError::Corrupted(rule)))
     }
 
-    fn driver_time(&self, _: &Pool<Self>) -> Duration {
-        SimDevice::driver_time(self)
+    fn priced_time(&self) -> Option<Duration> {
+        Some(SimDevice::driver_time(self))
+    }
+
+    #[cfg(feature = "cli")]
+    fn used_bytes(&self) -> Result<usize, BackingError> {
+        Ok(SimDevice::used_bytes(self))
     }
 
     fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {
@@ -101,26 +114,16 @@ impl Rig for Gpu {
         self.device.new_queue()
     }
 
-    fn fill(
+    fn launch(
         &self,
+        kernel: Kernel,
         queue: &CudaQueue,
         buffer: &Buffer<Cuda>,
         seed: u64,
     ) -> Result<(), BackingError> {
         let Some(verifier) = &self.verifier else { return Ok(()) };
         // SAFETY: the buffer is live and aligned, and the pool keeps it for this stream's work.
-        unsafe { verifier.fill(queue, buffer.address(), buffer.len(), seed) }
-    }
-
-    fn check(
-        &self,
-        queue: &CudaQueue,
-        buffer: &Buffer<Cuda>,
-        seed: u64,
-    ) -> Result<(), BackingError> {
-        let Some(verifier) = &self.verifier else { return Ok(()) };
-        // SAFETY: as in `fill`.
-        unsafe { verifier.check(queue, buffer.address(), buffer.len(), seed) }
+        unsafe { verifier.launch(kernel, queue, buffer.address(), buffer.len(), seed) }
     }
 
     fn checks_before_free(&self) -> bool {
@@ -137,8 +140,13 @@ impl Rig for Gpu {
         }
     }
 
-    fn driver_time(&self, pool: &Pool<Cuda>) -> Duration {
-        pool.driver_time()
+    fn priced_time(&self) -> Option<Duration> {
+        None
+    }
+
+    #[cfg(feature = "cli")]
+    fn used_bytes(&self) -> Result<usize, BackingError> {
+        Ok(self.device.device_info().memory.saturating_sub(self.device.free_bytes()?))
     }
 
     fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {

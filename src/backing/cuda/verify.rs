@@ -20,10 +20,19 @@ impl Cuda {
     }
 }
 
+/// The work that a replay queues on a buffer.
+#[derive(Clone, Copy)]
+pub(crate) enum Kernel {
+    /// Writes a pattern of bytes.
+    Fill,
+    /// Reads the buffer, and counts the words that differ from the pattern.
+    Check,
+}
+
 pub(crate) struct Verifier {
     device: Cuda,
     module: CUmodule,
-    kernel: CUfunction,
+    function: CUfunction,
     /// The device address of the count of wrong words.
     errors: u64,
 }
@@ -32,63 +41,43 @@ impl Verifier {
     pub fn new(device: &Cuda) -> Result<Self, BackingError> {
         // The counter is in device memory, whatever the buffers are in.
         let device = &Cuda::on_context(device.context().clone())?;
-        let (module, kernel) = (ptr::null_mut(), ptr::null_mut());
-        let mut this = Self { device: device.clone(), module, kernel, errors: device.allocate(8)? };
+        let (module, function) = (ptr::null_mut(), ptr::null_mut());
+        let mut this =
+            Self { device: device.clone(), module, function, errors: device.allocate(8)? };
         // SAFETY: the text and the name end in a null, the outputs are valid for writes, and the
         // counter was allocated just now.
         within(device.context(), || unsafe {
             call!(cuModuleLoadData(&mut this.module, PTX.as_ptr().cast()))?;
-            call!(cuModuleGetFunction(&mut this.kernel, this.module, c"pattern".as_ptr()))?;
+            call!(cuModuleGetFunction(&mut this.function, this.module, c"pattern".as_ptr()))?;
             call!(cuMemsetD8_v2(this.errors, 0, 8))
         })?;
         // The first launch takes device memory, which must not be put down to the pool.
         // SAFETY: it covers no bytes.
-        unsafe { this.check(&device.context().default_stream().into(), 0, 0, 0) }?;
+        unsafe { this.launch(Kernel::Check, &device.context().default_stream().into(), 0, 0, 0) }?;
         device.wait_for_devices()?;
         Ok(this)
     }
 
-    /// Queues the writing of the pattern for `seed`.
+    /// Queues `kernel` on these bytes, with the pattern for `seed`.
     ///
     /// # Safety
     ///
     /// The bytes are 8-aligned device memory, and the caller's until the work is done.
-    pub unsafe fn fill(
+    pub unsafe fn launch(
         &self,
+        kernel: Kernel,
         queue: &CudaQueue,
         address: u64,
         bytes: usize,
         seed: u64,
     ) -> Result<(), BackingError> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.launch(queue, [address, bytes as u64, seed, 0]) }
-    }
-
-    /// Queues a check for the pattern for `seed`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`fill`](Self::fill).
-    pub unsafe fn check(
-        &self,
-        queue: &CudaQueue,
-        address: u64,
-        bytes: usize,
-        seed: u64,
-    ) -> Result<(), BackingError> {
-        // SAFETY: the caller's promise is passed on, and the counter is ours.
-        unsafe { self.launch(queue, [address, bytes as u64, seed, self.errors]) }
-    }
-
-    unsafe fn launch(
-        &self,
-        queue: &CudaQueue,
-        mut arguments: [u64; 4],
-    ) -> Result<(), BackingError> {
-        let blocks = (arguments[1] as usize).div_ceil(8 * THREADS).clamp(1, MAX_BLOCKS) as u32;
+        // One function on the GPU does both jobs: it fills when it is given no counter.
+        let counter = if matches!(kernel, Kernel::Check) { self.errors } else { 0 };
+        let mut arguments = [address, bytes as u64, seed, counter];
+        let blocks = bytes.div_ceil(8 * THREADS).clamp(1, MAX_BLOCKS) as u32;
         let mut pointers = arguments.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
         let (parameters, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
-        let (kernel, threads, stream) = (self.kernel, THREADS as u32, queue.handle());
+        let (kernel, threads, stream) = (self.function, THREADS as u32, queue.handle());
         // SAFETY: the kernel takes four 64-bit arguments, which the driver copies before it
         // returns, and touches only the range that the caller vouches for and the counter.
         within(self.device.context(), || unsafe {
@@ -134,11 +123,11 @@ mod tests {
         let address = device.allocate(bytes).unwrap();
         // SAFETY: every range lies in the allocation, which is freed after the last wait.
         unsafe {
-            verifier.fill(&queue, address, bytes, 7).unwrap();
-            verifier.check(&queue, address, bytes, 7).unwrap();
+            verifier.launch(Kernel::Fill, &queue, address, bytes, 7).unwrap();
+            verifier.launch(Kernel::Check, &queue, address, bytes, 7).unwrap();
             assert_eq!(verifier.wrong_words(), Ok(0));
-            verifier.fill(&queue, address + (9 << 20) - 16, 19, 8).unwrap();
-            verifier.check(&queue, address, bytes, 7).unwrap();
+            verifier.launch(Kernel::Fill, &queue, address + (9 << 20) - 16, 19, 8).unwrap();
+            verifier.launch(Kernel::Check, &queue, address, bytes, 7).unwrap();
             assert_eq!(verifier.wrong_words(), Ok(2 + 3));
             device.free(address, bytes).unwrap();
         }

@@ -2,8 +2,8 @@
 
 use std::ptr::NonNull;
 
-use super::memory::{ALIGNMENT, GRANULE};
-use super::{Call, SimDevice, SimFence, SimStream, prices};
+use super::memory::ALIGNMENT;
+use super::{Call, GRANULE, SimDevice, SimFence, SimStream, prices};
 use crate::backing::{
     Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties,
     StreamInfo, StreamOrder,

@@ -15,11 +15,10 @@ use super::fault::{Call, Fault};
 use super::mapping::Virtual;
 use super::memory::Memory;
 use super::queues::{Clock, Queues};
-use super::{SimOptions, prices};
+use super::{MAX_CAPACITY, SimOptions, prices};
 use crate::backing::{Advice, BackingError, Location, MemoryKind};
 use crate::sync::Arc;
 
-const MAX_CAPACITY: usize = 1 << 46;
 const MAX_BREACHES: usize = 100;
 
 #[derive(Default)]

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use hashbrown::HashMap;
 
 use super::machine::{Machine, Region, breach};
-use super::memory::GRANULE;
-use super::{Call, SimDevice, prices};
+use super::{Call, GRANULE, SimDevice, prices};
 use crate::backing::{BackingError, Mapping};
 
 /// A process has 47 bits of addresses.

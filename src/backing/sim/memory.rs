@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::GRANULE;
 use crate::backing::BackingError;
-use crate::size::MIB;
 
 pub(super) const ALIGNMENT: usize = 512;
-pub(super) const GRANULE: usize = 2 * MIB;
 const BLOCK: u64 = GRANULE as u64;
 
 pub(super) struct Memory {

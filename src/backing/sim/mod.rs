@@ -38,8 +38,13 @@ pub use self::fault::{Call, Fault};
 use self::machine::Machine;
 use self::queues::Clock;
 use super::{Advice, BackingError, Location, MemoryKind};
-use crate::size::GIB;
+use crate::size::{GIB, MIB};
 use crate::sync::{Arc, Mutex, MutexGuard};
+
+/// The unit in which the driver hands out physical memory.
+pub(crate) const GRANULE: usize = 2 * MIB;
+/// The size of the largest simulated device.
+pub(crate) const MAX_CAPACITY: usize = 1 << 46;
 
 /// What kind of device to simulate.
 #[derive(Clone, Debug)]

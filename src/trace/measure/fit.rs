@@ -1,14 +1,8 @@
 //! The smallest simulated device that a trace completes on.
 
 use super::{Allocator, Outline, Stop};
-use crate::backing::sim::SimDevice;
-use crate::size::MIB;
+use crate::backing::sim::{GRANULE, MAX_CAPACITY, SimDevice};
 use crate::trace::{Replay, Trace};
-
-/// Memory comes in these, so sizes in between make no difference.
-const GRANULE: usize = 2 * MIB;
-/// The largest simulated device.
-const LARGEST: usize = 1 << 46;
 
 /// A size that the trace was seen to fit, within about 0.1% of one that it did not. Fitting is not
 /// strictly monotonic, so a smaller one may exist. `None` if no size was found.
@@ -35,7 +29,7 @@ pub fn smallest_device(
         }
     };
     let least = Outline::of(trace).peak_live.div_ceil(GRANULE).max(1);
-    let (most, tolerance) = (LARGEST / GRANULE, (least / 1000).max(1));
+    let (most, tolerance) = (MAX_CAPACITY / GRANULE, (least / 1000).max(1));
 
     // Upwards from the live peak: short of memory, even a wasteful pool gives up what is idle.
     let (mut too_small, mut stride) = (least - 1, 8 * tolerance);

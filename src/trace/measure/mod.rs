@@ -12,7 +12,7 @@ use std::time::Duration;
 pub use self::fit::smallest_device;
 pub use self::history::Slice;
 pub use self::outline::Outline;
-use self::peers::{NoPoolingOnGpu, NoPoolingOnSim};
+use self::peers::NoPooling;
 use super::rig::Gpu;
 use super::{ReplayError, Trace};
 use crate::backing::Backing;
@@ -125,7 +125,7 @@ impl Allocator {
         let device = SimDevice::new(capacity);
         match self {
             Self::Pool(config) => Ok(pooled::run(trace, config, &device, capacity)?),
-            Self::NoPooling => Ok(peers::run(trace, &device, &NoPoolingOnSim(&device), capacity)?),
+            Self::NoPooling => Ok(peers::run(trace, &device, &NoPooling(&device), capacity)?),
             Self::DriverPool => Err(Stop::Unavailable("the driver's pool needs a GPU".into())),
         }
     }
@@ -141,7 +141,7 @@ impl Allocator {
                 let limit = Some(Size::Bytes(own.map_or(room, |own| own.min(room))));
                 pooled::run(trace, &Config { limit, ..(**config).clone() }, &rig, room)
             }
-            Self::NoPooling => peers::run(trace, &rig, &NoPoolingOnGpu(device), room),
+            Self::NoPooling => peers::run(trace, &rig, &NoPooling(&rig), room),
             Self::DriverPool => {
                 KeepingPool::with(device, |pool| peers::run(trace, &rig, pool, room))?
             }

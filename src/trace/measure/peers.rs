@@ -9,9 +9,8 @@ use super::outline::LiveBytes;
 use super::{Profile, Waste};
 use crate::BackingError;
 use crate::backing::Backing;
+use crate::backing::cuda::CudaQueue;
 use crate::backing::cuda::keeping_pool::KeepingPool;
-use crate::backing::cuda::{Cuda, CudaQueue};
-use crate::backing::sim::{SimDevice, SimStream};
 use crate::size::MIB;
 use crate::trace::replay::steady_time;
 use crate::trace::rig::{Queue, Rig};
@@ -31,51 +30,25 @@ pub(super) trait Peer<Q> {
     unsafe fn free(&self, address: u64, bytes: usize, queue: &Q) -> Result<(), BackingError>;
     /// A count that rises and falls with what it has taken from the device.
     fn used_bytes(&self) -> Result<usize, BackingError>;
-    /// The running price of its calls, where timing them would time only a simulation.
-    fn priced_time(&self) -> Option<Duration> {
-        None
-    }
 }
 
-pub(super) struct NoPoolingOnSim<'a>(pub &'a SimDevice);
+/// One driver allocation and one free for each buffer, on either kind of device.
+pub(super) struct NoPooling<'a, R>(pub &'a R);
 
-impl Peer<SimStream> for NoPoolingOnSim<'_> {
+impl<R: Rig> Peer<Queue<R>> for NoPooling<'_, R> {
     const POOLS: bool = false;
 
-    fn allocate(&self, bytes: usize, _: &SimStream) -> Result<u64, BackingError> {
-        self.0.allocate(bytes)
+    fn allocate(&self, bytes: usize, _: &Queue<R>) -> Result<u64, BackingError> {
+        self.0.device().allocate(bytes)
     }
 
-    unsafe fn free(&self, address: u64, bytes: usize, _: &SimStream) -> Result<(), BackingError> {
+    unsafe fn free(&self, address: u64, bytes: usize, _: &Queue<R>) -> Result<(), BackingError> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.free(address, bytes) }
+        unsafe { self.0.device().free(address, bytes) }
     }
 
     fn used_bytes(&self) -> Result<usize, BackingError> {
-        Ok(self.0.used_bytes())
-    }
-
-    fn priced_time(&self) -> Option<Duration> {
-        Some(self.0.driver_time())
-    }
-}
-
-pub(super) struct NoPoolingOnGpu<'a>(pub &'a Cuda);
-
-impl Peer<CudaQueue> for NoPoolingOnGpu<'_> {
-    const POOLS: bool = false;
-
-    fn allocate(&self, bytes: usize, _: &CudaQueue) -> Result<u64, BackingError> {
-        self.0.allocate(bytes)
-    }
-
-    unsafe fn free(&self, address: u64, bytes: usize, _: &CudaQueue) -> Result<(), BackingError> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.free(address, bytes) }
-    }
-
-    fn used_bytes(&self) -> Result<usize, BackingError> {
-        Ok(self.0.device_info().memory.saturating_sub(self.0.free_bytes()?))
+        self.0.used_bytes()
     }
 }
 
@@ -135,7 +108,7 @@ pub(super) fn run<R: Rig, P: Peer<Queue<R>>>(
         steady_driver_time: steady_time(&run.step_ends, run.driver_time()),
         misses: run.allocations,
         waits: (!P::POOLS).then_some((0, run.frees)),
-        ns_per_op: peer.priced_time().is_none().then(|| run.stopwatch.mean_nanoseconds()),
+        ns_per_op: rig.priced_time().is_none().then(|| run.stopwatch.mean_nanoseconds()),
         history: history.slices,
         stats: None,
     })
@@ -239,7 +212,7 @@ impl<R: Rig, P: Peer<Queue<R>>> Run<'_, R, P> {
     }
 
     fn driver_time(&self) -> Duration {
-        self.peer.priced_time().unwrap_or(self.stopwatch.total())
+        self.rig.priced_time().unwrap_or(self.stopwatch.total())
     }
 }
 
