@@ -22,19 +22,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod builder;
-mod format;
-mod import;
-mod lines;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod measure;
-mod parse;
+mod read;
 mod replay;
-mod report;
-mod rig;
-mod stopwatch;
-mod unzip;
 
 use std::fmt;
 use std::fs::File;
@@ -42,9 +34,7 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
-use self::format::Format;
-pub use self::replay::{Replay, ReplayError};
-pub use self::report::Report;
+pub use self::replay::{Replay, ReplayError, Report};
 
 /// A checked trace: each use and free is of a buffer that is live.
 #[derive(Clone, PartialEq, Eq)]
@@ -64,14 +54,6 @@ enum Event {
     Use { slot: u32, stream: u16 },
     Free { slot: u32 },
     Step,
-}
-
-/// Why a file is refused: its line, if it has one, and a message.
-type Problem = (Option<u64>, String);
-
-/// Safe to print, whatever the file held.
-fn quoted(word: &str) -> String {
-    format!("{:?}", word.chars().take(40).collect::<String>())
 }
 
 impl Trace {
@@ -104,19 +86,11 @@ impl Trace {
         reader: impl Read,
         device: Option<usize>,
     ) -> Result<Self, TraceError> {
-        let read = || {
-            let (start, input) = unzip::open(reader).map_err(|error| (None, error.to_string()))?;
-            match Format::of(&start).map_err(|problem| (None, problem.into()))? {
-                Format::Pickle => import::pickled_snapshot(input, device),
-                Format::Json => import::json_snapshot(input, device),
-                _ if device.is_some() => {
-                    Err((None, "only a PyTorch snapshot has devices to choose from".into()))
-                }
-                Format::RmmLog(layout) => import::rmm_log(input, &layout),
-                Format::Trace => parse::parse(input, &parse::LIMITS),
-            }
-        };
-        read().map_err(|(line, problem)| TraceError { name: name.into(), line, problem })
+        read::any_format(reader, device).map_err(|(line, problem)| TraceError {
+            name: name.into(),
+            line,
+            problem,
+        })
     }
 
     /// What a user should know about a snapshot or a log, a sentence each: the device that was

@@ -1,19 +1,19 @@
 //! What `pagepool compare` and `pagepool tune` measure. It is visible only because the command is a
 //! crate of its own: it is no part of the API, and may change in any release.
 
+mod driver_allocators;
 mod fit;
-mod history;
 mod outline;
-mod peers;
+mod over_time;
 mod pooled;
 
 use std::time::Duration;
 
+use self::driver_allocators::NoPooling;
 pub use self::fit::smallest_device;
-pub use self::history::Slice;
 pub use self::outline::Outline;
-use self::peers::NoPooling;
-use super::rig::Gpu;
+pub use self::over_time::Slice;
+use super::replay::device::Gpu;
 use super::{ReplayError, Trace};
 use crate::backing::Backing;
 use crate::backing::cuda::Cuda;
@@ -125,7 +125,9 @@ impl Allocator {
         let device = SimDevice::new(capacity);
         match self {
             Self::Pool(config) => Ok(pooled::run(trace, config, &device, capacity)?),
-            Self::NoPooling => Ok(peers::run(trace, &device, &NoPooling(&device), capacity)?),
+            Self::NoPooling => {
+                Ok(driver_allocators::run(trace, &device, &NoPooling(&device), capacity)?)
+            }
             Self::DriverPool => Err(Stop::Unavailable("the driver's pool needs a GPU".into())),
         }
     }
@@ -134,16 +136,16 @@ impl Allocator {
     pub fn on_cuda(&self, trace: &Trace, device: &Cuda) -> Result<Profile, Stop> {
         let free = device.free_bytes()?;
         let room = (free - free / MARGIN).max(1);
-        let rig = Gpu { device: device.clone(), verifier: None };
+        let gpu = Gpu { device: device.clone(), verifier: None };
         let outcome = match self {
             Self::Pool(config) => {
                 let own = config.limit.map(|limit| limit.of(device.properties().capacity));
                 let limit = Some(Size::Bytes(own.map_or(room, |own| own.min(room))));
-                pooled::run(trace, &Config { limit, ..(**config).clone() }, &rig, room)
+                pooled::run(trace, &Config { limit, ..(**config).clone() }, &gpu, room)
             }
-            Self::NoPooling => peers::run(trace, &rig, &NoPooling(&rig), room),
+            Self::NoPooling => driver_allocators::run(trace, &gpu, &NoPooling(&gpu), room),
             Self::DriverPool => {
-                KeepingPool::with(device, |pool| peers::run(trace, &rig, pool, room))?
+                KeepingPool::with(device, |pool| driver_allocators::run(trace, &gpu, pool, room))?
             }
         };
         outcome.map_err(|error| match error.into() {

@@ -2,24 +2,24 @@
 
 use std::time::Duration;
 
-use super::history::History;
 use super::outline::LiveBytes;
+use super::over_time::MemoryOverTime;
 use super::{Profile, Waste};
-use crate::trace::rig::Rig;
+use crate::trace::replay::device::ReplayDevice;
 use crate::trace::{Replay, ReplayError, Trace};
 use crate::{Config, Stats};
 
-pub(super) fn run<R: Rig>(
+pub(super) fn run<D: ReplayDevice>(
     trace: &Trace,
     config: &Config,
-    rig: &R,
+    device: &D,
     room: usize,
 ) -> Result<Profile, ReplayError> {
-    let (mut live, mut history) = (LiveBytes::new(trace), History::new(trace));
+    let (mut live, mut history) = (LiveBytes::new(trace), MemoryOverTime::new(trace));
     let (mut driver_time, mut reserved, mut peak) = (Duration::ZERO, 0, 0);
     let mut waste = Waste::default();
-    let report = Replay::new(trace, config).run(rig, |event, pool| {
-        let (mut highest, now) = (reserved, rig.driver_time(pool));
+    let report = Replay::new(trace, config).run(device, |event, pool| {
+        let (mut highest, now) = (reserved, device.driver_time(pool));
         // Stats cost many hits, and reserved bytes change only with a driver call.
         if now != driver_time {
             let level = pool.stats().total.reserved;

@@ -14,7 +14,7 @@ pub struct Slice {
     pub reserved: usize,
 }
 
-pub(super) struct History {
+pub(super) struct MemoryOverTime {
     pub slices: Vec<Slice>,
     /// The most reserved bytes so far, and the most that were live with them.
     pub fullest: (usize, usize),
@@ -22,7 +22,7 @@ pub(super) struct History {
     events: usize,
 }
 
-impl History {
+impl MemoryOverTime {
     pub fn new(trace: &Trace) -> Self {
         let events = trace.events.len();
         let slices = vec![Slice::default(); events.min(MAX_SLICES)];

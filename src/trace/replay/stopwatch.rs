@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Times the pool's calls one by one, leaving out the replay's own work between them.
-pub(super) struct Stopwatch {
+pub(crate) struct Stopwatch {
     total: Duration,
     calls: u64,
     /// What it shows for doing nothing, which is about as much as for a hit.

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::device::{Action, Device, HOW_TO_RECORD, at_entry};
+use super::device::{Action, DeviceHistory, HOW_TO_RECORD, at_entry};
 use crate::trace::Trace;
-use crate::trace::import::counted;
-use crate::trace::import::history::{Change, History};
+use crate::trace::read::counted;
+use crate::trace::read::history::{Change, History};
 
 const GAPS: &str = "the history has gaps; record it in one piece, without skip_actions";
 
-pub(super) fn to_trace(device: Device) -> Result<Trace, String> {
+pub(super) fn to_trace(device: DeviceHistory) -> Result<Trace, String> {
     let count = |is: fn(Action) -> bool| device.entries.iter().filter(|e| is(e.action)).count();
     // A snapshot does not say which other streams used a buffer. Only keeping it until its free is
     // complete stops a replay from reusing it sooner than the program could have. But
@@ -61,7 +61,7 @@ pub(super) fn to_trace(device: Device) -> Result<Trace, String> {
 }
 
 /// Annotations are kept apart from the entries, and may go further back.
-fn steps_within(device: &Device) -> &[u64] {
+fn steps_within(device: &DeviceHistory) -> &[u64] {
     let Some(start) = device.entries.first().and_then(|entry| entry.microseconds) else {
         return &[];
     };
@@ -75,7 +75,7 @@ fn median_gap(microseconds: &[u64]) -> Option<Duration> {
 }
 
 /// The final segments with the history undone; `None` if the two do not fit together.
-fn peak_reserved(device: &Device) -> Option<u128> {
+fn peak_reserved(device: &DeviceHistory) -> Option<u128> {
     let mut reserved = device.reserved?;
     let mut peak = reserved;
     for entry in device.entries.iter().rev() {

@@ -4,21 +4,21 @@ use std::time::Duration;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::history::History;
 use super::outline::LiveBytes;
+use super::over_time::MemoryOverTime;
 use super::{Profile, Waste};
 use crate::BackingError;
 use crate::backing::Backing;
 use crate::backing::cuda::CudaQueue;
 use crate::backing::cuda::keeping_pool::KeepingPool;
 use crate::size::MIB;
+use crate::trace::replay::device::{ReplayDevice, StreamOf};
 use crate::trace::replay::steady_time;
-use crate::trace::rig::{Queue, Rig};
-use crate::trace::stopwatch::Stopwatch;
+use crate::trace::replay::stopwatch::Stopwatch;
 use crate::trace::{Event, ReplayError, Trace};
 
 /// An allocator that is not ours, on streams of type `Q`.
-pub(super) trait Peer<Q> {
+pub(super) trait DriverAllocator<Q> {
     /// Whether it keeps freed memory, and reuses it in stream order. If not, each free waits for
     /// the device, and all waste is rounding.
     const POOLS: bool;
@@ -33,18 +33,18 @@ pub(super) trait Peer<Q> {
 }
 
 /// One driver allocation and one free for each buffer, on either kind of device.
-pub(super) struct NoPooling<'a, R>(pub &'a R);
+pub(super) struct NoPooling<'a, D>(pub &'a D);
 
-impl<R: Rig> Peer<Queue<R>> for NoPooling<'_, R> {
+impl<D: ReplayDevice> DriverAllocator<StreamOf<D>> for NoPooling<'_, D> {
     const POOLS: bool = false;
 
-    fn allocate(&self, bytes: usize, _: &Queue<R>) -> Result<u64, BackingError> {
-        self.0.device().allocate(bytes)
+    fn allocate(&self, bytes: usize, _: &StreamOf<D>) -> Result<u64, BackingError> {
+        self.0.backing().allocate(bytes)
     }
 
-    unsafe fn free(&self, address: u64, bytes: usize, _: &Queue<R>) -> Result<(), BackingError> {
+    unsafe fn free(&self, address: u64, bytes: usize, _: &StreamOf<D>) -> Result<(), BackingError> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.device().free(address, bytes) }
+        unsafe { self.0.backing().free(address, bytes) }
     }
 
     fn used_bytes(&self) -> Result<usize, BackingError> {
@@ -52,7 +52,7 @@ impl<R: Rig> Peer<Queue<R>> for NoPooling<'_, R> {
     }
 }
 
-impl Peer<CudaQueue> for KeepingPool {
+impl DriverAllocator<CudaQueue> for KeepingPool {
     const POOLS: bool = true;
 
     fn allocate(&self, bytes: usize, queue: &CudaQueue) -> Result<u64, BackingError> {
@@ -70,28 +70,28 @@ impl Peer<CudaQueue> for KeepingPool {
 }
 
 /// It runs out of memory rather than reserve more than `room`.
-pub(super) fn run<R: Rig, P: Peer<Queue<R>>>(
+pub(super) fn run<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>>(
     trace: &Trace,
-    rig: &R,
-    peer: &P,
+    device: &D,
+    allocator: &A,
     room: usize,
 ) -> Result<Profile, ReplayError> {
-    let mut run = Run {
+    let mut run = DriverReplay {
         // Before the count is read, since they take device memory too.
-        queues: (0..trace.streams).map(|_| rig.new_queue()).collect::<Result<_, _>>()?,
-        used_at_start: peer.used_bytes()?,
-        blocks: (0..trace.slots).map(|_| None).collect(),
+        queues: (0..trace.streams).map(|_| device.new_queue()).collect::<Result<_, _>>()?,
+        used_at_start: allocator.used_bytes()?,
+        buffers: (0..trace.slots).map(|_| None).collect(),
         stopwatch: Stopwatch::new(),
         step_ends: vec![Duration::ZERO],
         reserved: 0,
         requests: 0,
         allocations: 0,
         frees: 0,
-        rig,
-        peer,
+        device,
+        allocator,
         room,
     };
-    let (mut live_bytes, mut history) = (LiveBytes::new(trace), History::new(trace));
+    let (mut live_bytes, mut history) = (LiveBytes::new(trace), MemoryOverTime::new(trace));
     for event in &trace.events {
         let live = live_bytes.after(*event);
         run.apply(*event, live)?;
@@ -101,33 +101,33 @@ pub(super) fn run<R: Rig, P: Peer<Queue<R>>>(
     let rounding = peak_reserved.saturating_sub(live);
     Ok(Profile {
         peak_reserved,
-        waste: (!P::POOLS).then(|| Waste { live, rounding, ..Waste::default() }),
+        waste: (!A::POOLS).then(|| Waste { live, rounding, ..Waste::default() }),
         room,
         driver_calls: run.allocations + run.frees,
         driver_time: run.driver_time(),
         steady_driver_time: steady_time(&run.step_ends, run.driver_time()),
         misses: run.allocations,
-        waits: (!P::POOLS).then_some((0, run.frees)),
-        ns_per_op: rig.priced_time().is_none().then(|| run.stopwatch.mean_nanoseconds()),
+        waits: (!A::POOLS).then_some((0, run.frees)),
+        ns_per_op: device.priced_time().is_none().then(|| run.stopwatch.mean_nanoseconds()),
         history: history.slices,
         stats: None,
     })
 }
 
-struct Block {
+struct DriverBuffer {
     address: u64,
     bytes: usize,
     /// Its own stream first.
     streams: SmallVec<[u16; 4]>,
 }
 
-struct Run<'a, R: Rig, P: Peer<Queue<R>>> {
-    rig: &'a R,
-    peer: &'a P,
+struct DriverReplay<'a, D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> {
+    device: &'a D,
+    allocator: &'a A,
     room: usize,
-    queues: Vec<Queue<R>>,
+    queues: Vec<StreamOf<D>>,
     /// By slot. An empty buffer has none.
-    blocks: Vec<Option<Block>>,
+    buffers: Vec<Option<DriverBuffer>>,
     used_at_start: usize,
     reserved: usize,
     requests: u64,
@@ -137,7 +137,7 @@ struct Run<'a, R: Rig, P: Peer<Queue<R>>> {
     step_ends: Vec<Duration>,
 }
 
-impl<R: Rig, P: Peer<Queue<R>>> Run<'_, R, P> {
+impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> DriverReplay<'_, D, A> {
     fn apply(&mut self, event: Event, live: usize) -> Result<(), ReplayError> {
         match event {
             Event::Allocate { slot, stream, bytes } => {
@@ -150,7 +150,7 @@ impl<R: Rig, P: Peer<Queue<R>>> Run<'_, R, P> {
             Event::Use { slot, stream } => self.use_on(slot, stream)?,
             Event::Free { slot } => self.free(slot)?,
             Event::Step => {
-                self.rig.end_step()?;
+                self.device.end_step()?;
                 self.step_ends.push(self.driver_time());
             }
         }
@@ -168,65 +168,67 @@ impl<R: Rig, P: Peer<Queue<R>>> Run<'_, R, P> {
             return Ok(());
         }
         // Only the driver knows whether a pool or a shared block has room, so that is checked after.
-        let grows = !P::POOLS && bytes > MIB;
+        let grows = !A::POOLS && bytes > MIB;
         if live > self.room || (grows && bytes > self.room - self.reserved.min(self.room)) {
             return Err(BackingError::OutOfMemory);
         }
         let queue = &self.queues[usize::from(stream)];
-        let address = self.stopwatch.time(|| self.peer.allocate(bytes, queue))?;
-        self.blocks[slot as usize] = Some(Block { address, bytes, streams: smallvec![stream] });
+        let address = self.stopwatch.time(|| self.allocator.allocate(bytes, queue))?;
+        self.buffers[slot as usize] =
+            Some(DriverBuffer { address, bytes, streams: smallvec![stream] });
         self.allocations += 1;
         self.observe()?;
         if self.reserved > self.room { Err(BackingError::OutOfMemory) } else { Ok(()) }
     }
 
     fn use_on(&mut self, slot: u32, stream: u16) -> Result<(), BackingError> {
-        if let Some(Block { streams, .. }) = &mut self.blocks[slot as usize]
-            && P::POOLS
+        if let Some(DriverBuffer { streams, .. }) = &mut self.buffers[slot as usize]
+            && A::POOLS
             && !streams.contains(&stream)
         {
             let [user, own] = [stream, streams[0]].map(|stream| &self.queues[usize::from(stream)]);
-            self.rig.order(user, own)?;
+            self.device.order(user, own)?;
             streams.push(stream);
         }
         Ok(())
     }
 
     fn free(&mut self, slot: u32) -> Result<(), BackingError> {
-        let Some(block) = &self.blocks[slot as usize] else { return Ok(()) };
-        let own = &self.queues[usize::from(block.streams[0])];
+        let Some(buffer) = &self.buffers[slot as usize] else { return Ok(()) };
+        let own = &self.queues[usize::from(buffer.streams[0])];
         // A program has to put a stream-ordered free behind the buffer's other streams.
-        for other in &block.streams[1..] {
-            self.rig.order(own, &self.queues[usize::from(*other)])?;
+        for other in &buffer.streams[1..] {
+            self.device.order(own, &self.queues[usize::from(*other)])?;
         }
-        // SAFETY: the block is live and from that stream, and no work was queued on it.
-        self.stopwatch.time(|| unsafe { self.peer.free(block.address, block.bytes, own) })?;
-        self.blocks[slot as usize] = None;
+        // SAFETY: the buffer is live and from that stream, and no work was queued on it.
+        let free = || unsafe { self.allocator.free(buffer.address, buffer.bytes, own) };
+        self.stopwatch.time(free)?;
+        self.buffers[slot as usize] = None;
         self.frees += 1;
         self.observe()
     }
 
     fn observe(&mut self) -> Result<(), BackingError> {
-        self.reserved = self.peer.used_bytes()?.saturating_sub(self.used_at_start);
+        self.reserved = self.allocator.used_bytes()?.saturating_sub(self.used_at_start);
         Ok(())
     }
 
     fn driver_time(&self) -> Duration {
-        self.rig.priced_time().unwrap_or(self.stopwatch.total())
+        self.device.priced_time().unwrap_or(self.stopwatch.total())
     }
 }
 
 /// However the run ended, the next one needs the memory.
-impl<R: Rig, P: Peer<Queue<R>>> Drop for Run<'_, R, P> {
+impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> Drop for DriverReplay<'_, D, A> {
     fn drop(&mut self) {
-        for Block { address, bytes, streams } in self.blocks.drain(..).flatten() {
+        for DriverBuffer { address, bytes, streams } in self.buffers.drain(..).flatten() {
             let own = &self.queues[usize::from(streams[0])];
             // SAFETY: as in `free`.
-            if let Err(error) = unsafe { self.peer.free(address, bytes, own) } {
+            if let Err(error) = unsafe { self.allocator.free(address, bytes, own) } {
                 tracing::warn!(%error, "a buffer of the replay was not freed");
             }
         }
-        if let Err(error) = self.rig.end_step() {
+        if let Err(error) = self.device.end_step() {
             tracing::warn!(%error, "the replay's last frees may not have taken place");
         }
     }

@@ -4,40 +4,33 @@ use std::io::Read;
 use std::time::Duration;
 
 use super::builder::{Builder, MAX_STREAMS};
-use super::lines::Lines;
-use super::{Problem, Trace, quoted};
+use super::lines::{Lines, TextLimits};
+use super::{Problem, quoted};
+use crate::trace::Trace;
 
-/// They keep a wrong or runaway file from taking all memory or time.
-pub(super) struct Limits {
-    line_bytes: usize,
-    /// Comments and blank lines count too, so this bounds events and time alike.
-    lines: u64,
-    text_bytes: u64,
-    streams: usize,
+const LIMITS: TextLimits =
+    TextLimits { line_bytes: 1 << 16, lines: 100_000_000, text_bytes: 4 << 30 };
+
+pub(super) fn read(input: impl Read) -> Result<Trace, Problem> {
+    parse(input, LIMITS, MAX_STREAMS)
 }
 
-pub(super) const LIMITS: Limits =
-    Limits { line_bytes: 1 << 16, lines: 100_000_000, text_bytes: 4 << 30, streams: MAX_STREAMS };
-
-struct Parser {
-    builder: Builder,
-    step_time: Option<Duration>,
-}
-
-pub(super) fn parse(input: impl Read, limits: &Limits) -> Result<Trace, Problem> {
+fn parse(input: impl Read, limits: TextLimits, max_streams: usize) -> Result<Trace, Problem> {
     let mut lines = Lines::new(input, limits.line_bytes);
-    let mut parser = Parser { builder: Builder::new(limits.streams), step_time: None };
+    let (mut builder, mut step_time) = (Builder::new(max_streams), None);
     for number in 1.. {
         let at = |problem| (Some(number), problem);
-        let line = match lines.next() {
-            Ok(Some(line)) => line,
-            Ok(None) => break,
-            Err(error) => return Err(at(format!("cannot read on: {error}"))),
-        };
+        let line = lines.next().map_err(|error| at(format!("cannot read on: {error}")))?;
+        let Some(line) = line else { break };
         if number > limits.lines {
             return Err(at(format!("a trace may have at most {} events or lines", limits.lines)));
         }
-        parser.line(line).map_err(at)?;
+        let (text, comment) =
+            line.split_at(line.iter().position(|b| *b == b'#').unwrap_or(line.len()));
+        if step_time.is_none() && builder.is_empty() {
+            step_time = median_step(&String::from_utf8_lossy(comment));
+        }
+        add_event(&mut builder, text).map_err(at)?;
         if lines.consumed > limits.text_bytes {
             return Err(at(format!(
                 "a trace may have at most {} bytes of text",
@@ -45,36 +38,29 @@ pub(super) fn parse(input: impl Read, limits: &Limits) -> Result<Trace, Problem>
             )));
         }
     }
-    if parser.builder.is_empty() {
+    if builder.is_empty() {
         return Err((None, "the trace has no events".into()));
     }
-    Ok(Trace { step_time: parser.step_time, ..parser.builder.finish() })
+    Ok(Trace { step_time, ..builder.finish() })
 }
 
-impl Parser {
-    fn line(&mut self, line: &[u8]) -> Result<(), String> {
-        let (text, comment) =
-            line.split_at(line.iter().position(|b| *b == b'#').unwrap_or(line.len()));
-        if self.step_time.is_none() && self.builder.is_empty() {
-            self.step_time = step_time(&String::from_utf8_lossy(comment));
+fn add_event(builder: &mut Builder, text: &[u8]) -> Result<(), String> {
+    let text = str::from_utf8(text).map_err(|_| "this is not text; is the file a trace?")?;
+    let mut words = text.split_whitespace();
+    match words.next() {
+        None => Ok(()),
+        Some("a" | "A") => {
+            let [id, bytes, stream] = numbers(words, "a", ["ID", "BYTES", "STREAM"])?;
+            builder.allocate(id, bytes, stream)
         }
-        let text = str::from_utf8(text).map_err(|_| "this is not text; is the file a trace?")?;
-        let mut words = text.split_whitespace();
-        match words.next() {
-            None => Ok(()),
-            Some("a" | "A") => {
-                let [id, bytes, stream] = numbers(words, "a", ["ID", "BYTES", "STREAM"])?;
-                self.builder.allocate(id, bytes, stream)
-            }
-            Some("u" | "U") => {
-                let [id, stream] = numbers(words, "u", ["ID", "STREAM"])?;
-                self.builder.use_on(id, stream)
-            }
-            Some("f" | "F") => numbers(words, "f", ["ID"]).and_then(|[id]| self.builder.free(id)),
-            Some("s" | "S") => numbers(words, "s", []).map(|[]| self.builder.end_step()),
-            Some(other) => {
-                Err(format!("unknown event {}; a line starts with a, u, f, s or #", quoted(other)))
-            }
+        Some("u" | "U") => {
+            let [id, stream] = numbers(words, "u", ["ID", "STREAM"])?;
+            builder.use_on(id, stream)
+        }
+        Some("f" | "F") => numbers(words, "f", ["ID"]).and_then(|[id]| builder.free(id)),
+        Some("s" | "S") => numbers(words, "s", []).map(|[]| builder.end_step()),
+        Some(other) => {
+            Err(format!("unknown event {}; a line starts with a, u, f, s or #", quoted(other)))
         }
     }
 }
@@ -99,7 +85,7 @@ fn numbers<'a, const N: usize>(
     }
 }
 
-fn step_time(comment: &str) -> Option<Duration> {
+fn median_step(comment: &str) -> Option<Duration> {
     let comment = comment.to_lowercase().split_whitespace().collect::<String>();
     let milliseconds: f64 = comment.split_once("medianstep")?.1.split_once("ms")?.0.parse().ok()?;
     Duration::try_from_secs_f64(milliseconds / 1e3).ok().filter(|time| !time.is_zero())
@@ -111,8 +97,8 @@ mod tests {
 
     #[test]
     fn each_limit_stops_an_endless_input() {
-        let limits = Limits { line_bytes: 100, lines: 50, text_bytes: 1000, streams: 2 };
-        let refusal = |input: &mut dyn Read| parse(input, &limits).unwrap_err();
+        let limits = TextLimits { line_bytes: 100, lines: 50, text_bytes: 1000 };
+        let refusal = |input: &mut dyn Read| parse(input, limits, 2).unwrap_err();
         let refused = |line, problem: &str| (Some(line), problem.to_string());
 
         assert_eq!(

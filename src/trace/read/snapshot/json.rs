@@ -15,21 +15,21 @@ const MAX_STRING_MIB: usize = 16;
 pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
     let text = DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(input);
     let pending = &Cell::new(0);
-    let text = Watched { text, pending };
+    let text = ValueLimit { text, pending };
     let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, text));
-    let root = Reader { tree, depth: 1, pending }.deserialize(&mut json);
+    let root = JsonVisitor { tree, depth: 1, pending }.deserialize(&mut json);
     let root = root.and_then(|root| json.end().map(|()| root));
     root.map_err(|error| format!("cannot read it as a snapshot in JSON: {error}"))
 }
 
 /// Fails if too much is read for one value.
-struct Watched<'a, R> {
+struct ValueLimit<'a, R> {
     text: R,
     /// The bytes read since a value last started.
     pending: &'a Cell<usize>,
 }
 
-impl<R: Read> Read for Watched<'_, R> {
+impl<R: Read> Read for ValueLimit<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.pending.get() > MAX_STRING_MIB << 20 {
             return Err(io::Error::other(format!(
@@ -41,19 +41,19 @@ impl<R: Read> Read for Watched<'_, R> {
 }
 
 /// Reads one value into the tree.
-struct Reader<'a> {
+struct JsonVisitor<'a> {
     tree: &'a mut Tree,
     depth: usize,
     pending: &'a Cell<usize>,
 }
 
-impl Reader<'_> {
-    fn inner(&mut self) -> Reader<'_> {
-        Reader { tree: self.tree, depth: self.depth + 1, pending: self.pending }
+impl JsonVisitor<'_> {
+    fn inner(&mut self) -> JsonVisitor<'_> {
+        JsonVisitor { tree: self.tree, depth: self.depth + 1, pending: self.pending }
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Reader<'_> {
+impl<'de> DeserializeSeed<'de> for JsonVisitor<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Value, D::Error> {
@@ -62,7 +62,7 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Reader<'_> {
+impl<'de> Visitor<'de> for JsonVisitor<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

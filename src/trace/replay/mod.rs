@@ -1,13 +1,17 @@
 //! Running a trace through a pool.
 
+pub(super) mod device;
+mod report;
+pub(super) mod stopwatch;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::report::Report;
-use super::rig::{Gpu, Queue, Rig};
-use super::stopwatch::Stopwatch;
+use self::device::{Gpu, ReplayDevice, StreamOf};
+pub use self::report::Report;
+use self::stopwatch::Stopwatch;
 use super::{Event, Trace};
 use crate::backing::Backing;
 use crate::backing::cuda::Cuda;
@@ -78,12 +82,12 @@ impl<'a> Replay<'a> {
     }
 
     /// `watch` sees the pool after each event, off the clock.
-    pub(super) fn run<R: Rig>(
+    pub(super) fn run<D: ReplayDevice>(
         &self,
-        rig: &R,
-        mut watch: impl FnMut(Event, &Pool<R::Device>),
+        device: &D,
+        mut watch: impl FnMut(Event, &Pool<D::Backing>),
     ) -> Result<Report, ReplayError> {
-        let mut run = Run::new(rig, self)?;
+        let mut run = PoolReplay::new(device, self)?;
         for event in &self.trace.events {
             run.apply(*event)?;
             watch(*event, &run.pool);
@@ -102,23 +106,23 @@ pub(super) fn steady_time(step_ends: &[Duration], end: Duration) -> Duration {
     }
 }
 
-struct Live<B: Backing> {
+struct LiveSlot<B: Backing> {
     buffer: Buffer<B>,
     seed: u64,
     /// Its own stream first.
     streams: SmallVec<[u16; 4]>,
 }
 
-struct Run<'a, R: Rig> {
-    rig: &'a R,
-    live: Vec<Option<Live<R::Device>>>,
+struct PoolReplay<'a, D: ReplayDevice> {
+    device: &'a D,
+    live: Vec<Option<LiveSlot<D::Backing>>>,
     /// The end of each live buffer by its address, if the run verifies.
     extents: Option<BTreeMap<u64, u64>>,
-    queues: Vec<Queue<R>>,
+    queues: Vec<StreamOf<D>>,
     /// Held from a stream's first event to its last, as a program with short-lived streams would.
-    handles: Vec<Option<Stream<R::Device>>>,
+    handles: Vec<Option<Stream<D::Backing>>>,
     events_left: Vec<usize>,
-    pool: Pool<R::Device>,
+    pool: Pool<D::Backing>,
     allocations: u64,
     stopwatch: Stopwatch,
     /// The driver's time at the start, and at the end of each step.
@@ -129,13 +133,13 @@ struct Run<'a, R: Rig> {
     observed_at: Duration,
 }
 
-impl<'a, R: Rig> Run<'a, R> {
+impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
     fn new(
-        rig: &'a R,
+        device: &'a D,
         &Replay { trace, config, verify }: &Replay<'_>,
     ) -> Result<Self, ReplayError> {
         // The setting may still be on from the run that was recorded, and name this very trace.
-        let pool = Pool::new(rig.device().clone(), &Config { record: None, ..config.clone() })?;
+        let pool = Pool::new(device.backing().clone(), &Config { record: None, ..config.clone() })?;
         let mut events_left = vec![0; trace.streams];
         for event in &trace.events {
             if let Event::Allocate { stream, .. } | Event::Use { stream, .. } = event {
@@ -146,16 +150,16 @@ impl<'a, R: Rig> Run<'a, R> {
             live: (0..trace.slots).map(|_| None).collect(),
             extents: verify.then(BTreeMap::new),
             // All now, since they take device memory that must not be put down to the pool.
-            queues: (0..trace.streams).map(|_| rig.new_queue()).collect::<Result<_, _>>()?,
+            queues: (0..trace.streams).map(|_| device.new_queue()).collect::<Result<_, _>>()?,
             handles: vec![None; trace.streams],
             events_left,
             allocations: 0,
             stopwatch: Stopwatch::new(),
-            step_ends: vec![rig.driver_time(&pool)],
-            free_bytes: rig.observe_free_bytes()?.map(|free| (free, free)),
+            step_ends: vec![device.driver_time(&pool)],
+            free_bytes: device.observe_free_bytes()?.map(|free| (free, free)),
             observed_at: Duration::ZERO,
             pool,
-            rig,
+            device,
         })
     }
 
@@ -176,15 +180,15 @@ impl<'a, R: Rig> Run<'a, R> {
                 self.stopwatch.time(|| drop(buffer));
             }
             Event::Step => {
-                self.rig.end_step()?;
-                self.step_ends.push(self.rig.driver_time(&self.pool));
+                self.device.end_step()?;
+                self.step_ends.push(self.device.driver_time(&self.pool));
             }
         }
         Ok(())
     }
 
     /// The handle for one event on a stream.
-    fn handle(&mut self, stream: u16) -> Result<Stream<R::Device>, Error> {
+    fn handle(&mut self, stream: u16) -> Result<Stream<D::Backing>, Error> {
         let index = usize::from(stream);
         let handle = match self.handles[index].take() {
             Some(handle) => handle,
@@ -195,7 +199,7 @@ impl<'a, R: Rig> Run<'a, R> {
         Ok(handle)
     }
 
-    fn allocate(&mut self, stream: u16, bytes: usize) -> Result<Live<R::Device>, ReplayError> {
+    fn allocate(&mut self, stream: u16, bytes: usize) -> Result<LiveSlot<D::Backing>, ReplayError> {
         self.allocations += 1;
         let (number, step) = (self.allocations, self.step_ends.len());
         let handle = self.handle(stream)?;
@@ -212,8 +216,8 @@ impl<'a, R: Rig> Run<'a, R> {
         }
         // Scrambled, so that no buffer's pattern is another's at some offset.
         let seed = number.wrapping_mul(0xD6E8_FEB8_6659_FD93).rotate_left(29);
-        self.rig.launch(Kernel::Fill, &self.queues[usize::from(stream)], &buffer, seed)?;
-        Ok(Live { buffer, seed, streams: smallvec![stream] })
+        self.device.launch(Kernel::Fill, &self.queues[usize::from(stream)], &buffer, seed)?;
+        Ok(LiveSlot { buffer, seed, streams: smallvec![stream] })
     }
 
     fn use_on(&mut self, slot: u32, stream: u16) -> Result<(), ReplayError> {
@@ -223,16 +227,17 @@ impl<'a, R: Rig> Run<'a, R> {
         live.buffer.use_on(&handle)?;
         if !live.streams.contains(&stream) {
             // The recorded program had to order this use after the buffer was written.
-            self.rig.order(queue, &self.queues[usize::from(live.streams[0])])?;
+            self.device.order(queue, &self.queues[usize::from(live.streams[0])])?;
             live.streams.push(stream);
         }
-        Ok(self.rig.launch(Kernel::Check, queue, &live.buffer, live.seed)?)
+        Ok(self.device.launch(Kernel::Check, queue, &live.buffer, live.seed)?)
     }
 
-    fn check(&self, live: &Live<R::Device>) -> Result<(), BackingError> {
-        let streams = live.streams.iter().filter(|_| self.rig.checks_before_free());
+    fn check(&self, live: &LiveSlot<D::Backing>) -> Result<(), BackingError> {
+        let streams = live.streams.iter().filter(|_| self.device.checks_before_free());
         let mut queues = streams.map(|stream| &self.queues[usize::from(*stream)]);
-        queues.try_for_each(|queue| self.rig.launch(Kernel::Check, queue, &live.buffer, live.seed))
+        queues
+            .try_for_each(|queue| self.device.launch(Kernel::Check, queue, &live.buffer, live.seed))
     }
 
     fn observe(&mut self) -> Result<(), BackingError> {
@@ -240,7 +245,7 @@ impl<'a, R: Rig> Run<'a, R> {
             && self.observed_at != self.pool.driver_time()
         {
             self.observed_at = self.pool.driver_time();
-            *lowest = self.rig.observe_free_bytes()?.unwrap_or(usize::MAX).min(*lowest);
+            *lowest = self.device.observe_free_bytes()?.unwrap_or(usize::MAX).min(*lowest);
         }
         Ok(())
     }
@@ -248,14 +253,14 @@ impl<'a, R: Rig> Run<'a, R> {
     fn finish(self, trace: &Trace) -> Result<Report, ReplayError> {
         let stats = self.pool.stats();
         let steps = self.step_ends.len() - 1;
-        let steady_driver_time = steady_time(&self.step_ends, self.rig.driver_time(&self.pool));
+        let steady_driver_time = steady_time(&self.step_ends, self.device.driver_time(&self.pool));
         self.live.iter().flatten().try_for_each(|live| self.check(live))?;
-        self.rig.end_step()?;
+        self.device.end_step()?;
         let properties = self.pool.backing().properties();
         Ok(Report {
             device: properties.name,
             memory: properties.kind,
-            contents_checked: self.rig.checks_before_free(),
+            contents_checked: self.device.checks_before_free(),
             allocations: self.allocations,
             steps,
             steady_driver_time,

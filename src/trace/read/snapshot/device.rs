@@ -2,17 +2,17 @@
 
 use super::tree::{Tree, Value};
 use super::words::Word;
-use crate::trace::import::counted;
-use crate::trace::import::history::Block;
+use crate::trace::read::counted;
+use crate::trace::read::history::Allocation;
 
 pub(super) const HOW_TO_RECORD: &str = "call torch.cuda.memory._record_memory_history() before \
     the work, and torch.cuda.memory._dump_snapshot(FILE) after it, while it is still recording";
 
 #[derive(Clone, Copy)]
 pub(super) enum Action {
-    Allocate(Block),
-    RequestFree(Block),
-    CompleteFree(Block),
+    Allocate(Allocation),
+    RequestFree(Allocation),
+    CompleteFree(Allocation),
     Reserve(u64),
     Release(u64),
     Fail,
@@ -21,20 +21,20 @@ pub(super) enum Action {
     Unknown,
 }
 
-pub(super) struct Entry {
+pub(super) struct HistoryEntry {
     pub action: Action,
     pub microseconds: Option<u64>,
 }
 
 #[derive(Default)]
-pub(super) struct Device {
+pub(super) struct DeviceHistory {
     pub number: usize,
     /// The oldest first: PyTorch puts a ring buffer that has wrapped back in order.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<HistoryEntry>,
     /// When each of an optimiser's steps ended, in microseconds and in order.
     pub step_ends: Vec<u64>,
     /// At the time of the snapshot, as are the next two.
-    pub active: Vec<Block>,
+    pub active: Vec<Allocation>,
     /// How many of those are freed, and wait for another stream.
     pub pending_frees: usize,
     /// Unknown if the snapshot has no segments.
@@ -43,7 +43,7 @@ pub(super) struct Device {
     pub choice: Option<String>,
 }
 
-impl Device {
+impl DeviceHistory {
     pub fn choose(mut tree: Tree, root: Value, wanted: Option<usize>) -> Result<Self, String> {
         let tree = &mut tree;
         let mut histories = histories(tree, root)?;
@@ -95,7 +95,7 @@ impl Device {
                 _ => return Err("a block's `state` is missing or unknown".into()),
             }
             let bytes = tree.optional_number(block, Word::RequestedSize)?.unwrap_or(size);
-            self.active.push(Block { address, bytes, stream });
+            self.active.push(Allocation { address, bytes, stream });
         }
         Ok(())
     }
@@ -164,11 +164,15 @@ fn choice(
     }
 }
 
-fn read_entry(tree: &Tree, entry: Value) -> Result<Entry, String> {
+fn read_entry(tree: &Tree, entry: Value) -> Result<HistoryEntry, String> {
     let size = || tree.number(entry, Word::Size);
     let block = || {
         let stream = tree.optional_number(entry, Word::Stream)?.unwrap_or(0);
-        Ok::<_, String>(Block { address: tree.number(entry, Word::Addr)?, bytes: size()?, stream })
+        Ok::<_, String>(Allocation {
+            address: tree.number(entry, Word::Addr)?,
+            bytes: size()?,
+            stream,
+        })
     };
     let action = match tree.get(entry, Word::Action).ok_or("`action` is missing")? {
         Value::Word(Word::Alloc) => Action::Allocate(block()?),
@@ -181,5 +185,8 @@ fn read_entry(tree: &Tree, entry: Value) -> Result<Entry, String> {
         _ => Action::Unknown,
     };
     // A replay can do without the time, whatever is there.
-    Ok(Entry { action, microseconds: tree.optional_number(entry, Word::Time).unwrap_or(None) })
+    Ok(HistoryEntry {
+        action,
+        microseconds: tree.optional_number(entry, Word::Time).unwrap_or(None),
+    })
 }

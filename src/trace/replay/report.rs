@@ -3,9 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::Stats;
 use crate::backing::MemoryKind;
 use crate::size::rounded;
-use crate::stats::Stats;
 
 /// What a replay measured. It prints as a short summary.
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ pub struct Report {
     /// The mean time that a step spent in the driver's memory calls, over the second half of the
     /// steps: priced on the simulated device, timed on a GPU. A trace without steps counts as one.
     pub steady_driver_time: Duration,
-    /// See [`Trace::step_time`](super::Trace::step_time).
+    /// See [`Trace::step_time`](crate::trace::Trace::step_time).
     pub recorded_step_time: Option<Duration>,
     /// The mean wall time of an allocation or a free, from a cold pool, driver calls included.
     pub ns_per_op: f64,

@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use slab::Slab;
 
-use super::{Event, Trace};
+use crate::trace::{Event, Trace};
 
 pub(super) const MAX_STREAMS: usize = 1 << 16;
 

@@ -9,14 +9,15 @@ use std::io::Read;
 
 use hashbrown::HashMap;
 
-pub(in crate::trace) use self::layout::Layout;
-use self::layout::{Column, Columns, is_header};
+pub(super) use self::layout::CsvLayout;
+use self::layout::{CsvColumn, CsvColumns, is_header};
 use self::numbers::{Sizes, handle};
-use self::order::Order;
-use self::rows::{LIMITS, Row, Rows};
-use super::history::{Block, Change, History};
-use crate::trace::builder::MAX_STREAMS;
-use crate::trace::{Problem, Trace, quoted};
+use self::order::SortCheck;
+use self::rows::{CsvRow, CsvRows, LIMITS};
+use super::builder::MAX_STREAMS;
+use super::history::{Allocation, Change, History};
+use super::{Problem, quoted};
+use crate::trace::Trace;
 
 const GAPS: &str = "were rows deleted, filtered or sorted, or two logs joined?";
 
@@ -25,15 +26,15 @@ const LEGACY_STREAM: u64 = 1;
 /// `cudaStreamPerThread`, one name for a stream in each thread.
 const PER_THREAD_STREAM: u64 = 2;
 
-pub(in crate::trace) fn rmm_log(input: impl Read, layout: &Layout) -> Result<Trace, Problem> {
-    let mut log = Log {
+pub(super) fn read(input: impl Read, layout: &CsvLayout) -> Result<Trace, Problem> {
+    let mut log = LogReader {
         columns: layout.columns().map_err(|problem| (Some(layout.skip), problem))?,
         history: History::default(),
         sizes: Sizes::default(),
-        order: Order::default(),
+        order: SortCheck::default(),
         thread_streams: HashMap::new(),
     };
-    let mut rows = Rows::new(input, layout.separator, layout.skip, &LIMITS);
+    let mut rows = CsvRows::new(input, layout.separator, layout.skip, LIMITS);
     let mut cut_line = None;
     while let Some((line, row)) = rows.next()? {
         let Err(problem) = log.add(row, line) else { continue };
@@ -49,19 +50,19 @@ pub(in crate::trace) fn rmm_log(input: impl Read, layout: &Layout) -> Result<Tra
     Ok(trace)
 }
 
-struct Log {
-    columns: Columns,
+struct LogReader {
+    columns: CsvColumns,
     history: History,
     sizes: Sizes,
-    order: Order,
+    order: SortCheck,
     thread_streams: HashMap<String, u64>,
 }
 
-impl Log {
-    fn add(&mut self, row: &Row, line: u64) -> Result<(), String> {
+impl LogReader {
+    fn add(&mut self, row: &CsvRow, line: u64) -> Result<(), String> {
         self.columns.check_width(row)?;
         let [thread, time, action, pointer, size, stream] =
-            Column::ALL.map(|c| self.columns.cell(row, c));
+            CsvColumn::ALL.map(|c| self.columns.cell(row, c));
         self.order.add(&time, &thread, line);
         let is = |name: &str| action.eq_ignore_ascii_case(name);
         if is("allocate failure") {
@@ -79,7 +80,7 @@ impl Log {
                 )
             });
         }
-        let block = Block {
+        let block = Allocation {
             address: handle("Pointer", &pointer)?,
             bytes: self.sizes.read(&size, line)?,
             stream: self.stream(&stream, &thread)?,

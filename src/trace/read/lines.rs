@@ -2,6 +2,16 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
+/// Bounds on a text file. They keep a wrong or runaway file from taking all memory or time.
+#[derive(Clone, Copy)]
+pub(super) struct TextLimits {
+    /// The length of one line, or of a CSV row that spans several.
+    pub line_bytes: usize,
+    /// The number of lines. Comments and blank lines count too, so this also bounds the time.
+    pub lines: u64,
+    pub text_bytes: u64,
+}
+
 pub(super) struct Lines<'a> {
     input: BufReader<Box<dyn Read + 'a>>,
     line: Vec<u8>,

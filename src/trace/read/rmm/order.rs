@@ -4,7 +4,7 @@
 const SECONDS_BETWEEN_THREADS: f64 = 0.01;
 
 #[derive(Default)]
-pub(super) struct Order {
+pub(super) struct SortCheck {
     last_seconds: Option<f64>,
     last_thread: String,
     forward: usize,
@@ -12,7 +12,7 @@ pub(super) struct Order {
     first_back: Option<u64>,
 }
 
-impl Order {
+impl SortCheck {
     /// A time that cannot be read is passed over: a replay has no other use for it.
     pub fn add(&mut self, time: &str, thread: &str, line: u64) {
         let Some((seconds, period)) = seconds(time) else { return };

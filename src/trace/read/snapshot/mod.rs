@@ -10,12 +10,13 @@ mod words;
 
 use std::io::{self, Read};
 
-use self::device::Device;
+use self::device::DeviceHistory;
 use self::tree::{Tree, Value};
-use crate::trace::{Problem, Trace};
+use super::Problem;
+use crate::trace::Trace;
 
 /// They keep a wrong or runaway file from taking all memory or time.
-struct Limits {
+struct SnapshotLimits {
     /// Unzipped.
     bytes: u64,
     /// Those that are held in memory. A reference to a shared stack frame is not.
@@ -23,19 +24,13 @@ struct Limits {
     depth: u8,
 }
 
-const LIMITS: Limits = Limits { bytes: 16 << 30, values: 100_000_000, depth: 32 };
+const LIMITS: SnapshotLimits = SnapshotLimits { bytes: 16 << 30, values: 100_000_000, depth: 32 };
 
-pub(in crate::trace) fn pickled_snapshot(
-    input: impl Read,
-    device: Option<usize>,
-) -> Result<Trace, Problem> {
+pub(super) fn from_pickle(input: impl Read, device: Option<usize>) -> Result<Trace, Problem> {
     read(pickle::read, input, device, &LIMITS).map_err(|problem| (None, problem))
 }
 
-pub(in crate::trace) fn json_snapshot(
-    input: impl Read,
-    device: Option<usize>,
-) -> Result<Trace, Problem> {
+pub(super) fn from_json(input: impl Read, device: Option<usize>) -> Result<Trace, Problem> {
     read(json::read, input, device, &LIMITS).map_err(|problem| (None, problem))
 }
 
@@ -43,11 +38,11 @@ fn read<R: Read>(
     decode: fn(Capped<R>, &mut Tree) -> Result<Value, String>,
     input: R,
     device: Option<usize>,
-    limits: &Limits,
+    limits: &SnapshotLimits,
 ) -> Result<Trace, String> {
     let mut tree = Tree::new(limits.values, limits.depth);
     let root = decode(Capped { input, read: 0, limit: limits.bytes }, &mut tree)?;
-    timeline::to_trace(Device::choose(tree, root, device)?)
+    timeline::to_trace(DeviceHistory::choose(tree, root, device)?)
 }
 
 /// Fails at the limit, where `Read::take` would make the file seem cut short.
@@ -75,7 +70,7 @@ mod tests {
 
     #[test]
     fn each_limit_stops_an_endless_input() {
-        let limits = Limits { bytes: 1 << 20, values: 1000, depth: 8 };
+        let limits = SnapshotLimits { bytes: 1 << 20, values: 1000, depth: 8 };
         let pickled = |start: &'static [u8], byte| {
             read(pickle::read, start.chain(io::repeat(byte)), None, &limits).unwrap_err()
         };
@@ -99,7 +94,7 @@ mod tests {
         ] {
             assert!(message.contains(limit), "{message}");
         }
-        let (_, message) = json_snapshot(b"[\"".chain(io::repeat(b'x')), None).unwrap_err();
+        let (_, message) = from_json(b"[\"".chain(io::repeat(b'x')), None).unwrap_err();
         assert!(message.contains("a string may have at most 16 MiB"), "{message}");
     }
 }

@@ -1,6 +1,6 @@
 //! Whole numbers as a spreadsheet may have rewritten them.
 
-use crate::trace::quoted;
+use crate::trace::read::quoted;
 
 const MARKS: [char; 2] = ['.', ','];
 
@@ -114,7 +114,7 @@ fn rounded(column: &str, text: &str, format: &str) -> String {
 #[derive(Default)]
 pub(super) struct Sizes {
     /// For each of `MARKS`.
-    marks: [Mark; 2],
+    marks: [SeparatorUse; 2],
     /// The most significant digits that a size in scientific notation shows.
     precision: u32,
     /// The longest size that shows fewer than it has, by its digits, line and text.
@@ -122,7 +122,7 @@ pub(super) struct Sizes {
 }
 
 #[derive(Default)]
-struct Mark {
+struct SeparatorUse {
     groups: bool,
     is_decimal: bool,
     /// The lines that depend on which it is, and the text of the first.
@@ -165,7 +165,7 @@ impl Sizes {
         })
     }
 
-    fn mark(&mut self, letter: char) -> Option<&mut Mark> {
+    fn mark(&mut self, letter: char) -> Option<&mut SeparatorUse> {
         MARKS.iter().position(|mark| *mark == letter).map(|index| &mut self.marks[index])
     }
 
@@ -178,7 +178,7 @@ impl Sizes {
             return Err((line, rounded("Size", &text, "whole numbers")));
         }
         let mut thousands = Vec::new();
-        for Mark { groups, is_decimal, lines, example } in self.marks {
+        for SeparatorUse { groups, is_decimal, lines, example } in self.marks {
             if let Some(line) = lines.first().filter(|_| groups == is_decimal) {
                 let problem = format!(
                     "Size {} is ambiguous: the zeros may be thousands or decimals; format the \

@@ -7,7 +7,7 @@ use super::tree::{Tree, Value};
 use super::words::LONGEST;
 
 pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
-    let mut reader = Reader {
+    let mut reader = Unpickler {
         input: BufReader::with_capacity(1 << 16, input),
         position: 0,
         tree,
@@ -26,7 +26,7 @@ pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
     }
 }
 
-struct Reader<'a, R> {
+struct Unpickler<'a, R> {
     input: BufReader<R>,
     position: u64,
     tree: &'a mut Tree,
@@ -38,7 +38,7 @@ struct Reader<'a, R> {
     memo: Vec<Value>,
 }
 
-impl<R: Read> Reader<'_, R> {
+impl<R: Read> Unpickler<'_, R> {
     /// Follows one opcode. The last gives the whole.
     fn step(&mut self) -> Result<Option<Value>, String> {
         let [opcode] = self.bytes()?;

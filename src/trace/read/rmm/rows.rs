@@ -6,26 +6,19 @@ use std::io::Read;
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::trace::Problem;
-use crate::trace::lines::Lines;
+use crate::trace::read::Problem;
+use crate::trace::read::lines::{Lines, TextLimits};
 
-/// They keep a wrong or runaway file from taking all memory or time.
-pub(super) struct Limits {
-    pub row_bytes: usize,
-    pub lines: u64,
-    pub text_bytes: u64,
-}
-
-pub(super) const LIMITS: Limits =
-    Limits { row_bytes: 1 << 16, lines: 50_000_000, text_bytes: 4 << 30 };
+pub(super) const LIMITS: TextLimits =
+    TextLimits { line_bytes: 1 << 16, lines: 50_000_000, text_bytes: 4 << 30 };
 
 /// As UTF-8 if it is marked as UTF-16, and else as it is.
-pub(super) fn lines<'a>(input: impl Read + 'a, limits: &Limits) -> Lines<'a> {
-    Lines::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(input), limits.row_bytes)
+pub(super) fn lines<'a>(input: impl Read + 'a, limits: TextLimits) -> Lines<'a> {
+    Lines::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(input), limits.line_bytes)
 }
 
 /// The cells of one row, which a quoted cell may spread over several lines.
-pub(super) struct Row {
+pub(super) struct CsvRow {
     reader: Reader,
     text: Vec<u8>,
     ends: Vec<usize>,
@@ -33,7 +26,7 @@ pub(super) struct Row {
     used: (usize, usize),
 }
 
-impl Row {
+impl CsvRow {
     pub fn new(separator: u8) -> Self {
         let reader = ReaderBuilder::new().delimiter(separator).build();
         Self { reader, text: Vec::new(), ends: Vec::new(), used: (0, 0) }
@@ -90,24 +83,24 @@ impl Row {
     }
 }
 
-pub(super) struct Rows<'a> {
+pub(super) struct CsvRows<'a> {
     lines: Lines<'a>,
-    limits: &'a Limits,
+    limits: TextLimits,
     /// The lines passed so far.
     passed: u64,
     skip: u64,
-    row: Row,
+    row: CsvRow,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> CsvRows<'a> {
     /// The first `skip` lines are no rows.
-    pub fn new(input: impl Read + 'a, separator: u8, skip: u64, limits: &'a Limits) -> Self {
-        Self { lines: lines(input, limits), limits, passed: 0, skip, row: Row::new(separator) }
+    pub fn new(input: impl Read + 'a, separator: u8, skip: u64, limits: TextLimits) -> Self {
+        Self { lines: lines(input, limits), limits, passed: 0, skip, row: CsvRow::new(separator) }
     }
 
     /// The next row that is not empty, and the line on which it starts.
-    pub fn next(&mut self) -> Result<Option<(u64, &Row)>, Problem> {
-        let Limits { row_bytes, lines, text_bytes } = *self.limits;
+    pub fn next(&mut self) -> Result<Option<(u64, &CsvRow)>, Problem> {
+        let TextLimits { line_bytes, lines, text_bytes } = self.limits;
         let mut start = None;
         self.row.clear();
         loop {
@@ -118,7 +111,7 @@ impl<'a> Rows<'a> {
             }
             let line = self.lines.next().map_err(|error| at(format!("cannot read on: {error}")))?;
             let is_open = start.is_some();
-            if is_open && (line.is_none() || self.row.used.0 + self.row.len() > row_bytes) {
+            if is_open && (line.is_none() || self.row.used.0 + self.row.len() > line_bytes) {
                 return Err(at("a quote is never closed".into()));
             }
             let Some(line) = line else { return Ok(None) };
@@ -148,8 +141,8 @@ mod tests {
 
     #[test]
     fn each_limit_stops_an_endless_input() {
-        let limits = Limits { row_bytes: 100, lines: 200, text_bytes: 1000 };
-        let refusal = |input: &mut dyn Read| Rows::new(input, b',', 0, &limits).next().err();
+        let limits = TextLimits { line_bytes: 100, lines: 200, text_bytes: 1000 };
+        let refusal = |input: &mut dyn Read| CsvRows::new(input, b',', 0, limits).next().err();
         let refused = |line, problem: &str| Some((Some(line), problem.to_string()));
 
         assert_eq!(

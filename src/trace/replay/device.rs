@@ -2,27 +2,27 @@
 
 use std::time::Duration;
 
-use super::replay::ReplayError;
+use super::ReplayError;
 use crate::backing::cuda::verify::{Kernel, Verifier};
 use crate::backing::cuda::{Cuda, CudaQueue};
 use crate::backing::sim::{SimDevice, SimStream};
 use crate::backing::{Backing, BackingError, HostMemory, MemoryKind};
-use crate::pool::{Buffer, Pool};
+use crate::{Buffer, Pool};
 
-pub(super) type Queue<R> = <<R as Rig>::Device as Backing>::Stream;
+pub(crate) type StreamOf<D> = <<D as ReplayDevice>::Backing as Backing>::Stream;
 
-pub(super) trait Rig {
-    type Device: Backing<Stream: Clone> + Clone;
+pub(crate) trait ReplayDevice {
+    type Backing: Backing<Stream: Clone> + Clone;
 
-    fn device(&self) -> &Self::Device;
-    fn new_queue(&self) -> Result<Queue<Self>, BackingError>;
+    fn backing(&self) -> &Self::Backing;
+    fn new_queue(&self) -> Result<StreamOf<Self>, BackingError>;
     /// Queues work on the buffer, with the pattern of bytes for `seed`. The pool must know that
     /// `queue` uses the buffer.
     fn launch(
         &self,
         kernel: Kernel,
-        queue: &Queue<Self>,
-        buffer: &Buffer<Self::Device>,
+        queue: &StreamOf<Self>,
+        buffer: &Buffer<Self::Backing>,
         seed: u64,
     ) -> Result<(), BackingError>;
     /// Whether the free of a buffer is preceded by a [`Kernel::Check`].
@@ -33,7 +33,7 @@ pub(super) trait Rig {
     /// since its calls are timed instead.
     fn priced_time(&self) -> Option<Duration>;
     /// The running total of time in the driver's memory calls, priced or timed.
-    fn driver_time(&self, pool: &Pool<Self::Device>) -> Duration {
+    fn driver_time(&self, pool: &Pool<Self::Backing>) -> Duration {
         self.priced_time().unwrap_or_else(|| pool.driver_time())
     }
     /// The bytes in use on the whole device.
@@ -42,14 +42,14 @@ pub(super) trait Rig {
     /// The free bytes as the real driver counts them.
     fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError>;
     /// Puts later work on `queue` after the work on `other`.
-    fn order(&self, queue: &Queue<Self>, other: &Queue<Self>) -> Result<(), BackingError>;
+    fn order(&self, queue: &StreamOf<Self>, other: &StreamOf<Self>) -> Result<(), BackingError>;
 }
 
 /// The simulated device always checks: for races rather than contents, which it does not have.
-impl Rig for SimDevice {
-    type Device = Self;
+impl ReplayDevice for SimDevice {
+    type Backing = Self;
 
-    fn device(&self) -> &Self {
+    fn backing(&self) -> &Self {
         self
     }
 
@@ -98,15 +98,15 @@ impl Rig for SimDevice {
     }
 }
 
-pub(super) struct Gpu {
+pub(crate) struct Gpu {
     pub device: Cuda,
     pub verifier: Option<Verifier>,
 }
 
-impl Rig for Gpu {
-    type Device = Cuda;
+impl ReplayDevice for Gpu {
+    type Backing = Cuda;
 
-    fn device(&self) -> &Cuda {
+    fn backing(&self) -> &Cuda {
         &self.device
     }
 

@@ -2,12 +2,12 @@
 
 use hashbrown::{HashMap, HashSet};
 
-use super::counted;
+use super::builder::{Builder, MAX_STREAMS};
+use super::{Problem, counted};
 use crate::trace::Trace;
-use crate::trace::builder::{Builder, MAX_STREAMS};
 
 #[derive(Clone, Copy)]
-pub(super) struct Block {
+pub(super) struct Allocation {
     pub address: u64,
     pub bytes: u64,
     pub stream: u64,
@@ -15,8 +15,8 @@ pub(super) struct Block {
 
 #[derive(Clone, Copy)]
 pub(super) enum Change {
-    Allocate(Block),
-    Free(Block),
+    Allocate(Allocation),
+    Free(Allocation),
     EndStep,
 }
 
@@ -25,13 +25,13 @@ pub(super) struct History {
     /// Each with its line or entry in the file.
     pub changes: Vec<(u64, Change)>,
     /// What was live after the last change, if the file says.
-    pub live_at_end: Vec<Block>,
+    pub live_at_end: Vec<Allocation>,
     pub failed_requests: usize,
 }
 
 impl History {
     /// An error has the place of the change at fault. `gaps` says how a file may have lost some.
-    pub fn to_trace(&self, gaps: &str) -> Result<Trace, (Option<u64>, String)> {
+    pub fn to_trace(&self, gaps: &str) -> Result<Trace, Problem> {
         let mut builder = Builder::new(MAX_STREAMS);
         let earlier = self.live_at_start();
         // The stream of each live address.
@@ -39,7 +39,7 @@ impl History {
         let first = earlier.iter().map(|block| (None, Change::Allocate(*block)));
         for (place, change) in first.chain(self.changes.iter().map(|(at, c)| (Some(*at), *c))) {
             match change {
-                Change::Allocate(Block { address, bytes, stream }) => {
+                Change::Allocate(Allocation { address, bytes, stream }) => {
                     match live.insert(address, stream) {
                         None => builder.allocate(address, bytes, stream),
                         Some(_) => {
@@ -47,7 +47,7 @@ impl History {
                         }
                     }
                 }
-                Change::Free(Block { address, stream, .. }) => match live.remove(&address) {
+                Change::Free(Allocation { address, stream, .. }) => match live.remove(&address) {
                     None => Err(format!("{address:#x} is freed twice; {gaps}")),
                     Some(own) if own == stream => builder.free(address),
                     // A free is ordered on the stream that it names, so that stream had a use for it.
@@ -64,7 +64,7 @@ impl History {
     }
 
     /// The blocks that are freed without being allocated, or that last throughout.
-    fn live_at_start(&self) -> Vec<Block> {
+    fn live_at_start(&self) -> Vec<Allocation> {
         let (mut seen, mut blocks) = (HashSet::new(), Vec::new());
         for (_, change) in &self.changes {
             match change {
@@ -79,7 +79,7 @@ impl History {
         blocks
     }
 
-    fn notes(&self, earlier: &[Block]) -> Vec<String> {
+    fn notes(&self, earlier: &[Allocation]) -> Vec<String> {
         let count = |is: fn(&Change) -> bool| self.changes.iter().filter(|(_, c)| is(c)).count();
         let mut notes = Vec::new();
         if !earlier.is_empty() {

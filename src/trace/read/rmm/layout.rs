@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 
-use super::rows::{self, LIMITS, Row};
+use super::rows::{self, CsvRow, LIMITS};
 
 /// A title, export details or `sep=;` may come before the header.
 const MAX_HEADER_LINE: u64 = 20;
 
 /// In the order that RMM writes them.
 #[derive(Clone, Copy)]
-pub(super) enum Column {
+pub(super) enum CsvColumn {
     Thread,
     Time,
     Action,
@@ -18,14 +18,14 @@ pub(super) enum Column {
     Stream,
 }
 
-impl Column {
+impl CsvColumn {
     pub const ALL: [Self; 6] =
         [Self::Thread, Self::Time, Self::Action, Self::Pointer, Self::Size, Self::Stream];
 }
 
 const NAMES: [&str; 6] = ["Thread", "Time", "Action", "Pointer", "Size", "Stream"];
 
-pub(in crate::trace) struct Layout {
+pub(in crate::trace::read) struct CsvLayout {
     pub(super) separator: u8,
     /// The lines before the first row, of which the header is the last.
     pub(super) skip: u64,
@@ -33,13 +33,13 @@ pub(in crate::trace) struct Layout {
     names: Vec<String>,
 }
 
-impl Layout {
+impl CsvLayout {
     /// The layout of a file that starts with these bytes, if it is a log.
     pub fn find(start: &[u8]) -> Option<Self> {
-        let mut lines = rows::lines(start, &LIMITS);
+        let mut lines = rows::lines(start, LIMITS);
         let separators = b",;\t|".iter().filter(|separator| start.contains(separator));
         let mut rows: Vec<_> =
-            separators.map(|&separator| (separator, Row::new(separator))).collect();
+            separators.map(|&separator| (separator, CsvRow::new(separator))).collect();
         for number in 1..=MAX_HEADER_LINE {
             let line = lines.next().ok()??;
             for (separator, row) in &mut rows {
@@ -59,7 +59,7 @@ impl Layout {
         None
     }
 
-    pub(super) fn columns(&self) -> Result<Columns, String> {
+    pub(super) fn columns(&self) -> Result<CsvColumns, String> {
         let mut places = [None; 6];
         for (column, name) in NAMES.into_iter().enumerate() {
             let mut found =
@@ -68,7 +68,7 @@ impl Layout {
             if found.next().is_some() {
                 return Err(format!("two columns are called {name}; delete or rename one"));
             }
-            if places[column].is_none() && column >= Column::Action as usize {
+            if places[column].is_none() && column >= CsvColumn::Action as usize {
                 return Err(format!(
                     "the {name} column is missing; RMM writes {}",
                     NAMES.join(",")
@@ -76,41 +76,41 @@ impl Layout {
             }
         }
         let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        Ok(Columns { places, named, width: self.names.len() })
+        Ok(CsvColumns { places, named, width: self.names.len() })
     }
 }
 
 /// Half of the names are enough, so that a log that lacks some is told so.
-pub(super) fn is_header(row: &Row) -> bool {
+pub(super) fn is_header(row: &CsvRow) -> bool {
     let has = |name: &&str| row.cells().any(|cell| cell.eq_ignore_ascii_case(name));
     NAMES.into_iter().filter(has).count() >= 3
 }
 
 /// As in the tail of a log.
-fn is_bare_row(row: &Row) -> bool {
-    let action = row.cell(Column::Action as usize);
+fn is_bare_row(row: &CsvRow) -> bool {
+    let action = row.cell(CsvColumn::Action as usize);
     row.len() == NAMES.len() && matches!(&*action, "allocate" | "free" | "allocate failure")
 }
 
-pub(super) struct Columns {
+pub(super) struct CsvColumns {
     places: [Option<usize>; 6],
     /// The header's cells, without and with the empty ones at its end.
     named: usize,
     width: usize,
 }
 
-impl Columns {
+impl CsvColumns {
     /// Empty if the log has no such column.
-    pub fn cell<'a>(&self, row: &'a Row, column: Column) -> Cow<'a, str> {
+    pub fn cell<'a>(&self, row: &'a CsvRow, column: CsvColumn) -> Cow<'a, str> {
         self.places[column as usize].map_or("".into(), |place| row.cell(place))
     }
 
-    pub fn is_short(&self, row: &Row) -> bool {
+    pub fn is_short(&self, row: &CsvRow) -> bool {
         self.places.iter().flatten().any(|place| *place >= row.len())
     }
 
     /// Refuses a row whose cells may not be under their names.
-    pub fn check_width(&self, row: &Row) -> Result<(), String> {
+    pub fn check_width(&self, row: &CsvRow) -> Result<(), String> {
         let cause = if self.is_short(row) {
             "is it cut short, or does it have another separator?"
         } else if row.len() > self.width && row.cells().skip(self.named).any(|c| !c.is_empty()) {

@@ -1,0 +1,54 @@
+//! Reading a file into a [`Trace`]. The formats are our own (`native`), RMM's logs (`rmm`) and
+//! PyTorch's snapshots (`snapshot`). The last two record addresses and may start mid-run, so both
+//! go through `history`; all three end in `builder`, which checks the events.
+
+mod builder;
+mod history;
+mod lines;
+mod native;
+mod rmm;
+mod snapshot;
+mod unzip;
+
+use std::io::Read;
+
+use super::Trace;
+
+/// Why a file is refused: the line at fault, if there is one, and a message.
+type Problem = (Option<u64>, String);
+
+/// Tells the format by the first bytes of `input`, and reads it. No valid trace starts as another
+/// format does, so whatever is not recognised is read as a trace.
+pub(super) fn any_format(input: impl Read, device: Option<usize>) -> Result<Trace, Problem> {
+    let refuse = |problem: &str| Err((None, problem.into()));
+    let (start, input) = unzip::open(input).map_err(|error| (None, error.to_string()))?;
+    let log = rmm::CsvLayout::find(&start);
+    let text = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&start).trim_ascii_start();
+    match (&start[..], log, text) {
+        ([0x80, 2..=5, _, ..], ..) => snapshot::from_pickle(input, device),
+        ([b'(', b'd' | b'l', b'p', ..] | [b'}' | b']', b'q', 0, ..], ..) => {
+            refuse("this is a pickle of protocol 0 or 1; save it with protocol 2 to 5")
+        }
+        ([b'P', b'K', 3, 4, ..], ..) => refuse(
+            "this is a zip archive; unpack it, save a spreadsheet as CSV, \
+             or write a snapshot with _dump_snapshot instead of torch.save",
+        ),
+        (_, None, [b'{' | b'[', ..]) => snapshot::from_json(input, device),
+        (_, None, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) => {
+            refuse("the text is UTF-16; save it as UTF-8")
+        }
+        _ if device.is_some() => refuse("only a PyTorch snapshot has devices to choose from"),
+        (_, Some(layout), _) => rmm::read(input, &layout),
+        (_, None, _) => native::read(input),
+    }
+}
+
+/// A word from a file, for an error message: escaped and cut short, whatever the file held.
+fn quoted(word: &str) -> String {
+    format!("{:?}", word.chars().take(40).collect::<String>())
+}
+
+/// A count with its noun, as in `1 buffer` and `2 buffers`.
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
