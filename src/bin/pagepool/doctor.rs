@@ -4,18 +4,18 @@ use clap::ValueEnum;
 use pagepool::BackingError;
 use pagepool::backing::cuda::{DeviceInfo, System};
 
-use crate::Failure;
-use crate::options::Memory;
+use crate::CliError;
+use crate::input::device::MemoryChoice;
 
 const WITHOUT_A_GPU: &str = "Only the simulated device can be used (--device sim).";
 
-pub fn run() -> Result<String, Failure> {
+pub fn run() -> Result<String, CliError> {
     let System { driver_version: (major, minor), devices, .. } = match System::probe() {
         Ok(system) => system,
         Err(BackingError::Unavailable(why)) => {
             return Ok(format!("There is {why}.\n{WITHOUT_A_GPU}"));
         }
-        Err(error) => return Err(Failure::run(format!("the CUDA driver is broken: {error}"))),
+        Err(error) => return Err(CliError::run(format!("the CUDA driver is broken: {error}"))),
     };
     let mut lines = vec![format!("The driver supports CUDA {major}.{minor}.")];
     if devices.is_empty() {
@@ -50,7 +50,7 @@ fn capabilities(device: &DeviceInfo) -> Vec<(String, String)> {
 fn backings(device: &DeviceInfo) -> Vec<(String, String)> {
     let mut rows = Vec::new();
     for (stream_ordered, suffix) in [(false, ""), (true, ", stream-ordered")] {
-        for memory in Memory::value_variants() {
+        for memory in MemoryChoice::value_variants() {
             let Some(name) = memory.to_possible_value() else { continue };
             let choice = memory.options().stream_ordered(stream_ordered).choose(device.ordinal);
             let value = choice.map_or_else(|error| error.to_string(), |choice| choice.to_string());

@@ -2,14 +2,10 @@
 
 mod compare;
 mod doctor;
-mod grid;
 mod input;
-mod options;
-mod output_file;
+mod output;
 mod parallel;
 mod replay;
-mod text;
-mod traces;
 mod tune;
 
 use std::fmt::Display;
@@ -21,7 +17,7 @@ use clap::{Parser, Subcommand};
 /// Try the pagepool CUDA allocator on recorded allocations.
 #[derive(Parser)]
 #[command(version, after_help = "Exit status: 0 on success, 1 if the run fails, 2 for bad input.")]
-struct Arguments {
+struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -29,24 +25,24 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run a trace through a pool, and report memory and time.
-    Replay(replay::Arguments),
+    Replay(replay::ReplayArgs),
     /// Set the presets, your configs and the driver's own allocators side by side on traces.
-    Compare(compare::Arguments),
+    Compare(compare::CompareArgs),
     /// Search the settings for those that suit some traces best, and write them as TOML.
-    Tune(tune::Arguments),
+    Tune(tune::TuneArgs),
     /// Print every setting as TOML, after applying the given ones.
-    Config(options::Settings),
+    Config(input::config::ConfigArgs),
     /// Show the driver, what each device can do, and the backing that each kind of memory gets.
     Doctor,
 }
 
 /// Why the command stops, and with which status.
-struct Failure {
+struct CliError {
     status: u8,
     message: String,
 }
 
-impl Failure {
+impl CliError {
     fn run(message: impl Display) -> Self {
         Self { status: 1, message: message.to_string() }
     }
@@ -54,31 +50,38 @@ impl Failure {
     fn input(message: impl Display) -> Self {
         Self { status: 2, message: message.to_string() }
     }
+
+    /// Escapes what could steer a terminal, since the message may quote the name of a file.
+    fn printable(self) -> Self {
+        Self { message: output::text::printable(&self.message), ..self }
+    }
 }
 
-fn run(command: Command) -> Result<(), Failure> {
+fn run(command: Command) -> Result<(), CliError> {
     let output = match command {
         Command::Replay(arguments) => replay::run(&arguments)?,
-        Command::Compare(arguments) => return compare::run(&arguments),
-        Command::Tune(arguments) => tune::run(&arguments)?,
+        Command::Compare(arguments) => {
+            return compare::run(&arguments).map_err(CliError::printable);
+        }
+        Command::Tune(arguments) => tune::run(&arguments).map_err(CliError::printable)?,
         Command::Config(settings) => settings.load()?.to_toml(),
         Command::Doctor => doctor::run()?,
     };
     print(&output)
 }
 
-fn print(output: &str) -> Result<(), Failure> {
+fn print(output: &str) -> Result<(), CliError> {
     match writeln!(io::stdout(), "{}", output.trim_end()) {
         // A reader such as `head` may leave early.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Failure::run(format!("cannot write the output: {error}")))
+            Err(CliError::run(format!("cannot write the output: {error}")))
         }
         _ => Ok(()),
     }
 }
 
 fn main() -> ExitCode {
-    let Err(Failure { status, message }) = run(Arguments::parse().command) else {
+    let Err(CliError { status, message }) = run(Cli::parse().command) else {
         return ExitCode::SUCCESS;
     };
     // There is nowhere left to report a failure to write this.

@@ -1,6 +1,5 @@
 //! `pagepool replay`.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -8,21 +7,22 @@ use pagepool::Error;
 use pagepool::trace::{Replay, ReplayError, Report};
 use serde_json::json;
 
-use crate::Failure;
-use crate::input::Input;
-use crate::options::{Device, Settings, Target};
-use crate::text::microseconds;
+use crate::CliError;
+use crate::input::config::ConfigArgs;
+use crate::input::device::{DeviceArgs, OpenDevice};
+use crate::input::traces::ReadArgs;
+use crate::output::text::{microseconds, note};
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct ReplayArgs {
     /// A trace, a PyTorch memory snapshot or an RMM log, gzipped or not
     trace: PathBuf,
     #[command(flatten)]
-    input: Input,
+    input: ReadArgs,
     #[command(flatten)]
-    target: Target,
+    target: DeviceArgs,
     #[command(flatten)]
-    settings: Settings,
+    settings: ConfigArgs,
     /// On a GPU, fill every buffer and check it before its free
     #[arg(long)]
     verify: bool,
@@ -34,27 +34,26 @@ pub struct Arguments {
     buckets: bool,
 }
 
-pub fn run(arguments: &Arguments) -> Result<String, Failure> {
+pub fn run(arguments: &ReplayArgs) -> Result<String, CliError> {
     let config = arguments.settings.load()?;
     let trace = arguments.input.open(&arguments.trace)?;
     let replay = Replay::new(&trace, &config).verify(arguments.verify);
     let report = match arguments.target.open()? {
-        Device::Sim(device) => replay.on_sim(&device),
-        Device::Cuda(device) => {
+        OpenDevice::Sim(device) => replay.on_sim(&device),
+        OpenDevice::Cuda(device) => {
             if !device.choice().reasons.is_empty() {
-                // Only a note, and there is nowhere to report a failure to write it.
-                let _ = writeln!(io::stderr(), "note: {}", device.choice());
+                note(format_args!("note: {}", device.choice()));
             }
             replay.on_cuda(&device)
         }
     };
     let report = report.map_err(|error| match error {
-        ReplayError::Pool(Error::Config(error)) => Failure::input(error),
-        error => Failure::run(format!("{}: {error}", arguments.trace.display())),
+        ReplayError::Pool(Error::Config(error)) => CliError::input(error),
+        error => CliError::run(format!("{}: {error}", arguments.trace.display())),
     })?;
     Ok(match arguments {
-        Arguments { json: true, .. } => format!("{:#}", to_json(&report)),
-        Arguments { buckets: true, .. } => format!("{report}\n\n{}", report.stats),
+        ReplayArgs { json: true, .. } => format!("{:#}", to_json(&report)),
+        ReplayArgs { buckets: true, .. } => format!("{report}\n\n{}", report.stats),
         _ => report.to_string(),
     })
 }

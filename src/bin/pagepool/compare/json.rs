@@ -2,15 +2,15 @@
 
 use serde_json::{Value, json};
 
-use super::results::{Comparison, FIGURES, Row, Section};
-use crate::text::microseconds;
-use crate::traces::Workload;
+use super::results::{Comparison, METRICS, Row, Section};
+use crate::input::traces::Workload;
+use crate::output::text::microseconds;
 
 pub fn render(comparison: &Comparison) -> String {
     let means = |(index, name)| {
         let mut means = json!({ "name": name });
-        for figure in &FIGURES {
-            means[figure.key] = comparison.mean(figure, index).into();
+        for metric in &METRICS {
+            means[metric.key] = comparison.mean(metric, index).into();
         }
         means
     };
@@ -62,8 +62,8 @@ fn row(workload: &Workload, row: &Row) -> Value {
         "ns_per_op": run.and_then(|run| run.ns_per_op).map(|ns| (ns * 10.0).round() / 10.0),
         "smallest_device_bytes": row.smallest_device,
     });
-    for figure in &FIGURES {
-        all[figure.key] = (figure.of)(workload, row).into();
+    for metric in &METRICS {
+        all[metric.key] = (metric.of)(workload, row).into();
     }
     all
 }

@@ -14,22 +14,23 @@ use clap::Args;
 use pagepool::Size;
 
 use self::results::Comparison;
-use crate::options::{self, Choice, Target};
-use crate::output_file::{OutputFile, Replace};
-use crate::traces::Traces;
-use crate::{Failure, print};
+use crate::input::config::note_ignored_variable;
+use crate::input::device::{DeviceArgs, DeviceChoice, OpenDevice, parse_choice};
+use crate::input::traces::TraceArgs;
+use crate::output::file::{OutputFile, Replace};
+use crate::{CliError, print};
 
 /// So that no row is flattered by running into the end of the device.
 const ROOMY: usize = 1 << 40;
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct CompareArgs {
     #[command(flatten)]
-    traces: Traces,
+    traces: TraceArgs,
     /// Where to run; auto takes the first GPU, or the simulated device if there is none
     #[arg(long, value_name = "auto|sim|cuda[:N]", default_value = "auto")]
-    #[arg(value_parser = options::parse_choice)]
-    device: Choice,
+    #[arg(value_parser = parse_choice)]
+    device: DeviceChoice,
     /// The capacity of the simulated device, which auto then takes [default: 1TiB]
     #[arg(long, value_name = "SIZE")]
     device_memory: Option<Size>,
@@ -47,12 +48,8 @@ pub struct Arguments {
     force: bool,
 }
 
-pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    compare(arguments).map_err(Failure::printable)
-}
-
-fn compare(arguments: &Arguments) -> Result<(), Failure> {
-    options::note_ignored_variable();
+pub fn run(arguments: &CompareArgs) -> Result<(), CliError> {
+    note_ignored_variable();
     let contenders = rows::contenders(&arguments.config)?;
     let replace =
         if arguments.force { Replace::Anything } else { Replace::StartingWith(page::START) };
@@ -68,26 +65,26 @@ fn compare(arguments: &Arguments) -> Result<(), Failure> {
     written.and(check_for_failures(&comparison))
 }
 
-fn open_device(arguments: &Arguments) -> Result<options::Device, Failure> {
-    if let (Choice::Cuda(_), Some(_)) = (arguments.device, arguments.device_memory) {
+fn open_device(arguments: &CompareArgs) -> Result<OpenDevice, CliError> {
+    if let (DeviceChoice::Cuda(_), Some(_)) = (arguments.device, arguments.device_memory) {
         let problem =
             "--device-memory sizes the simulated device; on a GPU put `limit` in a config";
-        return Err(Failure::input(problem));
+        return Err(CliError::input(problem));
     }
-    match Target::plain(arguments.device, arguments.device_memory).open()? {
-        options::Device::Sim(_) if arguments.device_memory.is_none() => {
-            Target::plain(Choice::Sim, Some(Size::Bytes(ROOMY))).open()
+    match DeviceArgs::plain(arguments.device, arguments.device_memory).open()? {
+        OpenDevice::Sim(_) if arguments.device_memory.is_none() => {
+            DeviceArgs::plain(DeviceChoice::Sim, Some(Size::Bytes(ROOMY))).open()
         }
         device => Ok(device),
     }
 }
 
 /// Running out of memory is a result. Anything else that stops a row is an error.
-fn check_for_failures(comparison: &Comparison) -> Result<(), Failure> {
+fn check_for_failures(comparison: &Comparison) -> Result<(), CliError> {
     for section in &comparison.sections {
         if let Some(row) = section.rows.iter().find(|row| row.status() == "failed") {
             let (trace, why) = (&section.workload.name, row.error().unwrap_or_default());
-            return Err(Failure::run(format!("{trace}: {}: {why}", row.name)));
+            return Err(CliError::run(format!("{trace}: {}: {why}", row.name)));
         }
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use super::results::Comparison;
 use super::{plots, tables};
-use crate::text::markup;
+use crate::output::text::markup;
 
 /// By which a later run knows a page that it may replace.
 pub const START: &str = "<!DOCTYPE html>\n<!-- Written by pagepool compare. -->\n";
@@ -34,13 +34,13 @@ pub fn render(comparison: &Comparison) -> String {
     let mut page = format!("{START}{HEAD}");
     page += &paragraph(&tables::device_line(comparison));
     page += &paragraph(&tables::LEGEND.replace('\n', " "));
-    for (title, grid) in tables::summaries(comparison) {
-        page += &format!("<h3>{}</h3>\n{}", markup(title), grid.html());
+    for (title, table) in tables::summaries(comparison) {
+        page += &format!("<h3>{}</h3>\n{}", markup(title), table.html());
     }
     for section in &comparison.sections {
         page += &format!("<h2>{}</h2>\n", markup(&section.workload.name));
         page += &paragraph(&tables::outline(&section.workload));
-        page += &tables::grid(section).html();
+        page += &tables::table(section).html();
         page.extend(tables::notes(section).iter().map(|note| paragraph(note)));
         page += &plots::over_time(section);
         page += &plots::bucket_memory(section);

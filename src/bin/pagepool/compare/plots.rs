@@ -4,7 +4,7 @@ use pagepool::{BucketStats, Usage};
 
 use super::results::{Row, Section};
 use super::svg::{BLUE, ORANGE, Panel, Sheet};
-use crate::text::size;
+use crate::output::text::size;
 
 pub fn over_time(Section { workload, rows }: &Section) -> String {
     let panel = |row: &Row| {
@@ -23,25 +23,18 @@ pub fn over_time(Section { workload, rows }: &Section) -> String {
             labels: vec![(0.0, "0".into()), (1.0, format!("{} events", workload.outline.events))],
         }
     };
-    Sheet {
-        title: format!("{}: memory over time, each allocator on its own scale", workload.name),
-        series: [("reserved", ORANGE), ("live", BLUE)],
-        label: size,
-        ceiling: round_size,
-        panels: rows.iter().map(panel).collect(),
-    }
-    .render()
+    let title = format!("{}: memory over time, each allocator on its own scale", workload.name);
+    reserved_and_live(title, rows.iter().map(panel).collect())
 }
 
 pub fn bucket_memory(section: &Section) -> String {
-    Sheet {
-        title: format!("{}: peak memory of each bucket, by page size", section.workload.name),
-        series: [("reserved", ORANGE), ("live", BLUE)],
-        label: size,
-        ceiling: round_size,
-        panels: by_bucket(section, |usage| [usage.reserved.peak, usage.live.peak]),
-    }
-    .render()
+    let title = format!("{}: peak memory of each bucket, by page size", section.workload.name);
+    reserved_and_live(title, by_bucket(section, |usage| [usage.reserved.peak, usage.live.peak]))
+}
+
+fn reserved_and_live(title: String, panels: Vec<Panel>) -> String {
+    let series = [("reserved", ORANGE), ("live", BLUE)];
+    Sheet { title, series, label: size, ceiling: round_size, panels }.render()
 }
 
 pub fn bucket_requests(section: &Section) -> String {

@@ -2,7 +2,7 @@
 
 use pagepool::trace::measure::{Profile, Stop};
 
-use crate::traces::Workload;
+use crate::input::traces::Workload;
 
 pub struct Comparison {
     pub device: String,
@@ -51,7 +51,7 @@ impl Row {
 }
 
 /// A figure that can be set side by side across traces.
-pub struct Figure {
+pub struct Metric {
     pub key: &'static str,
     pub title: &'static str,
     /// A ratio has a geometric mean. Any other figure is a share, with a plain one.
@@ -61,29 +61,29 @@ pub struct Figure {
     pub of: fn(&Workload, &Row) -> Option<f64>,
 }
 
-pub const FIGURES: [Figure; 4] = [
-    Figure {
+pub const METRICS: [Metric; 4] = [
+    Metric {
         key: "reserved_over_live",
         title: "Peak reserved / peak live",
         is_ratio: true,
         applies: |workload| workload.outline.peak_live > 0,
         of: |workload, row| workload.over_live(row.profile()?.peak_reserved),
     },
-    Figure {
+    Metric {
         key: "smallest_device_over_live",
         title: "Smallest device / peak live",
         is_ratio: true,
         applies: |workload| workload.outline.peak_live > 0,
         of: |workload, row| workload.over_live(row.smallest_device?),
     },
-    Figure {
+    Metric {
         key: "driver_share",
         title: "Steady driver time, % of the recorded step",
         is_ratio: false,
         applies: |workload| workload.trace.step_time().is_some(),
         of: |workload, row| workload.share_of_step(row.profile()?.steady_driver_time),
     },
-    Figure {
+    Metric {
         key: "miss_rate",
         title: "Requests that reach the driver, %",
         is_ratio: false,
@@ -100,12 +100,12 @@ impl Comparison {
     }
 
     /// A row that stopped on any trace has none: leaving that trace out would flatter it.
-    pub fn mean(&self, figure: &Figure, row: usize) -> Option<f64> {
-        let sections = self.sections.iter().filter(|section| (figure.applies)(&section.workload));
-        let value = |section: &Section| (figure.of)(&section.workload, &section.rows[row]);
+    pub fn mean(&self, metric: &Metric, row: usize) -> Option<f64> {
+        let sections = self.sections.iter().filter(|section| (metric.applies)(&section.workload));
+        let value = |section: &Section| (metric.of)(&section.workload, &section.rows[row]);
         let values: Vec<_> = sections.map(value).collect::<Option<_>>()?;
         let count = (!values.is_empty()).then_some(values.len() as f64)?;
-        Some(if figure.is_ratio {
+        Some(if metric.is_ratio {
             (values.iter().map(|value| value.ln()).sum::<f64>() / count).exp()
         } else {
             values.iter().sum::<f64>() / count

@@ -2,18 +2,19 @@
 
 use std::path::PathBuf;
 
+use pagepool::Config;
 use pagepool::trace::measure::{self, Allocator};
-use pagepool::{Backing, Config};
 
 use super::results::{Comparison, Row, Section};
-use crate::options::{self, Device};
-use crate::text::note;
-use crate::traces::Workload;
-use crate::{Failure, parallel};
+use crate::input::config::apply_file;
+use crate::input::device::OpenDevice;
+use crate::input::traces::Workload;
+use crate::output::text::note;
+use crate::{CliError, parallel};
 
 /// Rows beside the presets. The default has the other source, the arena.
 const VARIANTS: [&str; 2] = ["source=direct", "move_chunks=false"];
-const PEERS: [(&str, Allocator); 2] =
+const DRIVER_ROWS: [(&str, Allocator); 2] =
     [("no pooling", Allocator::NoPooling), ("cuMemAllocAsync", Allocator::DriverPool)];
 
 pub struct Contender {
@@ -21,37 +22,35 @@ pub struct Contender {
     allocator: Allocator,
 }
 
-pub fn contenders(files: &[PathBuf]) -> Result<Vec<Contender>, Failure> {
+pub fn contenders(files: &[PathBuf]) -> Result<Vec<Contender>, CliError> {
     let pool = |name, config| Contender { name, allocator: Allocator::Pool(Box::new(config)) };
     let mut all = Vec::new();
     let presets = Config::presets().map(|name| (name, format!("preset={name}")));
     for (name, settings) in presets.chain(VARIANTS.map(|settings| (settings, settings.into()))) {
         let mut config = Config::default();
-        config.apply_list(&settings).map_err(Failure::run)?;
+        config.apply_list(&settings).map_err(CliError::run)?;
         all.push(pool(name.into(), config));
     }
     for path in files {
         let (mut config, mut name) = (Config::default(), path.display().to_string());
-        options::apply_file(&mut config, path)?;
+        apply_file(&mut config, path)?;
         // A file must not pass for another row.
-        while all.iter().any(|row| row.name == name) || PEERS.iter().any(|peer| peer.0 == name) {
+        while all.iter().any(|row| row.name == name) || DRIVER_ROWS.iter().any(|row| row.0 == name)
+        {
             name.insert_str(0, if path.is_absolute() { "/." } else { "./" });
         }
         all.push(pool(name, config));
     }
-    all.extend(PEERS.map(|(name, allocator)| Contender { name: name.into(), allocator }));
+    all.extend(DRIVER_ROWS.map(|(name, allocator)| Contender { name: name.into(), allocator }));
     Ok(all)
 }
 
 pub fn measure(
     workloads: Vec<Workload>,
     mut contenders: Vec<Contender>,
-    device: &Device,
+    device: &OpenDevice,
 ) -> Comparison {
-    let (properties, simulated) = match device {
-        Device::Sim(device) => (device.properties(), true),
-        Device::Cuda(device) => (device.properties(), false),
-    };
+    let (properties, simulated) = (device.properties(), matches!(device, OpenDevice::Sim(_)));
     contenders.retain(|row| !(simulated && matches!(row.allocator, Allocator::DriverPool)));
     let count = workloads.len();
     let section = |(index, workload): (usize, Workload)| {
@@ -59,8 +58,8 @@ pub fn measure(
         let trace = &workload.trace;
         // One at a time, since these are timed.
         let run = |row: &Contender| match device {
-            Device::Sim(_) => row.allocator.on_sim(trace, properties.capacity),
-            Device::Cuda(device) => row.allocator.on_cuda(trace, device),
+            OpenDevice::Sim(_) => row.allocator.on_sim(trace, properties.capacity),
+            OpenDevice::Cuda(device) => row.allocator.on_cuda(trace, device),
         };
         let runs: Vec<_> = contenders.iter().map(|row| (row, run(row))).collect();
         let rows = parallel::map(&runs, |(Contender { name, allocator }, outcome)| {

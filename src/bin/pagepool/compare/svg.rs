@@ -1,6 +1,6 @@
 //! Drawing a sheet of small plots. A sheet is one line of the page, and a whole SVG file by itself.
 
-use crate::text::{markup, printable};
+use crate::output::text::{markup, printable};
 
 /// Mid tones, which read on light and dark backgrounds.
 pub const BLUE: &str = "#3b82d9";

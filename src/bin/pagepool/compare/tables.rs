@@ -2,10 +2,10 @@
 
 use pagepool::trace::measure::{Profile, Waste};
 
-use super::results::{Comparison, FIGURES, Figure, Row, Section};
-use crate::grid::Grid;
-use crate::text::{mib, microseconds, number, or_dash, percent, printable, size};
-use crate::traces::Workload;
+use super::results::{Comparison, METRICS, Metric, Row, Section};
+use crate::input::traces::Workload;
+use crate::output::table::Table;
+use crate::output::text::{mib, microseconds, number, or_dash, percent, printable, size};
 
 pub const LEGEND: &str = "\
 Sizes are in MiB. Ratio is peak reserved over peak live. At that peak, reserved = live + rounding +
@@ -49,12 +49,12 @@ pub fn render(comparison: &Comparison) -> String {
     let mut text = format!("{}\n\n", printable(&device_line(comparison)));
     for section in &comparison.sections {
         let heading = format!("{}: {}", section.workload.name, outline(&section.workload));
-        text += &format!("{}\n\n{}", printable(&heading), grid(section).plain());
+        text += &format!("{}\n\n{}", printable(&heading), table(section).plain());
         text.extend(notes(section).iter().map(|note| printable(note) + "\n"));
         text += "\n";
     }
-    for (title, grid) in summaries(comparison) {
-        text += &format!("{title}\n\n{}\n", grid.markdown());
+    for (title, table) in summaries(comparison) {
+        text += &format!("{title}\n\n{}\n", table.markdown());
     }
     text + LEGEND
 }
@@ -80,12 +80,12 @@ pub fn outline(workload: &Workload) -> String {
     format!("{} allocation{plural}, {steps}{time}, peak live {live}", outline.allocations)
 }
 
-pub fn grid(section: &Section) -> Grid {
-    let mut grid = Grid::new(COLUMNS.map(|(heading, _)| heading));
+pub fn table(section: &Section) -> Table {
+    let mut table = Table::new(COLUMNS.map(|(heading, _)| heading));
     for row in &section.rows {
-        grid.push(COLUMNS.map(|(_, cell)| or_dash(cell(&section.workload, row))));
+        table.push(COLUMNS.map(|(_, cell)| or_dash(cell(&section.workload, row))));
     }
-    grid
+    table
 }
 
 /// Why rows stopped, and what the mark on a figure means.
@@ -99,22 +99,22 @@ pub fn notes(Section { workload, rows }: &Section) -> Vec<String> {
 }
 
 /// For several traces, a table for each figure, with a column for each trace.
-pub fn summaries(comparison: &Comparison) -> Vec<(&'static str, Grid)> {
-    let figures = FIGURES.iter().filter(|_| comparison.sections.len() > 1);
-    figures.map(|figure| (figure.title, summary(comparison, figure))).collect()
+pub fn summaries(comparison: &Comparison) -> Vec<(&'static str, Table)> {
+    let metrics = METRICS.iter().filter(|_| comparison.sections.len() > 1);
+    metrics.map(|metric| (metric.title, summary(comparison, metric))).collect()
 }
 
-fn summary(comparison: &Comparison, figure: &Figure) -> Grid {
-    let show = |value| if figure.is_ratio { number(value, 3) } else { percent(value) };
+fn summary(comparison: &Comparison, metric: &Metric) -> Table {
+    let show = |value| if metric.is_ratio { number(value, 3) } else { percent(value) };
     let traces = comparison.sections.iter().map(|section| section.workload.name.as_str());
-    let mean = if figure.is_ratio { "geometric mean" } else { "mean" };
-    let mut grid = Grid::new(["allocator"].into_iter().chain(traces).chain([mean]));
+    let mean = if metric.is_ratio { "geometric mean" } else { "mean" };
+    let mut table = Table::new(["allocator"].into_iter().chain(traces).chain([mean]));
     for (index, name) in comparison.row_names().enumerate() {
-        let cell = |section: &Section| show((figure.of)(&section.workload, &section.rows[index]));
+        let cell = |section: &Section| show((metric.of)(&section.workload, &section.rows[index]));
         let cells = comparison.sections.iter().map(cell);
-        grid.push(
-            [name.clone()].into_iter().chain(cells).chain([show(comparison.mean(figure, index))]),
+        table.push(
+            [name.clone()].into_iter().chain(cells).chain([show(comparison.mean(metric, index))]),
         );
     }
-    grid
+    table
 }

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::space::changed_lines;
-use super::trial::{Figures, Trial};
-use crate::Failure;
-use crate::text::{microseconds, size};
-use crate::traces::Workload;
+use super::trial::{RunFigures, Trial};
+use crate::CliError;
+use crate::input::traces::Workload;
+use crate::output::text::{microseconds, size};
 
 /// Of the step.
 const DEFAULT_SHARE: f64 = 0.01;
@@ -64,12 +64,12 @@ impl Aim {
     }
 
     /// Refuses what needs no search to rule out.
-    pub fn check(self, workloads: &[Workload], capacity: usize) -> Result<(), Failure> {
+    pub fn check(self, workloads: &[Workload], capacity: usize) -> Result<(), CliError> {
         let device = format!("the simulated device's {}; raise --device-memory", size(capacity));
         match self.limit() {
-            Some(0) => return Err(Failure::input("--max-memory must be above zero")),
+            Some(0) => return Err(CliError::input("--max-memory must be above zero")),
             Some(memory) if memory > capacity => {
-                return Err(Failure::input(format!("--max-memory is more than {device}")));
+                return Err(CliError::input(format!("--max-memory is more than {device}")));
             }
             _ => {}
         }
@@ -79,12 +79,12 @@ impl Aim {
                 && allowance.on(workload).is_none()
             {
                 let advice = "give --max-driver-time as a time, such as 500us";
-                return Err(Failure::input(format!("{name} has no step time; {advice}")));
+                return Err(CliError::input(format!("{name} has no step time; {advice}")));
             }
             if live > self.limit().unwrap_or(capacity) {
                 let room = self.limit().map_or(device, size);
                 let live = size(live);
-                return Err(Failure::run(format!(
+                return Err(CliError::run(format!(
                     "{name} has {live} live, so no config fits {room}"
                 )));
             }
@@ -126,7 +126,7 @@ impl<'a> Goal<'a> {
     /// `default` is the default config's trial, and `limited` that of the default under the limit.
     /// If one of them meets the aim, no trace may do worse than it does there.
     pub fn new(aim: Aim, workloads: &'a [Workload], default: &Trial, limited: &Trial) -> Self {
-        let bounds = |(workload, run): (&Workload, &Result<Figures, _>)| {
+        let bounds = |(workload, run): (&Workload, &Result<RunFigures, _>)| {
             let run = run.as_ref().ok();
             let share = Allowance::Share(DEFAULT_SHARE).on(workload);
             let usual = share.max(run.map(|run| run.steady_time));
@@ -204,7 +204,7 @@ impl<'a> Goal<'a> {
     }
 
     /// An error unless the best trial of a search is within bounds.
-    pub fn check(&self, best: &Trial) -> Result<(), Failure> {
+    pub fn check(&self, best: &Trial) -> Result<(), CliError> {
         for ((workload, bounds), run) in self.workloads.iter().zip(&self.bounds).zip(&best.runs) {
             let why = match run {
                 Err(error) => format!("stops at {error}"),
@@ -218,7 +218,7 @@ impl<'a> Goal<'a> {
                 Ok(_) => continue,
             };
             let (goal, name) = (self.describe(), &workload.name);
-            return Err(Failure::run(format!(
+            return Err(CliError::run(format!(
                 "found no config for {goal}, and wrote nothing; on {name} the nearest {why}"
             )));
         }

@@ -9,22 +9,23 @@ mod trial;
 use std::path::PathBuf;
 
 use clap::Args;
-use pagepool::{Backing, Config, Size};
+use pagepool::{Config, Size};
 
 use self::goal::{Aim, Allowance, Goal};
-use self::search::Search;
-use self::space::Space;
-use self::trial::Bench;
-use crate::Failure;
-use crate::options::{self, Choice, Device, Target};
-use crate::output_file::{OutputFile, Replace};
-use crate::text::{note, printable};
-use crate::traces::Traces;
+use self::search::Tuner;
+use self::space::SearchSpace;
+use self::trial::TrialRunner;
+use crate::CliError;
+use crate::input::config::note_ignored_variable;
+use crate::input::device::{DeviceArgs, DeviceChoice};
+use crate::input::traces::TraceArgs;
+use crate::output::file::{OutputFile, Replace};
+use crate::output::text::{note, printable};
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct TuneArgs {
     #[command(flatten)]
-    traces: Traces,
+    traces: TraceArgs,
     /// The TOML file to write
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
@@ -46,21 +47,15 @@ pub struct Arguments {
     device_memory: Option<Size>,
 }
 
-pub fn run(arguments: &Arguments) -> Result<String, Failure> {
-    tune(arguments).map_err(Failure::printable)
-}
-
-fn tune(arguments: &Arguments) -> Result<String, Failure> {
-    options::note_ignored_variable();
+pub fn run(arguments: &TuneArgs) -> Result<String, CliError> {
+    note_ignored_variable();
     let held = arguments.set.join("\n");
     let mut default = Config::default();
-    default.apply_list(&held).map_err(Failure::input)?;
+    default.apply_list(&held).map_err(CliError::input)?;
     let replace = if arguments.force { Replace::Anything } else { Replace::Nothing };
     let file = OutputFile::check(&arguments.out, &arguments.traces.paths, replace)?;
-    let capacity = match Target::plain(Choice::Sim, arguments.device_memory).open()? {
-        Device::Sim(device) => device.properties().capacity,
-        Device::Cuda(device) => device.properties().capacity,
-    };
+    let capacity =
+        DeviceArgs::plain(DeviceChoice::Sim, arguments.device_memory).open()?.properties().capacity;
     let workloads = arguments.traces.open()?;
     let aim = match arguments.max_memory {
         Some(size) => Aim::LeastTime { memory: size.of(capacity) },
@@ -68,12 +63,12 @@ fn tune(arguments: &Arguments) -> Result<String, Failure> {
     };
     aim.check(&workloads, capacity)?;
 
-    let mut bench = Bench::new(&workloads, capacity);
-    let space = Space::new(held, aim.limit());
-    let [before, start] = [&default, &space.start()].map(|config| bench.run_one(config));
+    let mut runner = TrialRunner::new(&workloads, capacity);
+    let space = SearchSpace::new(held, aim.limit());
+    let [before, start] = [&default, &space.start()].map(|config| runner.run_one(config));
     let goal = Goal::new(aim, &workloads, &before, &start);
     note(format!("searching for {}", goal.describe()));
-    let after = Search::new(&mut bench, &space, &goal, before.clone()).run();
+    let after = Tuner::new(&mut runner, &space, &goal, before.clone()).run();
     goal.check(&after)?;
 
     let summary = report::summary(&workloads, &goal, &before, &after);

@@ -6,17 +6,17 @@ use pagepool::Config;
 
 use super::goal::{Aim, Goal};
 use super::space::changed_lines;
-use super::trial::{Figures, Trial};
-use crate::grid::Grid;
-use crate::text::{mib, microseconds, number, or_dash, percent, printable};
-use crate::traces::Workload;
+use super::trial::{RunFigures, Trial};
+use crate::input::traces::Workload;
+use crate::output::table::Table;
+use crate::output::text::{mib, microseconds, number, or_dash, percent, printable};
 
 const HEADINGS: [&str; 8] =
     ["trace", "config", "reserved MiB", "ratio", "µs/step", "% step", "waits", "allowed µs"];
 
 /// Before and after, for each trace.
 pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Trial) -> String {
-    let mut grid = Grid::new(HEADINGS);
+    let mut table = Table::new(HEADINGS);
     let trials = [("before", before), ("after", after)];
     for (index, workload) in workloads.iter().enumerate() {
         let allowed = goal.bounds[index].steady_time;
@@ -24,8 +24,8 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
         for (label, trial) in trials {
             let run = trial.runs[index].as_ref().ok();
             let time = run.map(|run| run.steady_time);
-            let waits = |run: &Figures| format!("{}/{}", run.stream_waits, run.host_waits);
-            grid.push([
+            let waits = |run: &RunFigures| format!("{}/{}", run.stream_waits, run.host_waits);
+            table.push([
                 workload.name.clone(),
                 label.into(),
                 run.map_or("does not fit".into(), |run| mib(run.reserved)),
@@ -37,7 +37,7 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
             ]);
         }
     }
-    let mut text = format!("Tuned for {}.\n\n{}\n", goal.describe(), grid.plain());
+    let mut text = format!("Tuned for {}.\n\n{}\n", goal.describe(), table.plain());
     if workloads.len() > 1 {
         let [before, after] = [before, after].map(|trial| number(mean_ratio(workloads, trial), 4));
         text += &format!("The geometric mean of the ratios goes from {before} to {after}.\n");

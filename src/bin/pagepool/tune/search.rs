@@ -6,11 +6,11 @@ use pagepool::Config;
 
 use super::goal::Goal;
 use super::report;
-use super::space::Space;
-use super::trial::{Bench, Trial};
-use crate::text::note;
+use super::space::SearchSpace;
+use super::trial::{Trial, TrialRunner};
+use crate::output::text::note;
 
-/// For each trace, in the units of [`Bench::work`]: about half a minute of one core.
+/// For each trace, in the units of [`TrialRunner::work`]: about half a minute of one core.
 const WORK: usize = 120_000_000;
 /// However long the traces are, the grid and the two weightiest keys get their turn.
 const MIN_TRIALS: usize = 40;
@@ -19,9 +19,9 @@ const MAX_TRIALS: usize = 400;
 const BATCH: usize = 12;
 const MAX_BATCHES: usize = 30;
 
-pub struct Search<'a, 'w> {
-    bench: &'a mut Bench<'w>,
-    space: &'a Space,
+pub struct Tuner<'a, 'w> {
+    runner: &'a mut TrialRunner<'w>,
+    space: &'a SearchSpace,
     goal: &'a Goal<'w>,
     best: Rc<Trial>,
     random: u64,
@@ -29,15 +29,15 @@ pub struct Search<'a, 'w> {
     reported: usize,
 }
 
-impl<'a, 'w> Search<'a, 'w> {
+impl<'a, 'w> Tuner<'a, 'w> {
     /// The result is `first` unless another trial is better.
     pub fn new(
-        bench: &'a mut Bench<'w>,
-        space: &'a Space,
+        runner: &'a mut TrialRunner<'w>,
+        space: &'a SearchSpace,
         goal: &'a Goal<'w>,
         first: Rc<Trial>,
     ) -> Self {
-        Self { bench, space, goal, best: first, random: 0, reported: 0 }
+        Self { runner, space, goal, best: first, random: 0, reported: 0 }
     }
 
     pub fn run(mut self) -> Rc<Trial> {
@@ -63,8 +63,8 @@ impl<'a, 'w> Search<'a, 'w> {
     /// Goes round the keys until none helps.
     fn descend(&mut self) {
         let mut fruitless = 0;
-        for axis in (0..Space::AXES).cycle() {
-            if fruitless == Space::AXES || self.percent_done() == 100 {
+        for axis in (0..SearchSpace::AXES).cycle() {
+            if fruitless == SearchSpace::AXES || self.percent_done() == 100 {
                 return;
             }
             let helped = self.try_all(&self.space.line(&self.best.config, axis));
@@ -75,7 +75,7 @@ impl<'a, 'w> Search<'a, 'w> {
     /// Keeps the best, and says whether that is a new one.
     fn try_all(&mut self, configs: &[Config]) -> bool {
         let before = Rc::clone(&self.best);
-        for trial in self.bench.run(configs) {
+        for trial in self.runner.run(configs) {
             if self.goal.score(&trial) < self.goal.score(&self.best) {
                 self.best = trial;
             }
@@ -89,15 +89,15 @@ impl<'a, 'w> Search<'a, 'w> {
     }
 
     fn percent_done(&self) -> usize {
-        let trials = self.bench.trials.len();
-        let by_work = self.bench.work / (WORK / 100 * self.bench.workloads.len());
+        let trials = self.runner.trials.len();
+        let by_work = self.runner.work / (WORK / 100 * self.runner.workloads.len());
         by_work.min(100 * trials / MIN_TRIALS).max(100 * trials / MAX_TRIALS).min(100)
     }
 
     fn report(&self, percent: usize) {
-        let trials = self.bench.trials.len();
+        let trials = self.runner.trials.len();
         let best = match self.goal.is_met_by(&self.best) {
-            true => format!("the best has {}", report::brief(self.bench.workloads, &self.best)),
+            true => format!("the best has {}", report::brief(self.runner.workloads, &self.best)),
             false => "none is within bounds".into(),
         };
         note(format!("{percent:3}%  {trials} configs tried; {best}"));

@@ -29,13 +29,13 @@ const AXES: [(&str, &[&str]); 12] = [
 const COARSE_CHUNKS: [&str; 4] = ["4MiB", "12MiB", "32MiB", "128MiB"];
 const COARSE_WASTES: [&str; 3] = ["0%", "3%", "none"];
 
-pub struct Space {
+pub struct SearchSpace {
     /// The user's list of settings, which overrides any other.
     held: String,
     limit: Option<usize>,
 }
 
-impl Space {
+impl SearchSpace {
     pub const AXES: usize = AXES.len();
 
     pub fn new(held: String, limit: Option<usize>) -> Self {

@@ -7,8 +7,8 @@ use pagepool::backing::sim::SimDevice;
 use pagepool::trace::Replay;
 use pagepool::{Config, Source};
 
+use crate::input::traces::Workload;
 use crate::parallel;
-use crate::traces::Workload;
 
 /// What it costs to simulate an event, each chunk under a new buffer, and a chunk's move.
 const EVENT_WORK: usize = 2;
@@ -17,7 +17,7 @@ const MOVE_WORK: usize = 16;
 
 /// One config's figures on one trace.
 #[derive(Clone, Copy)]
-pub struct Figures {
+pub struct RunFigures {
     pub reserved: usize,
     pub steady_time: Duration,
     /// From the making of the pool to its end.
@@ -29,10 +29,10 @@ pub struct Figures {
 pub struct Trial {
     pub config: Config,
     /// For each trace its figures, or why it stopped.
-    pub runs: Vec<Result<Figures, String>>,
+    pub runs: Vec<Result<RunFigures, String>>,
 }
 
-pub struct Bench<'a> {
+pub struct TrialRunner<'a> {
     pub workloads: &'a [Workload],
     capacity: usize,
     pub trials: Vec<Rc<Trial>>,
@@ -40,7 +40,7 @@ pub struct Bench<'a> {
     pub work: usize,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> TrialRunner<'a> {
     pub fn new(workloads: &'a [Workload], capacity: usize) -> Self {
         Self { workloads, capacity, trials: Vec::new(), work: 0 }
     }
@@ -80,7 +80,7 @@ fn replay(
     config: &Config,
     workload: &Workload,
     capacity: usize,
-) -> (Result<Figures, String>, usize) {
+) -> (Result<RunFigures, String>, usize) {
     let device = SimDevice::new(capacity);
     let report = Replay::new(&workload.trace, config).on_sim(&device);
     let chunks = match config.source {
@@ -88,7 +88,7 @@ fn replay(
         _ => workload.outline.total / config.chunk_size,
     };
     let moves = report.as_ref().map_or(0, |report| report.stats.chunk_moves as usize);
-    let figures = report.map_err(|error| error.to_string()).map(|report| Figures {
+    let figures = report.map_err(|error| error.to_string()).map(|report| RunFigures {
         reserved: report.stats.total.reserved.peak,
         steady_time: report.steady_driver_time,
         total_time: device.driver_time(),

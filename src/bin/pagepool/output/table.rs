@@ -1,11 +1,11 @@
 //! A table of text, for a terminal, for Markdown or for a page. Each form escapes its cells.
 
-use crate::text::{markup, printable};
+use crate::output::text::{markup, printable};
 
 /// The first row has the headings, and the first column the names.
-pub struct Grid(Vec<Vec<String>>);
+pub struct Table(Vec<Vec<String>>);
 
-impl Grid {
+impl Table {
     pub fn new<'a>(headings: impl IntoIterator<Item = &'a str>) -> Self {
         Self(vec![headings.into_iter().map(String::from).collect()])
     }

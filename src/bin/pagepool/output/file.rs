@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use crate::Failure;
+use crate::CliError;
 
 /// Which existing files may be replaced, besides empty ones. An input never is.
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ impl OutputFile {
         path: &Path,
         inputs: impl IntoIterator<Item = &'a PathBuf>,
         replace: Replace,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, CliError> {
         let real = path.canonicalize().unwrap_or_else(|_| path.into());
         let this = Self { given: path.into(), real, replace };
         let is_this = |input: &PathBuf| input.canonicalize().is_ok_and(|input| input == this.real);
@@ -37,11 +37,11 @@ impl OutputFile {
         } else {
             this.probe()
         };
-        outcome.map_err(|error| Failure::input(this.describe(&error)))?;
+        outcome.map_err(|error| CliError::input(this.describe(&error)))?;
         Ok(this)
     }
 
-    pub fn write(&self, text: &str) -> Result<(), Failure> {
+    pub fn write(&self, text: &str) -> Result<(), CliError> {
         let write = || {
             if self.is_stream() {
                 return fs::write(&self.real, text);
@@ -56,7 +56,7 @@ impl OutputFile {
             // The first error is the one to report.
             outcome.inspect_err(|_| drop(fs::remove_file(&path)))
         };
-        write().map_err(|error| Failure::run(self.describe(&error)))
+        write().map_err(|error| CliError::run(self.describe(&error)))
     }
 
     fn probe(&self) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! The traces of a command that takes several.
+//! The options that name traces, snapshots or logs, and say how to read them.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -7,16 +7,38 @@ use clap::Args;
 use pagepool::trace::Trace;
 use pagepool::trace::measure::Outline;
 
-use crate::Failure;
-use crate::input::Input;
+use crate::CliError;
+use crate::output::text;
 
 #[derive(Args)]
-pub struct Traces {
+pub struct ReadArgs {
+    /// The device to take from a PyTorch snapshot [default: the one with the most allocations]
+    #[arg(long, value_name = "N")]
+    snapshot_device: Option<usize>,
+}
+
+impl ReadArgs {
+    /// Reads the file, and prints the reader's notes on standard error.
+    pub fn open(&self, path: &Path) -> Result<Trace, CliError> {
+        let trace = match self.snapshot_device {
+            Some(device) => Trace::open_snapshot(path, device),
+            None => Trace::open(path),
+        };
+        let trace = trace.map_err(CliError::input)?;
+        for note in trace.notes() {
+            text::note(format_args!("note: {}: {note}", path.display()));
+        }
+        Ok(trace)
+    }
+}
+
+#[derive(Args)]
+pub struct TraceArgs {
     /// One or more traces, PyTorch memory snapshots or RMM logs, gzipped or not
     #[arg(required = true, value_name = "TRACE")]
     pub paths: Vec<PathBuf>,
     #[command(flatten)]
-    input: Input,
+    input: ReadArgs,
 }
 
 pub struct Workload {
@@ -26,8 +48,8 @@ pub struct Workload {
     pub outline: Outline,
 }
 
-impl Traces {
-    pub fn open(&self) -> Result<Vec<Workload>, Failure> {
+impl TraceArgs {
+    pub fn open(&self) -> Result<Vec<Workload>, CliError> {
         let names: Vec<_> = self.paths.iter().map(|path| short_name(path)).collect();
         let open = |(path, name): (&PathBuf, &String)| {
             let trace = self.input.open(path)?;

@@ -4,10 +4,6 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use crate::Failure;
-
-const MIB: usize = 1 << 20;
-
 /// A line on stderr. There is nowhere to report a failure to write it.
 pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
@@ -21,12 +17,6 @@ pub fn printable(text: &str) -> String {
         if is_plain { c.to_string() } else { c.escape_debug().to_string() }
     };
     text.chars().map(show).collect()
-}
-
-impl Failure {
-    pub fn printable(self) -> Self {
-        Self { message: printable(&self.message), ..self }
-    }
 }
 
 /// Text for an element or an attribute, in HTML and SVG.
@@ -44,7 +34,7 @@ pub fn size(bytes: usize) -> String {
 }
 
 pub fn mib(bytes: usize) -> String {
-    format!("{:.1}", bytes as f64 / MIB as f64)
+    format!("{:.1}", bytes as f64 / f64::from(1 << 20))
 }
 
 pub fn microseconds(time: Duration) -> f64 {
