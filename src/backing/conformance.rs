@@ -22,13 +22,13 @@ pub struct Failure {
     problem: String,
 }
 
-type Outcome = Result<(), Box<dyn std::error::Error>>;
+type CheckResult = Result<(), Box<dyn std::error::Error>>;
 type Stall<B> = Box<dyn Fn(&<B as Backing>::Stream) -> Box<dyn FnOnce()>>;
 
 /// Small enough that the suite never holds more than 48 MiB.
 const SIZES: [usize; 8] = [1, 255, 256, 513, 70_000, MIB, MIB + 1, 5 * MIB + 3];
 
-fn ensure(holds: bool, problem: &str) -> Outcome {
+fn ensure(holds: bool, problem: &str) -> CheckResult {
     if holds { Ok(()) } else { Err(problem.into()) }
 }
 
@@ -43,7 +43,7 @@ pub struct Suite<B: Backing> {
     backing: B,
     streams: [B::Stream; 2],
     stall: Option<Stall<B>>,
-    host_memory: Option<fn(&Self) -> Outcome>,
+    host_memory: Option<fn(&Self) -> CheckResult>,
 }
 
 impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
@@ -71,7 +71,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
 
     /// Runs the checks, up to the first that fails.
     pub fn run(&self) -> Result<(), Failure> {
-        let check = |check, outcome: Outcome| {
+        let check = |check, outcome: CheckResult| {
             outcome.map_err(|problem| Failure { check, problem: problem.to_string() })
         };
         check("properties", self.properties())?;
@@ -96,14 +96,14 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         check("under a direct pool", self.pooled(Source::Direct))
     }
 
-    fn properties(&self) -> Outcome {
+    fn properties(&self) -> CheckResult {
         let properties = self.backing.properties();
         properties.validate()?;
         ensure(properties == self.backing.properties(), "they change between calls")?;
         ensure(self.backing.free_bytes()? <= properties.capacity, "more is free than there is")
     }
 
-    fn allocations(&self) -> Outcome {
+    fn allocations(&self) -> CheckResult {
         let backing = &self.backing;
         let allocate = |bytes| Ok::<_, BackingError>((backing.allocate(bytes)?, bytes));
         let held = SIZES.into_iter().map(allocate).collect::<Result<Vec<_>, _>>()?;
@@ -123,7 +123,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         })
     }
 
-    fn identity(&self) -> Outcome {
+    fn identity(&self) -> CheckResult {
         let [first, second] = &self.streams;
         let id = |stream| self.backing.identify(stream).map(|info| info.id);
         let copy = first.clone();
@@ -132,14 +132,14 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         ensure(id(first)? != id(second)?, "two streams share an id")
     }
 
-    fn idle_fences(&self) -> Outcome {
+    fn idle_fences(&self) -> CheckResult {
         let fence = self.backing.record(&self.streams[0])?;
         self.backing.stream_wait(&self.streams[1], &fence)?;
         self.backing.host_wait(&fence)?;
         ensure(self.backing.has_passed(&fence)?, "a fence has not passed after a host wait")
     }
 
-    fn pending_fences(&self, stall: &Stall<B>) -> Outcome {
+    fn pending_fences(&self, stall: &Stall<B>) -> CheckResult {
         let (backing, [stalled, waiter]) = (&self.backing, &self.streams);
         let earlier = backing.record(stalled)?;
         backing.host_wait(&earlier)?;
@@ -160,7 +160,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         ensure(backing.has_passed(&behind)?, "a fence has not passed after a host wait")
     }
 
-    fn mappings(&self, mapping: &dyn Mapping) -> Outcome {
+    fn mappings(&self, mapping: &dyn Mapping) -> CheckResult {
         let size = self.backing.properties().granule.max(2 * MIB);
         let start = mapping.reserve_addresses(4 * size)?;
         let aligned = start.is_multiple_of(self.backing.properties().granule as u64);
@@ -187,7 +187,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         self.backing.host_wait(&self.backing.record(stream)?)
     }
 
-    fn stream_order(&self, ordered: &dyn StreamOrder<B::Stream>) -> Outcome {
+    fn stream_order(&self, ordered: &dyn StreamOrder<B::Stream>) -> CheckResult {
         let (backing, stream) = (&self.backing, &self.streams[0]);
         let resume = self.stall.as_ref().map(|stall| stall(stream));
         let queue = || -> Result<_, Box<dyn std::error::Error>> {
@@ -212,7 +212,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         Ok(ordered.release_freed()?)
     }
 
-    fn copies_and_hints(&self) -> Outcome {
+    fn copies_and_hints(&self) -> CheckResult {
         let (backing, stream) = (&self.backing, &self.streams[0]);
         let [from, to] = [backing.allocate(MIB)?, backing.allocate(MIB)?];
         if backing.properties().kind == MemoryKind::Managed {
@@ -235,7 +235,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         }
     }
 
-    fn fills_and_reads(&self) -> Outcome {
+    fn fills_and_reads(&self) -> CheckResult {
         let (backing, mut seen) = (&self.backing, [0; 4]);
         let address = backing.allocate(4096)?;
         // SAFETY: every range lies in the allocation, which nothing else uses.
@@ -251,7 +251,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         }
     }
 
-    fn host_access(&self) -> Outcome
+    fn host_access(&self) -> CheckResult
     where
         B: HostMemory,
     {
@@ -274,7 +274,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         Ok(())
     }
 
-    fn pooled(&self, source: Source) -> Outcome {
+    fn pooled(&self, source: Source) -> CheckResult {
         let pool = Pool::new(self.backing.clone(), &Config { source, ..Config::default() })?;
         for stream in &self.streams {
             let stream = pool.stream(stream.clone())?;

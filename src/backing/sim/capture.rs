@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::accesses::Accesses;
-use super::machine::{Parts, breach};
-use super::queues::Queues;
+use super::machine::{Extents, breach};
+use super::queues::WorkQueues;
 use super::{SimDevice, SimStream};
 use crate::backing::BackingError;
 
@@ -12,21 +12,21 @@ use crate::backing::BackingError;
 #[derive(Clone, Debug)]
 pub struct SimGraph {
     device: SimDevice,
-    nodes: Vec<Node>,
+    nodes: Vec<GraphNode>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Node {
+pub(super) struct GraphNode {
     pub address: u64,
     pub bytes: usize,
     pub writes: bool,
     /// What lay at those addresses when it was captured.
-    pub parts: Parts,
+    pub extents: Extents,
 }
 
 #[derive(Default)]
 pub(super) struct Captures {
-    running: Vec<Capture>,
+    running: Vec<OpenCapture>,
     begun: u64,
     /// The capture scopes that are open.
     pub expected: usize,
@@ -34,16 +34,16 @@ pub(super) struct Captures {
 
 /// It has streams of its own, on which nothing ever finishes, to find the races within the graph.
 #[derive(Default)]
-struct Capture {
+struct OpenCapture {
     id: u64,
     /// The real streams, the origin first. Their places here are their numbers in `queues`.
     members: Vec<usize>,
-    queues: Queues,
+    queues: WorkQueues,
     accesses: Accesses,
-    nodes: Vec<Node>,
+    nodes: Vec<GraphNode>,
 }
 
-impl Capture {
+impl OpenCapture {
     fn join(&mut self, stream: usize) -> usize {
         self.members.push(stream);
         self.queues.add(0)
@@ -53,7 +53,8 @@ impl Capture {
 impl Captures {
     /// The index of the stream's capture, and its number there.
     fn find(&self, stream: usize) -> Option<(usize, usize)> {
-        let place = |capture: &Capture| capture.members.iter().position(|member| *member == stream);
+        let place =
+            |capture: &OpenCapture| capture.members.iter().position(|member| *member == stream);
         self.running.iter().enumerate().find_map(|(index, capture)| Some((index, place(capture)?)))
     }
 
@@ -79,20 +80,20 @@ impl Captures {
     }
 
     /// Adds work to the capture that `stream` is in.
-    pub fn add(&mut self, stream: usize, node: Node) -> Result<(), BackingError> {
+    pub fn add(&mut self, stream: usize, node: GraphNode) -> Result<(), BackingError> {
         let Some((index, member)) = self.find(stream) else { return Ok(()) };
-        let Capture { queues, accesses, nodes, .. } = &mut self.running[index];
+        let OpenCapture { queues, accesses, nodes, .. } = &mut self.running[index];
         let clashes = |(_, physical): &(u64, Range<u64>)| {
             accesses.clash(queues, physical.clone(), member, node.writes).is_some()
         };
-        if node.parts.iter().any(clashes) {
+        if node.extents.iter().any(clashes) {
             return breach(format!(
                 "a graph races with itself for the memory at {:#x}",
                 node.address
             ));
         }
         let work = queues.enqueue(member);
-        node.parts.iter().for_each(|(_, bytes)| accesses.note(bytes.clone(), work, node.writes));
+        node.extents.iter().for_each(|(_, bytes)| accesses.note(bytes.clone(), work, node.writes));
         nodes.push(node);
         Ok(())
     }
@@ -109,7 +110,7 @@ impl SimStream {
                 return breach(format!("stream {} is capturing already", self.id));
             }
             captures.begun += 1;
-            let mut capture = Capture { id: captures.begun, ..Capture::default() };
+            let mut capture = OpenCapture { id: captures.begun, ..OpenCapture::default() };
             capture.join(self.id);
             captures.running.push(capture);
             Ok(())
@@ -134,9 +135,9 @@ impl SimGraph {
     /// breach if other memory has come to lie at one of the graph's addresses.
     pub fn launch(&self, stream: &SimStream) -> Result<(), BackingError> {
         let (mut machine, ordinal) = (stream.device.machine(), stream.device.ordinal);
-        let launch = |node: &Node| {
-            let Node { address, bytes, writes, .. } = *node;
-            if machine.parts(ordinal, address, bytes)? != node.parts {
+        let launch = |node: &GraphNode| {
+            let GraphNode { address, bytes, writes, .. } = *node;
+            if machine.extents(ordinal, address, bytes)? != node.extents {
                 return breach(format!("a graph finds other memory at {address:#x} than it had"));
             }
             machine.launch(ordinal, stream.id, address, bytes, writes)

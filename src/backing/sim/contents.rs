@@ -5,7 +5,7 @@ use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use super::machine::{Device, Machine, breach};
+use super::machine::{DeviceState, Machine, breach};
 use super::memory::ALIGNMENT;
 use crate::backing::BackingError;
 
@@ -39,7 +39,7 @@ impl Drop for Contents {
     }
 }
 
-impl Device {
+impl DeviceState {
     pub fn host_pointer(
         &mut self,
         address: u64,
@@ -87,11 +87,11 @@ impl Machine {
         bytes: usize,
         value: u8,
     ) -> Result<(), BackingError> {
-        let (parts, device) = (self.parts(ordinal, at, bytes)?, &mut self.devices[ordinal]);
-        if parts.iter().any(|(_, bytes)| device.accesses.is_busy(&self.queues, bytes.clone())) {
+        let (extents, device) = (self.extents(ordinal, at, bytes)?, &mut self.devices[ordinal]);
+        if extents.iter().any(|(_, bytes)| device.accesses.is_busy(&self.queues, bytes.clone())) {
             return breach(format!("a fill races with queued work for the memory at {at:#x}"));
         }
-        for (start, physical) in parts {
+        for (start, physical) in extents {
             device.set_contents(start, physical.clone(), value);
             device.filled.insert(physical, value);
         }
@@ -100,8 +100,9 @@ impl Machine {
 
     /// Bytes that work has written, or that nothing has, read as zero.
     pub fn read(&self, ordinal: usize, at: u64, target: &mut [u8]) -> Result<(), BackingError> {
-        let (parts, device) = (self.parts(ordinal, at, target.len())?, &self.devices[ordinal]);
-        let places = parts.into_iter().flat_map(|(start, bytes)| bytes.map(move |at| (start, at)));
+        let (extents, device) = (self.extents(ordinal, at, target.len())?, &self.devices[ordinal]);
+        let places =
+            extents.into_iter().flat_map(|(start, bytes)| bytes.map(move |at| (start, at)));
         for (byte, (start, physical)) in target.iter_mut().zip(places) {
             // SAFETY: the byte lies in the contents, which are initialised, and the caller of
             // `Backing::read` has promised that the CPU does not write it meanwhile.

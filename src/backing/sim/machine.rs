@@ -9,12 +9,12 @@ use rangemap::RangeMap;
 use smallvec::SmallVec;
 
 use super::accesses::Accesses;
-use super::capture::{Captures, Node};
+use super::capture::{Captures, GraphNode};
 use super::contents::Contents;
 use super::fault::{Call, Fault};
-use super::mapping::Virtual;
-use super::memory::Memory;
-use super::queues::{Clock, Queues};
+use super::mapping::VirtualMemory;
+use super::memory::PhysicalMemory;
+use super::queues::{VectorClock, WorkQueues};
 use super::{MAX_CAPACITY, SimOptions, prices};
 use crate::backing::{Advice, BackingError, Location, MemoryKind};
 use crate::sync::Arc;
@@ -23,20 +23,21 @@ const MAX_BREACHES: usize = 100;
 
 #[derive(Default)]
 pub(super) struct Machine {
-    pub devices: Vec<Device>,
-    pub queues: Queues,
+    pub devices: Vec<DeviceState>,
+    pub queues: WorkQueues,
     pub captures: Captures,
 }
 
 /// Some addresses, as the start of each region that they lie in and the physical bytes there.
-pub(super) type Parts = SmallVec<[(u64, Range<u64>); 2]>;
+pub(super) type Extents = SmallVec<[(u64, Range<u64>); 2]>;
 
-pub(super) struct Device {
+#[derive(Default)]
+pub(super) struct DeviceState {
     pub options: SimOptions,
-    pub memory: Memory,
+    pub memory: PhysicalMemory,
     /// The addresses that work may touch, by their start.
     pub regions: BTreeMap<u64, Region>,
-    pub mapped: Virtual,
+    pub mapped: VirtualMemory,
     pub accesses: Accesses,
     /// The physical bytes that a fill has set and no work has written since.
     pub filled: RangeMap<u64, u8>,
@@ -56,7 +57,7 @@ pub(super) struct Region {
     /// The handle of the chunk behind it; `None` for an allocation.
     pub chunk: Option<u64>,
     /// The work that has used these addresses.
-    pub users: Clock,
+    pub users: VectorClock,
     pub touched: bool,
     pub contents: Contents,
     pub prefetched: Option<Location>,
@@ -67,7 +68,7 @@ pub(super) fn breach<T>(rule: String) -> Result<T, BackingError> {
     Err(BackingError::Failed(rule))
 }
 
-impl Device {
+impl DeviceState {
     pub fn begin(&mut self, call: Call) -> Result<(), BackingError> {
         *self.calls.entry(call).or_default() += 1;
         // Every fault sees the call, so that each keeps its own count.
@@ -124,21 +125,8 @@ impl Machine {
             MemoryKind::Managed => MAX_CAPACITY,
             _ => options.capacity,
         };
-        self.devices.push(Device {
-            memory: Memory::new(room, ((ordinal as u64 % 128) << 56) + (1 << 40)),
-            options,
-            regions: BTreeMap::new(),
-            mapped: Virtual::default(),
-            accesses: Accesses::default(),
-            filled: RangeMap::new(),
-            lost: None,
-            touched: 0,
-            faults: Vec::new(),
-            hook: None,
-            calls: HashMap::new(),
-            driver_time: Duration::ZERO,
-            breaches: Vec::new(),
-        });
+        let memory = PhysicalMemory::new(room, ((ordinal as u64 % 128) << 56) + (1 << 40));
+        self.devices.push(DeviceState { memory, options, ..DeviceState::default() });
         ordinal
     }
 
@@ -218,9 +206,14 @@ impl Machine {
         owner.unwrap_or(ordinal)
     }
 
-    pub fn parts(&self, ordinal: usize, address: u64, bytes: usize) -> Result<Parts, BackingError> {
-        let (regions, mut parts) =
-            (&self.devices[self.owner(ordinal, address)].regions, Parts::new());
+    pub fn extents(
+        &self,
+        ordinal: usize,
+        address: u64,
+        bytes: usize,
+    ) -> Result<Extents, BackingError> {
+        let (regions, mut extents) =
+            (&self.devices[self.owner(ordinal, address)].regions, Extents::new());
         let (mut at, end) = (address, address.saturating_add(bytes as u64));
         while at < end {
             let region = regions.range(..=at).next_back();
@@ -235,10 +228,10 @@ impl Machine {
             };
             let (stop, physical) =
                 (end.min(start + region.bytes as u64), region.chunk.unwrap_or(start));
-            parts.push((start, physical + (at - start)..physical + (stop - start)));
+            extents.push((start, physical + (at - start)..physical + (stop - start)));
             at = stop;
         }
-        Ok(parts)
+        Ok(extents)
     }
 
     pub fn launch(
@@ -250,13 +243,13 @@ impl Machine {
         writes: bool,
     ) -> Result<(), BackingError> {
         self.queues.check_alive(stream)?;
-        let parts = self.parts(ordinal, address, bytes)?;
+        let extents = self.extents(ordinal, address, bytes)?;
         if self.captures.id(stream).is_some() {
-            return self.captures.add(stream, Node { address, bytes, writes, parts });
+            return self.captures.add(stream, GraphNode { address, bytes, writes, extents });
         }
         let owner = self.owner(ordinal, address);
-        let Device { regions, accesses, touched, filled, .. } = &mut self.devices[owner];
-        for (_, physical) in &parts {
+        let DeviceState { regions, accesses, touched, filled, .. } = &mut self.devices[owner];
+        for (_, physical) in &extents {
             if let Some(other) = accesses.clash(&self.queues, physical.clone(), stream, writes) {
                 let other = other.stream;
                 return breach(format!(
@@ -265,7 +258,7 @@ impl Machine {
             }
         }
         let work = self.queues.enqueue(stream);
-        for (start, physical) in parts {
+        for (start, physical) in extents {
             regions.entry(start).and_modify(|region| {
                 region.users.add(work);
                 if region.chunk.is_none() && !std::mem::replace(&mut region.touched, true) {

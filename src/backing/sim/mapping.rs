@@ -12,19 +12,19 @@ use crate::backing::{BackingError, Mapping};
 const MAX_RESERVATION: usize = 1 << 47;
 
 #[derive(Default)]
-pub(super) struct Virtual {
+pub(super) struct VirtualMemory {
     /// Lengths by start.
     reservations: BTreeMap<u64, usize>,
     /// By handle, which is also where the chunk's bytes are in the record of accesses.
-    chunks: HashMap<u64, Chunk>,
+    chunks: HashMap<u64, PhysicalChunk>,
 }
 
-struct Chunk {
+struct PhysicalChunk {
     bytes: usize,
     mappings: usize,
 }
 
-impl Virtual {
+impl VirtualMemory {
     pub fn mappings(&self) -> usize {
         self.chunks.values().map(|chunk| chunk.mappings).sum()
     }
@@ -77,7 +77,7 @@ impl Mapping for SimDevice {
             check_size("chunk", bytes)?;
             let device = &mut machine.devices[self.ordinal];
             let handle = device.memory.allocate(bytes)?;
-            device.mapped.chunks.insert(handle, Chunk { bytes, mappings: 0 });
+            device.mapped.chunks.insert(handle, PhysicalChunk { bytes, mappings: 0 });
             device.driver_time += prices::CREATE_CHUNK.of(bytes);
             Ok(handle)
         })

@@ -8,20 +8,20 @@ use crate::backing::BackingError;
 pub(super) const ALIGNMENT: usize = 512;
 const BLOCK: u64 = GRANULE as u64;
 
-pub(super) struct Memory {
+#[derive(Default)]
+pub(super) struct PhysicalMemory {
     capacity: usize,
     used: usize,
     /// Addresses are never used twice outside a block, so a stale one is caught.
     next_address: u64,
-    /// The unused parts of the blocks that small allocations share: length by start, and both.
+    /// The unused extents of the blocks that small allocations share: length by start, and both.
     spare: BTreeMap<u64, u64>,
     spare_by_length: BTreeSet<(u64, u64)>,
 }
 
-impl Memory {
+impl PhysicalMemory {
     pub fn new(capacity: usize, first_address: u64) -> Self {
-        let (spare, spare_by_length) = Default::default();
-        Self { capacity, used: 0, next_address: first_address, spare, spare_by_length }
+        Self { capacity, next_address: first_address, ..Self::default() }
     }
 
     pub fn used(&self) -> usize {

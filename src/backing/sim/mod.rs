@@ -36,7 +36,7 @@ use std::time::Duration;
 pub use self::capture::SimGraph;
 pub use self::fault::{Call, Fault};
 use self::machine::Machine;
-use self::queues::Clock;
+use self::queues::VectorClock;
 use super::{Advice, BackingError, Location, MemoryKind};
 use crate::size::{GIB, MIB};
 use crate::sync::{Arc, Mutex, MutexGuard};
@@ -101,7 +101,7 @@ pub struct SimStream {
 #[derive(Debug)]
 pub struct SimFence {
     device: SimDevice,
-    clock: Clock,
+    clock: VectorClock,
 }
 
 impl Default for SimDevice {
