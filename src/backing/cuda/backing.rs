@@ -5,18 +5,19 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::context::{Held, call, within};
-use super::driver_pool::DriverPool;
-use super::fence::{CudaFence, Events};
-use super::lifetime::Permit;
-use super::mapping::Mapper;
+use super::driver::capture;
+use super::driver::context::{CudarcRef, call, within};
+use super::driver::lifetime::Permit;
+use super::memory::driver_pool::DriverPool;
+use super::memory::mapping::Mapper;
+use super::memory::pinned::{self, Pinned};
+use super::memory::{device, managed};
 use super::options::{Choice, CudaOptions};
-use super::own_stream::OwnStream;
-use super::peers::Peers;
-use super::pinned::{self, Pinned};
-use super::stream::CudaQueue;
+use super::streams::fence::{CudaFence, EventPool};
+use super::streams::own_stream::OwnStream;
+use super::streams::peers::Peers;
+use super::streams::queue::CudaQueue;
 use super::system::DeviceInfo;
-use super::{capture, device, managed};
 use crate::backing::{
     Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties,
     StreamInfo, StreamOrder, unless_capturing,
@@ -32,7 +33,7 @@ pub struct Cuda(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
-    source: Source,
+    method: AllocMethod,
     mapper: Option<Mapper>,
     peers: Peers,
     /// For fills and reads.
@@ -43,7 +44,7 @@ struct Inner {
 }
 
 #[derive(Debug)]
-enum Source {
+enum AllocMethod {
     Device,
     Managed,
     Pinned(Pinned),
@@ -65,7 +66,7 @@ impl Cuda {
     }
 
     pub(super) fn open(
-        context: Held<CudaContext>,
+        context: CudarcRef<CudaContext>,
         mut choice: Choice,
         info: DeviceInfo,
     ) -> Result<Self, BackingError> {
@@ -83,15 +84,15 @@ impl Cuda {
             kind,
             lost_at_fork: true,
         };
-        let source = match (pool, kind) {
-            (Some(pool), _) => Source::Pool(pool),
-            (None, MemoryKind::Device) => Source::Device,
-            (None, MemoryKind::Managed) => Source::Managed,
-            (None, _) => Source::Pinned(Pinned::new(choice.write_combined)),
+        let method = match (pool, kind) {
+            (Some(pool), _) => AllocMethod::Pool(pool),
+            (None, MemoryKind::Device) => AllocMethod::Device,
+            (None, MemoryKind::Managed) => AllocMethod::Managed,
+            (None, _) => AllocMethod::Pinned(Pinned::new(choice.write_combined)),
         };
         let mapper = choice.mapping.then(|| Mapper::new(context.clone()));
         let (stream, peers) = (OwnStream::apart(context.clone()), Peers::new(context));
-        Ok(Self(Arc::new(Inner { source, mapper, peers, stream, properties, choice, info })))
+        Ok(Self(Arc::new(Inner { method, mapper, peers, stream, properties, choice, info })))
     }
 
     /// The context, to make streams in.
@@ -124,17 +125,19 @@ impl Cuda {
         if inner.properties.kind == MemoryKind::Device && !same_device {
             device::check_path(peer, own)?;
         }
-        match &inner.source {
-            Source::Device if same_device => {
+        match &inner.method {
+            AllocMethod::Device if same_device => {
                 let problem =
                     "the driver opens no plain allocation to another context of its device";
                 return Err(BackingError::Unavailable(problem.into()));
             }
-            Source::Device => device::grant(peer, own)?,
-            Source::Pool(pool) if inner.properties.kind != MemoryKind::Managed && !same_device => {
+            AllocMethod::Device => device::grant(peer, own)?,
+            AllocMethod::Pool(pool)
+                if inner.properties.kind != MemoryKind::Managed && !same_device =>
+            {
                 pool.grant(peer.cu_device())?;
             }
-            Source::Managed | Source::Pinned(_) | Source::Pool(_) => {}
+            AllocMethod::Managed | AllocMethod::Pinned(_) | AllocMethod::Pool(_) => {}
         }
         inner.mapper.iter().try_for_each(|mapper| mapper.grant(peer.cu_device()))?;
         inner.peers.add(peer);
@@ -143,14 +146,14 @@ impl Cuda {
 
     /// The device's address for one that may be the CPU's alias of this backing's memory.
     pub(crate) fn device_address(&self, address: u64) -> u64 {
-        match &self.0.source {
-            Source::Pinned(pinned) => pinned.device_address(address),
+        match &self.0.method {
+            AllocMethod::Pinned(pinned) => pinned.device_address(address),
             _ => address,
         }
     }
 
     /// The number and the events of the stream's context, if it may use this memory.
-    fn admit(&self, queue: &CudaQueue) -> Result<(usize, Arc<Events>), BackingError> {
+    fn admit(&self, queue: &CudaQueue) -> Result<(usize, Arc<EventPool>), BackingError> {
         let (inner, context) = (&self.0, queue.stream().context());
         if inner.properties.kind == MemoryKind::Pinned {
             self.allow_peer(context)?;
@@ -185,21 +188,21 @@ impl Backing for Cuda {
         if self.0.properties.kind.is_on_host() {
             pinned::check_room(bytes)?;
         }
-        within(self.context(), || match &self.0.source {
-            Source::Device => device::allocate(bytes),
-            Source::Managed => managed::allocate(bytes),
-            Source::Pinned(pinned) => pinned.allocate(bytes),
-            Source::Pool(pool) => pool.allocate(bytes),
+        within(self.context(), || match &self.0.method {
+            AllocMethod::Device => device::allocate(bytes),
+            AllocMethod::Managed => managed::allocate(bytes),
+            AllocMethod::Pinned(pinned) => pinned.allocate(bytes),
+            AllocMethod::Pool(pool) => pool.allocate(bytes),
         })
     }
 
     unsafe fn free(&self, address: u64, _bytes: usize) -> Result<(), BackingError> {
         // SAFETY: the caller promises that this is a live allocation of ours, which nothing uses.
         within(self.context(), || unsafe {
-            match &self.0.source {
-                Source::Device | Source::Managed => device::free(address),
-                Source::Pinned(pinned) => pinned.free(address),
-                Source::Pool(pool) => pool.free(address),
+            match &self.0.method {
+                AllocMethod::Device | AllocMethod::Managed => device::free(address),
+                AllocMethod::Pinned(pinned) => pinned.free(address),
+                AllocMethod::Pool(pool) => pool.free(address),
             }
         })
     }
@@ -235,8 +238,8 @@ impl Backing for Cuda {
     }
 
     fn stream_order(&self) -> Option<&dyn StreamOrder<CudaQueue>> {
-        match &self.0.source {
-            Source::Pool(pool) => Some(pool),
+        match &self.0.method {
+            AllocMethod::Pool(pool) => Some(pool),
             _ => None,
         }
     }
@@ -293,7 +296,7 @@ impl Backing for Cuda {
         holds: bool,
     ) -> Result<(), BackingError> {
         // The driver takes no advice on the memory of its pools.
-        if matches!(self.0.source, Source::Pool(_)) {
+        if matches!(self.0.method, AllocMethod::Pool(_)) {
             return Ok(());
         }
         let context = self.context();
@@ -306,8 +309,8 @@ impl Backing for Cuda {
 // device allows concurrent access.
 unsafe impl HostMemory for Cuda {
     fn host_pointer(&self, address: u64, _bytes: usize) -> Result<NonNull<u8>, BackingError> {
-        let on_host = match &self.0.source {
-            Source::Pinned(pinned) => pinned.host_address(address),
+        let on_host = match &self.0.method {
+            AllocMethod::Pinned(pinned) => pinned.host_address(address),
             _ => address,
         };
         let pointer = NonNull::new(ptr::with_exposed_provenance_mut(on_host as usize));

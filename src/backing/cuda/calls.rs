@@ -8,9 +8,9 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUevent_flags};
 use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut};
 
-use super::capture;
-use super::context::{Held, call, failure, within};
-use super::stream::CudaQueue;
+use super::driver::capture;
+use super::driver::context::{CudarcRef, call, failure, within};
+use super::streams::queue::CudaQueue;
 use crate::backing::BackingError;
 
 impl CudaQueue {
@@ -93,13 +93,13 @@ impl CudaQueue {
 
 /// An event for cudarc to record, behind work on a stream that the pool does not hold.
 #[derive(Debug)]
-pub(crate) struct Marker(Held<CudaEvent>);
+pub(crate) struct Marker(CudarcRef<CudaEvent>);
 
 impl Marker {
     pub fn new(stream: &CudaStream) -> Result<Self, BackingError> {
         let context = stream.context();
         let create = || context.new_event(None).map_err(|error| failure("making an event", error));
-        Ok(Self(Held::event(Arc::new(within(context, create)?))))
+        Ok(Self(CudarcRef::event(Arc::new(within(context, create)?))))
     }
 
     /// It stays in one place when the marker moves.
@@ -159,7 +159,7 @@ impl<T> Alias<T> {
 impl<T> Drop for Alias<T> {
     /// `leak` also puts the slice's stream behind its uses on others.
     fn drop(&mut self) {
-        let context = Held::context(Arc::clone(self.0.context()));
+        let context = CudarcRef::context(Arc::clone(self.0.context()));
         // If this fails the driver is gone, and there is nothing left to order or to release.
         let _ = within(&context, || {
             // An error on record would make cudarc skip a wait.

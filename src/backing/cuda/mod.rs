@@ -21,23 +21,11 @@
 
 mod backing;
 pub(crate) mod calls;
-mod capture;
-mod context;
-mod device;
-mod driver_pool;
-mod fence;
-#[cfg(feature = "cli")]
-pub(crate) mod keeping_pool;
-mod library;
-mod lifetime;
-mod managed;
-mod mapping;
+mod driver;
+mod memory;
 mod options;
-mod own_stream;
-mod peers;
-mod pinned;
 mod pointer;
-mod stream;
+mod streams;
 mod system;
 #[cfg(feature = "trace")]
 pub(crate) mod verify;
@@ -45,8 +33,10 @@ pub(crate) mod verify;
 pub use cudarc;
 
 pub use self::backing::Cuda;
-pub use self::fence::CudaFence;
+#[cfg(feature = "cli")]
+pub(crate) use self::memory::malloc_async::MallocAsyncPool;
 pub use self::options::{Choice, CudaOptions};
 pub use self::pointer::PointerInfo;
-pub use self::stream::CudaQueue;
+pub use self::streams::fence::CudaFence;
+pub use self::streams::queue::CudaQueue;
 pub use self::system::{DeviceInfo, System};

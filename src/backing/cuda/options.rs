@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::library::{self, Place};
+use super::Cuda;
+use super::driver::context;
+use super::driver::library::{self, MemLocation};
 use super::system::{self, Attribute, DeviceInfo};
-use super::{Cuda, context};
 use crate::backing::{BackingError, MemoryKind};
 
 /// Opens a [`Cuda`] backing for any kind of memory.
@@ -45,7 +46,7 @@ pub struct Choice {
     /// asked.
     pub reasons: Vec<String>,
     /// Where the driver's pool lies, if it is one.
-    pub(super) pool_place: Option<Place>,
+    pub(super) pool_place: Option<MemLocation>,
 }
 
 impl CudaOptions {
@@ -97,7 +98,7 @@ impl CudaOptions {
 
     /// Opens it in a context that the application already has.
     pub fn on_context(self, context: Arc<CudaContext>) -> Result<Cuda, BackingError> {
-        let context = context::Held::context(context);
+        let context = context::CudarcRef::context(context);
         let info = DeviceInfo::of(context.ordinal())?;
         Cuda::open(context, self.choose_for(&info)?, info)
     }
@@ -153,14 +154,14 @@ impl CudaOptions {
         self,
         kind: MemoryKind,
         info: &DeviceInfo,
-    ) -> Result<Result<Place, &'static str>, BackingError> {
-        let (device, driver) = (system::device(info.ordinal)?, system::driver_version()?);
+    ) -> Result<Result<MemLocation, &'static str>, BackingError> {
+        let (device, driver) = (library::device(info.ordinal)?, system::driver_version()?);
         Ok(match kind {
             _ if driver < (11, 2) => Err("the driver is older than CUDA 11.2"),
             _ if !info.memory_pools => Err("the device has no memory pools"),
-            MemoryKind::Device => Ok(Place::device(device)),
+            MemoryKind::Device => Ok(MemLocation::device(device)),
             MemoryKind::Managed if driver < (13, 0) => Err("managed pools need CUDA 13.0"),
-            MemoryKind::Managed => Ok(Place::ANYWHERE),
+            MemoryKind::Managed => Ok(MemLocation::ANYWHERE),
             _ if self.write_combined => Err("the driver's pools cannot be write-combined"),
             _ if driver < (12, 6) => Err("host pools need CUDA 12.6"),
             _ => system::host_pool_place(device, driver).ok_or("the device has no host pools"),
@@ -172,7 +173,7 @@ impl CudaOptions {
 /// device, whatever that kernel touches. No fence of ours could prevent that.
 fn objection_to_managed() -> Result<Option<String>, BackingError> {
     for ordinal in 0..library::start()? {
-        let device = system::device(ordinal)?;
+        let device = library::device(ordinal)?;
         if !Attribute::ManagedMemory.holds(device) {
             return Ok(Some(format!("device {ordinal} has no managed memory")));
         }

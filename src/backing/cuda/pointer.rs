@@ -7,9 +7,10 @@ use std::ptr;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUcontext, CUmemorytype, CUpointer_attribute, CUresult};
 
-use super::context::{self, Held, call, check, within_handle};
-use super::lifetime::Permit;
-use super::{Cuda, library, system};
+use super::driver::context::{self, CudarcRef, call, check, within_handle};
+use super::driver::library;
+use super::driver::lifetime::Permit;
+use super::{Cuda, system};
 use crate::backing::{BackingError, MemoryKind};
 
 /// What lies at an address, from [`Pool::pointer_info`](crate::Pool::pointer_info) or
@@ -31,12 +32,12 @@ pub struct PointerInfo {
     pub size: usize,
     /// Whether the pool that was asked has it.
     pub pooled: bool,
-    context: Option<Context>,
+    context: Option<OwningContext>,
 }
 
 #[derive(Clone, Debug)]
-enum Context {
-    Held(Held<CudaContext>),
+enum OwningContext {
+    Held(CudarcRef<CudaContext>),
     /// The handle of one that lasts as long as the memory does.
     Foreign(usize),
 }
@@ -72,11 +73,14 @@ impl PointerInfo {
         };
         // The ordinal names the owner, as pools and mappings belong to no context.
         info.device = usize::try_from(found.ordinal).ok();
-        info.pci_bus_id = info.device.map(system::device).transpose()?.and_then(system::pci_bus_id);
+        info.pci_bus_id =
+            info.device.map(library::device).transpose()?.and_then(system::pci_bus_id);
         info.context = match (found.context, info.device) {
-            (0, Some(ordinal)) => Some(Context::Held(Held::context(context::open(ordinal)?))),
+            (0, Some(ordinal)) => {
+                Some(OwningContext::Held(CudarcRef::context(context::open(ordinal)?)))
+            }
             (0, None) => None,
-            (handle, _) => Some(Context::Foreign(handle)),
+            (handle, _) => Some(OwningContext::Foreign(handle)),
         };
         let mut range = found.range_start..found.range_start + found.range_size as u64;
         if let Some(context) = info.context().filter(|_| found.context == 0) {
@@ -104,7 +108,7 @@ impl PointerInfo {
             base,
             size,
             pooled: true,
-            context: Some(Context::Held(Held::context(backing.context().clone()))),
+            context: Some(OwningContext::Held(CudarcRef::context(backing.context().clone()))),
         }
     }
 
@@ -112,8 +116,8 @@ impl PointerInfo {
     /// the primary context of its device. It lasts while both this value and the memory do.
     pub fn context(&self) -> Option<CUcontext> {
         self.context.as_ref().map(|context| match context {
-            Context::Held(context) => context.cu_ctx(),
-            Context::Foreign(handle) => ptr::with_exposed_provenance_mut(*handle),
+            OwningContext::Held(context) => context.cu_ctx(),
+            OwningContext::Foreign(handle) => ptr::with_exposed_provenance_mut(*handle),
         })
     }
 }

@@ -5,9 +5,9 @@ use std::ffi::CStr;
 use cudarc::driver::result;
 use cudarc::driver::sys::CUdevice;
 
-use super::context::{call, failure};
-use super::library::{self, Place};
-use super::mapping;
+use super::driver::context::{call, failure};
+use super::driver::library::{self, MemLocation};
+use super::memory::mapping;
 use crate::backing::BackingError;
 
 /// The driver's numbers for the attributes of a device.
@@ -87,7 +87,7 @@ impl System {
 
 impl DeviceInfo {
     pub(super) fn of(ordinal: usize) -> Result<Self, BackingError> {
-        let device = device(ordinal)?;
+        let device = library::device(ordinal)?;
         let mut memory = 0;
         // SAFETY: `memory` is valid for a write.
         unsafe { call!(cuDeviceTotalMem_v2(&mut memory, device)) }?;
@@ -109,15 +109,6 @@ impl DeviceInfo {
     }
 }
 
-pub(super) fn device(ordinal: usize) -> Result<CUdevice, BackingError> {
-    let count = library::start()?;
-    if ordinal >= count {
-        let problem = format!("no CUDA device {ordinal}: the driver sees {count}");
-        return Err(BackingError::Unavailable(problem));
-    }
-    result::device::get(ordinal as i32).map_err(|error| failure("cuDeviceGet", error))
-}
-
 pub(super) fn driver_version() -> Result<(u32, u32), BackingError> {
     let mut version = 0;
     // SAFETY: `version` is valid for a write.
@@ -133,11 +124,11 @@ pub(super) fn pci_bus_id(device: CUdevice) -> Option<String> {
 }
 
 /// Where a driver's pool of host memory for `device` can lie, if anywhere.
-pub(super) fn host_pool_place(device: CUdevice, driver: (u32, u32)) -> Option<Place> {
+pub(super) fn host_pool_place(device: CUdevice, driver: (u32, u32)) -> Option<MemLocation> {
     // A host without NUMA has no id, and is node 0.
-    let node = Place::numa_node(Attribute::HostNumaNode.of(device).max(0));
+    let node = MemLocation::numa_node(Attribute::HostNumaNode.of(device).max(0));
     match driver {
-        (13.., _) if Attribute::HostPools.holds(device) => Some(Place::HOST),
+        (13.., _) if Attribute::HostPools.holds(device) => Some(MemLocation::HOST),
         // The attribute is younger than the pools.
         (12, 6..9) => Some(node),
         (13.., _) | (12, 9..) => Attribute::HostNumaPools.holds(device).then_some(node),

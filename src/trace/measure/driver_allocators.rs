@@ -9,8 +9,7 @@ use super::over_time::MemoryOverTime;
 use super::{Profile, Waste};
 use crate::BackingError;
 use crate::backing::Backing;
-use crate::backing::cuda::CudaQueue;
-use crate::backing::cuda::keeping_pool::KeepingPool;
+use crate::backing::cuda::{CudaQueue, MallocAsyncPool};
 use crate::size::MIB;
 use crate::trace::replay::device::{ReplayDevice, StreamOf};
 use crate::trace::replay::steady_time;
@@ -52,7 +51,7 @@ impl<D: ReplayDevice> DriverAllocator<StreamOf<D>> for NoPooling<'_, D> {
     }
 }
 
-impl DriverAllocator<CudaQueue> for KeepingPool {
+impl DriverAllocator<CudaQueue> for MallocAsyncPool {
     const POOLS: bool = true;
 
     fn allocate(&self, bytes: usize, queue: &CudaQueue) -> Result<u64, BackingError> {

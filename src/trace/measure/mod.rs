@@ -16,8 +16,7 @@ pub use self::over_time::Slice;
 use super::replay::device::Gpu;
 use super::{ReplayError, Trace};
 use crate::backing::Backing;
-use crate::backing::cuda::Cuda;
-use crate::backing::cuda::keeping_pool::KeepingPool;
+use crate::backing::cuda::{Cuda, MallocAsyncPool};
 use crate::backing::sim::SimDevice;
 use crate::size::rounded;
 use crate::{BackingError, Config, Error, Size, Stats};
@@ -144,9 +143,9 @@ impl Allocator {
                 pooled::run(trace, &Config { limit, ..(**config).clone() }, &gpu, room)
             }
             Self::NoPooling => driver_allocators::run(trace, &gpu, &NoPooling(&gpu), room),
-            Self::DriverPool => {
-                KeepingPool::with(device, |pool| driver_allocators::run(trace, &gpu, pool, room))?
-            }
+            Self::DriverPool => MallocAsyncPool::with(device, |pool| {
+                driver_allocators::run(trace, &gpu, pool, room)
+            })?,
         };
         outcome.map_err(|error| match error.into() {
             Stop::OutOfMemory(why) => {

@@ -4,30 +4,30 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::context::Held;
-use super::fence::Events;
+use super::fence::EventPool;
+use crate::backing::cuda::driver::context::CudarcRef;
 use crate::sync::Mutex;
 
 /// Each has its own events, as an event is recorded only in the context that made it.
 #[derive(Debug)]
-pub(super) struct Peers {
-    own: Arc<Events>,
+pub(crate) struct Peers {
+    own: Arc<EventPool>,
     /// It only grows, so a context keeps its number.
-    others: Mutex<Vec<Arc<Events>>>,
+    others: Mutex<Vec<Arc<EventPool>>>,
 }
 
 impl Peers {
-    pub fn new(own: Held<CudaContext>) -> Self {
-        Self { own: Events::new(own), others: Mutex::default() }
+    pub fn new(own: CudarcRef<CudaContext>) -> Self {
+        Self { own: EventPool::new(own), others: Mutex::default() }
     }
 
-    pub fn own(&self) -> &Held<CudaContext> {
+    pub fn own(&self) -> &CudarcRef<CudaContext> {
         &self.own.context
     }
 
     /// The number of a context, with the backing's own as 0, and its events.
-    pub fn find(&self, context: &CudaContext) -> Option<(usize, Arc<Events>)> {
-        let matches = |events: &Events| events.context.cu_ctx() == context.cu_ctx();
+    pub fn find(&self, context: &CudaContext) -> Option<(usize, Arc<EventPool>)> {
+        let matches = |events: &EventPool| events.context.cu_ctx() == context.cu_ctx();
         if matches(&self.own) {
             return Some((0, Arc::clone(&self.own)));
         }
@@ -38,11 +38,11 @@ impl Peers {
 
     /// Should two threads add one context, the second entry is never found.
     pub fn add(&self, context: &Arc<CudaContext>) {
-        let events = Events::new(Held::context(Arc::clone(context)));
+        let events = EventPool::new(CudarcRef::context(Arc::clone(context)));
         self.others.lock().push(events);
     }
 
-    pub fn all(&self) -> Vec<Held<CudaContext>> {
+    pub fn all(&self) -> Vec<CudarcRef<CudaContext>> {
         let others = self.others.lock();
         others.iter().chain([&self.own]).map(|events| events.context.clone()).collect()
     }

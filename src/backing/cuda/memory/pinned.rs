@@ -6,8 +6,8 @@ use std::ptr;
 
 use cudarc::driver::sys;
 
-use super::context::call;
 use crate::backing::BackingError;
+use crate::backing::cuda::driver::context::call;
 use crate::size::MIB;
 use crate::sync::Mutex;
 
@@ -15,7 +15,7 @@ use crate::sync::Mutex;
 const CHECKED_SIZE: usize = 2 * MIB;
 
 #[derive(Debug)]
-pub(super) struct Pinned {
+pub(crate) struct Pinned {
     flags: u32,
     aliases: Mutex<Aliases>,
 }
@@ -96,7 +96,7 @@ impl Pinned {
 }
 
 /// The host's available and total memory, within a container's limit.
-pub(super) fn free_and_total() -> Result<(usize, usize), BackingError> {
+pub(crate) fn free_and_total() -> Result<(usize, usize), BackingError> {
     let unknown = |why| BackingError::Failed(format!("cannot tell the host's memory: {why}"));
     let mut system = sysinfo::System::new().map_err(|error| unknown(error.to_string()))?;
     system.refresh_memory();
@@ -113,7 +113,7 @@ pub(super) fn free_and_total() -> Result<(usize, usize), BackingError> {
 }
 
 /// Asked for more than it has, the system may kill a process instead of refusing.
-pub(super) fn check_room(bytes: usize) -> Result<(), BackingError> {
+pub(crate) fn check_room(bytes: usize) -> Result<(), BackingError> {
     if bytes >= CHECKED_SIZE && free_and_total().is_ok_and(|(free, _)| bytes > free) {
         return Err(BackingError::OutOfMemory);
     }

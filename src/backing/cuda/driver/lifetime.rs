@@ -16,7 +16,7 @@ static EXITING: AtomicBool = AtomicBool::new(false);
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 
 /// Comes once the driver has started, since the handlers that are set last run first.
-pub(super) fn watch() {
+pub(crate) fn watch() {
     unsafe extern "C" {
         safe fn atexit(handler: extern "C" fn()) -> i32;
     }
@@ -34,12 +34,12 @@ extern "C" fn at_exit() {
     }
 }
 
-pub(super) fn is_in_child() -> bool {
+pub(crate) fn is_in_child() -> bool {
     STARTED_IN.get().is_some_and(|process| process.is_ancestor())
 }
 
 /// The right to call the driver. An exit waits for it to be dropped.
-pub(super) struct Permit(());
+pub(crate) struct Permit(());
 
 impl Permit {
     pub fn new() -> Result<Self, BackingError> {

@@ -5,13 +5,13 @@ use std::ptr;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
-use super::context::{Held, call, within};
 use crate::backing::BackingError;
+use crate::backing::cuda::driver::context::{CudarcRef, call, within};
 use crate::sync::Mutex;
 
 #[derive(Debug)]
-pub(super) struct OwnStream {
-    context: Held<CudaContext>,
+pub(crate) struct OwnStream {
+    context: CudarcRef<CudaContext>,
     flags: CUstream_flags,
     /// The address of its handle.
     stream: Mutex<Option<usize>>,
@@ -19,12 +19,12 @@ pub(super) struct OwnStream {
 
 impl OwnStream {
     /// One that no other stream is ordered with, so a wait for it is quick.
-    pub fn apart(context: Held<CudaContext>) -> Self {
+    pub fn apart(context: CudarcRef<CudaContext>) -> Self {
         Self { context, flags: CUstream_flags::CU_STREAM_NON_BLOCKING, stream: Mutex::default() }
     }
 
     /// One whose work comes after all that the legacy stream has queued.
-    pub fn behind_legacy(context: Held<CudaContext>) -> Self {
+    pub fn behind_legacy(context: CudarcRef<CudaContext>) -> Self {
         Self { context, flags: CUstream_flags::CU_STREAM_DEFAULT, stream: Mutex::default() }
     }
 

@@ -9,11 +9,11 @@ use cudarc::driver::sys::{self, CUcontext, CUresult};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
 
 use super::lifetime::Permit;
-use super::{capture, system};
+use super::{capture, library};
 use crate::backing::BackingError;
 
 /// The result of the driver call `name`.
-pub(super) fn check(name: &str, status: CUresult) -> Result<(), BackingError> {
+pub(crate) fn check(name: &str, status: CUresult) -> Result<(), BackingError> {
     status.result().map_err(|error| failure(name, error))
 }
 
@@ -39,14 +39,14 @@ const STICKY: [u32; 17] =
 /// Calls a function of [`sys`], and names it in the error. It needs an `unsafe` block.
 macro_rules! call {
     ($name:ident($($argument:expr),*)) => {
-        $crate::backing::cuda::context::check(stringify!($name), cudarc::driver::sys::$name($($argument),*))
+        $crate::backing::cuda::driver::context::check(stringify!($name), cudarc::driver::sys::$name($($argument),*))
     };
 }
-pub(super) use call;
+pub(crate) use call;
 
 /// The primary context of a device. The calling thread's current context stays as it was.
-pub(super) fn open(ordinal: usize) -> Result<Arc<CudaContext>, BackingError> {
-    system::device(ordinal)?;
+pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaContext>, BackingError> {
+    library::device(ordinal)?;
     let previous = current()?;
     let context = CudaContext::new(ordinal).map_err(|error| failure("opening the device", error));
     // SAFETY: `previous` is null or was current on this thread a moment ago.
@@ -63,7 +63,7 @@ fn current() -> Result<CUcontext, BackingError> {
 
 /// Runs `action` with `context` current and in relaxed capture mode, and then puts the caller's
 /// context and mode back.
-pub(super) fn within<T>(
+pub(crate) fn within<T>(
     context: &CudaContext,
     action: impl FnOnce() -> Result<T, BackingError>,
 ) -> Result<T, BackingError> {
@@ -74,7 +74,7 @@ pub(super) fn within<T>(
 /// # Safety
 ///
 /// `context` stays alive throughout.
-pub(super) unsafe fn within_handle<T>(
+pub(crate) unsafe fn within_handle<T>(
     context: CUcontext,
     action: impl FnOnce() -> Result<T, BackingError>,
 ) -> Result<T, BackingError> {
@@ -95,37 +95,37 @@ pub(super) unsafe fn within_handle<T>(
 /// A reference to a cudarc context, stream or event. cudarc leaves their context current on the
 /// thread that drops the last reference, which for ours could be one at work on another device.
 #[derive(Debug)]
-pub(super) struct Held<T> {
+pub(crate) struct CudarcRef<T> {
     value: ManuallyDrop<Arc<T>>,
     /// The address of the context's handle.
     context: usize,
 }
 
-impl Held<CudaContext> {
+impl CudarcRef<CudaContext> {
     pub fn context(context: Arc<CudaContext>) -> Self {
         Self { context: context.cu_ctx().addr(), value: ManuallyDrop::new(context) }
     }
 }
 
-impl Held<CudaStream> {
+impl CudarcRef<CudaStream> {
     pub fn stream(stream: Arc<CudaStream>) -> Self {
         Self { context: stream.context().cu_ctx().addr(), value: ManuallyDrop::new(stream) }
     }
 }
 
-impl Held<CudaEvent> {
+impl CudarcRef<CudaEvent> {
     pub fn event(event: Arc<CudaEvent>) -> Self {
         Self { context: event.context().cu_ctx().addr(), value: ManuallyDrop::new(event) }
     }
 }
 
-impl<T> Clone for Held<T> {
+impl<T> Clone for CudarcRef<T> {
     fn clone(&self) -> Self {
         Self { value: self.value.clone(), context: self.context }
     }
 }
 
-impl<T> Deref for Held<T> {
+impl<T> Deref for CudarcRef<T> {
     type Target = Arc<T>;
 
     fn deref(&self) -> &Arc<T> {
@@ -133,7 +133,7 @@ impl<T> Deref for Held<T> {
     }
 }
 
-impl<T> Drop for Held<T> {
+impl<T> Drop for CudarcRef<T> {
     fn drop(&mut self) {
         // SAFETY: `value` is not used again.
         let Some(last) = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.value) }) else {

@@ -8,15 +8,15 @@ use std::ptr;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice, CUmemoryPool};
 
-use super::context::{Held, call, within};
-use super::library::{self, Access, Place, PoolProperties};
-use super::own_stream::OwnStream;
-use super::stream::CudaQueue;
+use crate::backing::cuda::driver::context::{CudarcRef, call, within};
+use crate::backing::cuda::driver::library::{self, AccessDesc, MemLocation, PoolProperties};
+use crate::backing::cuda::streams::own_stream::OwnStream;
+use crate::backing::cuda::streams::queue::CudaQueue;
 use crate::backing::{BackingError, MemoryKind, StreamOrder};
 
 #[derive(Debug)]
-pub(super) struct DriverPool {
-    context: Held<CudaContext>,
+pub(crate) struct DriverPool {
+    context: CudarcRef<CudaContext>,
     pool: CUmemoryPool,
     /// For the calls that take effect at once.
     stream: OwnStream,
@@ -29,9 +29,9 @@ unsafe impl Sync for DriverPool {}
 
 impl DriverPool {
     pub fn new(
-        context: &Held<CudaContext>,
+        context: &CudarcRef<CudaContext>,
         kind: MemoryKind,
-        place: Place,
+        place: MemLocation,
     ) -> Result<Self, BackingError> {
         let (pool, stream) = (ptr::null_mut(), OwnStream::apart(context.clone()));
         let mut this = Self { context: context.clone(), pool, stream };
@@ -54,7 +54,7 @@ impl DriverPool {
     pub fn grant(&self, device: CUdevice) -> Result<(), BackingError> {
         // SAFETY: the pool is live, and the pointer is to one description.
         within(&self.context, || unsafe {
-            library::cuMemPoolSetAccess(self.pool, &Access::by(device), 1)
+            library::cuMemPoolSetAccess(self.pool, &AccessDesc::by(device), 1)
         })
     }
 

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 
-use super::capture;
-use super::context::{Held, within};
+use crate::backing::cuda::driver::capture;
+use crate::backing::cuda::driver::context::{CudarcRef, within};
 use crate::backing::{BackingError, StreamInfo};
 
 const LEGACY: usize = 0x1;
@@ -19,7 +19,7 @@ const PER_THREAD: usize = 0x2;
 /// needs a handle of its own; an allocation through another thread's is an error.
 #[derive(Clone, Debug)]
 pub struct CudaQueue {
-    stream: Held<CudaStream>,
+    stream: CudarcRef<CudaStream>,
     /// The thread whose default stream this is, if it is one.
     thread: Option<u64>,
 }
@@ -34,7 +34,7 @@ fn this_thread() -> u64 {
 impl From<Arc<CudaStream>> for CudaQueue {
     fn from(stream: Arc<CudaStream>) -> Self {
         let thread = (stream.cu_stream().addr() == PER_THREAD).then(this_thread);
-        Self { stream: Held::stream(stream), thread }
+        Self { stream: CudarcRef::stream(stream), thread }
     }
 }
 
@@ -53,7 +53,7 @@ impl CudaQueue {
     /// The handle serves as the id: the driver cannot reuse it while we hold the stream, and asking
     /// the driver for an id would break a running graph capture. Default streams have the same
     /// handles in every context, so theirs take in the number of the context.
-    pub(super) fn info(&self, context: usize) -> StreamInfo {
+    pub(crate) fn info(&self, context: usize) -> StreamInfo {
         match (self.thread, self.stream.cu_stream().addr()) {
             (Some(thread), _) => {
                 StreamInfo { id: thread + ((context as u64) << 48), fence_at_drop: true }
@@ -68,7 +68,7 @@ impl CudaQueue {
     ///
     /// No handle names another thread's default stream. The legacy stream is ordered with all of
     /// those, both ways, so it can stand in.
-    pub(super) fn handle(&self) -> CUstream {
+    pub(crate) fn handle(&self) -> CUstream {
         if self.is_another_threads() {
             std::ptr::without_provenance_mut(LEGACY)
         } else {
@@ -76,7 +76,7 @@ impl CudaQueue {
         }
     }
 
-    pub(super) fn goes_by_legacy(&self) -> bool {
+    pub(crate) fn goes_by_legacy(&self) -> bool {
         matches!(self.handle().addr(), 0 | LEGACY)
     }
 
@@ -90,7 +90,7 @@ impl CudaQueue {
 
     /// Calls `queue_work` with the handle and in its context, unless that would touch a capture. It
     /// is for the stream's own user, who does not begin a capture at the same moment.
-    pub(super) fn outside_capture<T>(
+    pub(crate) fn outside_capture<T>(
         &self,
         queue_work: impl FnOnce(CUstream) -> Result<T, BackingError>,
     ) -> Result<T, BackingError> {

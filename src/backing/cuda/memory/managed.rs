@@ -2,13 +2,13 @@
 
 use cudarc::driver::sys::{CUdevice, CUmemAttach_flags, CUstream};
 
-use super::context::call;
-use super::{library, system};
+use crate::backing::cuda::driver::context::call;
+use crate::backing::cuda::driver::library;
 use crate::backing::{Advice, BackingError, Location};
 
 const CPU: CUdevice = -1;
 
-pub(super) fn allocate(bytes: usize) -> Result<u64, BackingError> {
+pub(crate) fn allocate(bytes: usize) -> Result<u64, BackingError> {
     let (mut address, any_stream) = (0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
     // SAFETY: `address` is valid for a write.
     unsafe { call!(cuMemAllocManaged(&mut address, bytes, any_stream)) }?;
@@ -19,14 +19,14 @@ fn processor(location: Location, own: CUdevice) -> Result<CUdevice, BackingError
     match location {
         Location::Host => Ok(CPU),
         Location::Device => Ok(own),
-        Location::Peer(ordinal) => system::device(ordinal),
+        Location::Peer(ordinal) => library::device(ordinal),
     }
 }
 
 /// # Safety
 ///
 /// `stream` is live.
-pub(super) unsafe fn prefetch(
+pub(crate) unsafe fn prefetch(
     address: u64,
     bytes: usize,
     to: Location,
@@ -38,7 +38,7 @@ pub(super) unsafe fn prefetch(
     unsafe { library::cuMemPrefetchAsync(address, bytes, processor(to, own)?, stream) }
 }
 
-pub(super) fn advise(
+pub(crate) fn advise(
     address: u64,
     bytes: usize,
     advice: Advice,

@@ -1,9 +1,10 @@
 //! The driver's own allocator, set up as programs that care for speed do: it keeps its memory.
 
-use super::context::{Held, within};
 use super::driver_pool::DriverPool;
-use super::{Cuda, CudaOptions, CudaQueue, library};
 use crate::backing::BackingError;
+use crate::backing::cuda::driver::context::{CudarcRef, within};
+use crate::backing::cuda::driver::library;
+use crate::backing::cuda::{Cuda, CudaOptions, CudaQueue};
 
 /// Of `CUmemPool_attribute`. Both are 64-bit numbers.
 const RELEASE_THRESHOLD: i32 = 4;
@@ -11,16 +12,16 @@ const RESERVED_MEM_CURRENT: i32 = 5;
 
 /// A pool like the default one behind `cuMemAllocAsync`, but new, so that it starts empty and its
 /// memory goes with it. Its calls are bare, to be timed without our checks.
-pub(crate) struct KeepingPool(DriverPool);
+pub(crate) struct MallocAsyncPool(DriverPool);
 
-impl KeepingPool {
+impl MallocAsyncPool {
     /// Runs `job` with a new pool, and with the device's context current.
     pub fn with<T>(device: &Cuda, job: impl FnOnce(&Self) -> T) -> Result<T, BackingError> {
         let options = CudaOptions::device().stream_ordered(true);
         let choice = options.choose(device.device_info().ordinal)?;
         let lacking = || BackingError::Unavailable(choice.reasons.join("; "));
         let place = choice.pool_place.ok_or_else(lacking)?;
-        let context = Held::context(device.context().clone());
+        let context = CudarcRef::context(device.context().clone());
         let pool = Self(DriverPool::new(&context, choice.kind, place)?);
         within(&context, || {
             // SAFETY: the pool is live, and the value has the attribute's type.

@@ -6,40 +6,40 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
 
-use super::context::{Held, call, check, within};
 use super::own_stream::OwnStream;
-use super::stream::CudaQueue;
-use super::{capture, lifetime};
+use super::queue::CudaQueue;
 use crate::backing::BackingError;
+use crate::backing::cuda::driver::context::{CudarcRef, call, check, within};
+use crate::backing::cuda::driver::{capture, lifetime};
 use crate::sync::Mutex;
 
 #[derive(Clone, Copy, Debug)]
-struct Event(CUevent);
+struct EventHandle(CUevent);
 
 // SAFETY: an event is a handle that the driver lets any thread use.
-unsafe impl Send for Event {}
+unsafe impl Send for EventHandle {}
 // SAFETY: the driver synchronises calls on one event.
-unsafe impl Sync for Event {}
+unsafe impl Sync for EventHandle {}
 
 /// The events of one context that no fence is using.
 #[derive(Debug)]
-pub(super) struct Events {
-    pub context: Held<CudaContext>,
-    spare: Mutex<Vec<Event>>,
+pub(crate) struct EventPool {
+    pub context: CudarcRef<CudaContext>,
+    spare: Mutex<Vec<EventHandle>>,
     behind_legacy: OwnStream,
 }
 
 /// A point in a CUDA stream.
 #[derive(Debug)]
 pub struct CudaFence {
-    event: Event,
-    home: Arc<Events>,
+    event: EventHandle,
+    home: Arc<EventPool>,
     /// Whether it had passed as soon as it was recorded.
     passed: bool,
 }
 
-impl Events {
-    pub fn new(context: Held<CudaContext>) -> Arc<Self> {
+impl EventPool {
+    pub fn new(context: CudarcRef<CudaContext>) -> Arc<Self> {
         let behind_legacy = OwnStream::behind_legacy(context.clone());
         Arc::new(Self { context, spare: Mutex::default(), behind_legacy })
     }
@@ -70,7 +70,7 @@ impl Events {
         // SAFETY: the caller's promise is passed on.
         unsafe { capture::refuse(stream) }?;
         let spare = self.spare.lock().pop();
-        let mut event = spare.unwrap_or(Event(ptr::null_mut()));
+        let mut event = spare.unwrap_or(EventHandle(ptr::null_mut()));
         if spare.is_none() {
             let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
             // SAFETY: `event.0` is valid for a write.
@@ -102,29 +102,29 @@ fn query_result(status: CUresult) -> Result<bool, BackingError> {
     }
 }
 
-impl Drop for Events {
+impl Drop for EventPool {
     fn drop(&mut self) {
         let spare = self.spare.get_mut();
         // SAFETY: each event is ours and no fence has it, since fences keep `self` alive.
-        let destroy = |event: Event| unsafe { call!(cuEventDestroy_v2(event.0)) };
+        let destroy = |event: EventHandle| unsafe { call!(cuEventDestroy_v2(event.0)) };
         // If this fails the context is lost, and its events with it.
         let _ = within(&self.context, || spare.drain(..).try_for_each(destroy));
     }
 }
 
 impl CudaFence {
-    pub(super) fn has_passed(&self) -> Result<bool, BackingError> {
+    pub(crate) fn has_passed(&self) -> Result<bool, BackingError> {
         // SAFETY: `self` owns the event.
         let query = || query_result(unsafe { sys::cuEventQuery(self.event.0) });
         Ok(self.passed || within(&self.home.context, query)?)
     }
 
-    pub(super) fn hold_back(&self, queue: &CudaQueue) -> Result<(), BackingError> {
+    pub(crate) fn hold_back(&self, queue: &CudaQueue) -> Result<(), BackingError> {
         // SAFETY: `self` owns the event, and the stream is live in the current context.
         queue.outside_capture(|stream| unsafe { call!(cuStreamWaitEvent(stream, self.event.0, 0)) })
     }
 
-    pub(super) fn wait(&self) -> Result<(), BackingError> {
+    pub(crate) fn wait(&self) -> Result<(), BackingError> {
         // SAFETY: `self` owns the event.
         within(&self.home.context, || unsafe { call!(cuEventSynchronize(self.event.0)) })
     }

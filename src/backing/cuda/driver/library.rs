@@ -8,10 +8,11 @@
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
+use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice, CUmemoryPool, CUresult, CUstream};
 use libloading::Library;
 
-use super::context::{call, check};
+use super::context::{call, check, failure};
 use super::lifetime::{self, Permit};
 use crate::backing::BackingError;
 
@@ -24,14 +25,14 @@ fn library() -> Option<&'static Library> {
     LIBRARY.get_or_init(|| names.iter().find_map(load)).as_ref()
 }
 
-pub(super) fn has_symbol(name: &str) -> bool {
+pub(crate) fn has_symbol(name: &str) -> bool {
     // SAFETY: the symbol is only looked up, never used.
     library().is_some_and(|library| unsafe { library.get::<*const ()>(name) }.is_ok())
 }
 
 /// Comes before any call through cudarc, which has no probe of its own when an application links
 /// it.
-pub(super) fn find_driver() -> Result<(), BackingError> {
+pub(crate) fn find_driver() -> Result<(), BackingError> {
     // The newest call that we or cudarc make without asking first; it came with CUDA 11.
     let why = match library() {
         Some(_) if has_symbol("cuDevicePrimaryCtxRelease_v2") => return Ok(()),
@@ -42,7 +43,7 @@ pub(super) fn find_driver() -> Result<(), BackingError> {
 }
 
 /// Starts the driver, and counts its devices. It makes no context.
-pub(super) fn start() -> Result<usize, BackingError> {
+pub(crate) fn start() -> Result<usize, BackingError> {
     find_driver()?;
     let _permit = Permit::new()?;
     let mut count = 0;
@@ -63,11 +64,21 @@ pub(super) fn start() -> Result<usize, BackingError> {
     Ok(count as usize)
 }
 
+/// The handle of the device with this ordinal. It starts the driver.
+pub(crate) fn device(ordinal: usize) -> Result<CUdevice, BackingError> {
+    let count = start()?;
+    if ordinal >= count {
+        let problem = format!("no CUDA device {ordinal}: the driver sees {count}");
+        return Err(BackingError::Unavailable(problem));
+    }
+    result::device::get(ordinal as i32).map_err(|error| failure("cuDeviceGet", error))
+}
+
 /// Declares driver calls. Each has the C function's preconditions, and fails if the driver lacks
 /// it.
 macro_rules! calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*);)+) => {$(
-        pub(super) unsafe fn $name($($argument: $type),*) -> Result<(), BackingError> {
+        pub(crate) unsafe fn $name($($argument: $type),*) -> Result<(), BackingError> {
             type Call = unsafe extern "system" fn($($type),*) -> CUresult;
             static CALL: OnceLock<Option<Call>> = OnceLock::new();
             let name = stringify!($name);
@@ -87,12 +98,12 @@ calls! {
     fn cuMemPrefetchAsync(address: u64, bytes: usize, device: CUdevice, stream: CUstream);
     fn cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const PoolProperties);
     fn cuMemPoolDestroy(pool: CUmemoryPool);
-    fn cuMemPoolSetAccess(pool: CUmemoryPool, access: *const Access, count: usize);
+    fn cuMemPoolSetAccess(pool: CUmemoryPool, access: *const AccessDesc, count: usize);
     fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize);
     fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: CUmemoryPool, on: CUstream);
     fn cuMemFreeAsync(address: u64, stream: CUstream);
     fn cuStreamGetCaptureInfo(stream: CUstream, status: *mut i32, id: *mut u64);
-    fn cuMemSetAccess(address: u64, bytes: usize, access: *const Access, count: usize);
+    fn cuMemSetAccess(address: u64, bytes: usize, access: *const AccessDesc, count: usize);
 }
 
 #[cfg(feature = "cli")]
@@ -104,12 +115,12 @@ calls! {
 /// `CUmemLocation`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub(super) struct Place {
+pub(crate) struct MemLocation {
     kind: i32,
     id: i32,
 }
 
-impl Place {
+impl MemLocation {
     pub const ANYWHERE: Self = Self { kind: 0, id: 0 };
     pub const HOST: Self = Self { kind: 2, id: 0 };
 
@@ -125,31 +136,31 @@ impl Place {
 /// `CUmemAccessDesc`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub(super) struct Access {
-    place: Place,
+pub(crate) struct AccessDesc {
+    place: MemLocation,
     flags: i32,
 }
 
-impl Access {
+impl AccessDesc {
     /// Reading and writing.
     pub fn by(device: CUdevice) -> Self {
-        Self { place: Place::device(device), flags: 3 }
+        Self { place: MemLocation::device(device), flags: 3 }
     }
 }
 
 /// `CUmemPoolProps`.
 #[repr(C)]
-pub(super) struct PoolProperties {
+pub(crate) struct PoolProperties {
     allocation_type: i32,
     handle_types: i32,
-    place: Place,
+    place: MemLocation,
     windows_security: *mut c_void,
     rest: [u8; 64],
 }
 
 impl PoolProperties {
     /// To the driver, all memory that does not move is "pinned": the place tells host from device.
-    pub fn new(place: Place, managed: bool) -> Self {
+    pub fn new(place: MemLocation, managed: bool) -> Self {
         Self {
             allocation_type: if managed { 2 } else { 1 },
             handle_types: 0,

@@ -14,22 +14,22 @@ use super::library;
 use crate::backing::BackingError;
 
 /// By the address of the context, for all pools.
-static CONTEXTS: Mutex<BTreeMap<usize, Counts>> = Mutex::new(BTreeMap::new());
+static CONTEXTS: Mutex<BTreeMap<usize, CaptureCounts>> = Mutex::new(BTreeMap::new());
 static CALL_ENDED: Condvar = Condvar::new();
 
 #[derive(Default)]
-struct Counts {
+struct CaptureCounts {
     open_scopes: usize,
     /// Those under way that a capture could not survive.
     calls: usize,
 }
 
-fn contexts() -> MutexGuard<'static, BTreeMap<usize, Counts>> {
+fn contexts() -> MutexGuard<'static, BTreeMap<usize, CaptureCounts>> {
     CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs `action` in relaxed mode, and then puts the thread's own mode back.
-pub(super) fn relaxed<T>(
+pub(crate) fn relaxed<T>(
     action: impl FnOnce() -> Result<T, BackingError>,
 ) -> Result<T, BackingError> {
     let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -47,7 +47,7 @@ pub(super) fn relaxed<T>(
 /// # Safety
 ///
 /// `stream` is live, and its context is current.
-pub(super) unsafe fn id(stream: CUstream) -> Result<Option<u64>, BackingError> {
+pub(crate) unsafe fn id(stream: CUstream) -> Result<Option<u64>, BackingError> {
     let (mut status, mut id) = (0, 0);
     // SAFETY: both are valid for a write, and the caller promises the rest.
     unsafe { library::cuStreamGetCaptureInfo(stream, &mut status, &mut id) }?;
@@ -59,13 +59,13 @@ pub(super) unsafe fn id(stream: CUstream) -> Result<Option<u64>, BackingError> {
 /// # Safety
 ///
 /// As for [`id`].
-pub(super) unsafe fn refuse(stream: CUstream) -> Result<(), BackingError> {
+pub(crate) unsafe fn refuse(stream: CUstream) -> Result<(), BackingError> {
     // SAFETY: the caller's promise is passed on.
     unsafe { id(stream) }?.map_or(Ok(()), |_| Err(BackingError::Capturing))
 }
 
 /// A new scope waits for the calls that would break its capture.
-pub(super) fn expect(context: &CudaContext, expected: bool) {
+pub(crate) fn expect(context: &CudaContext, expected: bool) {
     let (context, mut all) = (context.cu_ctx().addr(), contexts());
     let scopes = &mut all.entry(context).or_default().open_scopes;
     *scopes = if expected { *scopes + 1 } else { scopes.saturating_sub(1) };
@@ -73,23 +73,23 @@ pub(super) fn expect(context: &CudaContext, expected: bool) {
 }
 
 /// Runs `action` only if no capture is expected in `context`, and holds new scopes back meanwhile.
-pub(super) fn unless_expected<T>(
+pub(crate) fn unless_expected<T>(
     context: &CudaContext,
     action: impl FnOnce() -> Result<T, BackingError>,
 ) -> Result<T, BackingError> {
     let context = context.cu_ctx().addr();
     match contexts().entry(context).or_default() {
-        Counts { open_scopes: 0, calls } => *calls += 1,
+        CaptureCounts { open_scopes: 0, calls } => *calls += 1,
         _ => return Err(BackingError::Capturing),
     }
-    let _call = Call(context);
+    let _call = CallGuard(context);
     action()
 }
 
 /// Ends one of the calls that are counted for a context.
-struct Call(usize);
+struct CallGuard(usize);
 
-impl Drop for Call {
+impl Drop for CallGuard {
     fn drop(&mut self) {
         let mut all = contexts();
         let counts = all.entry(self.0).or_default();

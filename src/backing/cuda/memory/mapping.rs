@@ -8,10 +8,10 @@ use cudarc::driver::sys::{
     CUmemLocation,
 };
 
-use super::Cuda;
-use super::context::{Held, call, within};
-use super::library::{self, Access, Place};
-use super::system::Attribute;
+use crate::backing::cuda::Cuda;
+use crate::backing::cuda::driver::context::{CudarcRef, call, within};
+use crate::backing::cuda::driver::library::{self, AccessDesc, MemLocation};
+use crate::backing::cuda::system::Attribute;
 use crate::backing::{BackingError, Mapping};
 use crate::sync::Mutex;
 
@@ -22,7 +22,7 @@ fn chunk_properties(device: CUdevice) -> CUmemAllocationProp {
     // CUDA 13.2 put the ordinal in a union, so no one struct literal suits every version of cudarc.
     // SAFETY: the layout is the same in all, and each knows devices as a type of location.
     properties.location =
-        unsafe { std::mem::transmute::<Place, CUmemLocation>(Place::device(device)) };
+        unsafe { std::mem::transmute::<MemLocation, CUmemLocation>(MemLocation::device(device)) };
     // Memory from `cuMemAlloc` can be registered with a network card; chunks must ask for that.
     properties.allocFlags.gpuDirectRDMACapable =
         Attribute::RdmaWithVirtualMemory.holds(device).into();
@@ -30,7 +30,7 @@ fn chunk_properties(device: CUdevice) -> CUmemAllocationProp {
 }
 
 /// Whether the device can map memory in multiples of our granule.
-pub(super) fn is_supported(device: CUdevice) -> bool {
+pub(crate) fn is_supported(device: CUdevice) -> bool {
     if !Attribute::VirtualMemory.holds(device) || !library::has_symbol("cuMemCreate") {
         return false;
     }
@@ -43,29 +43,29 @@ pub(super) fn is_supported(device: CUdevice) -> bool {
 
 /// The virtual memory calls of a [`Cuda`] whose device has them.
 #[derive(Debug)]
-pub(super) struct Mapper {
-    context: Held<CudaContext>,
+pub(crate) struct Mapper {
+    context: CudarcRef<CudaContext>,
     /// Locked across the calls, so that no mapping misses a peer that is being let in.
-    state: Mutex<State>,
+    state: Mutex<MapperState>,
 }
 
 #[derive(Debug)]
-struct State {
+struct MapperState {
     /// The device itself, and its peers.
-    access: Vec<Access>,
+    access: Vec<AccessDesc>,
     /// Sizes by address. Access is granted mapping by mapping.
     mappings: BTreeMap<u64, usize>,
 }
 
 impl Mapper {
-    pub fn new(context: Held<CudaContext>) -> Self {
-        let access = vec![Access::by(context.cu_device())];
-        Self { context, state: Mutex::new(State { access, mappings: BTreeMap::new() }) }
+    pub fn new(context: CudarcRef<CudaContext>) -> Self {
+        let access = vec![AccessDesc::by(context.cu_device())];
+        Self { context, state: Mutex::new(MapperState { access, mappings: BTreeMap::new() }) }
     }
 
     /// Opens every mapping, present and future, to `device`.
     pub fn grant(&self, device: CUdevice) -> Result<(), BackingError> {
-        let (access, mut state) = (Access::by(device), self.state.lock());
+        let (access, mut state) = (AccessDesc::by(device), self.state.lock());
         if !state.access.contains(&access) {
             // SAFETY: each is a whole live mapping, and the pointer is to one description.
             let open = |(&at, &bytes)| unsafe { library::cuMemSetAccess(at, bytes, &access, 1) };
