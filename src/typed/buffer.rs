@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
 use super::methods::{mutable_methods, shared_methods};
-use super::order::{Ordered, Use};
-use super::span::Span;
+use super::order::{BorrowKind, Ordered};
+use super::span::ElementSpan;
 use crate::backing::cuda::Cuda;
 use crate::error::{Error, Result};
 use crate::pool::inside::Access;
@@ -125,7 +125,7 @@ impl<T> TypedBuffer<T> {
     /// typed buffer, untouched.
     #[expect(clippy::result_large_err, reason = "the caller keeps the contents")]
     pub fn into_buffer(self) -> Result<Buffer<Cuda>, (Error, Self)> {
-        match self.memory.use_at_home(Use::WHOLE) {
+        match self.memory.use_at_home(BorrowKind::WHOLE) {
             Ok(()) => Ok(self.memory.into_buffer()),
             Err(error) => Err((error, self)),
         }
@@ -137,9 +137,9 @@ impl<T> TypedBuffer<T> {
     }
 
     #[inline]
-    fn span(&self) -> Span<'_, T> {
+    fn span(&self) -> ElementSpan<'_, T> {
         let Self { memory, address, len, .. } = self;
-        Span { memory, address: *address, len: *len, is_split: false, element: PhantomData }
+        ElementSpan { memory, address: *address, len: *len, is_split: false, element: PhantomData }
     }
 
     #[inline]

@@ -12,17 +12,17 @@ const BEFORE_HANDLE: &str = "LaunchArgs { stream: CudaStream { cu_stream: 0x";
 /// The address of the handle of the builder's stream, unless the text has changed. It does not
 /// allocate, and stops the formatting at the end of the handle.
 pub(super) fn stream_of(builder: &LaunchArgs<'_>) -> Option<usize> {
-    let mut reader = Reader { expected: BEFORE_HANDLE, handle: None };
+    let mut reader = HandleParser { expected: BEFORE_HANDLE, handle: None };
     let _ = write!(reader, "{builder:?}");
     reader.handle
 }
 
-struct Reader {
+struct HandleParser {
     expected: &'static str,
     handle: Option<usize>,
 }
 
-impl Write for Reader {
+impl Write for HandleParser {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         if let Some(rest) = self.expected.strip_prefix(text) {
             self.expected = rest;

@@ -4,7 +4,7 @@ use cudarc::driver::{LaunchArgs, PushKernelArg};
 
 use super::builder::stream_of;
 use super::refusal::report;
-use super::span::Span;
+use super::span::ElementSpan;
 use crate::backing::BackingError;
 use crate::pool::inside::Access;
 
@@ -17,7 +17,7 @@ impl<'a> KernelArg<'a> {
     /// For a launch on the buffer's own stream. After a failure cudarc refuses the launch.
     pub(super) fn at_home<T>(
         builder: &LaunchArgs<'_>,
-        span: Span<'_, T>,
+        span: ElementSpan<'_, T>,
         address: &'a u64,
         access: Access,
     ) -> Self {

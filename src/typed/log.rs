@@ -8,7 +8,7 @@ use crate::timeline::{Epoch, Timeline};
 
 /// It has one visit for each stream and kind of access.
 #[derive(Default)]
-pub(super) struct Log {
+pub(super) struct VisitLog {
     held: Vec<HeldVisit>,
     marked: Vec<MarkedVisit>,
     /// The home's epoch at its last use outside a capture, of those that did not take the fast
@@ -37,7 +37,7 @@ fn conflict(first: Access, second: Access) -> bool {
     first == Access::Write || second == Access::Write
 }
 
-impl Log {
+impl VisitLog {
     /// The visits that `access` must wait for, on streams that the pool holds.
     pub fn held(&self, access: Access) -> impl Iterator<Item = &HeldVisit> {
         self.held.iter().filter(move |visit| conflict(visit.access, access))

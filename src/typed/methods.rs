@@ -130,7 +130,7 @@ macro_rules! mutable_methods {
             use $crate::backing::cuda::Cuda;
             use $crate::pool::inside::Access;
             use $crate::typed::kernel_arg::KernelArg;
-            use $crate::typed::span::Span;
+            use $crate::typed::span::ElementSpan;
             use $crate::{Result, Stream, ViewMut};
 
             impl<$($life,)? T> $type {
@@ -148,7 +148,7 @@ macro_rules! mutable_methods {
                     &mut self,
                     middle: usize,
                 ) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
-                    let (front, back) = Span { is_split: true, ..self.span() }.split_at(middle)?;
+                    let (front, back) = ElementSpan { is_split: true, ..self.span() }.split_at(middle)?;
                     Ok((ViewMut::new(front), ViewMut::new(back)))
                 }
 

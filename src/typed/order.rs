@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
-use super::log::Log;
+use super::log::VisitLog;
 use super::refusal::{check_record, may_block_on};
 use crate::backing::cuda::calls::Marker;
 use crate::backing::cuda::{Cuda, CudaQueue};
@@ -24,14 +24,14 @@ use crate::timeline::{Epoch, Timeline};
 
 /// What the borrow behind a use allows.
 #[derive(Clone, Copy)]
-pub(super) struct Use {
+pub(super) struct BorrowKind {
     pub access: Access,
     /// Whether another part of the buffer may be borrowed mutably. If not, every visit that
     /// conflicts with this use has had its work queued, and its guard dropped.
     pub is_split: bool,
 }
 
-impl Use {
+impl BorrowKind {
     /// That of the buffer's owner.
     pub const WHOLE: Self = Self { access: Access::Write, is_split: false };
 }
@@ -42,7 +42,7 @@ pub(super) struct Ordered {
     buffer: ManuallyDrop<Buffer<Cuda>>,
     /// A bit for each kind of access that conflicts with some visit.
     conflicts: AtomicU8,
-    log: OnceLock<Box<Mutex<Log>>>,
+    log: OnceLock<Box<Mutex<VisitLog>>>,
 }
 
 fn bit(access: Access) -> u8 {
@@ -93,24 +93,24 @@ impl Ordered {
         self.home().stream().expect("a buffer is allocated on a stream")
     }
 
-    fn log(&self) -> MutexGuard<'_, Log> {
+    fn log(&self) -> MutexGuard<'_, VisitLog> {
         self.log.get_or_init(Box::default).lock()
     }
 
     /// Gets the home ready for work that is queued next.
     #[inline]
-    pub fn use_at_home(&self, usage: Use) -> Result<()> {
+    pub fn use_at_home(&self, usage: BorrowKind) -> Result<()> {
         let is_plain = !self.buffer.pool_driver().has_detour() && !self.home().is_retired();
         if is_plain && !self.has_conflict(usage) { Ok(()) } else { self.return_home(usage) }
     }
 
     #[inline]
-    fn has_conflict(&self, usage: Use) -> bool {
+    fn has_conflict(&self, usage: BorrowKind) -> bool {
         self.conflicts.load(Ordering::Acquire) & bit(usage.access) != 0
     }
 
     #[cold]
-    fn return_home(&self, usage: Use) -> Result<()> {
+    fn return_home(&self, usage: BorrowKind) -> Result<()> {
         let (home, driver) = (self.home(), self.buffer.pool_driver());
         driver.check()?;
         if home.is_retired() {
@@ -132,7 +132,7 @@ impl Ordered {
 
     /// Gets `stream` ready for work that is queued before the borrow behind `usage` ends.
     #[inline]
-    pub fn use_on(&self, usage: Use, stream: &Stream<Cuda>) -> Result<()> {
+    pub fn use_on(&self, usage: BorrowKind, stream: &Stream<Cuda>) -> Result<()> {
         // `visit` refuses the handle of another thread's default stream.
         if Arc::ptr_eq(stream.timeline(), self.home()) && !self.home_queue().is_another_threads() {
             self.use_at_home(usage)
@@ -141,7 +141,7 @@ impl Ordered {
         }
     }
 
-    fn visit(&self, usage: Use, stream: &Stream<Cuda>) -> Result<()> {
+    fn visit(&self, usage: BorrowKind, stream: &Stream<Cuda>) -> Result<()> {
         self.buffer.check_stream(stream)?;
         if self.buffer.is_empty() {
             return Ok(());
@@ -163,7 +163,7 @@ impl Ordered {
     #[inline]
     pub unsafe fn use_by_cudarc<'a>(
         &'a self,
-        usage: Use,
+        usage: BorrowKind,
         stream: &'a CudaStream,
     ) -> Result<SyncOnDrop<'a>> {
         // A retired stream's handle may be a new stream's by now.
@@ -179,7 +179,7 @@ impl Ordered {
     /// As for [`use_by_cudarc`](Self::use_by_cudarc).
     unsafe fn visit_by_cudarc<'a>(
         &'a self,
-        usage: Use,
+        usage: BorrowKind,
         stream: &'a CudaStream,
     ) -> Result<SyncOnDrop<'a>> {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1 << 63);
@@ -226,7 +226,7 @@ impl Ordered {
     /// `access`. It says whether that holds for good, which it does not if a capture took part.
     fn order(
         &self,
-        log: &Log,
+        log: &VisitLog,
         access: Access,
         waiter: &Timeline<Cuda>,
         capture: Option<u64>,
@@ -265,7 +265,7 @@ impl Ordered {
         Ok(for_good)
     }
 
-    fn publish(&self, log: &Log) {
+    fn publish(&self, log: &VisitLog) {
         let conflicts =
             [Access::Read, Access::Write].into_iter().filter(|access| log.has_conflict(*access));
         self.conflicts.store(conflicts.map(bit).sum(), Ordering::Release);

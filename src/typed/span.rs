@@ -5,7 +5,7 @@ use std::ops::{Bound, RangeBounds};
 
 use cudarc::driver::{CudaSlice, CudaStream, SyncOnDrop};
 
-use super::order::{Ordered, Use};
+use super::order::{BorrowKind, Ordered};
 use super::refusal::{report, take_record};
 use crate::backing::BackingError;
 use crate::backing::cuda::calls::Alias;
@@ -13,24 +13,24 @@ use crate::error::{Error, Result};
 use crate::pool::inside::Access;
 
 /// `len` elements at `address` lie within `memory`.
-pub(super) struct Span<'a, T> {
+pub(super) struct ElementSpan<'a, T> {
     pub memory: &'a Ordered,
     pub address: u64,
     pub len: usize,
-    /// See [`Use::is_split`].
+    /// See [`BorrowKind::is_split`].
     pub is_split: bool,
     pub element: PhantomData<&'a T>,
 }
 
-impl<T> Clone for Span<'_, T> {
+impl<T> Clone for ElementSpan<'_, T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for Span<'_, T> {}
+impl<T> Copy for ElementSpan<'_, T> {}
 
-impl<'a, T> Span<'a, T> {
+impl<'a, T> ElementSpan<'a, T> {
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         // Wide, so that one past the largest index fits.
         let start = match range.start_bound() {
@@ -56,8 +56,8 @@ impl<'a, T> Span<'a, T> {
     }
 
     #[inline]
-    pub fn usage(self, access: Access) -> Use {
-        Use { access, is_split: self.is_split }
+    pub fn usage(self, access: Access) -> BorrowKind {
+        BorrowKind { access, is_split: self.is_split }
     }
 
     /// The address for work on `stream`. If that work cannot be ordered it gets 0, so that it fails

@@ -3,18 +3,18 @@
 use std::marker::PhantomData;
 
 use super::methods::{mutable_methods, shared_methods};
-use super::span::Span;
+use super::span::ElementSpan;
 
 /// Some elements of a [`TypedBuffer`](crate::TypedBuffer), to read. It works where that does.
-pub struct View<'a, T>(pub(super) Span<'a, T>);
+pub struct View<'a, T>(pub(super) ElementSpan<'a, T>);
 
 /// Some elements of a [`TypedBuffer`](crate::TypedBuffer), to read and write. It works where that
 /// does.
-pub struct ViewMut<'a, T>(Span<'a, T>, PhantomData<&'a mut T>);
+pub struct ViewMut<'a, T>(ElementSpan<'a, T>, PhantomData<&'a mut T>);
 
 impl<'a, T> View<'a, T> {
     #[inline]
-    fn span(&self) -> Span<'a, T> {
+    fn span(&self) -> ElementSpan<'a, T> {
         self.0
     }
 
@@ -33,12 +33,12 @@ impl<T> Clone for View<'_, T> {
 impl<T> Copy for View<'_, T> {}
 
 impl<'a, T> ViewMut<'a, T> {
-    pub(super) fn new(span: Span<'a, T>) -> Self {
+    pub(super) fn new(span: ElementSpan<'a, T>) -> Self {
         Self(span, PhantomData)
     }
 
     #[inline]
-    fn span(&self) -> Span<'_, T> {
+    fn span(&self) -> ElementSpan<'_, T> {
         self.0
     }
 
