@@ -6,9 +6,9 @@ use pagepool::backing::conformance::Suite;
 use pagepool::backing::cuda::Cuda;
 use pagepool::backing::sim::{Call, Fault, SimDevice, SimFence, SimOptions, SimStream};
 use pagepool::backing::{Mapping, Properties, StreamInfo};
-use pagepool::{Backing, BackingError, MemoryKind, Pool};
+use pagepool::{Backing, BackingError, MemoryKind};
 
-use crate::support::{GIB, KIB, MIB, config, device_with};
+use crate::support::{GIB, KIB, MIB, device_with, pool_on};
 
 fn suite<B: Backing<Stream = SimStream> + Clone>(backing: B, device: &SimDevice) -> Suite<B> {
     Suite::new(backing, [device.new_stream(), device.new_stream()]).with_stall(|stream| {
@@ -116,7 +116,7 @@ fn the_suite_names_what_a_backing_gets_wrong() {
 #[test]
 fn a_stream_that_can_vanish_is_fenced_at_each_drop() {
     let device = SimDevice::default();
-    let pool = Pool::new(Quirky(device.clone(), Quirk::StreamsVanish), &config("")).unwrap();
+    let pool = pool_on(Quirky(device.clone(), Quirk::StreamsVanish), "");
     let write = |queue: &SimStream| {
         let buffer = pool.allocate(GIB, &pool.stream(queue.clone()).unwrap()).unwrap();
         queue.write(buffer.address(), GIB).unwrap();
@@ -132,9 +132,7 @@ fn a_stream_that_can_vanish_is_fenced_at_each_drop() {
 fn a_large_allocation_that_comes_back_misaligned_is_padded() {
     let device = SimDevice::default();
     device.allocate(2 * MIB).unwrap();
-    let pool =
-        Pool::new(Quirky(device.clone(), Quirk::OverstatesGranule), &config("alignment=16MiB"))
-            .unwrap();
+    let pool = pool_on(Quirky(device.clone(), Quirk::OverstatesGranule), "alignment=16MiB");
     let queue = device.new_stream();
     let buffer = pool.allocate(32 * MIB, &pool.stream(queue.clone()).unwrap()).unwrap();
     assert_eq!(buffer.address() % (16 * MIB as u64), 0);

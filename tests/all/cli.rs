@@ -1,36 +1,14 @@
 //! The `pagepool` command, as scripts use it.
 
-use std::process::Command;
-
-use serde_json::Value;
+use crate::support::cli::{Folder, Outcome};
 
 const TRACE: &str = "a 1 300000000 0\na 2 1000 0\nf 1\ns\n";
 
-struct Outcome {
-    status: i32,
-    stdout: String,
-    stderr: String,
-}
-
 /// Runs in a folder that has `good.trace`, `bad.trace` and `pool.toml`, with no GPU in sight.
 fn pagepool(arguments: &str, variable: &str) -> Outcome {
-    let folder = tempfile::tempdir().unwrap();
     let toml = "source = 'direct'\nlimit = '1GiB'\nalignment = 512";
-    for (name, text) in [("good.trace", TRACE), ("bad.trace", "s\nf 1\n"), ("pool.toml", toml)] {
-        std::fs::write(folder.path().join(name), text).unwrap();
-    }
-    let output = Command::new(env!("CARGO_BIN_EXE_pagepool"))
-        .args(arguments.split(' '))
-        .current_dir(&folder)
-        .envs([("PAGEPOOL_CONF", variable), ("CUDA_VISIBLE_DEVICES", "")])
-        .output()
-        .unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Outcome {
-        status: output.status.code().unwrap(),
-        stdout: text(output.stdout),
-        stderr: text(output.stderr),
-    }
+    Folder::with(&[("good.trace", TRACE), ("bad.trace", "s\nf 1\n"), ("pool.toml", toml)])
+        .pagepool_with(arguments, &[("PAGEPOOL_CONF", variable)])
 }
 
 #[test]
@@ -43,9 +21,7 @@ fn without_a_gpu_it_runs_on_the_simulated_device_and_says_so() {
 
 #[test]
 fn json_has_the_keys_that_scripts_depend_on() {
-    let json: Value =
-        serde_json::from_str(&pagepool("replay good.trace --json --config pool.toml", "").stdout)
-            .unwrap();
+    let json = pagepool("replay good.trace --json --config pool.toml", "").json();
     for (key, value) in [
         ("allocations", 2),
         ("peak_live_bytes", 300_001_000),
@@ -63,10 +39,7 @@ fn json_has_the_keys_that_scripts_depend_on() {
 
 #[test]
 fn each_kind_of_memory_replays_on_the_simulated_device_at_its_own_price() {
-    let run = |options: &str| -> Value {
-        serde_json::from_str(&pagepool(&format!("replay good.trace --json {options}"), "").stdout)
-            .unwrap()
-    };
+    let run = |options: &str| pagepool(&format!("replay good.trace --json {options}"), "").json();
     for (options, memory, source, dear) in [
         ("--memory device", "device", "arena", false),
         ("--stream-ordered", "device", "direct", false),

@@ -1,11 +1,11 @@
 //! `pagepool compare`, on the simulated device.
 
 use pagepool::Config;
-use pagepool::trace::Trace;
 use pagepool::trace::measure::Allocator;
 use serde_json::{Value, json};
 
-use crate::support::folder::{Folder, growing_trace, row};
+use crate::support::cli::{Folder, row};
+use crate::support::traces::{growing_trace, read};
 use crate::support::{GIB, KIB, MIB, config};
 
 fn folder() -> Folder {
@@ -18,7 +18,7 @@ fn folder() -> Folder {
     ])
 }
 
-fn pool(settings: &str) -> Allocator {
+pub fn pool(settings: &str) -> Allocator {
     Allocator::Pool(Box::new(config(settings)))
 }
 
@@ -71,7 +71,7 @@ fn the_parts_add_up_to_the_peak() {
 #[test]
 fn each_kind_of_waste_is_put_in_its_own_part() {
     let parts = |settings, lines: String| {
-        let trace = Trace::read("test", lines.as_bytes()).unwrap();
+        let trace = read(lines).unwrap();
         let waste = pool(settings).on_sim(&trace, GIB).unwrap().waste.unwrap();
         [waste.live, waste.rounding, waste.idle_pages, waste.chunk_edges, waste.pending]
     };
@@ -86,7 +86,7 @@ fn each_kind_of_waste_is_put_in_its_own_part() {
 fn a_spike_of_one_event_survives_in_the_history() {
     let calm = "a 1 1000 0\nf 1\n".repeat(1001);
     let lines = format!("{calm}a 2 {} 0\nf 2\n{calm}", 100 * MIB);
-    let trace = Trace::read("test", lines.as_bytes()).unwrap();
+    let trace = read(lines).unwrap();
     for allocator in [pool(""), pool("source=direct, max_cached=0"), Allocator::NoPooling] {
         let run = allocator.on_sim(&trace, GIB).unwrap();
         assert!(run.history.len() < 1000);
@@ -148,16 +148,13 @@ fn traces_with_nothing_or_too_much_live_give_a_table_and_a_page() {
 
 #[test]
 fn the_variable_changes_nothing_and_is_said_to_be_ignored() {
-    let outcome =
-        folder().pagepool_with("compare one.trace --config mine.toml --json", "limit=1MiB");
-    assert!(outcome.stderr.contains("ignores PAGEPOOL_CONF"));
-    assert!(
-        outcome.json()["traces"][0]["rows"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|row| row["status"] == "ok")
+    let outcome = folder().pagepool_with(
+        "compare one.trace --config mine.toml --json",
+        &[("PAGEPOOL_CONF", "limit=1MiB")],
     );
+    assert!(outcome.stderr.contains("ignores PAGEPOOL_CONF"));
+    let rows = &outcome.json()["traces"][0]["rows"];
+    assert!(rows.as_array().unwrap().iter().all(|row| row["status"] == "ok"));
 }
 
 #[test]
@@ -169,7 +166,7 @@ fn names_stay_text_and_the_page_needs_nothing_else() {
     let command =
         format!("compare {trace} b --config {settings} --config cuMemAllocAsync --html p");
     let outcome = folder.pagepool(&command);
-    let (stderr, text, page) = (outcome.stderr.clone(), outcome.text(), folder.read("p"));
+    let (text, stderr, page) = (outcome.text(), outcome.stderr, folder.read("p"));
     for output in [&stderr, &text, &page] {
         assert!(!output.contains(['\u{1b}', '\u{202e}']), "{output}");
     }

@@ -7,7 +7,7 @@ use pagepool::backing::cuda::Cuda;
 use pagepool::backing::sim::SimDevice;
 use pagepool::{Buffer, Error, Pool, Stream};
 
-use crate::support::{Bench, GIB, KIB, Lane, MIB, SOURCES, config, random};
+use crate::support::{Bench, GIB, KIB, Lane, MIB, SOURCES, pool_on, random};
 
 const _: () = {
     const fn is_shareable<T: Send + Sync + 'static>() {}
@@ -41,7 +41,7 @@ fn addresses_have_the_configured_alignment() {
 fn a_buffer_outlives_its_pool_and_then_goes_back_to_the_driver() {
     for source in SOURCES {
         let device = SimDevice::default();
-        let lane = Lane::new(&Pool::new(device.clone(), &config(source)).unwrap());
+        let lane = Lane::new(&pool_on(device.clone(), source));
         let (small, large) = (lane.take(KIB), lane.take(GIB));
         lane.touch(4 * GIB);
         let queue = lane.queue.clone();

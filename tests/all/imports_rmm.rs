@@ -2,7 +2,8 @@
 
 use pagepool::trace::Trace;
 
-use crate::imports::{LOG, assert_noted, assert_refused, figures, read, replay};
+use crate::imports::{LOG, assert_noted, assert_refused, figures};
+use crate::support::traces::{read, replay};
 
 const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
 const TIME: usize = 1;
@@ -172,7 +173,7 @@ fn a_free_on_another_stream_is_a_use_there() {
         let rows = format!(
             "allocate,0x1,900000000,0 free,0x1,900000000,{stream} allocate,0x1,900000000,0"
         );
-        let report = replay(&read(log(&rows)).unwrap());
+        let report = replay(&read(log(&rows)).unwrap(), "");
         report.stats.stream_waits + report.stats.host_waits
     };
     assert_eq!((waits("0"), waits("0x1"), waits("0x70")), (0, 0, 1));

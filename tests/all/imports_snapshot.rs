@@ -5,7 +5,8 @@ use std::time::Duration;
 use pagepool::trace::Trace;
 use serde_json::{Value, json};
 
-use crate::imports::{SNAPSHOT, assert_noted, assert_refused, figures, read, replay};
+use crate::imports::{SNAPSHOT, assert_noted, assert_refused, figures};
+use crate::support::traces::{read, replay};
 
 /// From `ACTION ADDRESS SIZE [STREAM]`, with commas between. Entries are ten microseconds apart.
 fn history(entries: &str) -> Value {
@@ -129,7 +130,7 @@ fn an_optimisers_steps_within_the_history_end_steps() {
         let file = json!({"device_traces": [history(entries)],
             "external_annotations": annotations.iter().map(annotation).collect::<Value>()});
         let trace = read(file.to_string()).unwrap();
-        let report = replay(&trace);
+        let report = replay(&trace, "");
         (report.steps, report.stats.stream_waits, trace.step_time())
     };
     let step = "Optimizer.step#SGD.step";

@@ -3,12 +3,12 @@
 use pagepool::backing::sim::{Call, Fault, SimDevice, SimOptions};
 use pagepool::{Error, MemoryKind, Pool};
 
-use crate::support::{Bench, GIB, MIB, config};
+use crate::support::{Bench, GIB, MIB, pool_on};
 
 fn beside(bench: &Bench, memory: MemoryKind, settings: &str) -> Pool<SimDevice> {
     let mut options = SimOptions::default();
     options.memory = memory;
-    Pool::new(bench.device.add_device(&options), &config(settings)).unwrap()
+    pool_on(bench.device.add_device(&options), settings)
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Stream order. Each buffer gets a write, so the device fails any reuse that is not ordered.
 
+use pagepool::Error;
 use pagepool::backing::sim::{Call, Fault};
-use pagepool::{Error, Pool};
 
-use crate::support::{Bench, GIB, KIB, MIB, SOURCES, config, device_with};
+use crate::support::{Bench, GIB, KIB, MIB, SOURCES, device_with, pool_on};
 
 #[test]
 fn a_stream_reuses_its_own_memory_without_a_fence() {
@@ -233,6 +233,6 @@ fn streams_of_another_pool_or_device_are_refused() {
     let foreign = &other.main.stream;
     assert!(matches!(bench.pool.allocate(1, foreign), Err(Error::ForeignStream)));
     assert!(matches!(bench.main.take(1).use_on(foreign), Err(Error::ForeignStream)));
-    let second = Pool::new(bench.device.add_device(&Default::default()), &config("")).unwrap();
+    let second = pool_on(bench.device.add_device(&Default::default()), "");
     assert!(matches!(second.stream(bench.device.new_stream()), Err(Error::Backing(_))));
 }

@@ -1,28 +1,17 @@
 //! Reading traces, and what a replay reports.
 
-use std::io::Write;
 use std::time::Duration;
 
-use flate2::{Compression, write::GzEncoder};
 use pagepool::backing::sim::SimDevice;
-use pagepool::trace::{Replay, ReplayError, Report, Trace};
+use pagepool::trace::{Replay, ReplayError, Report};
 
+use crate::support::traces::{self, gzip, read};
 use crate::support::{MIB, config};
 
 const PLAIN: &str = "# median step 2.5 ms\na 0 100 0\na 1 200 1\nu 0 1\nf 0\ns\na 2 0 0\nf 1\n";
 
-fn read(text: impl AsRef<[u8]>) -> Result<Trace, String> {
-    Trace::read("t", text.as_ref()).map_err(|error| error.to_string())
-}
-
-fn gzip(text: &str) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(text.as_bytes()).unwrap();
-    encoder.finish().unwrap()
-}
-
 fn replay(text: &str, settings: &str) -> Report {
-    Replay::new(&read(text).unwrap(), &config(settings)).on_sim(&SimDevice::default()).unwrap()
+    traces::replay(&read(text).unwrap(), settings)
 }
 
 #[test]

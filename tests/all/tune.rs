@@ -3,7 +3,8 @@
 use pagepool::{Config, Size};
 
 use crate::support::MIB;
-use crate::support::folder::{Folder, growing_trace};
+use crate::support::cli::Folder;
+use crate::support::traces::growing_trace;
 
 fn folder() -> Folder {
     let plain = growing_trace(3).replace("# median step 10 ms\n", "").replace("s\n", "");
@@ -68,10 +69,13 @@ fn it_finds_less_memory_where_time_allows_and_the_same_in_every_run() {
     assert!(after.reserved < before.reserved && after.microseconds <= 5000.0, "{printed}");
 
     let first = folder.read("out.toml");
-    let again = folder.pagepool_with(command, "source=direct");
+    let again = folder.pagepool_with(command, &[("PAGEPOOL_CONF", "source=direct")]);
     assert!(again.stderr.contains("ignores PAGEPOOL_CONF"));
     assert_eq!((again.text(), folder.read("out.toml")), (printed, first));
-    let replay = folder.pagepool_with("replay one --config out.toml --json", "source=direct");
+    let replay = folder.pagepool_with(
+        "replay one --config out.toml --json",
+        &[("PAGEPOOL_CONF", "source=direct")],
+    );
     assert_eq!(replay.json()["peak_reserved_bytes"], after.reserved);
 }
 

@@ -10,7 +10,7 @@ use pagepool::{Error, Pool};
 use super::memory::setups;
 use super::rig::{Gpu, LONG, capture, copy, fill, holds};
 use super::take;
-use crate::support::{KIB, MIB, config};
+use crate::support::{KIB, MIB, pool_on};
 
 on_gpu_and_stand_in!(
     a_replay_gives_the_first_result_after_drops_churn_and_a_trim_but_only_with_a_scope,
@@ -21,7 +21,7 @@ on_gpu_and_stand_in!(
 const SIZE: usize = 2 * MIB;
 
 fn pool_with(backing: &Cuda, source: &str, settings: &str) -> Pool<Cuda> {
-    Pool::new(backing.clone(), &config(&format!("{source}, {settings}"))).unwrap()
+    pool_on(backing.clone(), &format!("{source}, {settings}"))
 }
 
 fn a_replay_gives_the_first_result_after_drops_churn_and_a_trim_but_only_with_a_scope(gpu: &Gpu) {

@@ -7,7 +7,7 @@ use pagepool::{Advice, Backing, BackingError, Error, HostBuffer, Location, Memor
 
 use super::rig::{Gpu, LONG, capture, copy, fill, holds, is_busy, stall};
 use super::take;
-use crate::support::{MIB, config};
+use crate::support::{MIB, pool_on};
 
 on_gpu_and_stand_in!(
     every_backing_conforms,
@@ -56,11 +56,7 @@ pub fn setups(gpu: &Gpu) -> impl Iterator<Item = (Cuda, &'static str)> {
 fn host_visible(gpu: &Gpu) -> impl Iterator<Item = Pool<Cuda>> {
     let backings = every_backing().into_iter().map(|options| gpu.open(options));
     let backings = backings.filter(|backing| backing.properties().host_visible);
-    backings.inspect(|backing| println!("{}", backing.choice())).map(|backing| pool_on(&backing))
-}
-
-fn pool_on(backing: &Cuda) -> Pool<Cuda> {
-    Pool::new(backing.clone(), &config("")).unwrap()
+    backings.inspect(|backing| println!("{}", backing.choice())).map(|backing| pool_on(backing, ""))
 }
 
 fn is_all(buffer: &HostBuffer<Cuda>, byte: u8) -> bool {
@@ -81,7 +77,7 @@ fn every_backing_conforms(gpu: &Gpu) {
 }
 
 pub fn cpu_and_kernel_take_turns(gpu: &Gpu, backing: &Cuda) {
-    let (pool, device, queue) = (pool_on(backing), gpu.pool(""), gpu.queue());
+    let (pool, device, queue) = (pool_on(backing.clone(), ""), gpu.pool(""), gpu.queue());
     let stream = pool.stream(&queue).unwrap();
     let [busywork, seen] = [(); 2].map(|()| take(&device, &queue, SIZE));
     let mut buffer = HostBuffer::from_slice(&pool, &vec![1_u8; SIZE], &stream).unwrap();
@@ -176,7 +172,7 @@ fn debug_memory_finds_an_overrun_and_poisons_what_is_freed(gpu: &Gpu) {
     let (device, queue) = (gpu.pool(""), gpu.queue());
     let [busywork, seen] = [(); 2].map(|()| take(&device, &queue, SIZE));
     for (backing, source) in setups(gpu) {
-        let pool = Pool::new(backing, &config(&format!("{source}, debug_memory=on"))).unwrap();
+        let pool = pool_on(backing, &format!("{source}, debug_memory=on"));
         for extra in [0, 3] {
             let buffer = take(&pool, &queue, SIZE);
             let address = buffer.address();
@@ -196,7 +192,7 @@ fn debug_memory_finds_an_overrun_and_poisons_what_is_freed(gpu: &Gpu) {
 fn hints_leave_the_contents_alone(gpu: &Gpu) {
     let queue = gpu.queue();
     for backing in host_visible(gpu).map(|pool| pool.backing().clone()) {
-        let pool = Pool::new(backing, &config("prefetch=true")).unwrap();
+        let pool = pool_on(backing, "prefetch=true");
         let stream = pool.stream(&queue).unwrap();
         let mut buffer = HostBuffer::from_slice(&pool, &vec![1_u8; SIZE], &stream).unwrap();
         buffer.advise(Advice::ReadMostly).unwrap();
@@ -217,7 +213,7 @@ fn a_stream_ordered_pool_makes_room_without_blocking_the_host(gpu: &Gpu) {
     gpu.slow_fill(&queue, &result, 0, LONG / 500);
     let backing = gpu.open(CudaOptions::device().stream_ordered(true));
     assert!(backing.choice().stream_ordered, "{}", backing.choice());
-    let pool = Pool::new(backing, &config("max_waste=0%, idle_allowance=0")).unwrap();
+    let pool = pool_on(backing, "max_waste=0%, idle_allowance=0");
     let free = gpu.device.free_bytes().unwrap();
 
     let old = take(&pool, &queue, 40 * MIB);

@@ -45,7 +45,7 @@ use pagepool::trace::{Replay, Trace};
 use pagepool::{Backing, BackingError, Buffer, Error, Pool};
 
 use self::rig::{Gpu, LONG, copy, fill, holds, is_busy};
-use crate::support::{GIB, KIB, MIB, SOURCES, bundled_traces, config};
+use crate::support::{GIB, KIB, MIB, SOURCES, bundled_traces, config, pool_on};
 
 fn take<B>(pool: &Pool<B>, queue: &Arc<CudaStream>, bytes: usize) -> Buffer<B>
 where
@@ -101,7 +101,7 @@ fn it_works_in_an_applications_own_context_and_refuses_streams_of_another() {
     let gpu = Gpu::take();
     let (foreign, context) = (gpu.queue(), gpu.second_context());
     for source in SOURCES {
-        let pool = Pool::new(Cuda::on_context(context.clone()).unwrap(), &config(source)).unwrap();
+        let pool = pool_on(Cuda::on_context(context.clone()).unwrap(), source);
         assert!(matches!(pool.stream(&foreign), Err(Error::Backing(_))));
         let queue = context.default_stream();
         let buffer = take(&pool, &queue, 5 * MIB);

@@ -13,7 +13,7 @@ use super::careless::Careless;
 use super::memory::setups;
 use super::rig::{Gpu, LONG, copy, fill, holds};
 use super::take;
-use crate::support::{MIB, config};
+use crate::support::{MIB, config, pool_on};
 
 on_gpu_and_stand_in!(
     an_upload_keeps_its_bytes_when_the_cpu_writes_the_next_buffer,
@@ -143,11 +143,7 @@ fn each_threads_default_stream_is_a_stream_of_its_own() {
     // The fence on the legacy stream orders the two threads by itself, so there is no control.
     let race = Race::new(gpu);
     for (backing, source) in setups(gpu) {
-        scenario(
-            &race,
-            &Pool::new(backing, &config(&format!("{source}, limit={SIZE}"))).unwrap(),
-            true,
-        );
+        scenario(&race, &pool_on(backing, &format!("{source}, limit={SIZE}")), true);
         assert!(holds(&race.seen, 1));
     }
 }

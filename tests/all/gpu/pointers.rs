@@ -4,12 +4,12 @@ use std::thread;
 
 use pagepool::backing::cuda::cudarc::driver::result;
 use pagepool::backing::cuda::{CudaOptions, PointerInfo};
-use pagepool::{Backing, HostBuffer, MemoryKind, Pool};
+use pagepool::{Backing, HostBuffer, MemoryKind};
 
 use super::memory::every_backing;
 use super::rig::Gpu;
 use super::take;
-use crate::support::{KIB, MIB, config};
+use crate::support::{KIB, MIB, pool_on};
 
 on_gpu_and_stand_in!(
     an_ordinary_host_pointer_is_an_answer,
@@ -83,7 +83,7 @@ fn foreign_mapped_memory_is_its_run_of_mappings(gpu: &Gpu) {
 fn the_pools_own_memory_is_identified_to_the_page(gpu: &Gpu) {
     let queue = gpu.queue();
     for backing in every_backing().into_iter().map(|options| gpu.open(options)) {
-        let (kind, pool) = (backing.choice().kind, Pool::new(backing, &config("")).unwrap());
+        let (kind, pool) = (backing.choice().kind, pool_on(backing, ""));
         let ask = |address| Some(pool.pointer_info(address).unwrap()).filter(|i| i.pooled).unwrap();
         for buffer in &[4 * KIB, 4 * MIB, 4 * KIB].map(|bytes| take(&pool, &queue, bytes)) {
             check(gpu, ask, kind, buffer.address(), buffer.len());
@@ -91,8 +91,7 @@ fn the_pools_own_memory_is_identified_to_the_page(gpu: &Gpu) {
     }
 
     // The CPU may have an address of its own for this kind.
-    let pool =
-        Pool::new(gpu.open(CudaOptions::pinned().write_combined(true)), &config("")).unwrap();
+    let pool = pool_on(gpu.open(CudaOptions::pinned().write_combined(true)), "");
     let buffer = HostBuffer::zeroed(&pool, 2 * MIB, &pool.stream(&queue).unwrap()).unwrap();
     let on_host = buffer.host_pointer().addr().get() as u64;
     assert!(pool.pointer_info(on_host).unwrap().pooled);
@@ -106,12 +105,11 @@ fn memory_of_a_second_context_comes_with_that_context_and_pinned_memory_serves_b
     let gpu = Gpu::take();
     let (pinned, second) = (gpu.open(CudaOptions::pinned()), gpu.second_context());
     let elsewhere = CudaOptions::device().on_context(second.clone()).unwrap();
-    let (elsewhere, queue) =
-        (Pool::new(elsewhere, &config("source=direct")).unwrap(), second.default_stream());
+    let (elsewhere, queue) = (pool_on(elsewhere, "source=direct"), second.default_stream());
     let foreign = take(&elsewhere, &queue, MIB);
     assert_eq!(PointerInfo::of(foreign.address()).unwrap().context(), Some(second.cu_ctx()));
 
-    let pool = Pool::new(pinned, &config("")).unwrap();
+    let pool = pool_on(pinned, "");
     let own = pool.stream(gpu.device.context().default_stream()).unwrap();
     let mut buffer = HostBuffer::zeroed(&pool, MIB, &own).unwrap();
     let write = |address| super::rig::fill(&queue, (address, MIB), 8);

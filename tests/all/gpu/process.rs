@@ -13,7 +13,7 @@ use pagepool::{BackingError, Buffer, Error, HostBuffer, Pool};
 use super::memory::setups;
 use super::rig::{Gpu, function, launch};
 use super::take;
-use crate::support::{KIB, MIB, config, events};
+use crate::support::{KIB, MIB, config, events, pool_on};
 
 const VARIABLE: &str = "PAGEPOOL_TEST_ALONE";
 const FINISHED: &str = "the test reached its exit";
@@ -48,8 +48,8 @@ macro_rules! alone_on_gpu_and_stand_in {
         mod on_stand_in {$(
             #[test]
             fn $name() {
-                use crate::stand_in::driver::{MODERN, command};
-                super::alone(|| command(super::env::current_exe().unwrap(), MODERN), super::$name);
+                use crate::stand_in::driver::{MODERN, test_binary};
+                super::alone(|| test_binary(MODERN), super::$name);
             }
         )+}
     };
@@ -88,7 +88,7 @@ fn pools_that_outlive_the_driver_let_the_process_exit() {
     for options in
         [CudaOptions::device(), CudaOptions::pinned(), CudaOptions::device().stream_ordered(true)]
     {
-        let (pool, queue) = (Pool::new(gpu.open(options), &config("")).unwrap(), gpu.queue());
+        let (pool, queue) = (pool_on(gpu.open(options), ""), gpu.queue());
         let [_, live] = [3 * MIB, KIB].map(|bytes| take(&pool, &queue, bytes));
         DROPPED_LAST.lock().unwrap().push((pool, live));
         DROPPED_AT_EXIT.with_borrow_mut(|all| all.push(leftovers(&gpu, options)));
@@ -125,7 +125,7 @@ fn a_forked_child_gets_errors_and_the_parent_goes_on() {
             }
         });
         // The child has the last handles of two more pools, but not the sweep thread of the first.
-        let plain = Pool::new(gpu.open(options), &config("")).unwrap();
+        let plain = pool_on(gpu.open(options), "");
         let doomed = (leftovers(&gpu, options), take(&plain, &queue, KIB), plain);
         let mut owned = Some((doomed, buffer, host, memory));
         for _ in 0..20 {
@@ -169,7 +169,7 @@ fn after_a_kernels_fault_calls_give_errors_and_drops_are_quiet() {
     let gpu = Gpu::take();
     let (queue, side) = (gpu.queue(), gpu.queue());
     let in_use = |(backing, source)| {
-        let pool = Pool::new(backing, &config(source)).unwrap();
+        let pool = pool_on(backing, source);
         let [_, live] = [KIB, KIB].map(|bytes| take(&pool, &queue, bytes));
         live.use_on(&pool.stream(&side).unwrap()).unwrap();
         (pool.stream(&queue).unwrap(), pool, live)

@@ -67,7 +67,7 @@ impl Gpu {
     }
 
     pub fn pool(&self, settings: &str) -> Pool<Cuda> {
-        Pool::new(self.device.clone(), &crate::support::config(settings)).unwrap()
+        crate::support::pool_on(self.device.clone(), settings)
     }
 
     pub fn open(&self, options: CudaOptions) -> Cuda {

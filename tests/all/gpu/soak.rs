@@ -13,7 +13,7 @@ use pagepool::{Backing, Buffer, Error, Pool, Stream};
 use super::careless::Careless;
 use super::rig::{Gpu, capture, fill, function, launch, relaxed};
 use super::take;
-use crate::support::{GIB, KIB, MIB, config, random};
+use crate::support::{GIB, KIB, MIB, pool_on, random};
 
 const THREADS: usize = 8;
 
@@ -145,7 +145,7 @@ where
     let busywork = take(&device, &first, 64 * KIB);
     let settings =
         format!("{source}, limit={limit}, sweep_period=500, sweep_thread=on, sweep_interval=20ms");
-    let pool = &Pool::new(backing, &config(&settings)).unwrap();
+    let pool = &pool_on(backing, &settings);
     let (mut posts, mails): (Vec<_>, Vec<_>) = (0..THREADS).map(|_| mpsc::sync_channel(2)).unzip();
     posts.rotate_left(1);
     let (start, busywork) = (Instant::now(), (busywork.address(), busywork.len()));

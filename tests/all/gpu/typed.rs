@@ -16,7 +16,7 @@ use pagepool::{Error, HostBuffer, Pool, Stream, TypedBuffer};
 use super::memory::setups;
 use super::rig::{Gpu, LONG, SLOW_FILL, fill, holds};
 use super::take;
-use crate::support::{KIB, MIB, config};
+use crate::support::{KIB, MIB, pool_on};
 
 on_gpu_and_stand_in!(
     every_kind_of_memory_holds_zeros_and_values,
@@ -84,7 +84,7 @@ where
 fn every_kind_of_memory_holds_zeros_and_values(gpu: &Gpu) {
     let (queue, values) = (gpu.queue(), (0..1000).collect::<Vec<u32>>());
     for (backing, source) in setups(gpu) {
-        let pool = Pool::new(backing, &config(source)).unwrap();
+        let pool = pool_on(backing, source);
         let stream = pool.stream(&queue).unwrap();
         let dirty = TypedBuffer::from_slice(&pool, &values, &stream).unwrap();
         assert_eq!(dirty.to_vec().unwrap(), values);
@@ -218,7 +218,7 @@ fn a_lent_slice_is_the_same_memory_and_survives_a_panic(gpu: &Gpu) {
 fn a_host_buffer_is_either_end_of_a_copy(gpu: &Gpu) {
     let (bench, stranger) = (Bench::new(gpu, ""), gpu.queue());
     for options in [CudaOptions::pinned(), CudaOptions::pinned().write_combined(true)] {
-        let pinned = Pool::new(gpu.open(options), &config("")).unwrap();
+        let pinned = pool_on(gpu.open(options), "");
         let stream = pinned.stream(&bench.queue).unwrap();
         for queue in [&bench.queue, &stranger] {
             let mut host = HostBuffer::from_slice(&pinned, &[1.0_f32, 2.0], &stream).unwrap();

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use pagepool::backing::cuda::cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut};
 use pagepool::backing::cuda::{Cuda, CudaOptions};
-use pagepool::{Buffer, HostBuffer, Pool, Stream, TypedBuffer};
+use pagepool::{Buffer, HostBuffer, Stream, TypedBuffer};
 
 use super::rig::{Gpu, LONG, copy, fill, holds, is_busy};
 use super::take;
 use super::typed::{Bench, SIZE, fill_kernel, launch_fill};
-use crate::support::config;
+use crate::support::pool_on;
 
 on_gpu_and_stand_in!(
     a_read_follows_a_write_and_a_write_a_read_between_any_two_streams,
@@ -257,7 +257,7 @@ fn a_lent_slice_is_ordered_on_another_stream(gpu: &Gpu) {
 }
 
 fn an_upload_is_only_queued_and_the_cpu_waits_for_it(gpu: &Gpu) {
-    let pinned = Pool::new(gpu.open(CudaOptions::pinned()), &config("")).unwrap();
+    let pinned = pool_on(gpu.open(CudaOptions::pinned()), "");
     Race::run(gpu, |race| {
         let (queue, mut device) = (&race.home.queue, race.home.zeros::<u8>(SIZE));
         let stream = pinned.stream(queue).unwrap();

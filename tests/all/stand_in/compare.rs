@@ -2,24 +2,23 @@
 
 use pagepool::Backing;
 use pagepool::backing::cuda::Cuda;
-use pagepool::trace::Trace;
 use pagepool::trace::measure::{Allocator, Stop};
 
 use super::driver::{self, MODERN, count, fail_next};
-use crate::support::folder::{Folder, Outcome, row};
-use crate::support::{MIB, config};
+use crate::compare::pool;
+use crate::support::MIB;
+use crate::support::cli::{Folder, Outcome, row};
+use crate::support::traces::read;
 
 /// Two streams use 40 MiB, then 4 MiB stay to the end.
 const TRACE: &str = "a 1 41943040 0\nu 1 1\nf 1\ns\na 2 4194304 1\na 3 0 0\ns\n";
 
 fn compare(setup: &str, options: &str) -> Outcome {
     let folder = Folder::with(&[("trace", TRACE), ("arena.toml", "source = 'arena'")]);
-    let command = driver::command(env!("CARGO_BIN_EXE_pagepool"), setup);
-    folder.run(command, &format!("compare trace {options}"))
+    driver::pagepool(setup, &folder, &format!("compare trace {options}"))
 }
 
 fn allocators() -> [Allocator; 4] {
-    let pool = |settings| Allocator::Pool(Box::new(config(settings)));
     [pool(""), pool("preset=exclusive_pages"), Allocator::NoPooling, Allocator::DriverPool]
 }
 
@@ -56,7 +55,7 @@ fn a_row_that_the_driver_cannot_run_does_not_lose_the_others() {
 #[test]
 fn the_drivers_pool_keeps_its_memory_and_frees_behind_other_streams() {
     driver::with(&[MODERN], |_| {
-        let trace = Trace::read("test", TRACE.as_bytes()).unwrap();
+        let trace = read(TRACE).unwrap();
         let run = Allocator::DriverPool.on_cuda(&trace, &Cuda::new(0).unwrap()).unwrap();
         assert!(run.history.iter().all(|slice| slice.reserved == 64 * MIB));
         let calls = ["cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuStreamWaitEvent"];
@@ -71,7 +70,7 @@ fn no_row_asks_for_more_than_the_card_has_free() {
         let theirs = device.allocate(700 * MIB).unwrap();
         let trace = |sizes: [usize; 4]| {
             let lines = sizes.map(|mib| format!("a 1 {} 0\nf 1\ns\n", mib * MIB)).concat();
-            Trace::read("test", lines.as_bytes()).unwrap()
+            read(lines).unwrap()
         };
         for allocator in allocators() {
             let run = allocator.on_cuda(&trace([60, 120, 180, 280]), &device).unwrap();
@@ -89,7 +88,7 @@ fn no_row_asks_for_more_than_the_card_has_free() {
 fn any_failed_call_stops_a_peers_row_with_its_error() {
     driver::with(&[MODERN], |_| {
         // All is freed within the trace, since a free that fails in the clean-up has no second try.
-        let trace = Trace::read("test", "a 1 4096 0\nu 1 1\na 2 4096 1\nf 1\ns\nf 2\n".as_bytes());
+        let trace = read("a 1 4096 0\nu 1 1\na 2 4096 1\nf 1\ns\nf 2\n");
         let (trace, device) = (trace.unwrap(), Cuda::new(0).unwrap());
         for allocator in [Allocator::NoPooling, Allocator::DriverPool] {
             let mut stops = 0;

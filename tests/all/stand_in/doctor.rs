@@ -1,15 +1,13 @@
 //! The command, on a machine that has a driver.
 
 use super::driver::{self, MODERN};
+use crate::support::cli::{Folder, Outcome};
 
-fn pagepool(setup: &str, arguments: &[&str]) -> (i32, String) {
-    let mut command = driver::command(env!("CARGO_BIN_EXE_pagepool"), setup);
-    let output = command.args(arguments).output().unwrap();
-    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    (
-        output.status.code().unwrap(),
-        text.split(' ').filter(|w| !w.is_empty()).collect::<Vec<_>>().join(" "),
-    )
+/// The exit status, and all that the command printed, with each run of spaces as one.
+fn pagepool(setup: &str, arguments: &str) -> (i32, String) {
+    let folder = Folder::with(&[("trace", "a 1 3000000 0\nu 1 1\nf 1\na 2 1000 1\ns\n")]);
+    let Outcome { status, stdout, stderr } = driver::pagepool(setup, &folder, arguments);
+    (status, (stdout + &stderr).split(' ').filter(|w| !w.is_empty()).collect::<Vec<_>>().join(" "))
 }
 
 #[test]
@@ -40,7 +38,7 @@ fn doctor_shows_each_device_and_what_each_kind_gets() {
         ("12020 no_mapping", 0, &["for the arena no\n", "device device memory from cuMemAlloc\n"]),
         ("13000 broken", 1, &["the CUDA driver is broken: cuInit failed"]),
     ] {
-        let (code, text) = pagepool(setup, &["doctor"]);
+        let (code, text) = pagepool(setup, "doctor");
         assert_eq!(code, status, "{text}");
         lines.iter().for_each(|line| assert!(text.contains(line), "{line} in\n{text}"));
     }
@@ -48,8 +46,6 @@ fn doctor_shows_each_device_and_what_each_kind_gets() {
 
 #[test]
 fn replay_takes_the_kind_of_memory_that_is_asked_for_or_says_why_not() {
-    let trace = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&trace, "a 1 3000000 0\nu 1 1\nf 1\na 2 1000 1\ns\n").unwrap();
     let lacking = "12020 no-concurrent-access";
     for (setup, options, status, expected) in [
         (MODERN, "--memory managed --device cuda:1", 0, "cuda:1 (Stand-in)\nmemory managed\n"),
@@ -59,9 +55,7 @@ fn replay_takes_the_kind_of_memory_that_is_asked_for_or_says_why_not() {
         (lacking, "--memory managed", 1, "no managed memory"),
         ("13000 broken", "--memory pinned", 1, "--device sim needs no GPU"),
     ] {
-        let arguments =
-            ["replay", trace.path().to_str().unwrap()].into_iter().chain(options.split(' '));
-        let (code, text) = pagepool(setup, &arguments.collect::<Vec<_>>());
+        let (code, text) = pagepool(setup, &format!("replay trace {options}"));
         assert!(code == status && text.contains(expected), "{options}: {text}");
     }
 }

@@ -9,6 +9,8 @@ use std::{env, fs, thread};
 
 use pagepool::backing::cuda::cudarc::driver::sys;
 
+use crate::support::cli::{Folder, Outcome};
+
 const SOURCE: &str = "tests/libcuda";
 const VARIABLE: &str = "STAND_IN";
 const FINISHED: &str = "finished against the stand-in";
@@ -44,11 +46,22 @@ fn build(setup: &str) -> PathBuf {
     folder
 }
 
-/// A command that finds the stand-in in place of any driver. `setup` is the driver's version, and
-/// words for what is wrong with it.
-pub fn command(program: impl AsRef<Path>, setup: &str) -> Command {
-    let mut command = Command::new(program.as_ref());
-    command.env("LD_LIBRARY_PATH", build(setup)).env(VARIABLE, setup).env_remove("PAGEPOOL_CONF");
+/// The environment in which a process finds the stand-in in place of any driver. `setup` is the
+/// driver's version, and words for what is wrong with it.
+fn variables(setup: &str) -> [(&'static str, String); 2] {
+    [("LD_LIBRARY_PATH", build(setup).display().to_string()), (VARIABLE, setup.into())]
+}
+
+/// Runs the `pagepool` command against the stand-in.
+pub fn pagepool(setup: &str, folder: &Folder, arguments: &str) -> Outcome {
+    let variables = variables(setup);
+    folder.pagepool_with(arguments, &variables.each_ref().map(|(name, value)| (*name, &**value)))
+}
+
+/// A command that starts the tests' own binary against the stand-in.
+pub fn test_binary(setup: &str) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.envs(variables(setup)).env_remove("PAGEPOOL_CONF");
     command
 }
 
@@ -62,8 +75,7 @@ pub fn with(setups: &[&str], test: impl FnOnce(&str)) {
     }
     let name = thread::current().name().unwrap().to_owned();
     for setup in setups {
-        let mut again = command(env::current_exe().unwrap(), setup);
-        let output = again.args(["--exact", &name, "--nocapture"]).output().unwrap();
+        let output = test_binary(setup).args(["--exact", &name, "--nocapture"]).output().unwrap();
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(output.status.success() && text.contains(FINISHED), "with `{setup}`:\n{text}");
     }

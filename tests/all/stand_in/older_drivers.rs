@@ -8,7 +8,7 @@ use pagepool::{
 use super::driver::{self, MODERN, count, fail_next};
 use crate::gpu::memory::{conforms, cpu_and_kernel_take_turns};
 use crate::gpu::rig::Gpu;
-use crate::support::{KIB, MIB, config};
+use crate::support::{KIB, MIB, config, pool_on};
 
 #[test]
 fn each_kind_takes_a_drivers_pool_where_there_is_one_and_says_why_not() {
@@ -87,7 +87,7 @@ fn only_plain_pinned_memory_is_write_combined() {
 fn hints_reach_the_driver_with_its_own_numbers() {
     driver::with(&["12020"], |_| {
         let backing = CudaOptions::managed().open(1).unwrap();
-        let pool = Pool::new(backing, &config("prefetch=true")).unwrap();
+        let pool = pool_on(backing, "prefetch=true");
         let stream = pool.stream(pool.backing().context().default_stream()).unwrap();
         let buffer = pool.allocate(MIB, &stream).unwrap();
         buffer.prefetch(Location::Host, &stream).unwrap();
@@ -122,7 +122,7 @@ fn a_call_that_fails_half_way_leaks_nothing() {
             (plain.write_combined(true), "cuMemFreeHost"),
             (pooled, "cuMemFreeAsync"),
         ] {
-            let pool = Pool::new(gpu.open(options), &config("")).unwrap();
+            let pool = pool_on(gpu.open(options), "");
             let stream = pool.stream(gpu.queue()).unwrap();
             let cycle =
                 || HostBuffer::zeroed(&pool, KIB, &stream).map(drop).and_then(|()| pool.trim());

@@ -10,15 +10,13 @@ use pagepool::{BackingError, Buffer, Error, HostBuffer, MemoryKind, Pool};
 use super::driver::{self, MODERN, count};
 use crate::gpu::memory::every_backing;
 use crate::gpu::rig::{fill, holds, is_busy};
-use crate::support::{KIB, MIB, SOURCES, config};
+use crate::support::{KIB, MIB, SOURCES, pool_on};
 
 /// A pool of each kind and source on one device.
 fn pools(ordinal: usize) -> impl Iterator<Item = Pool<Cuda>> {
     let direct = every_backing().map(|options| (options, "source=direct"));
     let all = direct.into_iter().chain([(CudaOptions::device(), "source=arena")]);
-    all.map(move |(options, source)| {
-        Pool::new(options.open(ordinal).unwrap(), &config(source)).unwrap()
-    })
+    all.map(move |(options, source)| pool_on(options.open(ordinal).unwrap(), source))
 }
 
 fn on<T>(queue: &CudaStream, work: impl FnOnce() -> T) -> T {
@@ -95,7 +93,7 @@ fn the_default_streams_of_two_devices_are_two_streams() {
         let contexts = [0, 1].map(|ordinal| CudaContext::new(ordinal).unwrap());
         for default in [CudaContext::default_stream, CudaContext::per_thread_stream] {
             let [first, second] = contexts.each_ref().map(default);
-            let pool = Pool::new(CudaOptions::pinned().open(0).unwrap(), &config("")).unwrap();
+            let pool = pool_on(CudaOptions::pinned().open(0).unwrap(), "");
             let mut buffer = HostBuffer::zeroed(&pool, KIB, &pool.stream(first).unwrap()).unwrap();
             let write = |at| on(&second, || fill(&second, (at, KIB), 3));
             buffer.write_on(&pool.stream(&second).unwrap(), write).unwrap();
@@ -109,7 +107,7 @@ fn a_buffer_migrates_between_devices_directly_or_else_through_pinned_memory() {
     driver::with(&[MODERN, "13000 no-peer-path"], |setup| {
         let [here, there] = queues();
         for source in SOURCES {
-            let open = |backing| Pool::new(backing, &config(source)).unwrap();
+            let open = |backing| pool_on(backing, source);
             let [first, second] = [0, 1].map(|ordinal| open(Cuda::new(ordinal).unwrap()));
             let mut buffer = first.allocate(3 * MIB, &first.stream(&here).unwrap()).unwrap();
             on(&here, || fill(&here, &buffer, 5));
@@ -121,8 +119,7 @@ fn a_buffer_migrates_between_devices_directly_or_else_through_pinned_memory() {
             assert_eq!(granted.is_ok(), setup == MODERN);
             if let Err(refusal) = granted {
                 assert!(matches!(refusal, BackingError::Unavailable(_)));
-                let pinned =
-                    Pool::new(CudaOptions::pinned().open(0).unwrap(), &config("")).unwrap();
+                let pinned = pool_on(CudaOptions::pinned().open(0).unwrap(), "");
                 go(&mut buffer, &pinned, &here).unwrap();
             }
             go(&mut buffer, &second, &there).unwrap();

@@ -1,9 +1,10 @@
 //! A pool on a simulated device, with short ways to use it.
 
+pub mod cli;
 pub mod events;
-pub mod folder;
 pub mod heap;
 pub mod host_memory;
+pub mod traces;
 
 use std::path::PathBuf;
 
@@ -20,6 +21,10 @@ pub fn config(settings: &str) -> Config {
     let mut config = Config::default();
     config.apply_list(settings).unwrap();
     config
+}
+
+pub fn pool_on<B: Backing>(backing: B, settings: &str) -> Pool<B> {
+    Pool::new(backing, &config(settings)).unwrap()
 }
 
 pub fn bundled_traces() -> Vec<PathBuf> {
@@ -66,7 +71,7 @@ impl Bench {
     }
 
     pub fn on(device: SimDevice, settings: &str) -> Self {
-        let pool = Pool::new(device.clone(), &config(settings)).unwrap();
+        let pool = pool_on(device.clone(), settings);
         Self { main: Lane::new(&pool), device, pool }
     }
 
