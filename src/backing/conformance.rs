@@ -25,7 +25,7 @@ pub struct Failure {
 type CheckResult = Result<(), Box<dyn std::error::Error>>;
 type Stall<B> = Box<dyn Fn(&<B as Backing>::Stream) -> Box<dyn FnOnce()>>;
 
-/// Small enough that the suite never holds more than 48 MiB.
+/// The sizes to allocate. They are small enough that the suite never holds more than 48 MiB.
 const SIZES: [usize; 8] = [1, 255, 256, 513, 70_000, MIB, MIB + 1, 5 * MIB + 3];
 
 fn ensure(holds: bool, problem: &str) -> CheckResult {
@@ -114,7 +114,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
             "an address is not aligned as promised",
         )?;
         ensure(are_disjoint(held.clone()), "two allocations overlap")?;
-        // From another thread, since a pool frees wherever the last buffer is dropped.
+        // Free from another thread, since a pool frees on whichever thread drops the last buffer.
         std::thread::scope(|scope| {
             // SAFETY: each was allocated above with this size, and no work has used it.
             let free = |&(address, bytes): &(u64, usize)| unsafe { backing.free(address, bytes) };

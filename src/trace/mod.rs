@@ -47,7 +47,8 @@ pub struct Trace {
     notes: Vec<String>,
 }
 
-/// Slots and streams are numbered densely, whatever the file called them.
+/// One line of a trace. A *slot* is the number of a live buffer, and is reused once that is freed.
+/// Slots and streams are numbered from 0, whatever the file called them, so they can index vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Event {
     Allocate { slot: u32, stream: u16, bytes: usize },

@@ -47,7 +47,7 @@ use crate::pool::{Buffer, Pool, Stream};
 /// cudarc's next call in that context returns an error.
 pub struct TypedBuffer<T> {
     memory: Ordered,
-    /// That of `memory`, in a place that a launch can point at.
+    /// The address of `memory`, kept in a field because a kernel argument is passed by reference.
     address: u64,
     len: usize,
     element: PhantomData<T>,

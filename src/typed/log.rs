@@ -6,19 +6,19 @@ use crate::pool::inside::Access;
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
 
-/// It has one visit for each stream and kind of access.
+/// A buffer's visits: at most one for each stream and kind of access.
 #[derive(Default)]
 pub(super) struct VisitLog {
     held: Vec<HeldVisit>,
     marked: Vec<MarkedVisit>,
-    /// The home's epoch at its last use outside a capture, of those that did not take the fast
-    /// path. The opening of a scope fences the others.
+    /// The home stream's epoch at its last use outside a capture. Uses on the fast path do not set
+    /// it; they are covered by the fence that is recorded when a capture scope opens.
     pub home_eager: Epoch,
     /// The last capture that wrote to the buffer.
     pub written_in: Option<u64>,
 }
 
-/// The pool holds the stream, so a fence can be recorded whenever one is needed.
+/// A visit by a stream that the pool holds, on which a fence can be recorded whenever needed.
 pub(super) struct HeldVisit {
     access: Access,
     pub stream: Arc<Timeline<Cuda>>,
@@ -26,7 +26,8 @@ pub(super) struct HeldVisit {
     pub eager: Epoch,
 }
 
-/// The stream may be gone at any time, so cudarc records an event right behind the work.
+/// A visit by a stream that the pool does not hold. That stream may be destroyed at any time, so
+/// cudarc records an event right behind the work.
 struct MarkedVisit {
     access: Access,
     id: u64,
@@ -43,7 +44,8 @@ impl VisitLog {
         self.held.iter().filter(move |visit| conflict(visit.access, access))
     }
 
-    /// The markers of the rest that it must wait for.
+    /// The markers of the visits that `access` must wait for, on streams that the pool does not
+    /// hold.
     pub fn markers(&self, access: Access) -> impl Iterator<Item = &Marker> {
         let visits = self.marked.iter().filter(move |visit| conflict(visit.access, access));
         visits.map(|visit| &visit.marker)

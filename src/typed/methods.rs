@@ -148,7 +148,8 @@ macro_rules! mutable_methods {
                     &mut self,
                     middle: usize,
                 ) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
-                    let (front, back) = ElementSpan { is_split: true, ..self.span() }.split_at(middle)?;
+                    let whole = ElementSpan { is_split: true, ..self.span() };
+                    let (front, back) = whole.split_at(middle)?;
                     Ok((ViewMut::new(front), ViewMut::new(back)))
                 }
 

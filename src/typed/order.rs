@@ -1,8 +1,9 @@
 //! Ordering the uses of one buffer across streams.
 //!
-//! Uses on the buffer's own stream, its *home*, leave no trace, so a use on any other stream waits
-//! for all that the home has queued. That use is logged as a *visit*, and later uses that conflict
-//! with it wait for it. Once the home has waited for a visit it stands in for it.
+//! The stream that a buffer was allocated on is its *home*. Uses there are not recorded, to keep
+//! them fast, so a use on any other stream waits for all that the home has queued. Such a use is
+//! logged as a *visit*, and later uses that conflict with it (one of the two writes) wait for it.
+//! Once the home has waited for a visit, waiting for the home covers it, and it is forgotten.
 
 use std::mem::ManuallyDrop;
 use std::ptr;
@@ -32,13 +33,13 @@ pub(super) struct BorrowKind {
 }
 
 impl BorrowKind {
-    /// That of the buffer's owner.
+    /// The borrow of the buffer's owner, who may write all of it.
     pub const WHOLE: Self = Self { access: Access::Write, is_split: false };
 }
 
 /// A buffer, and its visits.
 pub(super) struct Ordered {
-    /// Never dropped while a visit may be at work that the pool does not know of.
+    /// Leaked rather than dropped if a visit that the pool does not know of may still be running.
     buffer: ManuallyDrop<Buffer<Cuda>>,
     /// A bit for each kind of access that conflicts with some visit.
     conflicts: AtomicU8,
@@ -50,7 +51,7 @@ fn bit(access: Access) -> u8 {
 }
 
 impl Ordered {
-    /// For a buffer that any of its streams may be writing.
+    /// Wraps a buffer, on the assumption that any of its streams may still be writing to it.
     #[inline]
     pub fn new(buffer: Buffer<Cuda>) -> Self {
         let (buffer, conflicts) = (ManuallyDrop::new(buffer), AtomicU8::new(0));
@@ -75,7 +76,8 @@ impl Ordered {
         &self.buffer
     }
 
-    /// The caller has made a [whole](Use::WHOLE) use at home, so that no marker is left.
+    /// Unwraps the buffer. The caller must first make a [whole](BorrowKind::WHOLE) use on the home
+    /// stream, so that no visit is left that only a marker tracks.
     pub fn into_buffer(self) -> Buffer<Cuda> {
         let mut this = ManuallyDrop::new(self);
         this.log.take();
@@ -207,7 +209,8 @@ impl Ordered {
         }
         check_record(stream)?;
         let event = if let Some(marker) = log.marker(usage.access, id, queue) {
-            // The id may have been another stream's, whose work the next record must cover too.
+            // The id may once have been another stream's. Wait for the marker before it is recorded
+            // again, so that it goes on covering that stream's work.
             driver.call(|| marker.hold_back(queue))?;
             ptr::from_ref(marker.event())
         } else {
@@ -222,8 +225,9 @@ impl Ordered {
         Ok(SyncOnDrop::Record(Some((unsafe { &*event }, stream))))
     }
 
-    /// Puts `waiter`, which is in `capture`, behind the home and the visits that conflict with
-    /// `access`. It says whether that holds for good, which it does not if a capture took part.
+    /// Makes `waiter`, which is in `capture`, wait for the home and for the visits that conflict
+    /// with `access`. It returns whether the order is permanent, so that those visits can be
+    /// forgotten. That is not so if a capture took part.
     fn order(
         &self,
         log: &VisitLog,
@@ -233,7 +237,8 @@ impl Ordered {
     ) -> Result<bool, BackingError> {
         let driver = self.buffer.pool_driver();
         let follow = |user: &Timeline<Cuda>, eager: Epoch| {
-            // A graph is launched on one stream, and so comes after no side stream's earlier work.
+            // A graph is launched on one stream, and so would not wait for work that a side stream
+            // queued before the capture. The host waits for that work instead.
             if capture.is_some() && self.buffer.is_side_stream(user)? {
                 user.host_wait(driver, user.fence(driver, user.now())?.max(eager))?;
             }
@@ -243,7 +248,8 @@ impl Ordered {
             let Some(theirs) = user.capture_id(driver)? else {
                 return user.order(driver, user.now(), waiter).map(|()| true);
             };
-            // A stream that is capturing takes no fence, so only work up to its last is in reach.
+            // No fence can be recorded on a capturing stream, so only the work up to its latest
+            // fence can be waited for.
             let reach = user.fence(driver, user.now())?;
             if capture == Some(theirs) {
                 driver.call(|| waiter.stream()?.follow_in_capture(user.stream()?))?;
@@ -271,7 +277,8 @@ impl Ordered {
         self.conflicts.store(conflicts.map(bit).sum(), Ordering::Release);
     }
 
-    /// Puts the home behind the visits that the pool knows nothing of. The pool sees to the rest.
+    /// Makes the home wait for the visits that only markers track, before the buffer goes back to
+    /// the pool. The pool itself waits for the streams that it knows.
     #[cold]
     fn settle_markers(&self) -> Result<(), BackingError> {
         let driver = self.buffer.pool_driver();

@@ -1,4 +1,5 @@
-//! Errors in cudarc's traits, which cannot return any.
+//! Reporting errors from cudarc's traits, whose methods cannot return any. Each cudarc context
+//! keeps one error *on record* instead, which cudarc's next call in that context returns.
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, DriverError};
@@ -40,8 +41,8 @@ fn explain(earlier: DriverError) -> Error {
     BackingError::Failed(format!("an earlier call of cudarc failed ({:?})", earlier.0)).into()
 }
 
-/// Whether cudarc may be asked to wait for `queue` on the host. It does not do so in relaxed mode,
-/// and would break any capture in the context.
+/// Fails unless cudarc can safely wait for `queue` on the host. cudarc does not switch to relaxed
+/// capture mode for that wait, so it would break any capture in the context.
 pub(super) fn may_block_on(queue: &CudaQueue) -> Result<()> {
     if queue.expects_capture() || queue.capture_id()?.is_some() {
         return Err(BackingError::Capturing.into());

@@ -12,7 +12,7 @@ use crate::backing::cuda::calls::Alias;
 use crate::error::{Error, Result};
 use crate::pool::inside::Access;
 
-/// `len` elements at `address` lie within `memory`.
+/// `len` elements at `address`, which all lie within `memory`.
 pub(super) struct ElementSpan<'a, T> {
     pub memory: &'a Ordered,
     pub address: u64,
@@ -32,7 +32,7 @@ impl<T> Copy for ElementSpan<'_, T> {}
 
 impl<'a, T> ElementSpan<'a, T> {
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        // Wide, so that one past the largest index fits.
+        // In 128 bits, so that one past the largest index does not overflow.
         let start = match range.start_bound() {
             Bound::Included(&first) => first as u128,
             Bound::Excluded(&before) => before as u128 + 1,
@@ -96,7 +96,8 @@ impl<'a, T> ElementSpan<'a, T> {
         }
         self.memory.use_at_home(self.usage(access))?;
         let (driver, queue) = (self.memory.buffer().pool_driver(), self.memory.home_queue());
-        // It may be that of a refused use, which has left the elements as they were.
+        // Report any error that cudarc has on record: an earlier write may have been refused, and
+        // have left the elements as they were.
         take_record(queue.stream())?;
         // SAFETY: the stream comes after all other work on the span, and both places are borrowed
         // until the wait is over.

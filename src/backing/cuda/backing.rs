@@ -36,13 +36,14 @@ struct Inner {
     method: AllocMethod,
     mapper: Option<Mapper>,
     peers: Peers,
-    /// For fills and reads.
+    /// The stream on which [`Backing::fill`] and [`Backing::read`] run.
     stream: OwnStream,
     properties: Properties,
     choice: Choice,
     info: DeviceInfo,
 }
 
+/// Which of the driver's calls allocate this backing's memory.
 #[derive(Debug)]
 enum AllocMethod {
     Device,

@@ -14,7 +14,7 @@ use super::streams::queue::CudaQueue;
 use crate::backing::BackingError;
 
 impl CudaQueue {
-    /// A queue for a stream that we cannot keep alive.
+    /// Wraps a stream that is only borrowed, and so cannot be kept alive by the queue.
     ///
     /// # Safety
     ///
@@ -36,7 +36,7 @@ impl CudaQueue {
         self.stream().cu_stream().addr().max(1) == handle.max(1) && !self.is_another_threads()
     }
 
-    /// Whether a scope is open in its context, in any pool.
+    /// Whether any pool has a capture scope open in this stream's context.
     pub(crate) fn expects_capture(&self) -> bool {
         capture::unless_expected(self.stream().context(), || Ok(())).is_err()
     }
@@ -49,7 +49,7 @@ impl CudaQueue {
     pub(crate) unsafe fn zero(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
         // SAFETY: `self` keeps the stream alive, and the caller vouches for the range.
         within(self.stream().context(), || unsafe {
-            // It would break the capture of a blocking stream.
+            // Work on the legacy stream would break the capture of a blocking stream.
             if self.goes_by_legacy() {
                 capture::refuse(self.handle())?;
             }
@@ -102,7 +102,7 @@ impl Marker {
         Ok(Self(CudarcRef::event(Arc::new(within(context, create)?))))
     }
 
-    /// It stays in one place when the marker moves.
+    /// The event, whose address stays the same when the marker moves.
     pub fn event(&self) -> &CudaEvent {
         &self.0
     }
@@ -157,7 +157,8 @@ impl<T> Alias<T> {
 }
 
 impl<T> Drop for Alias<T> {
-    /// `leak` also puts the slice's stream behind its uses on others.
+    /// Gives the slice up without freeing it. cudarc's `leak` also makes the slice's stream wait
+    /// for the slice's uses on other streams.
     fn drop(&mut self) {
         let context = CudarcRef::context(Arc::clone(self.0.context()));
         // If this fails the driver is gone, and there is nothing left to order or to release.

@@ -19,6 +19,7 @@
 //!
 //! [`CudaOptions`] opens pinned, managed and unified memory, and the driver's stream-ordered pools.
 
+// Imports between the folders run one way: `memory` uses `streams`, and both use `driver`.
 mod backing;
 pub(crate) mod calls;
 mod driver;

@@ -91,7 +91,8 @@ impl CudaOptions {
     /// Opens it in the primary context of device `ordinal`, which the CUDA runtime uses too.
     /// Without a driver or such a device the error is [`BackingError::Unavailable`].
     pub fn open(self, ordinal: usize) -> Result<Cuda, BackingError> {
-        // First, so that a refusal costs the device no context.
+        // Choose first, so that a refused request does not make a context, which takes device
+        // memory.
         self.choose(ordinal)?;
         self.on_context(context::open(ordinal)?)
     }
@@ -169,8 +170,8 @@ impl CudaOptions {
     }
 }
 
-/// Without concurrent access the CPU crashes on managed memory while any kernel runs, on any
-/// device, whatever that kernel touches. No fence of ours could prevent that.
+/// Why managed memory is unsafe on this machine, if it is. Without concurrent access the CPU
+/// crashes on managed memory while any kernel runs on any device, and no fence can prevent that.
 fn objection_to_managed() -> Result<Option<String>, BackingError> {
     for ordinal in 0..library::start()? {
         let device = library::device(ordinal)?;
@@ -185,7 +186,7 @@ fn objection_to_managed() -> Result<Option<String>, BackingError> {
 }
 
 impl Choice {
-    /// The plain call instead, for when the driver refuses a pool that it seemed to offer.
+    /// Falls back to plain allocations, when the driver refuses a pool that it seemed to offer.
     pub(super) fn fall_back(&mut self, info: &DeviceInfo, error: &BackingError) {
         (self.stream_ordered, self.pool_place) = (false, None);
         self.mapping = self.kind == MemoryKind::Device && info.mapping;

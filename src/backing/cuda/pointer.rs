@@ -38,7 +38,7 @@ pub struct PointerInfo {
 #[derive(Clone, Debug)]
 enum OwningContext {
     Held(CudarcRef<CudaContext>),
-    /// The handle of one that lasts as long as the memory does.
+    /// The handle of someone else's context, which lasts as long as the memory does.
     Foreign(usize),
 }
 
@@ -123,7 +123,7 @@ impl PointerInfo {
 }
 
 impl Attributes {
-    /// `None` if it is no CUDA memory. It does not start the driver.
+    /// Looks `address` up, without starting the driver. `None` if it is not CUDA memory.
     fn of(address: u64) -> Result<Option<Self>, BackingError> {
         use CUpointer_attribute::*;
 

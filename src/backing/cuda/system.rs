@@ -27,7 +27,7 @@ pub(super) enum Attribute {
 }
 
 impl Attribute {
-    /// Zero with a driver that is too old to know of it.
+    /// The attribute's value, or zero if the driver is too old to know the attribute.
     fn of(self, device: CUdevice) -> i32 {
         let mut value = 0;
         // SAFETY: `value` is valid for a write.
@@ -129,7 +129,7 @@ pub(super) fn host_pool_place(device: CUdevice, driver: (u32, u32)) -> Option<Me
     let node = MemLocation::numa_node(Attribute::HostNumaNode.of(device).max(0));
     match driver {
         (13.., _) if Attribute::HostPools.holds(device) => Some(MemLocation::HOST),
-        // The attribute is younger than the pools.
+        // These drivers have host pools, but not yet the attribute that reports them.
         (12, 6..9) => Some(node),
         (13.., _) | (12, 9..) => Attribute::HostNumaPools.holds(device).then_some(node),
         _ => None,

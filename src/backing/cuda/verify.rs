@@ -51,7 +51,7 @@ impl Verifier {
             call!(cuModuleGetFunction(&mut this.function, this.module, c"pattern".as_ptr()))?;
             call!(cuMemsetD8_v2(this.errors, 0, 8))
         })?;
-        // The first launch takes device memory, which must not be put down to the pool.
+        // The first launch takes device memory. Launching now keeps that out of the pool's peak.
         // SAFETY: it covers no bytes.
         unsafe { this.launch(Kernel::Check, &device.context().default_stream().into(), 0, 0, 0) }?;
         device.wait_for_devices()?;

@@ -132,7 +132,8 @@ impl Backing for SimDevice {
                 return Ok(());
             }
             let region = machine.devices[self.ordinal].managed_region(address, bytes)?;
-            // It races with nothing, but the memory has to outlast it.
+            // A prefetch races with no other work, but the memory must not be freed before it is
+            // done.
             region.users.add(machine.queues.enqueue(stream.id));
             region.prefetched = Some(to);
             Ok(())
@@ -163,7 +164,8 @@ impl StreamOrder<SimStream> for SimDevice {
         self.call(Call::AllocateOn, |machine| {
             self.check_eager(machine, stream)?;
             let address = machine.allocate(self.ordinal, bytes)?;
-            // As a write, so that work which does not wait for it is a race.
+            // The allocation is queued as a write, so that work which does not wait for it is a
+            // race.
             machine.launch(stream.device.ordinal, stream.id, address, bytes, true)?;
             Ok(address)
         })

@@ -20,7 +20,7 @@ pub(super) struct GraphNode {
     pub address: u64,
     pub bytes: usize,
     pub writes: bool,
-    /// What lay at those addresses when it was captured.
+    /// The physical memory at those addresses when the work was captured.
     pub extents: Extents,
 }
 
@@ -32,11 +32,13 @@ pub(super) struct Captures {
     pub expected: usize,
 }
 
-/// It has streams of its own, on which nothing ever finishes, to find the races within the graph.
+/// A capture that has begun and not ended. To find races within the graph, it queues the captured
+/// work on private streams, on which nothing ever finishes.
 #[derive(Default)]
 struct OpenCapture {
     id: u64,
-    /// The real streams, the origin first. Their places here are their numbers in `queues`.
+    /// The captured streams, starting with the one that began the capture. A stream's index here is
+    /// its number in `queues`.
     members: Vec<usize>,
     queues: WorkQueues,
     accesses: Accesses,
@@ -66,7 +68,8 @@ impl Captures {
         self.expected > 0 || !self.running.is_empty()
     }
 
-    /// Orders one stream after another if a capture has to do with it, and says whether one has.
+    /// If either stream is capturing, orders `waiter` after `other` in that capture and returns
+    /// true.
     pub fn wait(&mut self, waiter: usize, other: usize) -> Result<bool, BackingError> {
         let (capture, waiter, other) = match (self.find(waiter), self.find(other)) {
             (None, None) => return Ok(false),

@@ -16,7 +16,8 @@ pub(super) struct Contents(Option<(NonNull<u8>, Layout)>);
 unsafe impl Send for Contents {}
 
 impl Contents {
-    /// The byte at `offset`, which is below `size`, the same at every call.
+    /// A pointer to the byte at `offset`. The first call allocates `size` bytes, so `size` must be
+    /// the same at every call, and above `offset`.
     fn at(&mut self, offset: usize, size: usize) -> Result<NonNull<u8>, BackingError> {
         if self.0.is_none() {
             let layout = Layout::from_size_align(size.max(1), ALIGNMENT).ok();

@@ -28,7 +28,8 @@ pub(super) struct Machine {
     pub captures: Captures,
 }
 
-/// Some addresses, as the start of each region that they lie in and the physical bytes there.
+/// What lies behind a range of addresses: for each region that the range touches, the region's
+/// start and the physical bytes.
 pub(super) type Extents = SmallVec<[(u64, Range<u64>); 2]>;
 
 #[derive(Default)]
@@ -51,6 +52,7 @@ pub(super) struct DeviceState {
     pub breaches: Vec<String>,
 }
 
+/// One allocation, or one mapping of a chunk.
 #[derive(Default)]
 pub(super) struct Region {
     pub bytes: usize,
@@ -64,11 +66,13 @@ pub(super) struct Region {
     pub advice: Vec<Advice>,
 }
 
+/// The error for a broken rule: for what would be undefined behaviour on a GPU.
 pub(super) fn breach<T>(rule: String) -> Result<T, BackingError> {
     Err(BackingError::Failed(rule))
 }
 
 impl DeviceState {
+    /// Counts a call, and fails it if a fault strikes or the device is lost.
     pub fn begin(&mut self, call: Call) -> Result<(), BackingError> {
         *self.calls.entry(call).or_default() += 1;
         // Every fault sees the call, so that each keeps its own count.
@@ -156,7 +160,7 @@ impl Machine {
         Ok(address)
     }
 
-    /// With a `stream`, the free comes after that stream's work.
+    /// Frees an allocation: in the order of `stream` if there is one, and else at once.
     pub fn free(
         &mut self,
         ordinal: usize,

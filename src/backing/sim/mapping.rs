@@ -13,9 +13,9 @@ const MAX_RESERVATION: usize = 1 << 47;
 
 #[derive(Default)]
 pub(super) struct VirtualMemory {
-    /// Lengths by start.
+    /// The length of each reserved range of addresses, by its start.
     reservations: BTreeMap<u64, usize>,
-    /// By handle, which is also where the chunk's bytes are in the record of accesses.
+    /// The chunks by handle. A handle doubles as the chunk's physical address, for finding races.
     chunks: HashMap<u64, PhysicalChunk>,
 }
 

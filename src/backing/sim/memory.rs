@@ -12,9 +12,11 @@ const BLOCK: u64 = GRANULE as u64;
 pub(super) struct PhysicalMemory {
     capacity: usize,
     used: usize,
-    /// Addresses are never used twice outside a block, so a stale one is caught.
+    /// Only grows, so that a stale address is caught. Only addresses within a shared block are
+    /// reused.
     next_address: u64,
-    /// The unused extents of the blocks that small allocations share: length by start, and both.
+    /// The free ranges in the 2 MiB blocks that small allocations share, as lengths by start.
+    /// `spare_by_length` has the same ranges as (length, start), to find the best fit.
     spare: BTreeMap<u64, u64>,
     spare_by_length: BTreeSet<(u64, u64)>,
 }

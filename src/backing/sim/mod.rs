@@ -146,7 +146,7 @@ impl SimDevice {
     /// of any other hook. One that blocks makes the call slow.
     pub fn set_call_hook(&self, hook: impl Fn(Call) + Send + Sync + 'static) {
         let old = self.machine().devices[self.ordinal].hook.replace(Arc::new(hook));
-        // It may use the device as it goes.
+        // The lock is released by now, since the old hook may call the device when it is dropped.
         drop(old);
     }
 

@@ -42,7 +42,7 @@ pub(super) const RESERVE_ADDRESSES: Price = Price(&[(0, 17.0)]);
 pub(super) const CREATE_CHUNK: Price = Price(&[(32 * MIB, 10.0), (128 * MIB, 10.7), (GIB, 18.0)]);
 pub(super) const RELEASE_CHUNK: Price =
     Price(&[(2 * MIB, 10.0), (32 * MIB, 20.0), (128 * MIB, 53.3), (GIB, 290.6)]);
-/// With the call that grants access.
+/// The price of a mapping includes the call that grants access to it.
 pub(super) const MAP: Price = Price(&[(32 * MIB, 25.0), (128 * MIB, 30.5), (GIB, 62.9)]);
 pub(super) const UNMAP: Price = Price(&[(128 * MIB, 17.0), (GIB, 27.5)]);
 

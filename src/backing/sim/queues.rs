@@ -39,7 +39,7 @@ struct WorkQueue {
 #[derive(Default)]
 pub(super) struct WorkQueues {
     all: Vec<WorkQueue>,
-    /// Those that have had work or a wait since their device was last synchronised.
+    /// The streams that have had work or a wait since their device was last synchronised.
     busy: BTreeSet<usize>,
 }
 

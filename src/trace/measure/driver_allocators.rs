@@ -16,7 +16,7 @@ use crate::trace::replay::steady_time;
 use crate::trace::replay::stopwatch::Stopwatch;
 use crate::trace::{Event, ReplayError, Trace};
 
-/// An allocator that is not ours, on streams of type `Q`.
+/// One of the driver's own allocators, on streams of type `Q`.
 pub(super) trait DriverAllocator<Q> {
     /// Whether it keeps freed memory, and reuses it in stream order. If not, each free waits for
     /// the device, and all waste is rounding.
@@ -27,7 +27,7 @@ pub(super) trait DriverAllocator<Q> {
     ///
     /// `address` is a live allocation of these `bytes`, made on `queue`, and no work uses it.
     unsafe fn free(&self, address: u64, bytes: usize, queue: &Q) -> Result<(), BackingError>;
-    /// A count that rises and falls with what it has taken from the device.
+    /// Bytes of device memory in use. Only its changes count, so it may include others' memory.
     fn used_bytes(&self) -> Result<usize, BackingError>;
 }
 
@@ -68,7 +68,7 @@ impl DriverAllocator<CudaQueue> for MallocAsyncPool {
     }
 }
 
-/// It runs out of memory rather than reserve more than `room`.
+/// Replays `trace` through `allocator`, and reports out of memory rather than exceed `room` bytes.
 pub(super) fn run<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>>(
     trace: &Trace,
     device: &D,
@@ -76,7 +76,7 @@ pub(super) fn run<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>>(
     room: usize,
 ) -> Result<Profile, ReplayError> {
     let mut run = DriverReplay {
-        // Before the count is read, since they take device memory too.
+        // Streams take device memory too, so they are made before `used_at_start` is read.
         queues: (0..trace.streams).map(|_| device.new_queue()).collect::<Result<_, _>>()?,
         used_at_start: allocator.used_bytes()?,
         buffers: (0..trace.slots).map(|_| None).collect(),
@@ -116,7 +116,7 @@ pub(super) fn run<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>>(
 struct DriverBuffer {
     address: u64,
     bytes: usize,
-    /// Its own stream first.
+    /// The streams that use the buffer, starting with the one that it was allocated on.
     streams: SmallVec<[u16; 4]>,
 }
 
@@ -125,7 +125,7 @@ struct DriverReplay<'a, D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> {
     allocator: &'a A,
     room: usize,
     queues: Vec<StreamOf<D>>,
-    /// By slot. An empty buffer has none.
+    /// The live buffers, by slot. A buffer of zero bytes is left out.
     buffers: Vec<Option<DriverBuffer>>,
     used_at_start: usize,
     reserved: usize,
@@ -166,7 +166,8 @@ impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> DriverReplay<'_, D, A> {
         if bytes == 0 {
             return Ok(());
         }
-        // Only the driver knows whether a pool or a shared block has room, so that is checked after.
+        // An unpooled request above 1 MiB always takes new memory, so it can be refused now. Any
+        // other may fit in memory that the driver already has, which shows only after the call.
         let grows = !A::POOLS && bytes > MIB;
         if live > self.room || (grows && bytes > self.room - self.reserved.min(self.room)) {
             return Err(BackingError::OutOfMemory);
@@ -217,7 +218,7 @@ impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> DriverReplay<'_, D, A> {
     }
 }
 
-/// However the run ended, the next one needs the memory.
+/// Frees what is still live, even after an error, since the next run needs the memory.
 impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> Drop for DriverReplay<'_, D, A> {
     fn drop(&mut self) {
         for DriverBuffer { address, bytes, streams } in self.buffers.drain(..).flatten() {

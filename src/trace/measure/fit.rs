@@ -4,8 +4,8 @@ use super::{Allocator, Outline, Stop};
 use crate::backing::sim::{GRANULE, MAX_CAPACITY, SimDevice};
 use crate::trace::{Replay, Trace};
 
-/// A size that the trace was seen to fit, within about 0.1% of one that it did not. Fitting is not
-/// strictly monotonic, so a smaller one may exist. `None` if no size was found.
+/// A device size that the trace fits, within about 0.1% of one that it does not. A trace can fit a
+/// size and fail on a larger one, so a smaller answer may exist. `None` if no size was found.
 ///
 /// `likely` is a size to try as well, such as what the allocator reserved with room to spare.
 pub fn smallest_device(
@@ -15,7 +15,7 @@ pub fn smallest_device(
 ) -> Option<usize> {
     let fits = |granules: usize| {
         let outcome = match allocator {
-            // Unwatched, which is quicker.
+            // A plain replay is quicker than `Allocator::on_sim`, which also reads statistics.
             Allocator::Pool(config) => {
                 let device = SimDevice::new(granules * GRANULE);
                 Replay::new(trace, config).on_sim(&device).map(drop).map_err(Stop::from)
@@ -31,7 +31,8 @@ pub fn smallest_device(
     let least = Outline::of(trace).peak_live.div_ceil(GRANULE).max(1);
     let (most, tolerance) = (MAX_CAPACITY / GRANULE, (least / 1000).max(1));
 
-    // Upwards from the live peak: short of memory, even a wasteful pool gives up what is idle.
+    // Search upwards from the live peak. The answer is usually near it, since a pool that runs
+    // short of memory gives up what is idle.
     let (mut too_small, mut stride) = (least - 1, 8 * tolerance);
     let mut enough = loop {
         let size = (too_small + stride).min(most);

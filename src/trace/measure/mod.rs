@@ -40,27 +40,27 @@ pub enum Allocator {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Profile {
-    /// With the driver's rounding.
+    /// The most bytes that were reserved at once, with the driver's rounding.
     pub peak_reserved: usize,
-    /// Where those bytes were.
+    /// What the reserved bytes were used for at that peak.
     pub waste: Option<Waste>,
     /// The most that the run could have reserved.
     pub room: usize,
     /// Allocations, frees and chunk moves.
     pub driver_calls: u64,
-    /// Over the whole trace.
+    /// The time in those calls, over the whole trace.
     pub driver_time: Duration,
     /// See [`Report::steady_driver_time`](super::Report::steady_driver_time).
     pub steady_driver_time: Duration,
     /// Requests that reached the driver.
     pub misses: u64,
-    /// Those of streams, and those of the host.
+    /// How often a stream, and how often the host, had to wait.
     pub waits: Option<(u64, u64)>,
     /// See [`Report::ns_per_op`](super::Report::ns_per_op).
     pub ns_per_op: Option<f64>,
     /// The trace in slices of equally many events.
     pub history: Vec<Slice>,
-    /// For one of our pools.
+    /// The final statistics, if the allocator is one of our pools.
     pub stats: Option<Stats>,
 }
 
@@ -69,7 +69,7 @@ pub struct Profile {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Waste {
-    /// No waste, but the rest of the sum.
+    /// The bytes of live buffers. They are not waste, but complete the sum.
     pub live: usize,
     /// Pages that are larger than their buffers, and the driver's rounding.
     pub rounding: usize,
@@ -81,7 +81,7 @@ pub struct Waste {
     pub pending: usize,
 }
 
-/// Why a run has no figures.
+/// Why a run stopped, and so has no figures.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Stop {

@@ -21,7 +21,7 @@ pub struct Outline {
 }
 
 impl Outline {
-    /// Counts, with no pool.
+    /// Counts the trace's events, without replaying them.
     pub fn of(trace: &Trace) -> Self {
         let mut outline = Self { events: trace.events.len(), ..Self::default() };
         let mut live = LiveBytes::new(trace);
@@ -41,7 +41,7 @@ impl Outline {
 /// Follows the live bytes through a trace.
 pub(super) struct LiveBytes {
     by_slot: Vec<usize>,
-    /// Wide, since a trace may ask for anything.
+    /// 128 bits wide, since a trace's sizes may add up to more than 64 bits hold.
     sum: u128,
 }
 

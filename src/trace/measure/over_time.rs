@@ -16,7 +16,8 @@ pub struct Slice {
 
 pub(super) struct MemoryOverTime {
     pub slices: Vec<Slice>,
-    /// The most reserved bytes so far, and the most that were live with them.
+    /// The reserved and the live bytes at the fullest instant so far: that with the most reserved
+    /// bytes, and among those the most live ones.
     pub fullest: (usize, usize),
     seen: usize,
     events: usize,

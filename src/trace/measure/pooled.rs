@@ -20,7 +20,7 @@ pub(super) fn run<D: ReplayDevice>(
     let mut waste = Waste::default();
     let report = Replay::new(trace, config).run(device, |event, pool| {
         let (mut highest, now) = (reserved, device.driver_time(pool));
-        // Stats cost many hits, and reserved bytes change only with a driver call.
+        // Reading the statistics is slow, and reserved bytes change only with a driver call.
         if now != driver_time {
             let level = pool.stats().total.reserved;
             // A peak may come and go within one call.
@@ -47,7 +47,8 @@ pub(super) fn run<D: ReplayDevice>(
     })
 }
 
-/// What was reserved at the `highest` point of the last call and is gone now counts as pending.
+/// Divides the reserved bytes by their use. Bytes that were reserved at the `highest` point of the
+/// last call, and have been released since, count as pending.
 fn split(stats: &Stats, highest: usize) -> Waste {
     let usage = &stats.total;
     let idle_pages = stats.buckets.iter().map(|bucket| bucket.usage.cached.now).sum();

@@ -1,4 +1,4 @@
-//! Allocations and frees by address, from any point of a run, to a trace.
+//! Turns allocations and frees by address into a trace. The recording may have begun mid-run.
 
 use hashbrown::{HashMap, HashSet};
 
@@ -22,7 +22,7 @@ pub(super) enum Change {
 
 #[derive(Default)]
 pub(super) struct History {
-    /// Each with its line or entry in the file.
+    /// The changes in order, each with the number of its line or entry in the file.
     pub changes: Vec<(u64, Change)>,
     /// What was live after the last change, if the file says.
     pub live_at_end: Vec<Allocation>,
@@ -30,7 +30,8 @@ pub(super) struct History {
 }
 
 impl History {
-    /// An error has the place of the change at fault. `gaps` says how a file may have lost some.
+    /// Builds the trace. If the changes contradict each other, the error has the line or entry at
+    /// fault, and ends with `gaps`: a hint at how this kind of file can lose events.
     pub fn to_trace(&self, gaps: &str) -> Result<Trace, Problem> {
         let mut builder = Builder::new(MAX_STREAMS);
         let earlier = self.live_at_start();
@@ -50,7 +51,7 @@ impl History {
                 Change::Free(Allocation { address, stream, .. }) => match live.remove(&address) {
                     None => Err(format!("{address:#x} is freed twice; {gaps}")),
                     Some(own) if own == stream => builder.free(address),
-                    // A free is ordered on the stream that it names, so that stream had a use for it.
+                    // A free is ordered on the stream that it names, so that stream used it too.
                     Some(_) => builder.use_on(address, stream).and_then(|()| builder.free(address)),
                 },
                 Change::EndStep => {
@@ -63,7 +64,8 @@ impl History {
         Ok(Trace { notes: self.notes(&earlier), ..builder.finish() })
     }
 
-    /// The blocks that are freed without being allocated, or that last throughout.
+    /// The buffers that were live before the recording began: those that are freed without having
+    /// been allocated, and those that are live at the end and never mentioned.
     fn live_at_start(&self) -> Vec<Allocation> {
         let (mut seen, mut blocks) = (HashSet::new(), Vec::new());
         for (_, change) in &self.changes {
@@ -74,7 +76,7 @@ impl History {
             }
         }
         blocks.extend(self.live_at_end.iter().filter(|block| seen.insert(block.address)));
-        // Their true order is lost. Neighbours in memory were most likely neighbours in time.
+        // The order of their allocation is unknown. Address order is the best guess at it.
         blocks.sort_unstable_by_key(|block| block.address);
         blocks
     }

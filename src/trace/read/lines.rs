@@ -59,7 +59,7 @@ impl<'a> Lines<'a> {
                 break;
             }
         }
-        // On any line, since files get joined.
+        // A byte order mark is dropped from any line, since files may have been concatenated.
         Ok(Some(self.line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.line)))
     }
 }

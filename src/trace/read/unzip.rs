@@ -1,4 +1,4 @@
-//! Undoes gzip, and shows how a file starts without using that up.
+//! Undoes gzip, and peeks at the start of a file so that its format can be told.
 
 use std::io::{self, Cursor, Read};
 
@@ -30,7 +30,8 @@ fn peek<'a>(mut input: impl Read + 'a) -> io::Result<Peeked<'a>> {
     Ok((start.clone(), Box::new(Cursor::new(start).chain(rest))))
 }
 
-/// Holds an error back until the reader gets there, and can say on which line it is.
+/// Returns an error that came up while peeking. It is put off until the parser has read the bytes
+/// before it, so that the message can name the line.
 struct Failed(io::Error);
 
 impl Read for Failed {

@@ -1,4 +1,4 @@
-//! What a replay does with buffers on each kind of device, in place of the recorded program.
+//! What a replay needs of a simulated device or a GPU, to stand in for the recorded program.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use crate::{Buffer, Pool};
 
 pub(crate) type StreamOf<D> = <<D as ReplayDevice>::Backing as Backing>::Stream;
 
+/// A device that a trace can be replayed on: a backing, and the program's side of its streams.
 pub(crate) trait ReplayDevice {
     type Backing: Backing<Stream: Clone> + Clone;
 
@@ -39,13 +40,13 @@ pub(crate) trait ReplayDevice {
     /// The bytes in use on the whole device.
     #[cfg(feature = "cli")]
     fn used_bytes(&self) -> Result<usize, BackingError>;
-    /// The free bytes as the real driver counts them.
+    /// The free bytes as the real driver counts them, or `None` where they say nothing of the pool.
     fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError>;
     /// Puts later work on `queue` after the work on `other`.
     fn order(&self, queue: &StreamOf<Self>, other: &StreamOf<Self>) -> Result<(), BackingError>;
 }
 
-/// The simulated device always checks: for races rather than contents, which it does not have.
+/// The simulated device has no contents to check. It checks for races instead, and always does.
 impl ReplayDevice for SimDevice {
     type Backing = Self;
 
@@ -98,6 +99,7 @@ impl ReplayDevice for SimDevice {
     }
 }
 
+/// A real device. Work is queued on the buffers only if there is a verifier.
 pub(crate) struct Gpu {
     pub device: Cuda,
     pub verifier: Option<Verifier>,
@@ -150,7 +152,7 @@ impl ReplayDevice for Gpu {
     }
 
     fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {
-        // The other kinds do not show in the device's free bytes as they are allocated.
+        // Pinned and managed memory do not lower the device's free bytes when they are allocated.
         let shows = self.device.choice().kind == MemoryKind::Device;
         shows.then(|| self.device.free_bytes()).transpose()
     }

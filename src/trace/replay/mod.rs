@@ -81,7 +81,7 @@ impl<'a> Replay<'a> {
         self.run(&Gpu { device: device.clone(), verifier }, |_, _| {})
     }
 
-    /// `watch` sees the pool after each event, off the clock.
+    /// Runs the trace. `watch` sees the pool after each event, and its time is not counted.
     pub(super) fn run<D: ReplayDevice>(
         &self,
         device: &D,
@@ -96,8 +96,8 @@ impl<'a> Replay<'a> {
     }
 }
 
-/// The mean time of a step in the second half, from a running total at the start and at the end of
-/// each step. Without steps, all up to `end` counts as one.
+/// The mean time of a step in the second half of a run. `step_ends` has a running total of time, at
+/// the start and at the end of each step. A run without steps counts as one, up to `end`.
 pub(super) fn steady_time(step_ends: &[Duration], end: Duration) -> Duration {
     let steps = step_ends.len() - 1;
     match steps - steps / 2 {
@@ -109,17 +109,19 @@ pub(super) fn steady_time(step_ends: &[Duration], end: Duration) -> Duration {
 struct LiveSlot<B: Backing> {
     buffer: Buffer<B>,
     seed: u64,
-    /// Its own stream first.
+    /// The streams that use the buffer, starting with the one that it was allocated on.
     streams: SmallVec<[u16; 4]>,
 }
 
+/// The state of one replay through a pool.
 struct PoolReplay<'a, D: ReplayDevice> {
     device: &'a D,
     live: Vec<Option<LiveSlot<D::Backing>>>,
     /// The end of each live buffer by its address, if the run verifies.
     extents: Option<BTreeMap<u64, u64>>,
     queues: Vec<StreamOf<D>>,
-    /// Held from a stream's first event to its last, as a program with short-lived streams would.
+    /// The pool's handle for each stream. It is held only from the stream's first event to its
+    /// last, as a program with short-lived streams would hold it.
     handles: Vec<Option<Stream<D::Backing>>>,
     events_left: Vec<usize>,
     pool: Pool<D::Backing>,
@@ -129,7 +131,8 @@ struct PoolReplay<'a, D: ReplayDevice> {
     step_ends: Vec<Duration>,
     /// The device's free bytes at the start, and at their lowest.
     free_bytes: Option<(usize, usize)>,
-    /// The pool's driver time when they were last read: they change only when it does.
+    /// The pool's driver time when `free_bytes` was last read. Only a driver call changes the free
+    /// bytes, so they need no new reading until this time has moved on.
     observed_at: Duration,
 }
 
@@ -138,7 +141,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
         device: &'a D,
         &Replay { trace, config, verify }: &Replay<'_>,
     ) -> Result<Self, ReplayError> {
-        // The setting may still be on from the run that was recorded, and name this very trace.
+        // `record` may still be set from the recorded run, and would overwrite this very trace.
         let pool = Pool::new(device.backing().clone(), &Config { record: None, ..config.clone() })?;
         let mut events_left = vec![0; trace.streams];
         for event in &trace.events {
@@ -149,7 +152,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
         Ok(Self {
             live: (0..trace.slots).map(|_| None).collect(),
             extents: verify.then(BTreeMap::new),
-            // All now, since they take device memory that must not be put down to the pool.
+            // Streams take device memory. Making all of them now keeps that out of the pool's peak.
             queues: (0..trace.streams).map(|_| device.new_queue()).collect::<Result<_, _>>()?,
             handles: vec![None; trace.streams],
             events_left,

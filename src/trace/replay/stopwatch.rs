@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 pub(crate) struct Stopwatch {
     total: Duration,
     calls: u64,
-    /// What it shows for doing nothing, which is about as much as for a hit.
+    /// The time measured for an empty call. It is about that of a cache hit, so it is subtracted.
     overhead_ns: f64,
 }
 
@@ -18,7 +18,7 @@ impl Stopwatch {
             (0..500).for_each(|_| stopwatch.time(|| ()));
             stopwatch.mean_nanoseconds()
         };
-        // The lowest of several, so that noise here cannot flatter the pool.
+        // Take the lowest of several runs: too high an overhead would make the pool seem faster.
         Self { overhead_ns: (0..8).map(idle_run).fold(f64::INFINITY, f64::min), ..blank() }
     }
 

@@ -1,7 +1,8 @@
 //! Keeping out of the way of graph captures.
 //!
-//! Most calls are harmless on a thread in relaxed mode. What is not is a call on a stream that is
-//! capturing, on the legacy stream while a blocking stream is, and a wait for the whole context.
+//! Most calls cannot break a capture if their thread is in relaxed capture mode. Three kinds can: a
+//! call on a stream that is capturing, a call on the legacy stream while a blocking stream is
+//! capturing, and a wait for the whole context.
 
 use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -13,14 +14,14 @@ use super::context::call;
 use super::library;
 use crate::backing::BackingError;
 
-/// By the address of the context, for all pools.
+/// The counts of each context, by the address of its handle. All pools share them.
 static CONTEXTS: Mutex<BTreeMap<usize, CaptureCounts>> = Mutex::new(BTreeMap::new());
 static CALL_ENDED: Condvar = Condvar::new();
 
 #[derive(Default)]
 struct CaptureCounts {
     open_scopes: usize,
-    /// Those under way that a capture could not survive.
+    /// The number of calls in progress that would break a capture if one began.
     calls: usize,
 }
 
@@ -64,7 +65,8 @@ pub(crate) unsafe fn refuse(stream: CUstream) -> Result<(), BackingError> {
     unsafe { id(stream) }?.map_or(Ok(()), |_| Err(BackingError::Capturing))
 }
 
-/// A new scope waits for the calls that would break its capture.
+/// Counts a capture scope as opened or closed. Opening one waits until no call is in progress that
+/// would break its capture.
 pub(crate) fn expect(context: &CudaContext, expected: bool) {
     let (context, mut all) = (context.cu_ctx().addr(), contexts());
     let scopes = &mut all.entry(context).or_default().open_scopes;

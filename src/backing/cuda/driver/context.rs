@@ -39,7 +39,10 @@ const STICKY: [u32; 17] =
 /// Calls a function of [`sys`], and names it in the error. It needs an `unsafe` block.
 macro_rules! call {
     ($name:ident($($argument:expr),*)) => {
-        $crate::backing::cuda::driver::context::check(stringify!($name), cudarc::driver::sys::$name($($argument),*))
+        $crate::backing::cuda::driver::context::check(
+            stringify!($name),
+            cudarc::driver::sys::$name($($argument),*),
+        )
     };
 }
 pub(crate) use call;
@@ -92,8 +95,9 @@ pub(crate) unsafe fn within_handle<T>(
     outcome
 }
 
-/// A reference to a cudarc context, stream or event. cudarc leaves their context current on the
-/// thread that drops the last reference, which for ours could be one at work on another device.
+/// A reference to a cudarc context, stream or event, whose drop keeps the thread's current context.
+/// When the last reference goes, cudarc makes the object's context current and leaves it so, which
+/// would disturb a thread that is working on another device.
 #[derive(Debug)]
 pub(crate) struct CudarcRef<T> {
     value: ManuallyDrop<Arc<T>>,

@@ -30,8 +30,8 @@ pub(crate) fn has_symbol(name: &str) -> bool {
     library().is_some_and(|library| unsafe { library.get::<*const ()>(name) }.is_ok())
 }
 
-/// Comes before any call through cudarc, which has no probe of its own when an application links
-/// it.
+/// Checks that a usable driver is installed. It must precede any call through cudarc, which has no
+/// such check when the application links it against the driver.
 pub(crate) fn find_driver() -> Result<(), BackingError> {
     // The newest call that we or cudarc make without asking first; it came with CUDA 11.
     let why = match library() {
@@ -142,7 +142,7 @@ pub(crate) struct AccessDesc {
 }
 
 impl AccessDesc {
-    /// Reading and writing.
+    /// Read and write access for `device`.
     pub fn by(device: CUdevice) -> Self {
         Self { place: MemLocation::device(device), flags: 3 }
     }

@@ -15,7 +15,8 @@ static STARTED_IN: OnceLock<Process> = OnceLock::new();
 static EXITING: AtomicBool = AtomicBool::new(false);
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 
-/// Comes once the driver has started, since the handlers that are set last run first.
+/// Starts watching for the exit and for forks. Call it after the driver has started: exit handlers
+/// run in reverse order, and ours must run before the driver's.
 pub(crate) fn watch() {
     unsafe extern "C" {
         safe fn atexit(handler: extern "C" fn()) -> i32;

@@ -6,7 +6,7 @@ use cudarc::driver::sys::{self, CUresult};
 use crate::backing::BackingError;
 use crate::backing::cuda::driver::context::{call, check, within};
 
-/// A context must be current, here and for [`free`].
+/// Allocates device memory. A context must be current, here and for [`free`].
 pub(crate) fn allocate(bytes: usize) -> Result<u64, BackingError> {
     let mut address = 0;
     // SAFETY: `address` is valid for a write.
@@ -14,7 +14,7 @@ pub(crate) fn allocate(bytes: usize) -> Result<u64, BackingError> {
     Ok(address)
 }
 
-/// It frees managed memory too.
+/// Frees device memory or managed memory.
 ///
 /// # Safety
 ///

@@ -18,7 +18,7 @@ use crate::backing::{BackingError, MemoryKind, StreamOrder};
 pub(crate) struct DriverPool {
     context: CudarcRef<CudaContext>,
     pool: CUmemoryPool,
-    /// For the calls that take effect at once.
+    /// The stream for `allocate` and `free`, which wait for it so that they take effect at once.
     stream: OwnStream,
 }
 
@@ -80,8 +80,8 @@ impl DriverPool {
         let stream = self.stream.handle()?;
         // SAFETY: the stream is live, and the caller promises the rest.
         unsafe { library::cuMemFreeAsync(address, stream) }?;
-        // The wait has the driver release the memory. It is freed even if that fails, and an error
-        // would have the caller free it again.
+        // Waiting makes the driver release the memory. A failed wait is only logged: the memory is
+        // freed all the same, and an error would make the caller free it again.
         // SAFETY: the stream is live.
         if let Err(error @ BackingError::Failed(_)) = unsafe { call!(cuStreamSynchronize(stream)) }
         {

@@ -1,4 +1,5 @@
-//! The driver's own allocator, set up as programs that care for speed do: it keeps its memory.
+//! The allocator behind `cudaMallocAsync`, for comparisons. It is set to keep freed memory, as
+//! programs that care for speed set it.
 
 use super::driver_pool::DriverPool;
 use crate::backing::BackingError;
@@ -6,7 +7,7 @@ use crate::backing::cuda::driver::context::{CudarcRef, within};
 use crate::backing::cuda::driver::library;
 use crate::backing::cuda::{Cuda, CudaOptions, CudaQueue};
 
-/// Of `CUmemPool_attribute`. Both are 64-bit numbers.
+/// Values of `CUmemPool_attribute`. Both attributes are 64-bit numbers.
 const RELEASE_THRESHOLD: i32 = 4;
 const RESERVED_MEM_CURRENT: i32 = 5;
 
@@ -47,7 +48,7 @@ impl MallocAsyncPool {
         unsafe { library::cuMemFreeAsync(address, queue.handle()) }
     }
 
-    /// As the driver counts them.
+    /// The bytes that the pool has reserved, as the driver counts them.
     pub fn reserved_bytes(&self) -> Result<usize, BackingError> {
         let mut bytes = 0;
         // SAFETY: the pool is live, and `bytes` has the attribute's type.

@@ -45,15 +45,16 @@ pub(crate) fn is_supported(device: CUdevice) -> bool {
 #[derive(Debug)]
 pub(crate) struct Mapper {
     context: CudarcRef<CudaContext>,
-    /// Locked across the calls, so that no mapping misses a peer that is being let in.
+    /// Locked during the driver calls, so that a new mapping cannot miss a peer that is being
+    /// added.
     state: Mutex<MapperState>,
 }
 
 #[derive(Debug)]
 struct MapperState {
-    /// The device itself, and its peers.
+    /// The access that every mapping grants: to the device itself, and to its peers.
     access: Vec<AccessDesc>,
-    /// Sizes by address. Access is granted mapping by mapping.
+    /// The size of each mapping, by address. A new peer has to be granted access to each one.
     mappings: BTreeMap<u64, usize>,
 }
 

@@ -11,7 +11,8 @@ use crate::backing::cuda::driver::context::call;
 use crate::size::MIB;
 use crate::sync::Mutex;
 
-/// From this size on, a look at the host's free memory costs little beside the pinning.
+/// Allocations from this size on are checked against the host's free memory first. Beside the time
+/// to pin that much, the check costs little.
 const CHECKED_SIZE: usize = 2 * MIB;
 
 #[derive(Debug)]
@@ -71,7 +72,7 @@ impl Pinned {
     ///
     /// `address` is a live allocation of ours, which nothing uses.
     pub unsafe fn free(&self, address: u64) -> Result<(), BackingError> {
-        // Forgotten first, as another thread may be given either address as soon as it is free.
+        // Remove the alias first: once the memory is free, another thread may get either address.
         let mut aliases = self.aliases.lock();
         let alias = aliases.by_device.remove(&address);
         let host = alias.map_or(address, |(host, _)| host);
@@ -112,7 +113,7 @@ pub(crate) fn free_and_total() -> Result<(usize, usize), BackingError> {
     Ok((free as usize, total as usize))
 }
 
-/// Asked for more than it has, the system may kill a process instead of refusing.
+/// Refuses more than the host has free, since the system may kill the process rather than refuse.
 pub(crate) fn check_room(bytes: usize) -> Result<(), BackingError> {
     if bytes >= CHECKED_SIZE && free_and_total().is_ok_and(|(free, _)| bytes > free) {
         return Err(BackingError::OutOfMemory);

@@ -51,8 +51,8 @@ impl EventPool {
             if !queue.goes_by_legacy() {
                 return record();
             }
-            // A fence there breaks the capture of any blocking stream, which may begin at any
-            // moment.
+            // An event on the legacy stream breaks the capture of any blocking stream. So while a
+            // capture is expected, record on our own stream that is ordered behind the legacy one.
             let foreign = queue.is_another_threads();
             match capture::unless_expected(&self.context, record) {
                 Err(BackingError::Capturing) if !foreign => {
@@ -77,9 +77,9 @@ impl EventPool {
             unsafe { call!(cuEventCreate(&mut event.0, flags)) }?;
         }
         let mut fence = CudaFence { event, home: Arc::clone(self), passed: false };
-        // Another thread may have put the stream into a capture since the look above. The record is
-        // harmless then, but the event is no fence, and a query would break the capture. So look
-        // again; and if that capture is over already, it is the query that tells.
+        // Another thread may have put the stream into a capture since the check above. Recording is
+        // harmless then, but the event is no fence, and querying it would break the capture. So
+        // check again. If that capture has already ended, the query's error reveals it.
         // SAFETY: the fence owns the event, and the caller promises the stream.
         fence.passed = unsafe {
             call!(cuEventRecord(event.0, stream))?;
@@ -131,7 +131,8 @@ impl CudaFence {
 }
 
 impl Drop for CudaFence {
-    /// A stream's wait refers to the event as it was recorded then, so recording it again is safe.
+    /// Keeps the event for reuse. That is safe even if a stream still waits for it, since a wait
+    /// refers to the event as it was recorded at the time.
     fn drop(&mut self) {
         if !lifetime::is_in_child() {
             self.home.spare.lock().push(self.event);

@@ -18,17 +18,17 @@ pub(crate) struct OwnStream {
 }
 
 impl OwnStream {
-    /// One that no other stream is ordered with, so a wait for it is quick.
+    /// A stream that is ordered with no other, so that waiting for it is quick.
     pub fn apart(context: CudarcRef<CudaContext>) -> Self {
         Self { context, flags: CUstream_flags::CU_STREAM_NON_BLOCKING, stream: Mutex::default() }
     }
 
-    /// One whose work comes after all that the legacy stream has queued.
+    /// A stream whose work comes after all that the legacy stream has queued.
     pub fn behind_legacy(context: CudarcRef<CudaContext>) -> Self {
         Self { context, flags: CUstream_flags::CU_STREAM_DEFAULT, stream: Mutex::default() }
     }
 
-    /// Its context must be current.
+    /// The stream's handle. The first call makes the stream, so its context must be current.
     pub fn handle(&self) -> Result<CUstream, BackingError> {
         let mut made = self.stream.lock();
         let mut stream = ptr::with_exposed_provenance_mut(made.unwrap_or(0));

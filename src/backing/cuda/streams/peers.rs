@@ -8,11 +8,12 @@ use super::fence::EventPool;
 use crate::backing::cuda::driver::context::CudarcRef;
 use crate::sync::Mutex;
 
-/// Each has its own events, as an event is recorded only in the context that made it.
+/// The backing's own context and its peers. Each has its own pool of events, as an event can be
+/// recorded only in the context that made it.
 #[derive(Debug)]
 pub(crate) struct Peers {
     own: Arc<EventPool>,
-    /// It only grows, so a context keeps its number.
+    /// The peers. The list only grows, so a context keeps its number.
     others: Mutex<Vec<Arc<EventPool>>>,
 }
 
@@ -36,7 +37,8 @@ impl Peers {
         Some((index + 1, Arc::clone(&others[index])))
     }
 
-    /// Should two threads add one context, the second entry is never found.
+    /// Adds a peer. If two threads add the same one, the second entry is harmless: it is never
+    /// found.
     pub fn add(&self, context: &Arc<CudaContext>) {
         let events = EventPool::new(CudarcRef::context(Arc::clone(context)));
         self.others.lock().push(events);

@@ -1,4 +1,5 @@
-//! CUDA streams, and the two handles that do not name the same stream everywhere.
+//! CUDA streams, including the legacy and the per-thread default stream, whose handles name a
+//! different stream in each context or thread.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -50,15 +51,16 @@ impl CudaQueue {
         &self.stream
     }
 
-    /// The handle serves as the id: the driver cannot reuse it while we hold the stream, and asking
-    /// the driver for an id would break a running graph capture. Default streams have the same
-    /// handles in every context, so theirs take in the number of the context.
+    /// The stream's identity. Its handle serves as the id: the driver cannot reuse that while we
+    /// hold the stream, and asking the driver for an id would break a running capture. Default
+    /// streams have the same handles in every context, so their ids include `context`, the
+    /// context's number.
     pub(crate) fn info(&self, context: usize) -> StreamInfo {
         match (self.thread, self.stream.cu_stream().addr()) {
             (Some(thread), _) => {
                 StreamInfo { id: thread + ((context as u64) << 48), fence_at_drop: true }
             }
-            // Odd, as no real handle is.
+            // An odd id cannot collide with a real handle, which is an aligned pointer.
             (None, 0 | LEGACY) => StreamInfo::new((LEGACY + 2 * context) as u64),
             (None, handle) => StreamInfo::new(handle as u64),
         }
@@ -76,6 +78,7 @@ impl CudaQueue {
         }
     }
 
+    /// Whether [`handle`](Self::handle) is the legacy stream, in its own right or standing in.
     pub(crate) fn goes_by_legacy(&self) -> bool {
         matches!(self.handle().addr(), 0 | LEGACY)
     }

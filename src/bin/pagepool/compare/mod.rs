@@ -20,7 +20,8 @@ use crate::input::traces::TraceArgs;
 use crate::output::file::{OutputFile, Replace};
 use crate::{CliError, print};
 
-/// So that no row is flattered by running into the end of the device.
+/// The simulated device's default capacity. It is large, since a pool that runs short of memory
+/// gives up idle pages, and would seem leaner than it is.
 const ROOMY: usize = 1 << 40;
 
 #[derive(Args)]

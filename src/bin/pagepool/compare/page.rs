@@ -4,7 +4,7 @@ use super::results::Comparison;
 use super::{plots, tables};
 use crate::output::text::markup;
 
-/// By which a later run knows a page that it may replace.
+/// The first lines of a page. A later run knows by them that it may replace the file.
 pub const START: &str = "<!DOCTYPE html>\n<!-- Written by pagepool compare. -->\n";
 
 const HEAD: &str = r#"<html lang="en">

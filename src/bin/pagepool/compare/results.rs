@@ -7,7 +7,7 @@ use crate::input::traces::Workload;
 pub struct Comparison {
     pub device: String,
     pub simulated: bool,
-    /// At least one, and each has the same rows.
+    /// One section for each trace. There is at least one, and all have the same rows.
     pub sections: Vec<Section>,
 }
 
@@ -44,7 +44,7 @@ impl Row {
         Some(self.profile()?.stats.as_ref()?.source.to_string())
     }
 
-    /// Whether it came within one request of the end of memory, which may have held it back.
+    /// Whether the run came within one request of all its memory, which may have lowered its peak.
     pub fn is_capped(&self, workload: &Workload) -> Option<bool> {
         self.profile().map(|run| run.peak_reserved + workload.outline.largest > run.room)
     }
@@ -99,7 +99,8 @@ impl Comparison {
         self.sections[0].rows.iter().map(|row| &row.name)
     }
 
-    /// A row that stopped on any trace has none: leaving that trace out would flatter it.
+    /// The mean of a metric over the traces. A row that stopped on any trace has no mean, since
+    /// leaving that trace out would make the row look better.
     pub fn mean(&self, metric: &Metric, row: usize) -> Option<f64> {
         let sections = self.sections.iter().filter(|section| (metric.applies)(&section.workload));
         let value = |section: &Section| (metric.of)(&section.workload, &section.rows[row]);

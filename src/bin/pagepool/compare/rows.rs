@@ -12,7 +12,7 @@ use crate::input::traces::Workload;
 use crate::output::text::note;
 use crate::{CliError, parallel};
 
-/// Rows beside the presets. The default has the other source, the arena.
+/// Settings that get a row beside the presets. `source=arena` needs none, as it is the default.
 const VARIANTS: [&str; 2] = ["source=direct", "move_chunks=false"];
 const DRIVER_ROWS: [(&str, Allocator); 2] =
     [("no pooling", Allocator::NoPooling), ("cuMemAllocAsync", Allocator::DriverPool)];
@@ -34,7 +34,7 @@ pub fn contenders(files: &[PathBuf]) -> Result<Vec<Contender>, CliError> {
     for path in files {
         let (mut config, mut name) = (Config::default(), path.display().to_string());
         apply_file(&mut config, path)?;
-        // A file must not pass for another row.
+        // Lengthen the file's path until it differs from the name of every other row.
         while all.iter().any(|row| row.name == name) || DRIVER_ROWS.iter().any(|row| row.0 == name)
         {
             name.insert_str(0, if path.is_absolute() { "/." } else { "./" });
@@ -56,7 +56,7 @@ pub fn measure(
     let section = |(index, workload): (usize, Workload)| {
         note(format!("comparing on {} ({} of {count})", workload.name, index + 1));
         let trace = &workload.trace;
-        // One at a time, since these are timed.
+        // These runs are timed, so they go one at a time.
         let run = |row: &Contender| match device {
             OpenDevice::Sim(_) => row.allocator.on_sim(trace, properties.capacity),
             OpenDevice::Cuda(device) => row.allocator.on_cuda(trace, device),

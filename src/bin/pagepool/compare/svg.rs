@@ -22,11 +22,11 @@ pub struct Panel {
     pub name: String,
     /// Shown at the right of the name.
     pub remark: String,
-    /// Side by side and equally wide. Of each pair, the second is drawn in front of the first.
+    /// Pairs of values, drawn as equally wide columns. The second of a pair is in front.
     pub columns: Vec<[usize; 2]>,
     /// What a pointer on each column shows, if anything.
     pub tips: Vec<String>,
-    /// Under the plot, each at its share of the width.
+    /// The labels under the plot, each with its position as a share of the width.
     pub labels: Vec<(f64, String)>,
 }
 

@@ -34,7 +34,7 @@ impl ConfigArgs {
     }
 }
 
-/// For the commands whose figures should follow from their arguments alone.
+/// Warns that `PAGEPOOL_CONF` is ignored, by commands whose figures depend on arguments alone.
 pub fn note_ignored_variable() {
     if std::env::var_os("PAGEPOOL_CONF").is_some_and(|list| !list.is_empty()) {
         note("note: this command ignores PAGEPOOL_CONF");

@@ -76,7 +76,7 @@ impl OpenDevice {
 }
 
 impl DeviceArgs {
-    /// Plain device memory.
+    /// The options for device memory that is not stream-ordered.
     pub fn plain(device: DeviceChoice, device_memory: Option<Size>) -> Self {
         Self { device, device_memory, memory: MemoryChoice::Device, stream_ordered: false }
     }
@@ -87,7 +87,8 @@ impl DeviceArgs {
                 "--device-memory sizes the simulated device; on a GPU use --set limit=SIZE",
             )),
             (DeviceChoice::Cuda(ordinal), None) => self.open_cuda(ordinal),
-            // Device memory is asked about, since only the lack of a GPU should mean a simulation.
+            // Probe for device memory, whatever kind was asked for: only a missing GPU should lead
+            // to the simulated device, and not a GPU that lacks that kind.
             (DeviceChoice::Auto, None) => match CudaOptions::device().choose(0) {
                 Err(BackingError::Unavailable(_)) => self.open_sim(),
                 _ => self.open_cuda(0).map_err(|failure| {

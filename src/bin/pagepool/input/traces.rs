@@ -68,12 +68,12 @@ fn short_name(path: &Path) -> String {
 }
 
 impl Workload {
-    /// `None` if nothing is ever live.
+    /// `bytes` as a multiple of the peak of live bytes; `None` if nothing is ever live.
     pub fn over_live(&self, bytes: usize) -> Option<f64> {
         (self.outline.peak_live > 0).then(|| bytes as f64 / self.outline.peak_live as f64)
     }
 
-    /// `None` if the trace gives no step time.
+    /// `time` as a share of the recorded step; `None` if the trace gives no step time.
     pub fn share_of_step(&self, time: Duration) -> Option<f64> {
         self.trace.step_time().map(|step| time.div_duration_f64(step))
     }

@@ -10,14 +10,14 @@ use crate::CliError;
 #[derive(Clone, Copy)]
 pub enum Replace {
     Nothing,
-    /// Those that an earlier run wrote.
+    /// Files that start with this text, by which an earlier run's output is known.
     StartingWith(&'static str),
     Anything,
 }
 
 pub struct OutputFile {
     given: PathBuf,
-    /// With links followed, so that they stay links.
+    /// The path with symbolic links resolved, so that a write replaces the target and not the link.
     real: PathBuf,
     replace: Replace,
 }
@@ -46,7 +46,7 @@ impl OutputFile {
             if self.is_stream() {
                 return fs::write(&self.real, text);
             }
-            // Again, as a file may have appeared during the run.
+            // Check again, as a file may have appeared during the run.
             let permissions = self.check_existing()?;
             let (path, mut draft) = self.create_draft()?;
             let outcome = (draft.write_all(text.as_bytes()))
@@ -66,12 +66,12 @@ impl OutputFile {
         if self.check_existing()?.is_some() {
             return fs::remove_file(self.create_draft()?.0);
         }
-        // The name itself, which may be too long or end in a slash.
+        // Try the name itself, which may be too long or end in a slash.
         File::create_new(&self.real)?;
         fs::remove_file(&self.real)
     }
 
-    /// A pipe or a device, which has nothing to lose and must not be renamed over.
+    /// Whether the path is a pipe or a device, which is written directly and never renamed over.
     fn is_stream(&self) -> bool {
         self.real.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir())
     }

@@ -10,7 +10,7 @@ impl Table {
         Self(vec![headings.into_iter().map(String::from).collect()])
     }
 
-    /// It has a cell for each heading.
+    /// Adds a row, which must have a cell for each heading.
     pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
         self.0.push(row.into_iter().collect());
     }
@@ -46,7 +46,7 @@ impl Table {
         for column in 0..rows[0].len() {
             let width = rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
             for cell in rows.iter_mut().map(|row| &mut row[column]) {
-                // By hand, as a format's width may be 65,535 at most.
+                // Padded by hand, since `format!` takes widths up to 65,535 only.
                 let padding = " ".repeat(width - cell.chars().count());
                 cell.insert_str(if column == 0 { cell.len() } else { 0 }, &padding);
             }

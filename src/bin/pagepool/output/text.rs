@@ -12,20 +12,20 @@ pub fn note(line: impl Display) {
 /// Spells out what could break a line, steer a terminal or turn text around.
 pub fn printable(text: &str) -> String {
     let show = |c: char| {
-        // Behind a letter, as accents are then left alone.
+        // `escape_debug` escapes a combining accent only at the start, so put a letter first.
         let is_plain = "'\"\\".contains(c) || format!("a{c}").escape_debug().count() == 2;
         if is_plain { c.to_string() } else { c.escape_debug().to_string() }
     };
     text.chars().map(show).collect()
 }
 
-/// Text for an element or an attribute, in HTML and SVG.
+/// Escapes text for an element or an attribute, in HTML and SVG.
 pub fn markup(text: &str) -> String {
     let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;"), ('\'', "&#39;")];
     entities.iter().fold(printable(text), |text, (c, entity)| text.replace(*c, entity))
 }
 
-/// With a unit that suits it.
+/// A byte count in the largest unit that it has one of, as in `1.5 GiB`.
 pub fn size(bytes: usize) -> String {
     let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
     let (shift, unit) = units.into_iter().find(|(shift, _)| bytes >> shift > 0).unwrap_or((0, "B"));

@@ -8,12 +8,12 @@ use crate::CliError;
 use crate::input::traces::Workload;
 use crate::output::text::{microseconds, size};
 
-/// Of the step.
+/// The share of a step that driver calls may take, unless the user gives another.
 const DEFAULT_SHARE: f64 = 0.01;
-/// More than any run that completes can miss its bounds by.
+/// The excess of a run that stopped early. It is more than any finished run can have.
 const STOPPED: f64 = 10.0;
 
-/// Driver time for each step.
+/// The driver time that each step may take.
 #[derive(Clone, Copy)]
 pub enum Allowance {
     Share(f64),
@@ -49,6 +49,7 @@ impl Allowance {
     }
 }
 
+/// What the user wants as low as possible, and the bound on the other quantity.
 #[derive(Clone, Copy)]
 pub enum Aim {
     LeastMemory { allowance: Option<Allowance> },
@@ -63,7 +64,7 @@ impl Aim {
         }
     }
 
-    /// Refuses what needs no search to rule out.
+    /// Refuses an aim that plainly cannot be met, before any search.
     pub fn check(self, workloads: &[Workload], capacity: usize) -> Result<(), CliError> {
         let device = format!("the simulated device's {}; raise --device-memory", size(capacity));
         match self.limit() {
@@ -97,27 +98,29 @@ impl Aim {
 pub struct Bounds {
     reserved: usize,
     pub steady_time: Option<Duration>,
-    /// Waits have no price on the simulated device, so a search would be glad to add them.
+    /// The simulated device does not price waits, so without a bound a search would add them
+    /// freely.
     host_waits: u64,
-    /// The driver time that weighs as much as this does on another trace.
+    /// This trace's driver time is divided by this in a score, so that all traces weigh alike.
     unit: Duration,
 }
 
+/// An aim, with the bounds that it sets on each trace.
 pub struct Goal<'a> {
     pub aim: Aim,
     workloads: &'a [Workload],
     pub bounds: Vec<Bounds>,
 }
 
-/// Lower is better, and earlier fields decide.
+/// How good a trial is. Lower is better, and the fields are compared in order.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub struct Score {
-    /// How far it is out of bounds, which leads a search towards them.
+    /// How far the trial is out of bounds. It comes first, so a search first moves within them.
     excess: f64,
     aimed_at: f64,
     other: f64,
     total_time: Duration,
-    /// A limit keeps the program within the size, and not only the trace.
+    /// Of equal configs, one with a `limit` wins: it holds the real program to the size too.
     lacks_limit: bool,
     changes: usize,
 }
@@ -141,7 +144,7 @@ impl<'a> Goal<'a> {
         let bounds = workloads.iter().zip(&default.runs).map(bounds).collect();
         let mut goal = Self { aim, workloads, bounds };
         let rival = [default, limited].into_iter().find(|trial| goal.is_met_by(trial));
-        // Without a rival, waits are still held to those of the default under the same limit.
+        // If neither trial meets the aim, host waits are still bounded by those of `limited`.
         for (bounds, run) in goal.bounds.iter_mut().zip(&rival.unwrap_or(limited).runs) {
             let Ok(run) = run else { continue };
             bounds.host_waits = run.host_waits;

@@ -64,13 +64,13 @@ fn mean_ratio(workloads: &[Workload], trial: &Trial) -> Option<f64> {
     (count > 0).then(|| (logarithms.iter().sum::<f64>() / count as f64).exp())
 }
 
-/// As a list that `PAGEPOOL_CONF` takes.
+/// The settings that differ from the default, as a list that `PAGEPOOL_CONF` takes.
 pub fn changes(config: &Config) -> String {
     let list = changed_lines(config).join(", ").replace(" = ", "=").replace('"', "");
     if list.is_empty() { "nothing".into() } else { list }
 }
 
-/// It has every key, so that it gives these figures whatever it is applied to.
+/// The TOML file. It sets every key, so it gives the same figures whatever it is applied over.
 pub fn document(workloads: &[Workload], goal: &Goal, found: &Trial) -> String {
     let names: Vec<_> = workloads.iter().map(|workload| workload.name.as_str()).collect();
     let comments = [

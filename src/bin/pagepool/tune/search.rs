@@ -1,4 +1,4 @@
-//! The search: a coarse grid, then one key at a time, then jumps out of where that gets stuck.
+//! The search: a coarse grid, then one key at a time, then random jumps out of a local optimum.
 
 use std::rc::Rc;
 
@@ -10,9 +10,9 @@ use super::space::SearchSpace;
 use super::trial::{Trial, TrialRunner};
 use crate::output::text::note;
 
-/// For each trace, in the units of [`TrialRunner::work`]: about half a minute of one core.
+/// The budget for each trace, in the units of [`TrialRunner::work`]: about 30 s of one core.
 const WORK: usize = 120_000_000;
-/// However long the traces are, the grid and the two weightiest keys get their turn.
+/// Even on long traces, enough trials for the grid and the two keys that matter most.
 const MIN_TRIALS: usize = 40;
 const MAX_TRIALS: usize = 400;
 /// Jumps are tried in batches. The size is fixed, so that the result is the same on any cores.
@@ -60,7 +60,7 @@ impl<'a, 'w> Tuner<'a, 'w> {
         self.best
     }
 
-    /// Goes round the keys until none helps.
+    /// Tries every value of each key in turn, and keeps the best, until no key helps.
     fn descend(&mut self) {
         let mut fruitless = 0;
         for axis in (0..SearchSpace::AXES).cycle() {
@@ -72,7 +72,7 @@ impl<'a, 'w> Tuner<'a, 'w> {
         }
     }
 
-    /// Keeps the best, and says whether that is a new one.
+    /// Tries each config, and says whether any became the new best.
     fn try_all(&mut self, configs: &[Config]) -> bool {
         let before = Rc::clone(&self.best);
         for trial in self.runner.run(configs) {
@@ -103,7 +103,7 @@ impl<'a, 'w> Tuner<'a, 'w> {
         note(format!("{percent:3}%  {trials} configs tried; {best}"));
     }
 
-    /// The same numbers in every run, from a linear congruential generator.
+    /// A pseudo-random number below `bound`. The sequence is fixed, so that a search is repeatable.
     fn below(&mut self, bound: usize) -> usize {
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (self.random >> 33) as usize % bound

@@ -2,8 +2,9 @@
 
 use pagepool::{Config, Size};
 
-/// Left out are the keys that a program relies on, such as `alignment`, those that a replay cannot
-/// show, and values that would keep idle memory for ever. The weightiest come first.
+/// The keys to search, with the most influential first, and their values. Left out are keys that a
+/// program relies on, such as `alignment`, keys whose effect a replay cannot show, and values that
+/// would keep idle memory for ever.
 const AXES: [(&str, &[&str]); 12] = [
     (
         "chunk_size",
@@ -25,7 +26,8 @@ const AXES: [(&str, &[&str]); 12] = [
     ("source", &["auto", "direct"]),
 ];
 
-/// Memory is traded for driver time mostly by these two together, so one at a time would not do.
+/// The first grid. Chunk size and waste budget trade memory for driver time together, so changing
+/// one at a time would miss good pairs.
 const COARSE_CHUNKS: [&str; 4] = ["4MiB", "12MiB", "32MiB", "128MiB"];
 const COARSE_WASTES: [&str; 3] = ["0%", "3%", "none"];
 
@@ -47,7 +49,7 @@ impl SearchSpace {
         self.change(&Config::default(), "").unwrap_or_default()
     }
 
-    /// Configs that lie far apart.
+    /// The configs to start from: the presets, and the coarse grid.
     pub fn seeds(&self) -> Vec<Config> {
         let presets = Config::presets().map(|name| format!("preset={name}"));
         let grid = COARSE_CHUNKS.iter().flat_map(|chunk| {

@@ -20,7 +20,7 @@ const MOVE_WORK: usize = 16;
 pub struct RunFigures {
     pub reserved: usize,
     pub steady_time: Duration,
-    /// From the making of the pool to its end.
+    /// The driver time over the pool's whole life.
     pub total_time: Duration,
     pub stream_waits: u64,
     pub host_waits: u64,
@@ -36,7 +36,8 @@ pub struct TrialRunner<'a> {
     pub workloads: &'a [Workload],
     capacity: usize,
     pub trials: Vec<Rc<Trial>>,
-    /// Counted and not timed, so that a search ends at the same point on any machine.
+    /// The cost of all trials so far. It is counted, not timed, so a search ends alike on any
+    /// machine.
     pub work: usize,
 }
 

@@ -7,7 +7,7 @@ use super::rows::{self, CsvRow, LIMITS};
 /// A title, export details or `sep=;` may come before the header.
 const MAX_HEADER_LINE: u64 = 20;
 
-/// In the order that RMM writes them.
+/// The columns of a log, in the order that RMM writes them.
 #[derive(Clone, Copy)]
 pub(super) enum CsvColumn {
     Thread,
@@ -80,13 +80,14 @@ impl CsvLayout {
     }
 }
 
-/// Half of the names are enough, so that a log that lacks some is told so.
+/// Whether `row` is a header. Half of the names are enough, so that a log that lacks a column is
+/// still recognised, and gets an error that names the column.
 pub(super) fn is_header(row: &CsvRow) -> bool {
     let has = |name: &&str| row.cells().any(|cell| cell.eq_ignore_ascii_case(name));
     NAMES.into_iter().filter(has).count() >= 3
 }
 
-/// As in the tail of a log.
+/// Whether `row` is a log's data row, as on the first line of a log that has lost its header.
 fn is_bare_row(row: &CsvRow) -> bool {
     let action = row.cell(CsvColumn::Action as usize);
     row.len() == NAMES.len() && matches!(&*action, "allocate" | "free" | "allocate failure")
@@ -94,13 +95,14 @@ fn is_bare_row(row: &CsvRow) -> bool {
 
 pub(super) struct CsvColumns {
     places: [Option<usize>; 6],
-    /// The header's cells, without and with the empty ones at its end.
+    /// The number of the header's cells, without the empty ones at its end; `width` counts those
+    /// too.
     named: usize,
     width: usize,
 }
 
 impl CsvColumns {
-    /// Empty if the log has no such column.
+    /// The row's cell in `column`, which is empty if the log has no such column.
     pub fn cell<'a>(&self, row: &'a CsvRow, column: CsvColumn) -> Cow<'a, str> {
         self.places[column as usize].map_or("".into(), |place| row.cell(place))
     }

@@ -66,7 +66,8 @@ impl LogReader {
         self.order.add(&time, &thread, line);
         let is = |name: &str| action.eq_ignore_ascii_case(name);
         if is("allocate failure") {
-            // Its size goes unread: it is often so large that a spreadsheet has rounded it.
+            // The size of a failure is not parsed: it is often so large that a spreadsheet rounded
+            // it.
             self.history.failed_requests += 1;
             return Ok(());
         }
@@ -105,7 +106,7 @@ impl LogReader {
                 if known > MAX_STREAMS {
                     return Err(format!("a trace may have at most {MAX_STREAMS} streams"));
                 }
-                // No real stream is at the very top of memory.
+                // Each thread gets a made-up handle near `u64::MAX`, where no real stream lies.
                 Ok(*self.thread_streams.entry_ref(thread).or_insert(u64::MAX - known as u64))
             }
             stream => Ok(stream),

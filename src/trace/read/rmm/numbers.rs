@@ -12,7 +12,7 @@ enum Number {
     Grouped(u64, char),
     /// With zeros after this decimal mark.
     Decimal(u64, char),
-    /// As `512.000`, which is this or a thousand times as much.
+    /// Ambiguous, like `512.000`: this value, or a thousand times as much if the mark groups.
     Either(u64, char),
     /// With this many significant digits.
     Scientific(u64, u32),
@@ -50,7 +50,8 @@ fn number(text: &str) -> Option<Number> {
     }
 }
 
-/// Groups of three, or of two before the last as in India.
+/// Parses a number with marks between its groups of digits, and gives the mark too. Groups have
+/// three digits, or two before the last group, as in India.
 fn grouped(text: &str) -> Option<(u64, char)> {
     let mark = text.chars().find(|letter| !letter.is_ascii_digit())?;
     let groups: Vec<_> = text.split(mark).collect();
@@ -76,7 +77,7 @@ fn scientific(mantissa: &str, exponent: i32) -> Option<Number> {
     Some(Number::Scientific(value.try_into().ok()?, digits.trim_start_matches('0').len() as u32))
 }
 
-/// A pointer or a stream. It only has to tell things apart, so its base does not matter.
+/// Parses a pointer or a stream. It only has to be distinct, so its base does not matter.
 pub(super) fn handle(column: &str, text: &str) -> Result<u64, String> {
     if text.eq_ignore_ascii_case("(nil)") {
         return Ok(0);
@@ -98,7 +99,7 @@ pub(super) fn handle(column: &str, text: &str) -> Result<u64, String> {
             ));
         }
     };
-    // The same as its plain digits would give.
+    // Read the digits as hexadecimal, so that `1,000` is the same handle as `1000`.
     Ok(u64::from_str_radix(&exact.to_string(), 16).unwrap_or(exact))
 }
 
@@ -113,11 +114,12 @@ fn rounded(column: &str, text: &str, format: &str) -> String {
 /// Reads the Size column. Some cells are in doubt until others show how the column is formatted.
 #[derive(Default)]
 pub(super) struct Sizes {
-    /// For each of `MARKS`.
+    /// How the column uses each of `MARKS`.
     marks: [SeparatorUse; 2],
     /// The most significant digits that a size in scientific notation shows.
     precision: u32,
-    /// The longest size that shows fewer than it has, by its digits, line and text.
+    /// Of the sizes in scientific notation that show fewer digits than they have, the longest: its
+    /// number of digits, its line and its text.
     shortened: Option<(u32, u64, String)>,
 }
 
@@ -125,7 +127,8 @@ pub(super) struct Sizes {
 struct SeparatorUse {
     groups: bool,
     is_decimal: bool,
-    /// The lines that depend on which it is, and the text of the first.
+    /// The lines whose size depends on whether the mark groups or is a decimal point. `example` is
+    /// the size on the first of them.
     lines: Vec<u64>,
     example: String,
 }
@@ -169,7 +172,8 @@ impl Sizes {
         MARKS.iter().position(|mark| *mark == letter).map(|index| &mut self.marks[index])
     }
 
-    /// The lines, in order, whose sizes turn out to be thousands.
+    /// Resolves the ambiguous sizes, and gives the sorted lines whose size is to be multiplied by
+    /// 1000.
     pub fn settle(self) -> Result<Vec<u64>, (u64, String)> {
         // If other sizes show as many digits as this one has, it has only lost zeros.
         if let Some((_, line, text)) =

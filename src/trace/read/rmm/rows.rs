@@ -12,7 +12,7 @@ use crate::trace::read::lines::{Lines, TextLimits};
 pub(super) const LIMITS: TextLimits =
     TextLimits { line_bytes: 1 << 16, lines: 50_000_000, text_bytes: 4 << 30 };
 
-/// As UTF-8 if it is marked as UTF-16, and else as it is.
+/// The lines of `input`, converted to UTF-8 if a byte order mark says that it is UTF-16.
 pub(super) fn lines<'a>(input: impl Read + 'a, limits: TextLimits) -> Lines<'a> {
     Lines::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(input), limits.line_bytes)
 }
@@ -43,13 +43,13 @@ impl CsvRow {
         self.add(line);
     }
 
-    /// Says whether the line ends the row.
+    /// Adds a line to the row, and says whether the row is complete.
     fn add(&mut self, line: &[u8]) -> bool {
         let (bytes, cells) = &mut self.used;
-        // No byte gives more than one of either, so neither can fill up.
+        // A byte of input adds at most one byte of text or one cell, so neither vector can fill up.
         self.text.resize(self.text.len().max(*bytes + line.len() + 2), 0);
         self.ends.resize(self.ends.len().max(*cells + line.len() + 2), 0);
-        // Empty input would mean the end of the file.
+        // An empty slice would tell the CSV reader that the file has ended.
         [line, b"\n"].into_iter().filter(|part| !part.is_empty()).any(|part| {
             let (result, _, more_bytes, more_cells) =
                 self.reader.read_record(part, &mut self.text[*bytes..], &mut self.ends[*cells..]);
@@ -62,7 +62,7 @@ impl CsvRow {
         self.used.1
     }
 
-    /// Trimmed, and empty past the end of the row.
+    /// The text of a cell, trimmed. It is empty past the end of the row.
     pub fn cell(&self, index: usize) -> Cow<'_, str> {
         let Some(end) = self.ends[..self.len()].get(index) else { return "".into() };
         let bytes = &self.text[index.checked_sub(1).map_or(0, |before| self.ends[before])..*end];
@@ -70,7 +70,7 @@ impl CsvRow {
         let padding = |letter: char| letter.is_whitespace() || letter == '"';
         match str::from_utf8(bytes) {
             Ok(text) => text.trim_matches(padding).into(),
-            // Windows writes the space between thousands as one byte.
+            // Not UTF-8, so read it as Latin-1: Windows writes the space in `1 000` as one byte.
             Err(_) => {
                 let text: String = bytes.iter().copied().map(char::from).collect();
                 text.trim_matches(padding).to_string().into()
@@ -93,7 +93,7 @@ pub(super) struct CsvRows<'a> {
 }
 
 impl<'a> CsvRows<'a> {
-    /// The first `skip` lines are no rows.
+    /// The rows that follow the first `skip` lines.
     pub fn new(input: impl Read + 'a, separator: u8, skip: u64, limits: TextLimits) -> Self {
         Self { lines: lines(input, limits), limits, passed: 0, skip, row: CsvRow::new(separator) }
     }

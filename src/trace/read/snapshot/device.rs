@@ -17,7 +17,7 @@ pub(super) enum Action {
     Release(u64),
     Fail,
     TakeSnapshot,
-    /// From a later PyTorch.
+    /// An action that we do not know, as a later PyTorch may write.
     Unknown,
 }
 
@@ -33,13 +33,13 @@ pub(super) struct DeviceHistory {
     pub entries: Vec<HistoryEntry>,
     /// When each of an optimiser's steps ended, in microseconds and in order.
     pub step_ends: Vec<u64>,
-    /// At the time of the snapshot, as are the next two.
+    /// The buffers that PyTorch had not taken back when the snapshot was made.
     pub active: Vec<Allocation>,
-    /// How many of those are freed, and wait for another stream.
+    /// How many of the active buffers were already freed, and waiting for another stream.
     pub pending_frees: usize,
-    /// Unknown if the snapshot has no segments.
+    /// The bytes reserved when the snapshot was made; `None` if it lists no segments.
     pub reserved: Option<u128>,
-    /// Set if other devices have a history too.
+    /// A note for the user on which device was taken, if others have a history too.
     pub choice: Option<String>,
 }
 

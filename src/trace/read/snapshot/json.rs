@@ -9,7 +9,7 @@ use serde_core::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess,
 
 use super::tree::{Tree, Value};
 
-/// serde_json holds each string whole.
+/// serde_json holds each string in memory whole, so their length needs a limit.
 const MAX_STRING_MIB: usize = 16;
 
 pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
@@ -22,7 +22,7 @@ pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
     root.map_err(|error| format!("cannot read it as a snapshot in JSON: {error}"))
 }
 
-/// Fails if too much is read for one value.
+/// A reader that fails once a single JSON value has taken more than `MAX_STRING_MIB`.
 struct ValueLimit<'a, R> {
     text: R,
     /// The bytes read since a value last started.

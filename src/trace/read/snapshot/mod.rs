@@ -15,11 +15,11 @@ use self::tree::{Tree, Value};
 use super::Problem;
 use crate::trace::Trace;
 
-/// They keep a wrong or runaway file from taking all memory or time.
+/// Bounds on a snapshot. They keep a wrong or runaway file from taking all memory or time.
 struct SnapshotLimits {
-    /// Unzipped.
+    /// The size of the file, after unzipping.
     bytes: u64,
-    /// Those that are held in memory. A reference to a shared stack frame is not.
+    /// The number of values held in memory. A reference to a shared stack frame does not count.
     values: usize,
     depth: u8,
 }
@@ -45,7 +45,7 @@ fn read<R: Read>(
     timeline::to_trace(DeviceHistory::choose(tree, root, device)?)
 }
 
-/// Fails at the limit, where `Read::take` would make the file seem cut short.
+/// A reader that fails at a limit. `Read::take` would make the file seem cut short instead.
 struct Capped<R> {
     input: R,
     read: u64,

@@ -1,5 +1,5 @@
-//! Python's pickle format, protocols 2 to 5, as far as it describes plain data. The opcodes that name
-//! or call code are refused. `pickletools` in Python's library documents them all.
+//! Python's pickle format, protocols 2 to 5, as far as it describes plain data. The opcodes that
+//! name or call code are refused. `pickletools` in Python's library documents them all.
 
 use std::io::{self, BufReader, Read};
 
@@ -39,7 +39,7 @@ struct Unpickler<'a, R> {
 }
 
 impl<R: Read> Unpickler<'_, R> {
-    /// Follows one opcode. The last gives the whole.
+    /// Runs one opcode. The last one, STOP, gives the value of the whole pickle.
     fn step(&mut self) -> Result<Option<Value>, String> {
         let [opcode] = self.bytes()?;
         match opcode {
@@ -103,7 +103,7 @@ impl<R: Read> Unpickler<'_, R> {
     /// Reads past the end, since that is when gzip checks its sum.
     fn finish(&mut self) -> Result<(), String> {
         match io::copy(&mut self.input, &mut io::sink()).map_err(unreadable)? {
-            // Such as a line end. Even an empty snapshot is longer.
+            // Allow a trailing line end. A second snapshot would be longer, even an empty one.
             0..=2 => Ok(()),
             more => Err(format!("{more} bytes follow the pickle; a file must hold one snapshot")),
         }
@@ -119,7 +119,7 @@ impl<R: Read> Unpickler<'_, R> {
         self.input.read_exact(bytes).map_err(unreadable)
     }
 
-    /// A length is only a claim, so nothing is allocated for it.
+    /// Skips bytes in small steps. The length comes from the file, so no buffer is sized by it.
     fn skip(&mut self, mut length: u64) -> Result<(), String> {
         while length > 0 {
             let part = length.min(256);
@@ -209,7 +209,7 @@ impl<R: Read> Unpickler<'_, R> {
 
     fn remember(&mut self, index: u64) -> Result<(), String> {
         let value = self.stack[self.last(1)?];
-        // Writers count up, so the memo need never outgrow the file.
+        // Picklers number the memo from 0 up, so a valid index is at most the bytes read so far.
         if index > self.position {
             return Err(format!("memo number {index} is out of sequence; the file is damaged"));
         }

@@ -60,7 +60,8 @@ pub(super) fn to_trace(device: DeviceHistory) -> Result<Trace, String> {
     Ok(trace)
 }
 
-/// Annotations are kept apart from the entries, and may go further back.
+/// The ends of steps that fall within the history. PyTorch keeps annotations apart from the
+/// entries, so some may be older than the first entry.
 fn steps_within(device: &DeviceHistory) -> &[u64] {
     let Some(start) = device.entries.first().and_then(|entry| entry.microseconds) else {
         return &[];
@@ -74,7 +75,8 @@ fn median_gap(microseconds: &[u64]) -> Option<Duration> {
     gaps.get(gaps.len() / 2).map(|gap| Duration::from_micros(*gap)).filter(|gap| !gap.is_zero())
 }
 
-/// The final segments with the history undone; `None` if the two do not fit together.
+/// PyTorch's peak of reserved bytes, found by undoing the history from the final segments
+/// backwards. `None` if the two contradict each other.
 fn peak_reserved(device: &DeviceHistory) -> Option<u128> {
     let mut reserved = device.reserved?;
     let mut peak = reserved;

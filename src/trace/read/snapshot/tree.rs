@@ -1,8 +1,8 @@
 //! The part of a snapshot's data that a replay needs.
 //!
-//! Containers refer to each other by number, so sharing copies nothing, a cycle is harmless, and
-//! nothing recurses. A dict keeps only known words and their values, and a list drops the dicts that
-//! this leaves empty. So stack frames, which are most of a file, take next to no memory.
+//! Containers refer to each other by index, so sharing copies nothing, a cycle is harmless, and
+//! nothing recurses. A dict keeps only known words and their values, and a list drops the dicts
+//! that this leaves empty. So stack frames, which are most of a file, take next to no memory.
 
 use super::words::Word;
 
@@ -10,7 +10,7 @@ use super::words::Word;
 pub(super) enum Value {
     Number(u64),
     Word(Word),
-    /// Or a tuple.
+    /// A list or a tuple, by its index in the tree.
     List(u32),
     Dict(u32),
     /// A finished dict of which nothing is kept.
@@ -109,7 +109,8 @@ impl Tree {
         dict.depth = dict.depth.max(depth);
         let Value::Word(key) = key else { return Ok(()) };
         dict.items.retain(|(other, _)| *other != key);
-        // Every stack frame has a name, and must stay empty.
+        // Other names are dropped: every stack frame has one, and frames must end up as empty
+        // dicts.
         if key == Word::Name && value != Value::Word(Word::OptimizerStep) {
             return Ok(());
         }
@@ -148,7 +149,8 @@ impl Tree {
         self.optional_number(dict, key)?.ok_or_else(|| format!("`{}` is missing", key.text()))
     }
 
-    /// The items of a list, once only: shared lists could make a small file take any time to walk.
+    /// Takes the items of a list. A second take fails, since a small file with shared lists could
+    /// otherwise take any time to walk.
     pub fn take(&mut self, list: Value, name: &str) -> Result<Vec<Value>, String> {
         let Value::List(list) = list else { return Err(format!("{name} must be a list")) };
         let list = &mut self.lists[list as usize];
