@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use pagepool::backing::Mapping;
 use pagepool::backing::conformance::Suite;
 use pagepool::backing::cuda::Cuda;
-use pagepool::backing::sim::{Call, Fault, SimDevice, SimFence, SimOptions, SimStream};
-use pagepool::backing::{Mapping, Properties, StreamInfo};
+use pagepool::backing::sim::{Call, Fault, SimDevice, SimOptions, SimStream};
 use pagepool::{Backing, BackingError, MemoryKind};
 
+use crate::support::quirky::{Quirk, Quirky};
 use crate::support::{GIB, KIB, MIB, device_with, pool_on};
 
 fn suite<B: Backing<Stream = SimStream> + Clone>(backing: B, device: &SimDevice) -> Suite<B> {
@@ -35,65 +36,6 @@ fn the_simulated_device_conforms_within_48_mib() {
             suite(device.clone(), &device).with_host_memory().run().unwrap();
             assert_eq!((device.used_bytes(), device.breaches()), (0, vec![]));
         }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Quirk {
-    Overlaps,
-    OverstatesAlignment,
-    OverstatesGranule,
-    HidesFromTheHost,
-    OneId,
-    FencesPassAtOnce,
-    SkipsStreamWaits,
-    StreamsVanish,
-}
-
-#[derive(Clone)]
-struct Quirky(SimDevice, Quirk);
-
-impl Backing for Quirky {
-    type Stream = SimStream;
-    type Fence = SimFence;
-
-    fn properties(&self) -> Properties {
-        let mut properties = self.0.properties();
-        match self.1 {
-            Quirk::OverstatesAlignment => properties.alignment = 4096,
-            Quirk::OverstatesGranule => properties.granule = 16 * MIB,
-            Quirk::HidesFromTheHost => properties.kind = MemoryKind::Pinned,
-            _ => {}
-        }
-        properties
-    }
-    fn free_bytes(&self) -> Result<usize, BackingError> {
-        self.0.free_bytes()
-    }
-    fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
-        self.0.allocate(if self.1 == Quirk::Overlaps { 1 } else { bytes })
-    }
-    unsafe fn free(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
-        // SAFETY: the simulated device has no memory to misuse.
-        unsafe { self.0.free(address, bytes) }
-    }
-    fn identify(&self, stream: &SimStream) -> Result<StreamInfo, BackingError> {
-        let mut info =
-            if self.1 == Quirk::OneId { StreamInfo::new(0) } else { self.0.identify(stream)? };
-        info.fence_at_drop = self.1 == Quirk::StreamsVanish;
-        Ok(info)
-    }
-    fn record(&self, stream: &SimStream) -> Result<SimFence, BackingError> {
-        self.0.record(stream)
-    }
-    fn has_passed(&self, fence: &SimFence) -> Result<bool, BackingError> {
-        Ok(self.1 == Quirk::FencesPassAtOnce || self.0.has_passed(fence)?)
-    }
-    fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<(), BackingError> {
-        if self.1 == Quirk::SkipsStreamWaits { Ok(()) } else { self.0.stream_wait(stream, fence) }
-    }
-    fn host_wait(&self, fence: &SimFence) -> Result<(), BackingError> {
-        self.0.host_wait(fence)
     }
 }
 

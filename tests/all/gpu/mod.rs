@@ -22,7 +22,6 @@ macro_rules! on_gpu_and_stand_in {
     };
 }
 
-mod careless;
 mod compare;
 mod graphs;
 pub mod memory;

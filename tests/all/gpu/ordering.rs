@@ -9,10 +9,10 @@ use pagepool::backing::cuda::cudarc::driver::CudaStream;
 use pagepool::backing::cuda::{Cuda, CudaQueue};
 use pagepool::{Backing, Buffer, Error, HostBuffer, Pool};
 
-use super::careless::Careless;
 use super::memory::setups;
 use super::rig::{Gpu, LONG, copy, fill, holds};
 use super::take;
+use crate::support::quirky::{Quirk, Quirky};
 use crate::support::{MIB, config, pool_on};
 
 on_gpu_and_stand_in!(
@@ -71,7 +71,7 @@ macro_rules! with_control {
             $scenario(&race, &pool);
             assert!(holds(&race.seen, 1));
             drop(pool);
-            let pool = Pool::new(Careless(backing), &config).unwrap();
+            let pool = Pool::new(Quirky(backing, Quirk::Careless), &config).unwrap();
             $scenario(&race, &pool);
             assert!(holds(&race.seen, 2), "the control saw no race");
         }

@@ -10,9 +10,9 @@ use pagepool::backing::cuda::cudarc::driver::{CudaEvent, CudaStream, result, sys
 use pagepool::backing::cuda::{CudaOptions, CudaQueue};
 use pagepool::{Backing, Buffer, Error, Pool, Stream};
 
-use super::careless::Careless;
 use super::rig::{Gpu, capture, fill, function, launch, relaxed};
 use super::take;
+use crate::support::quirky::{Quirk, Quirky};
 use crate::support::{GIB, KIB, MIB, pool_on, random};
 
 const THREADS: usize = 8;
@@ -241,7 +241,8 @@ soaks! {
 #[ignore = "needs a GPU"]
 fn the_control_without_fences_finds_wrong_words() {
     with_patterns(|gpu, patterns| {
-        let (careless, time) = (Careless(gpu.device.clone()), Duration::from_secs(3));
+        let (careless, time) =
+            (Quirky(gpu.device.clone(), Quirk::Careless), Duration::from_secs(3));
         assert_ne!(soak(gpu, patterns, careless, "source=direct", GIB, time), 0);
     });
 }

@@ -4,6 +4,7 @@ pub mod cli;
 pub mod events;
 pub mod heap;
 pub mod host_memory;
+pub mod quirky;
 pub mod traces;
 
 use std::path::PathBuf;
