@@ -1,8 +1,9 @@
 //! Ordering the uses of one buffer across streams.
 //!
-//! Uses on the buffer's own stream, its *home*, leave no trace, so a use on any other stream waits
-//! for all that the home has queued. That use is logged as a *visit*, and later uses that conflict
-//! with it wait for it. Once the home has waited for a visit it stands in for it.
+//! The stream that a buffer was allocated on is its *home*. Uses there are not recorded, to keep
+//! them fast, so a use on any other stream waits for all that the home has queued. Such a use is
+//! logged as a *visit*, and later uses that conflict with it (one of the two writes) wait for it.
+//! Once the home has waited for a visit, waiting for the home covers it, and it is forgotten.
 
 use std::mem::ManuallyDrop;
 use std::ptr;
@@ -11,7 +12,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
-use super::log::Log;
+use super::log::VisitLog;
 use super::refusal::{check_record, may_block_on};
 use crate::backing::cuda::calls::Marker;
 use crate::backing::cuda::{Cuda, CudaQueue};
@@ -24,25 +25,25 @@ use crate::timeline::{Epoch, Timeline};
 
 /// What the borrow behind a use allows.
 #[derive(Clone, Copy)]
-pub(super) struct Use {
+pub(super) struct BorrowKind {
     pub access: Access,
     /// Whether another part of the buffer may be borrowed mutably. If not, every visit that
     /// conflicts with this use has had its work queued, and its guard dropped.
     pub is_split: bool,
 }
 
-impl Use {
-    /// That of the buffer's owner.
+impl BorrowKind {
+    /// The borrow of the buffer's owner, who may write all of it.
     pub const WHOLE: Self = Self { access: Access::Write, is_split: false };
 }
 
 /// A buffer, and its visits.
 pub(super) struct Ordered {
-    /// Never dropped while a visit may be at work that the pool does not know of.
+    /// Leaked rather than dropped if a visit that the pool does not know of may still be running.
     buffer: ManuallyDrop<Buffer<Cuda>>,
     /// A bit for each kind of access that conflicts with some visit.
     conflicts: AtomicU8,
-    log: OnceLock<Box<Mutex<Log>>>,
+    log: OnceLock<Box<Mutex<VisitLog>>>,
 }
 
 fn bit(access: Access) -> u8 {
@@ -50,7 +51,7 @@ fn bit(access: Access) -> u8 {
 }
 
 impl Ordered {
-    /// For a buffer that any of its streams may be writing.
+    /// Wraps a buffer, on the assumption that any of its streams may still be writing to it.
     #[inline]
     pub fn new(buffer: Buffer<Cuda>) -> Self {
         let (buffer, conflicts) = (ManuallyDrop::new(buffer), AtomicU8::new(0));
@@ -75,7 +76,8 @@ impl Ordered {
         &self.buffer
     }
 
-    /// The caller has made a [whole](Use::WHOLE) use at home, so that no marker is left.
+    /// Unwraps the buffer. The caller must first make a [whole](BorrowKind::WHOLE) use on the home
+    /// stream, so that no visit is left that only a marker tracks.
     pub fn into_buffer(self) -> Buffer<Cuda> {
         let mut this = ManuallyDrop::new(self);
         this.log.take();
@@ -93,24 +95,24 @@ impl Ordered {
         self.home().stream().expect("a buffer is allocated on a stream")
     }
 
-    fn log(&self) -> MutexGuard<'_, Log> {
+    fn log(&self) -> MutexGuard<'_, VisitLog> {
         self.log.get_or_init(Box::default).lock()
     }
 
     /// Gets the home ready for work that is queued next.
     #[inline]
-    pub fn use_at_home(&self, usage: Use) -> Result<()> {
+    pub fn use_at_home(&self, usage: BorrowKind) -> Result<()> {
         let is_plain = !self.buffer.driver().needs_slow_path() && !self.home().is_retired();
         if is_plain && !self.has_conflict(usage) { Ok(()) } else { self.return_home(usage) }
     }
 
     #[inline]
-    fn has_conflict(&self, usage: Use) -> bool {
+    fn has_conflict(&self, usage: BorrowKind) -> bool {
         self.conflicts.load(Ordering::Acquire) & bit(usage.access) != 0
     }
 
     #[cold]
-    fn return_home(&self, usage: Use) -> Result<()> {
+    fn return_home(&self, usage: BorrowKind) -> Result<()> {
         let (home, driver) = (self.home(), self.buffer.driver());
         driver.check()?;
         if home.is_retired() {
@@ -135,7 +137,7 @@ impl Ordered {
 
     /// Gets `stream` ready for work that is queued before the borrow behind `usage` ends.
     #[inline]
-    pub fn use_on(&self, usage: Use, stream: &Stream<Cuda>) -> Result<()> {
+    pub fn use_on(&self, usage: BorrowKind, stream: &Stream<Cuda>) -> Result<()> {
         // `visit` refuses the handle of another thread's default stream.
         if Arc::ptr_eq(stream.timeline(), self.home()) && !self.home_queue().is_another_threads() {
             self.use_at_home(usage)
@@ -144,7 +146,7 @@ impl Ordered {
         }
     }
 
-    fn visit(&self, usage: Use, stream: &Stream<Cuda>) -> Result<()> {
+    fn visit(&self, usage: BorrowKind, stream: &Stream<Cuda>) -> Result<()> {
         stream.check_usable(self.buffer.core())?;
         if self.buffer.is_empty() {
             return Ok(());
@@ -166,7 +168,7 @@ impl Ordered {
     #[inline]
     pub unsafe fn use_by_cudarc<'a>(
         &'a self,
-        usage: Use,
+        usage: BorrowKind,
         stream: &'a CudaStream,
     ) -> Result<SyncOnDrop<'a>> {
         // A retired stream's handle may be a new stream's by now.
@@ -182,7 +184,7 @@ impl Ordered {
     /// As for [`use_by_cudarc`](Self::use_by_cudarc).
     unsafe fn visit_by_cudarc<'a>(
         &'a self,
-        usage: Use,
+        usage: BorrowKind,
         stream: &'a CudaStream,
     ) -> Result<SyncOnDrop<'a>> {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1 << 63);
@@ -210,7 +212,8 @@ impl Ordered {
         }
         check_record(stream)?;
         let event = if let Some(marker) = log.marker(usage.access, id, queue) {
-            // The id may have been another stream's, whose work the next record must cover too.
+            // The id may once have been another stream's. Wait for the marker before it is recorded
+            // again, so that it goes on covering that stream's work.
             driver.call(|| marker.hold_back(queue))?;
             ptr::from_ref(marker.event())
         } else {
@@ -225,18 +228,20 @@ impl Ordered {
         Ok(SyncOnDrop::Record(Some((unsafe { &*event }, stream))))
     }
 
-    /// Puts `waiter`, which is in `capture`, behind the home and the visits that conflict with
-    /// `access`. It says whether that holds for good, which it does not if a capture took part.
+    /// Makes `waiter`, which is in `capture`, wait for the home and for the visits that conflict
+    /// with `access`. It returns whether the order is permanent, so that those visits can be
+    /// forgotten. That is not so if a capture took part.
     fn order(
         &self,
-        log: &Log,
+        log: &VisitLog,
         access: Access,
         waiter: &Timeline<Cuda>,
         capture: Option<u64>,
     ) -> Result<bool, BackingError> {
         let driver = self.buffer.driver();
         let follow = |user: &Timeline<Cuda>, eager: Epoch| {
-            // A graph is launched on one stream, and so comes after no side stream's earlier work.
+            // A graph is launched on one stream, and so would not wait for work that a side stream
+            // queued before the capture. The host waits for that work instead.
             if capture.is_some()
                 && let Some(theirs) = self.buffer.capture_on(user)?
                 && theirs.scope.origin.serial() != user.serial
@@ -249,7 +254,8 @@ impl Ordered {
             let Some(theirs) = user.capture_id(driver)? else {
                 return user.order(driver, user.now(), waiter).map(|()| true);
             };
-            // A stream that is capturing takes no fence, so only work up to its last is in reach.
+            // No fence can be recorded on a capturing stream, so only the work up to its latest
+            // fence can be waited for.
             let reach = user.fence(driver, user.now())?;
             if capture == Some(theirs) {
                 driver.call(|| waiter.stream()?.follow_in_capture(user.stream()?))?;
@@ -271,13 +277,14 @@ impl Ordered {
         Ok(for_good)
     }
 
-    fn publish(&self, log: &Log) {
+    fn publish(&self, log: &VisitLog) {
         let conflicts =
             [Access::Read, Access::Write].into_iter().filter(|access| log.has_conflict(*access));
         self.conflicts.store(conflicts.map(bit).sum(), Ordering::Release);
     }
 
-    /// Puts the home behind the visits that the pool knows nothing of. The pool sees to the rest.
+    /// Makes the home wait for the visits that only markers track, before the buffer goes back to
+    /// the pool. The pool itself waits for the streams that it knows.
     #[cold]
     fn settle_markers(&self) -> Result<(), BackingError> {
         let driver = self.buffer.driver();

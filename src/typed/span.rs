@@ -5,34 +5,34 @@ use std::ops::{Bound, RangeBounds};
 
 use cudarc::driver::{CudaSlice, CudaStream, SyncOnDrop};
 
-use super::order::{Ordered, Use};
+use super::order::{BorrowKind, Ordered};
 use super::refusal::{report, take_record};
 use crate::backing::BackingError;
 use crate::backing::cuda::calls::Alias;
 use crate::error::{Error, Result};
 use crate::host::Access;
 
-/// `len` elements at `address` lie within `memory`.
-pub(super) struct Span<'a, T> {
+/// `len` elements at `address`, which all lie within `memory`.
+pub(super) struct ElementSpan<'a, T> {
     pub memory: &'a Ordered,
     pub address: u64,
     pub len: usize,
-    /// See [`Use::is_split`].
+    /// See [`BorrowKind::is_split`].
     pub is_split: bool,
     pub element: PhantomData<&'a T>,
 }
 
-impl<T> Clone for Span<'_, T> {
+impl<T> Clone for ElementSpan<'_, T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for Span<'_, T> {}
+impl<T> Copy for ElementSpan<'_, T> {}
 
-impl<'a, T> Span<'a, T> {
+impl<'a, T> ElementSpan<'a, T> {
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        // Wide, so that one past the largest index fits.
+        // In 128 bits, so that one past the largest index does not overflow.
         let start = match range.start_bound() {
             Bound::Included(&first) => first as u128,
             Bound::Excluded(&before) => before as u128 + 1,
@@ -56,8 +56,8 @@ impl<'a, T> Span<'a, T> {
     }
 
     #[inline]
-    pub fn usage(self, access: Access) -> Use {
-        Use { access, is_split: self.is_split }
+    pub fn usage(self, access: Access) -> BorrowKind {
+        BorrowKind { access, is_split: self.is_split }
     }
 
     /// The address for work on `stream`. If that work cannot be ordered it gets 0, so that it fails
@@ -96,7 +96,8 @@ impl<'a, T> Span<'a, T> {
         }
         self.memory.use_at_home(self.usage(access))?;
         let (driver, queue) = (self.memory.buffer().driver(), self.memory.home_queue());
-        // It may be that of a refused use, which has left the elements as they were.
+        // Report any error that cudarc has on record: an earlier write may have been refused, and
+        // have left the elements as they were.
         take_record(queue.stream())?;
         // SAFETY: the stream comes after all other work on the span, and both places are borrowed
         // until the wait is over.

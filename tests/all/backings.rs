@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use pagepool::backing::Mapping;
 use pagepool::backing::conformance::Suite;
 use pagepool::backing::cuda::Cuda;
-use pagepool::backing::sim::{Call, Fault, SimDevice, SimFence, SimOptions, SimStream};
-use pagepool::backing::{Mapping, Properties, StreamInfo};
-use pagepool::{Backing, BackingError, MemoryKind, Pool};
+use pagepool::backing::sim::{Call, Fault, SimDevice, SimOptions, SimStream};
+use pagepool::{Backing, BackingError, MemoryKind};
 
-use crate::support::{GIB, KIB, MIB, config, device_with};
+use crate::support::quirky::{Quirk, Quirky};
+use crate::support::{GIB, KIB, MIB, device_with, pool_on};
 
 fn suite<B: Backing<Stream = SimStream> + Clone>(backing: B, device: &SimDevice) -> Suite<B> {
     Suite::new(backing, [device.new_stream(), device.new_stream()]).with_stall(|stream| {
@@ -38,65 +39,6 @@ fn the_simulated_device_conforms_within_48_mib() {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Quirk {
-    Overlaps,
-    OverstatesAlignment,
-    OverstatesGranule,
-    HidesFromTheHost,
-    OneId,
-    FencesPassAtOnce,
-    SkipsStreamWaits,
-    StreamsVanish,
-}
-
-#[derive(Clone)]
-struct Quirky(SimDevice, Quirk);
-
-impl Backing for Quirky {
-    type Stream = SimStream;
-    type Fence = SimFence;
-
-    fn properties(&self) -> Properties {
-        let mut properties = self.0.properties();
-        match self.1 {
-            Quirk::OverstatesAlignment => properties.alignment = 4096,
-            Quirk::OverstatesGranule => properties.granule = 16 * MIB,
-            Quirk::HidesFromTheHost => properties.kind = MemoryKind::Pinned,
-            _ => {}
-        }
-        properties
-    }
-    fn free_bytes(&self) -> Result<usize, BackingError> {
-        self.0.free_bytes()
-    }
-    fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
-        self.0.allocate(if self.1 == Quirk::Overlaps { 1 } else { bytes })
-    }
-    unsafe fn free(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
-        // SAFETY: the simulated device has no memory to misuse.
-        unsafe { self.0.free(address, bytes) }
-    }
-    fn identify(&self, stream: &SimStream) -> Result<StreamInfo, BackingError> {
-        let mut info =
-            if self.1 == Quirk::OneId { StreamInfo::new(0) } else { self.0.identify(stream)? };
-        info.fence_at_drop = self.1 == Quirk::StreamsVanish;
-        Ok(info)
-    }
-    fn record(&self, stream: &SimStream) -> Result<SimFence, BackingError> {
-        self.0.record(stream)
-    }
-    fn has_passed(&self, fence: &SimFence) -> Result<bool, BackingError> {
-        Ok(self.1 == Quirk::FencesPassAtOnce || self.0.has_passed(fence)?)
-    }
-    fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<(), BackingError> {
-        if self.1 == Quirk::SkipsStreamWaits { Ok(()) } else { self.0.stream_wait(stream, fence) }
-    }
-    fn host_wait(&self, fence: &SimFence) -> Result<(), BackingError> {
-        self.0.host_wait(fence)
-    }
-}
-
 #[test]
 fn the_suite_names_what_a_backing_gets_wrong() {
     for (quirk, problem) in [
@@ -116,7 +58,7 @@ fn the_suite_names_what_a_backing_gets_wrong() {
 #[test]
 fn a_stream_that_can_vanish_is_fenced_at_each_drop() {
     let device = SimDevice::default();
-    let pool = Pool::new(Quirky(device.clone(), Quirk::StreamsVanish), &config("")).unwrap();
+    let pool = pool_on(Quirky(device.clone(), Quirk::StreamsVanish), "");
     let write = |queue: &SimStream| {
         let buffer = pool.allocate(GIB, &pool.stream(queue.clone()).unwrap()).unwrap();
         queue.write(buffer.address(), GIB).unwrap();
@@ -132,9 +74,7 @@ fn a_stream_that_can_vanish_is_fenced_at_each_drop() {
 fn a_large_allocation_that_comes_back_misaligned_is_padded() {
     let device = SimDevice::default();
     device.allocate(2 * MIB).unwrap();
-    let pool =
-        Pool::new(Quirky(device.clone(), Quirk::OverstatesGranule), &config("alignment=16MiB"))
-            .unwrap();
+    let pool = pool_on(Quirky(device.clone(), Quirk::OverstatesGranule), "alignment=16MiB");
     let queue = device.new_stream();
     let buffer = pool.allocate(32 * MIB, &pool.stream(queue.clone()).unwrap()).unwrap();
     assert_eq!(buffer.address() % (16 * MIB as u64), 0);

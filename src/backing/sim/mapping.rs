@@ -5,27 +5,26 @@ use std::collections::BTreeMap;
 use hashbrown::HashMap;
 
 use super::machine::{Machine, Region, breach};
-use super::memory::GRANULE;
-use super::{Call, SimDevice, prices};
+use super::{Call, GRANULE, SimDevice, prices};
 use crate::backing::{BackingError, Mapping};
 
 /// A process has 47 bits of addresses.
 const MAX_RESERVATION: usize = 1 << 47;
 
 #[derive(Default)]
-pub(super) struct Virtual {
-    /// Lengths by start.
+pub(super) struct VirtualMemory {
+    /// The length of each reserved range of addresses, by its start.
     reservations: BTreeMap<u64, usize>,
-    /// By handle, which is also where the chunk's bytes are in the record of accesses.
-    chunks: HashMap<u64, Chunk>,
+    /// The chunks by handle. A handle doubles as the chunk's physical address, for finding races.
+    chunks: HashMap<u64, PhysicalChunk>,
 }
 
-struct Chunk {
+struct PhysicalChunk {
     bytes: usize,
     mappings: usize,
 }
 
-impl Virtual {
+impl VirtualMemory {
     pub fn mappings(&self) -> usize {
         self.chunks.values().map(|chunk| chunk.mappings).sum()
     }
@@ -78,7 +77,7 @@ impl Mapping for SimDevice {
             check_size("chunk", bytes)?;
             let device = &mut machine.devices[self.ordinal];
             let handle = device.memory.allocate(bytes)?;
-            device.mapped.chunks.insert(handle, Chunk { bytes, mappings: 0 });
+            device.mapped.chunks.insert(handle, PhysicalChunk { bytes, mappings: 0 });
             device.driver_time += prices::CREATE_CHUNK.of(bytes);
             Ok(handle)
         })

@@ -2,27 +2,28 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::GRANULE;
 use crate::backing::BackingError;
-use crate::size::MIB;
 
 pub(super) const ALIGNMENT: usize = 512;
-pub(super) const GRANULE: usize = 2 * MIB;
 const BLOCK: u64 = GRANULE as u64;
 
-pub(super) struct Memory {
+#[derive(Default)]
+pub(super) struct PhysicalMemory {
     capacity: usize,
     used: usize,
-    /// Addresses are never used twice outside a block, so a stale one is caught.
+    /// Only grows, so that a stale address is caught. Only addresses within a shared block are
+    /// reused.
     next_address: u64,
-    /// The unused parts of the blocks that small allocations share: length by start, and both.
+    /// The free ranges in the 2 MiB blocks that small allocations share, as lengths by start.
+    /// `spare_by_length` has the same ranges as (length, start), to find the best fit.
     spare: BTreeMap<u64, u64>,
     spare_by_length: BTreeSet<(u64, u64)>,
 }
 
-impl Memory {
+impl PhysicalMemory {
     pub fn new(capacity: usize, first_address: u64) -> Self {
-        let (spare, spare_by_length) = Default::default();
-        Self { capacity, used: 0, next_address: first_address, spare, spare_by_length }
+        Self { capacity, next_address: first_address, ..Self::default() }
     }
 
     pub fn used(&self) -> usize {

@@ -36,10 +36,15 @@ use std::time::Duration;
 pub use self::capture::SimGraph;
 pub use self::fault::{Call, Fault};
 use self::machine::Machine;
-use self::queues::Clock;
+use self::queues::VectorClock;
 use super::{Advice, BackingError, Location, MemoryKind};
-use crate::size::GIB;
+use crate::size::{GIB, MIB};
 use crate::sync::{Arc, Mutex, MutexGuard};
+
+/// The unit in which the driver hands out physical memory.
+pub(crate) const GRANULE: usize = 2 * MIB;
+/// The size of the largest simulated device.
+pub(crate) const MAX_CAPACITY: usize = 1 << 46;
 
 /// What kind of device to simulate.
 #[derive(Clone, Debug)]
@@ -96,7 +101,7 @@ pub struct SimStream {
 #[derive(Debug)]
 pub struct SimFence {
     device: SimDevice,
-    clock: Clock,
+    clock: VectorClock,
 }
 
 impl Default for SimDevice {
@@ -141,7 +146,7 @@ impl SimDevice {
     /// of any other hook. One that blocks makes the call slow.
     pub fn set_call_hook(&self, hook: impl Fn(Call) + Send + Sync + 'static) {
         let old = self.machine().devices[self.ordinal].hook.replace(Arc::new(hook));
-        // It may use the device as it goes.
+        // The lock is released by now, since the old hook may call the device when it is dropped.
         drop(old);
     }
 

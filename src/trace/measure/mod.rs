@@ -1,23 +1,22 @@
 //! What `pagepool compare` and `pagepool tune` measure. It is visible only because the command is a
 //! crate of its own: it is no part of the API, and may change in any release.
 
+mod driver_allocators;
 mod fit;
-mod history;
 mod outline;
-mod peers;
+mod over_time;
 mod pooled;
 
 use std::time::Duration;
 
+use self::driver_allocators::NoPooling;
 pub use self::fit::smallest_device;
-pub use self::history::Slice;
 pub use self::outline::Outline;
-use self::peers::{NoPoolingOnGpu, NoPoolingOnSim};
-use super::rig::Gpu;
+pub use self::over_time::Slice;
+use super::replay::device::Gpu;
 use super::{ReplayError, Trace};
 use crate::backing::Backing;
-use crate::backing::cuda::Cuda;
-use crate::backing::cuda::keeping_pool::KeepingPool;
+use crate::backing::cuda::{Cuda, MallocAsyncPool};
 use crate::backing::sim::SimDevice;
 use crate::size::rounded;
 use crate::{BackingError, Config, Error, Size, Stats};
@@ -41,27 +40,27 @@ pub enum Allocator {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Profile {
-    /// With the driver's rounding.
+    /// The most bytes that were reserved at once, with the driver's rounding.
     pub peak_reserved: usize,
-    /// Where those bytes were.
+    /// What the reserved bytes were used for at that peak.
     pub waste: Option<Waste>,
     /// The most that the run could have reserved.
     pub room: usize,
     /// Allocations, frees and chunk moves.
     pub driver_calls: u64,
-    /// Over the whole trace.
+    /// The time in those calls, over the whole trace.
     pub driver_time: Duration,
     /// See [`Report::steady_driver_time`](super::Report::steady_driver_time).
     pub steady_driver_time: Duration,
     /// Requests that reached the driver.
     pub misses: u64,
-    /// Those of streams, and those of the host.
+    /// How often a stream, and how often the host, had to wait.
     pub waits: Option<(u64, u64)>,
     /// See [`Report::ns_per_op`](super::Report::ns_per_op).
     pub ns_per_op: Option<f64>,
     /// The trace in slices of equally many events.
     pub history: Vec<Slice>,
-    /// For one of our pools.
+    /// The final statistics, if the allocator is one of our pools.
     pub stats: Option<Stats>,
 }
 
@@ -70,7 +69,7 @@ pub struct Profile {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Waste {
-    /// No waste, but the rest of the sum.
+    /// The bytes of live buffers. They are not waste, but complete the sum.
     pub live: usize,
     /// Pages that are larger than their buffers, and the driver's rounding.
     pub rounding: usize,
@@ -82,7 +81,7 @@ pub struct Waste {
     pub pending: usize,
 }
 
-/// Why a run has no figures.
+/// Why a run stopped, and so has no figures.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Stop {
@@ -125,7 +124,9 @@ impl Allocator {
         let device = SimDevice::new(capacity);
         match self {
             Self::Pool(config) => Ok(pooled::run(trace, config, &device, capacity)?),
-            Self::NoPooling => Ok(peers::run(trace, &device, &NoPoolingOnSim(&device), capacity)?),
+            Self::NoPooling => {
+                Ok(driver_allocators::run(trace, &device, &NoPooling(&device), capacity)?)
+            }
             Self::DriverPool => Err(Stop::Unavailable("the driver's pool needs a GPU".into())),
         }
     }
@@ -134,17 +135,17 @@ impl Allocator {
     pub fn on_cuda(&self, trace: &Trace, device: &Cuda) -> Result<Profile, Stop> {
         let free = device.free_bytes()?;
         let room = (free - free / MARGIN).max(1);
-        let rig = Gpu { device: device.clone(), verifier: None };
+        let gpu = Gpu { device: device.clone(), verifier: None };
         let outcome = match self {
             Self::Pool(config) => {
                 let own = config.limit.map(|limit| limit.of(device.properties().capacity));
                 let limit = Some(Size::Bytes(own.map_or(room, |own| own.min(room))));
-                pooled::run(trace, &Config { limit, ..(**config).clone() }, &rig, room)
+                pooled::run(trace, &Config { limit, ..(**config).clone() }, &gpu, room)
             }
-            Self::NoPooling => peers::run(trace, &rig, &NoPoolingOnGpu(device), room),
-            Self::DriverPool => {
-                KeepingPool::with(device, |pool| peers::run(trace, &rig, pool, room))?
-            }
+            Self::NoPooling => driver_allocators::run(trace, &gpu, &NoPooling(&gpu), room),
+            Self::DriverPool => MallocAsyncPool::with(device, |pool| {
+                driver_allocators::run(trace, &gpu, pool, room)
+            })?,
         };
         outcome.map_err(|error| match error.into() {
             Stop::OutOfMemory(why) => {

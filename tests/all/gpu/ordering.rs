@@ -9,11 +9,11 @@ use pagepool::backing::cuda::cudarc::driver::CudaStream;
 use pagepool::backing::cuda::{Cuda, CudaQueue};
 use pagepool::{Backing, Buffer, Error, HostBuffer, Pool};
 
-use super::careless::Careless;
 use super::memory::setups;
 use super::rig::{Gpu, LONG, copy, fill, holds};
 use super::take;
-use crate::support::{MIB, config};
+use crate::support::quirky::{Quirk, Quirky};
+use crate::support::{MIB, config, pool_on};
 
 on_gpu_and_stand_in!(
     an_upload_keeps_its_bytes_when_the_cpu_writes_the_next_buffer,
@@ -71,7 +71,7 @@ macro_rules! with_control {
             $scenario(&race, &pool);
             assert!(holds(&race.seen, 1));
             drop(pool);
-            let pool = Pool::new(Careless(backing), &config).unwrap();
+            let pool = Pool::new(Quirky(backing, Quirk::Careless), &config).unwrap();
             $scenario(&race, &pool);
             assert!(holds(&race.seen, 2), "the control saw no race");
         }
@@ -143,11 +143,7 @@ fn each_threads_default_stream_is_a_stream_of_its_own() {
     // The fence on the legacy stream orders the two threads by itself, so there is no control.
     let race = Race::new(gpu);
     for (backing, source) in setups(gpu) {
-        scenario(
-            &race,
-            &Pool::new(backing, &config(&format!("{source}, limit={SIZE}"))).unwrap(),
-            true,
-        );
+        scenario(&race, &pool_on(backing, &format!("{source}, limit={SIZE}")), true);
         assert!(holds(&race.seen, 1));
     }
 }

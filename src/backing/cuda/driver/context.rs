@@ -1,0 +1,155 @@
+//! Calling the driver in the right context from any thread.
+
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUcontext, CUresult};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
+
+use super::lifetime::Permit;
+use super::{capture, library};
+use crate::backing::BackingError;
+
+/// The result of the driver call `name`.
+pub(crate) fn check(name: &str, status: CUresult) -> Result<(), BackingError> {
+    status.result().map_err(|error| failure(name, error))
+}
+
+pub(crate) fn failure(name: &str, error: DriverError) -> BackingError {
+    let describe = || {
+        let meaning = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+        format!("{name} failed: {meaning} ({:?})", error.0)
+    };
+    match error.0 {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackingError::OutOfMemory,
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => BackingError::Capturing,
+        status if STICKY.contains(&(status as u32)) => BackingError::Lost(describe()),
+        _ => BackingError::Failed(describe()),
+    }
+}
+
+/// The errors after which a context fails every call, by number since older builds of cudarc lack
+/// some names: a driver that has shut down, faults of the hardware, a destroyed context, faults and
+/// time-outs of kernels, a client that MPS has ended, and a fault of an external device.
+const STICKY: [u32; 17] =
+    [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+
+/// Calls a function of [`sys`], and names it in the error. It needs an `unsafe` block.
+macro_rules! call {
+    ($name:ident($($argument:expr),*)) => {
+        $crate::backing::cuda::driver::context::check(
+            stringify!($name),
+            cudarc::driver::sys::$name($($argument),*),
+        )
+    };
+}
+pub(crate) use call;
+
+/// The primary context of a device. The calling thread's current context stays as it was.
+pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaContext>, BackingError> {
+    library::device(ordinal)?;
+    let previous = current()?;
+    let context = CudaContext::new(ordinal).map_err(|error| failure("opening the device", error));
+    // SAFETY: `previous` is null or was current on this thread a moment ago.
+    unsafe { call!(cuCtxSetCurrent(previous)) }?;
+    context
+}
+
+fn current() -> Result<CUcontext, BackingError> {
+    let mut context = ptr::null_mut();
+    // SAFETY: `context` is valid for a write.
+    unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
+    Ok(context)
+}
+
+/// Runs `action` with `context` current and in relaxed capture mode, and then puts the caller's
+/// context and mode back.
+pub(crate) fn within<T>(
+    context: &CudaContext,
+    action: impl FnOnce() -> Result<T, BackingError>,
+) -> Result<T, BackingError> {
+    // SAFETY: the reference keeps the context alive.
+    unsafe { within_handle(context.cu_ctx(), action) }
+}
+
+/// # Safety
+///
+/// `context` stays alive throughout.
+pub(crate) unsafe fn within_handle<T>(
+    context: CUcontext,
+    action: impl FnOnce() -> Result<T, BackingError>,
+) -> Result<T, BackingError> {
+    let _permit = Permit::new()?;
+    let action = || capture::relaxed(action);
+    if current()? == context {
+        return action();
+    }
+    // SAFETY: the caller promises a live context.
+    unsafe { call!(cuCtxPushCurrent_v2(context)) }?;
+    let outcome = action();
+    // SAFETY: it pops what was pushed above, into a valid place. A failure is not reported, since
+    // the caller must learn what `action` did.
+    unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+    outcome
+}
+
+/// A reference to a cudarc context, stream or event, whose drop keeps the thread's current context.
+/// When the last reference goes, cudarc makes the object's context current and leaves it so, which
+/// would disturb a thread that is working on another device.
+#[derive(Debug)]
+pub(crate) struct CudarcRef<T> {
+    value: ManuallyDrop<Arc<T>>,
+    /// The address of the context's handle.
+    context: usize,
+}
+
+impl CudarcRef<CudaContext> {
+    pub fn context(context: Arc<CudaContext>) -> Self {
+        Self { context: context.cu_ctx().addr(), value: ManuallyDrop::new(context) }
+    }
+}
+
+impl CudarcRef<CudaStream> {
+    pub fn stream(stream: Arc<CudaStream>) -> Self {
+        Self { context: stream.context().cu_ctx().addr(), value: ManuallyDrop::new(stream) }
+    }
+}
+
+impl CudarcRef<CudaEvent> {
+    pub fn event(event: Arc<CudaEvent>) -> Self {
+        Self { context: event.context().cu_ctx().addr(), value: ManuallyDrop::new(event) }
+    }
+}
+
+impl<T> Clone for CudarcRef<T> {
+    fn clone(&self) -> Self {
+        Self { value: self.value.clone(), context: self.context }
+    }
+}
+
+impl<T> Deref for CudarcRef<T> {
+    type Target = Arc<T>;
+
+    fn deref(&self) -> &Arc<T> {
+        &self.value
+    }
+}
+
+impl<T> Drop for CudarcRef<T> {
+    fn drop(&mut self) {
+        // SAFETY: `value` is not used again.
+        let Some(last) = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.value) }) else {
+            return;
+        };
+        let Ok(_permit) = Permit::new() else { return std::mem::forget(last) };
+        let previous = current();
+        drop(last);
+        if let Some(previous) = previous.ok().filter(|previous| previous.addr() != self.context) {
+            // SAFETY: it is null or was current a moment ago, and is not the one that may have
+            // gone.
+            unsafe { sys::cuCtxSetCurrent(previous) };
+        }
+    }
+}

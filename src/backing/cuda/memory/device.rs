@@ -1,0 +1,55 @@
+//! Device memory, by the plain calls.
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{self, CUresult};
+
+use crate::backing::BackingError;
+use crate::backing::cuda::driver::context::{call, check, within};
+
+/// Allocates device memory. A context must be current, here and for [`free`].
+pub(crate) fn allocate(bytes: usize) -> Result<u64, BackingError> {
+    let mut address = 0;
+    // SAFETY: `address` is valid for a write.
+    unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }?;
+    Ok(address)
+}
+
+/// Frees device memory or managed memory.
+///
+/// # Safety
+///
+/// `address` is a live allocation, which nothing uses.
+pub(crate) unsafe fn free(address: u64) -> Result<(), BackingError> {
+    // SAFETY: the caller's promise is passed on.
+    unsafe { call!(cuMemFree_v2(address)) }
+}
+
+pub(crate) fn free_and_total(context: &CudaContext) -> Result<(usize, usize), BackingError> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: both are valid for a write.
+    within(context, || unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+    Ok((free, total))
+}
+
+/// Refuses two devices that have no path between them.
+pub(crate) fn check_path(peer: &CudaContext, owner: &CudaContext) -> Result<(), BackingError> {
+    let mut possible = 0;
+    // SAFETY: `possible` is valid for a write.
+    unsafe { call!(cuDeviceCanAccessPeer(&mut possible, peer.cu_device(), owner.cu_device())) }?;
+    if possible != 0 {
+        return Ok(());
+    }
+    let (peer, owner) = (peer.ordinal(), owner.ordinal());
+    Err(BackingError::Unavailable(format!(
+        "device {peer} has no peer access to device {owner}; go through pinned memory"
+    )))
+}
+
+/// Opens all the plain allocations of `owner` to `peer`. That covers neither pools nor mappings.
+pub(crate) fn grant(peer: &CudaContext, owner: &CudaContext) -> Result<(), BackingError> {
+    // SAFETY: the reference keeps the owner alive.
+    within(peer, || match unsafe { sys::cuCtxEnablePeerAccess(owner.cu_ctx(), 0) } {
+        CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+        status => check("cuCtxEnablePeerAccess", status),
+    })
+}

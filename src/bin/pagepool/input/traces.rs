@@ -1,0 +1,80 @@
+//! The options that name traces, snapshots or logs, and say how to read them.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use pagepool::trace::Trace;
+use pagepool::trace::measure::Outline;
+
+use crate::CliError;
+use crate::output::text;
+
+#[derive(Args)]
+pub struct ReadArgs {
+    /// The device to take from a PyTorch snapshot [default: the one with the most allocations]
+    #[arg(long, value_name = "N")]
+    snapshot_device: Option<usize>,
+}
+
+impl ReadArgs {
+    /// Reads the file, and prints the reader's notes on standard error.
+    pub fn open(&self, path: &Path) -> Result<Trace, CliError> {
+        let trace = match self.snapshot_device {
+            Some(device) => Trace::open_snapshot(path, device),
+            None => Trace::open(path),
+        };
+        let trace = trace.map_err(CliError::input)?;
+        for note in trace.notes() {
+            text::note(format_args!("note: {}: {note}", path.display()));
+        }
+        Ok(trace)
+    }
+}
+
+#[derive(Args)]
+pub struct TraceArgs {
+    /// One or more traces, PyTorch memory snapshots or RMM logs, gzipped or not
+    #[arg(required = true, value_name = "TRACE")]
+    pub paths: Vec<PathBuf>,
+    #[command(flatten)]
+    input: ReadArgs,
+}
+
+pub struct Workload {
+    /// The file's name without the usual endings, or its path if another has that name too.
+    pub name: String,
+    pub trace: Trace,
+    pub outline: Outline,
+}
+
+impl TraceArgs {
+    pub fn open(&self) -> Result<Vec<Workload>, CliError> {
+        let names: Vec<_> = self.paths.iter().map(|path| short_name(path)).collect();
+        let open = |(path, name): (&PathBuf, &String)| {
+            let trace = self.input.open(path)?;
+            let is_unique = names.iter().filter(|other| *other == name).count() == 1;
+            let name = if is_unique { name.clone() } else { path.display().to_string() };
+            Ok(Workload { name, outline: Outline::of(&trace), trace })
+        };
+        self.paths.iter().zip(&names).map(open).collect()
+    }
+}
+
+fn short_name(path: &Path) -> String {
+    let file = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy();
+    let name = file.trim_end_matches(".gz").trim_end_matches(".trace");
+    if name.is_empty() { file.into() } else { name.into() }
+}
+
+impl Workload {
+    /// `bytes` as a multiple of the peak of live bytes; `None` if nothing is ever live.
+    pub fn over_live(&self, bytes: usize) -> Option<f64> {
+        (self.outline.peak_live > 0).then(|| bytes as f64 / self.outline.peak_live as f64)
+    }
+
+    /// `time` as a share of the recorded step; `None` if the trace gives no step time.
+    pub fn share_of_step(&self, time: Duration) -> Option<f64> {
+        self.trace.step_time().map(|step| time.div_duration_f64(step))
+    }
+}

@@ -1,0 +1,121 @@
+//! Lines to events.
+
+use std::io::Read;
+use std::time::Duration;
+
+use super::builder::{Builder, MAX_STREAMS};
+use super::lines::{Lines, TextLimits};
+use super::{Problem, quoted};
+use crate::trace::Trace;
+
+const LIMITS: TextLimits =
+    TextLimits { line_bytes: 1 << 16, lines: 100_000_000, text_bytes: 4 << 30 };
+
+pub(super) fn read(input: impl Read) -> Result<Trace, Problem> {
+    parse(input, LIMITS, MAX_STREAMS)
+}
+
+fn parse(input: impl Read, limits: TextLimits, max_streams: usize) -> Result<Trace, Problem> {
+    let mut lines = Lines::new(input, limits.line_bytes);
+    let (mut builder, mut step_time) = (Builder::new(max_streams), None);
+    for number in 1.. {
+        let at = |problem| (Some(number), problem);
+        let line = lines.next().map_err(|error| at(format!("cannot read on: {error}")))?;
+        let Some(line) = line else { break };
+        if number > limits.lines {
+            return Err(at(format!("a trace may have at most {} events or lines", limits.lines)));
+        }
+        let (text, comment) =
+            line.split_at(line.iter().position(|b| *b == b'#').unwrap_or(line.len()));
+        if step_time.is_none() && builder.is_empty() {
+            step_time = median_step(&String::from_utf8_lossy(comment));
+        }
+        add_event(&mut builder, text).map_err(at)?;
+        if lines.consumed > limits.text_bytes {
+            return Err(at(format!(
+                "a trace may have at most {} bytes of text",
+                limits.text_bytes
+            )));
+        }
+    }
+    if builder.is_empty() {
+        return Err((None, "the trace has no events".into()));
+    }
+    Ok(Trace { step_time, ..builder.finish() })
+}
+
+fn add_event(builder: &mut Builder, text: &[u8]) -> Result<(), String> {
+    let text = str::from_utf8(text).map_err(|_| "this is not text; is the file a trace?")?;
+    let mut words = text.split_whitespace();
+    match words.next() {
+        None => Ok(()),
+        Some("a" | "A") => {
+            let [id, bytes, stream] = numbers(words, "a", ["ID", "BYTES", "STREAM"])?;
+            builder.allocate(id, bytes, stream)
+        }
+        Some("u" | "U") => {
+            let [id, stream] = numbers(words, "u", ["ID", "STREAM"])?;
+            builder.use_on(id, stream)
+        }
+        Some("f" | "F") => numbers(words, "f", ["ID"]).and_then(|[id]| builder.free(id)),
+        Some("s" | "S") => numbers(words, "s", []).map(|[]| builder.end_step()),
+        Some(other) => {
+            Err(format!("unknown event {}; a line starts with a, u, f, s or #", quoted(other)))
+        }
+    }
+}
+
+/// The rest of a line, which must be exactly these numbers.
+fn numbers<'a, const N: usize>(
+    mut words: impl Iterator<Item = &'a str>,
+    event: &str,
+    names: [&str; N],
+) -> Result<[u64; N], String> {
+    let form = || format!("the form is `{}`", [&[event], &names[..]].concat().join(" "));
+    let mut values = [0; N];
+    for (value, name) in values.iter_mut().zip(names) {
+        let word = words.next().ok_or_else(|| format!("{name} is missing; {}", form()))?;
+        *value = word.parse().map_err(|_| {
+            format!("{name} must be a whole number from 0 to 2^64 - 1, not {}", quoted(word))
+        })?;
+    }
+    match words.next() {
+        Some(extra) => Err(format!("unexpected {}; {}", quoted(extra), form())),
+        None => Ok(values),
+    }
+}
+
+fn median_step(comment: &str) -> Option<Duration> {
+    let comment = comment.to_lowercase().split_whitespace().collect::<String>();
+    let milliseconds: f64 = comment.split_once("medianstep")?.1.split_once("ms")?.0.parse().ok()?;
+    Duration::try_from_secs_f64(milliseconds / 1e3).ok().filter(|time| !time.is_zero())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_limit_stops_an_endless_input() {
+        let limits = TextLimits { line_bytes: 100, lines: 50, text_bytes: 1000 };
+        let refusal = |input: &mut dyn Read| parse(input, limits, 2).unwrap_err();
+        let refused = |line, problem: &str| (Some(line), problem.to_string());
+
+        assert_eq!(
+            refusal(&mut std::io::repeat(b'#')),
+            refused(1, "cannot read on: the line is longer than 100 bytes")
+        );
+        assert_eq!(
+            refusal(&mut std::io::repeat(b'\n')),
+            refused(51, "a trace may have at most 50 events or lines")
+        );
+        assert_eq!(
+            refusal(&mut format!("{:99}\n", "#").repeat(20).as_bytes()),
+            refused(11, "a trace may have at most 1000 bytes of text")
+        );
+        assert_eq!(
+            refusal(&mut "a 1 1 7\na 2 1 8\nu 1 8\nu 1 9".as_bytes()),
+            refused(4, "a trace may have at most 2 streams")
+        );
+    }
+}

@@ -1,0 +1,163 @@
+//! What a replay needs of a simulated device or a GPU, to stand in for the recorded program.
+
+use std::time::Duration;
+
+use super::ReplayError;
+use crate::backing::cuda::verify::{Kernel, Verifier};
+use crate::backing::cuda::{Cuda, CudaQueue};
+use crate::backing::sim::{SimDevice, SimStream};
+use crate::backing::{Backing, BackingError, HostMemory, MemoryKind};
+use crate::{Buffer, Pool};
+
+pub(crate) type StreamOf<D> = <<D as ReplayDevice>::Backing as Backing>::Stream;
+
+/// A device that a trace can be replayed on: a backing, and the program's side of its streams.
+pub(crate) trait ReplayDevice {
+    type Backing: Backing<Stream: Clone> + Clone;
+
+    fn backing(&self) -> &Self::Backing;
+    fn new_queue(&self) -> Result<StreamOf<Self>, BackingError>;
+    /// Queues work on the buffer, with the pattern of bytes for `seed`. The pool must know that
+    /// `queue` uses the buffer.
+    fn launch(
+        &self,
+        kernel: Kernel,
+        queue: &StreamOf<Self>,
+        buffer: &Buffer<Self::Backing>,
+        seed: u64,
+    ) -> Result<(), BackingError>;
+    /// Whether the free of a buffer is preceded by a [`Kernel::Check`].
+    fn checks_before_free(&self) -> bool;
+    /// Waits for the device, and reports what the checks found.
+    fn end_step(&self) -> Result<(), ReplayError>;
+    /// What the driver's memory calls have cost so far, on a simulated device. A GPU gives `None`,
+    /// since its calls are timed instead.
+    fn priced_time(&self) -> Option<Duration>;
+    /// The running total of time in the driver's memory calls, priced or timed.
+    fn driver_time(&self, pool: &Pool<Self::Backing>) -> Duration {
+        self.priced_time().unwrap_or_else(|| pool.driver_time())
+    }
+    /// The bytes in use on the whole device.
+    #[cfg(feature = "cli")]
+    fn used_bytes(&self) -> Result<usize, BackingError>;
+    /// The free bytes as the real driver counts them, or `None` where they say nothing of the pool.
+    fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError>;
+    /// Puts later work on `queue` after the work on `other`.
+    fn order(&self, queue: &StreamOf<Self>, other: &StreamOf<Self>) -> Result<(), BackingError>;
+}
+
+/// The simulated device has no contents to check. It checks for races instead, and always does.
+impl ReplayDevice for SimDevice {
+    type Backing = Self;
+
+    fn backing(&self) -> &Self {
+        self
+    }
+
+    fn new_queue(&self) -> Result<SimStream, BackingError> {
+        Ok(self.new_stream())
+    }
+
+    fn launch(
+        &self,
+        kernel: Kernel,
+        queue: &SimStream,
+        buffer: &Buffer<Self>,
+        _: u64,
+    ) -> Result<(), BackingError> {
+        match kernel {
+            Kernel::Fill => queue.write(buffer.address(), buffer.len()),
+            Kernel::Check => queue.read(buffer.address(), buffer.len()),
+        }
+    }
+
+    /// By the trace format, only allocations and uses queue work.
+    fn checks_before_free(&self) -> bool {
+        false
+    }
+
+    fn end_step(&self) -> Result<(), ReplayError> {
+        self.synchronize();
+        self.breaches().into_iter().next().map_or(Ok(()), |rule| Err(ReplayError::Corrupted(rule)))
+    }
+
+    fn priced_time(&self) -> Option<Duration> {
+        Some(SimDevice::driver_time(self))
+    }
+
+    #[cfg(feature = "cli")]
+    fn used_bytes(&self) -> Result<usize, BackingError> {
+        Ok(SimDevice::used_bytes(self))
+    }
+
+    fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {
+        Ok(None)
+    }
+
+    fn order(&self, queue: &SimStream, other: &SimStream) -> Result<(), BackingError> {
+        queue.wait_for(other)
+    }
+}
+
+/// A real device. Work is queued on the buffers only if there is a verifier.
+pub(crate) struct Gpu {
+    pub device: Cuda,
+    pub verifier: Option<Verifier>,
+}
+
+impl ReplayDevice for Gpu {
+    type Backing = Cuda;
+
+    fn backing(&self) -> &Cuda {
+        &self.device
+    }
+
+    fn new_queue(&self) -> Result<CudaQueue, BackingError> {
+        self.device.new_queue()
+    }
+
+    fn launch(
+        &self,
+        kernel: Kernel,
+        queue: &CudaQueue,
+        buffer: &Buffer<Cuda>,
+        seed: u64,
+    ) -> Result<(), BackingError> {
+        let Some(verifier) = &self.verifier else { return Ok(()) };
+        // SAFETY: the buffer is live and aligned, and the pool keeps it for this stream's work.
+        unsafe { verifier.launch(kernel, queue, buffer.address(), buffer.len(), seed) }
+    }
+
+    fn checks_before_free(&self) -> bool {
+        self.verifier.is_some()
+    }
+
+    fn end_step(&self) -> Result<(), ReplayError> {
+        let Some(verifier) = &self.verifier else { return Ok(self.device.wait_for_devices()?) };
+        match verifier.wrong_words()? {
+            0 => Ok(()),
+            words => {
+                Err(ReplayError::Corrupted(format!("{words} words lost what was written to them")))
+            }
+        }
+    }
+
+    fn priced_time(&self) -> Option<Duration> {
+        None
+    }
+
+    #[cfg(feature = "cli")]
+    fn used_bytes(&self) -> Result<usize, BackingError> {
+        Ok(self.device.device_info().memory.saturating_sub(self.device.free_bytes()?))
+    }
+
+    fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {
+        // Pinned and managed memory do not lower the device's free bytes when they are allocated.
+        let shows = self.device.choice().kind == MemoryKind::Device;
+        shows.then(|| self.device.free_bytes()).transpose()
+    }
+
+    fn order(&self, queue: &CudaQueue, other: &CudaQueue) -> Result<(), BackingError> {
+        self.device.stream_wait(queue, &self.device.record(other)?)
+    }
+}
