@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::backing::{Backing, BackingError, Properties, StreamOrder};
+use crate::backing::{Backing, BackingError, Properties, Result, StreamOrder};
 use crate::sync::{AtomicU64, Ordering, Process};
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ impl CallCounts {
 }
 
 impl<B: Backing> Driver<B> {
-    pub fn new(backing: B) -> Result<Self, BackingError> {
+    pub fn new(backing: B) -> Result<Self> {
         let properties = backing.properties();
         properties.validate()?;
         // A child's new pool on its parent's backing must not take itself for the owner.
@@ -84,7 +84,7 @@ impl<B: Backing> Driver<B> {
     }
 
     /// Fails once the device is lost.
-    pub fn check(&self) -> Result<(), BackingError> {
+    pub fn check(&self) -> Result<()> {
         if self.is_in_child() {
             return Err(BackingError::forked());
         }
@@ -92,10 +92,7 @@ impl<B: Backing> Driver<B> {
     }
 
     /// Makes a call of the backing, unless the device is lost.
-    pub fn call<T>(
-        &self,
-        call: impl FnOnce() -> Result<T, BackingError>,
-    ) -> Result<T, BackingError> {
+    pub fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check()?;
         call().inspect_err(|error| {
             if matches!(error, BackingError::Lost(_)) && self.lost.set(error.clone()).is_ok() {
@@ -104,7 +101,7 @@ impl<B: Backing> Driver<B> {
         })
     }
 
-    pub fn free_bytes(&self) -> Result<usize, BackingError> {
+    pub fn free_bytes(&self) -> Result<usize> {
         self.timed(|| self.backing.free_bytes())
     }
 
@@ -119,10 +116,7 @@ impl<B: Backing> Driver<B> {
     }
 
     /// Runs a memory call or a host wait on the driver's clock.
-    pub fn timed<T>(
-        &self,
-        call: impl FnOnce() -> Result<T, BackingError>,
-    ) -> Result<T, BackingError> {
+    pub fn timed<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let start = Instant::now();
         let result = self.call(call);
         self.counts.nanoseconds.add(start.elapsed().as_nanos() as u64);
@@ -130,10 +124,7 @@ impl<B: Backing> Driver<B> {
     }
 
     /// Runs a call that blocks on the device.
-    pub fn host_wait(
-        &self,
-        wait: impl FnOnce() -> Result<(), BackingError>,
-    ) -> Result<(), BackingError> {
+    pub fn host_wait(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         self.timed(wait).inspect(|()| self.counts.host_waits.add(1))
     }
 }

@@ -1,5 +1,8 @@
 //! How a backing fails, and the failures that the pool works around.
 
+/// For code in which only the backing can fail.
+pub(crate) type Result<T, E = BackingError> = std::result::Result<T, E>;
+
 /// Why a call on a [`Backing`](crate::Backing) failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -32,7 +35,7 @@ impl BackingError {
 }
 
 /// Turns the driver's lack of room into `None`, which callers answer by making some.
-pub(crate) fn if_room<T>(result: Result<T, BackingError>) -> Result<Option<T>, BackingError> {
+pub(crate) fn if_room<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(BackingError::OutOfMemory) => Ok(None),
         other => other.map(Some),
@@ -40,9 +43,7 @@ pub(crate) fn if_room<T>(result: Result<T, BackingError>) -> Result<Option<T>, B
 }
 
 /// Turns a refusal for the sake of a capture into `None`, which callers answer by doing without.
-pub(crate) fn unless_capturing<T>(
-    result: Result<T, BackingError>,
-) -> Result<Option<T>, BackingError> {
+pub(crate) fn unless_capturing<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(BackingError::Capturing) => Ok(None),
         other => other.map(Some),
@@ -52,7 +53,7 @@ pub(crate) fn unless_capturing<T>(
 /// For upkeep that nobody asked for, so that no caller can be told of a failure. The memory stays
 /// counted, and the next release tries again. A lost device is not logged, as every call that can
 /// fail reports it.
-pub(crate) fn log_failure<T>(outcome: Result<T, BackingError>) {
+pub(crate) fn log_failure<T>(outcome: Result<T>) {
     match outcome {
         Ok(_) | Err(BackingError::Lost(_)) => {}
         Err(error) => tracing::warn!(%error, "a driver call failed in the pool's upkeep"),

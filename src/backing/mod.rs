@@ -13,7 +13,7 @@ mod stream_order;
 use std::fmt;
 
 pub(crate) use self::driver::{CallCounts, Counter, Driver};
-pub(crate) use self::error::{BackingError, if_room, log_failure, unless_capturing};
+pub(crate) use self::error::{BackingError, Result, if_room, log_failure, unless_capturing};
 pub use self::hints::{Advice, Location};
 pub use self::host::HostMemory;
 pub use self::mapping::Mapping;

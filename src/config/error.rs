@@ -4,6 +4,7 @@ use std::fmt;
 
 /// A setting that is unknown, malformed or impossible.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}{problem}", key.as_ref().map(|key| format!("setting `{key}`: ")).unwrap_or_default())]
 pub struct ConfigError {
     pub(crate) key: Option<String>,
     pub(crate) problem: String,
@@ -17,14 +18,5 @@ impl ConfigError {
     /// The setting at fault, or `None` if the text could not be split into settings.
     pub fn key(&self) -> Option<&str> {
         self.key.as_deref()
-    }
-}
-
-impl fmt::Display for ConfigError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.key {
-            Some(key) => write!(f, "setting `{key}`: {}", self.problem),
-            None => f.write_str(&self.problem),
-        }
     }
 }

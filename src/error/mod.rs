@@ -2,7 +2,6 @@
 
 mod out_of_memory;
 
-use std::fmt;
 use std::ops::Range;
 
 pub use self::out_of_memory::OutOfMemory;
@@ -78,17 +77,11 @@ pub enum Error {
 
 /// A write outside a buffer, found by [`debug_memory`](crate::Config::debug_memory).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a write to byte {offset} of {} fell outside {buffer}", buffer.bytes)]
 #[non_exhaustive]
 pub struct Overrun {
     /// The buffer whose guard bytes changed.
     pub buffer: LiveBuffer,
     /// The changed byte that is nearest to the buffer, counted from the buffer's first.
     pub offset: i64,
-}
-
-impl fmt::Display for Overrun {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { buffer, offset } = self;
-        write!(f, "a write to byte {offset} of {} fell outside {buffer}", buffer.bytes)
-    }
 }

@@ -4,6 +4,7 @@ use super::Graph;
 use crate::backing::Backing;
 use crate::sync::Arc;
 
+#[derive_where::derive_where(Default)]
 pub(crate) struct Claims<B: Backing> {
     pub(super) graphs: Vec<Arc<Graph<B>>>,
     /// The capture that allocated the buffer, which is of the first graph. While this is set, no launch
@@ -11,12 +12,6 @@ pub(crate) struct Claims<B: Backing> {
     pub(super) made_in: Option<u64>,
     /// The capture that the buffer's stream was in at the drop, unless it had other streams too.
     pub(super) dropped_in: Option<u64>,
-}
-
-impl<B: Backing> Default for Claims<B> {
-    fn default() -> Self {
-        Self { graphs: Vec::new(), made_in: None, dropped_in: None }
-    }
 }
 
 impl<B: Backing> Claims<B> {

@@ -4,7 +4,7 @@
 
 use super::Claims;
 use super::free_pages::{Fit, FreePages, User};
-use crate::backing::{Backing, BackingError, Driver, log_failure};
+use crate::backing::{Backing, Driver, Result, log_failure};
 use crate::cache::{Page, Request};
 use crate::source::Env;
 use crate::stream::{DroppedPage, StreamState};
@@ -76,7 +76,7 @@ impl<B: Backing> Graph<B> {
         (stream, capture): (&StreamState<B>, u64),
         request: Request,
         fit: Fit,
-    ) -> Result<Option<Page>, BackingError> {
+    ) -> Result<Option<Page>> {
         let (user, mut kept) = (User::Stream(stream.serial()), self.0.lock());
         kept.scope.iter_mut().for_each(|scope| _ = scope.capture.get_or_insert(capture));
         let page = kept.free.take(user, request, fit);
@@ -97,12 +97,12 @@ impl<B: Backing> Graph<B> {
     }
 
     /// Blocks until the work outside the graph is done with its pages, as far as captures allow.
-    pub fn wait_for_outside_work(&self, driver: &Driver<B>) -> Result<(), BackingError> {
+    pub fn wait_for_outside_work(&self, driver: &Driver<B>) -> Result<()> {
         self.outside_work().wait_for_reachable(driver).map(drop)
     }
 
     fn outside_work(&self) -> Marks<B> {
-        let mut work = Marks::new();
+        let mut work = Marks::default();
         self.0.lock().waiting.iter().for_each(|(_, dropped)| work.merge(&dropped.marks));
         work
     }
@@ -115,7 +115,7 @@ impl<B: Backing> Graph<B> {
         let Some(home) = kept.origin.take() else { return false };
         kept.launches = Some(launches.clone());
         let Kept { free, waiting, held_back, inputs, .. } = &mut *kept;
-        let unused = |page| DroppedPage { page, home: Arc::clone(&home), marks: Marks::new() };
+        let unused = |page| DroppedPage { page, home: Arc::clone(&home), marks: Marks::default() };
         let own = free.drain().map(unused).chain(waiting.drain(..).map(|(_, dropped)| dropped));
         let own = own.chain(held_back.drain(..)).map(|dropped| (dropped, Claims::default()));
         let all: Vec<_> = own.chain(inputs.drain(..)).collect();
@@ -142,7 +142,7 @@ impl<B: Backing> Kept<B> {
             Some(capture) if capture == made_in => self.free.put(user, dropped.page),
             // An earlier capture made it, and work from before this scope may have used it since.
             Some(capture) if on_origin && *scope.capture.get_or_insert(capture) == capture => {
-                dropped.marks = Marks::new();
+                dropped.marks = Marks::default();
                 dropped.marks.add(&dropped.home.timeline, scope.before);
                 self.waiting.push((user, dropped));
             }

@@ -1,10 +1,11 @@
 //! Capture scopes: which streams allocate for which graph.
 
+use derive_where::derive_where;
 use smallvec::SmallVec;
 
 use super::{Claims, Graph};
-use crate::backing::{Backing, BackingError, Driver, log_failure};
-use crate::error::{Error, Result};
+use crate::backing::{Backing, BackingError, Driver, Result, log_failure};
+use crate::error::Error;
 use crate::source::Env;
 use crate::stream::StreamState;
 use crate::sync::{Arc, Mutex};
@@ -30,19 +31,16 @@ pub(crate) struct ScopedCapture<B: Backing> {
 type Claimant<B> = (Arc<Graph<B>>, Option<u64>);
 
 /// The scopes that are open. While there is one, hits and drops are kept off the fast path.
+#[derive_where(Default)]
 pub(crate) struct Scopes<B: Backing>(Mutex<Vec<Arc<Scope<B>>>>);
 
 impl<B: Backing> Scopes<B> {
-    pub fn new() -> Self {
-        Self(Mutex::default())
-    }
-
     pub fn open(
         &self,
         env: Env<'_, B>,
         graph: &Arc<Graph<B>>,
         origin: &Arc<StreamState<B>>,
-    ) -> Result<Arc<Scope<B>>> {
+    ) -> Result<Arc<Scope<B>>, Error> {
         let (queue, before) = (origin.timeline.stream()?, origin.timeline.now());
         let supply = env.streams.for_graphs();
         let scope =
@@ -95,7 +93,7 @@ impl<B: Backing> Scopes<B> {
         &self,
         driver: &Driver<B>,
         stream: &Timeline<B>,
-    ) -> Result<Option<ScopedCapture<B>>, BackingError> {
+    ) -> Result<Option<ScopedCapture<B>>> {
         let scopes = self.all(driver);
         let asked = (!scopes.is_empty()).then(|| stream.capture_id(driver));
         let Some(id) = asked.transpose()?.flatten() else { return Ok(None) };
@@ -123,7 +121,7 @@ impl<B: Backing> Scopes<B> {
         &self,
         driver: &Driver<B>,
         stream: &Timeline<B>,
-    ) -> Result<Option<Claimant<B>>, BackingError> {
+    ) -> Result<Option<Claimant<B>>> {
         if let Some(ScopedCapture { scope, id }) = self.capture_on(driver, stream)? {
             return Ok(Some((Arc::clone(&scope.graph), Some(id))));
         }

@@ -2,20 +2,17 @@
 //! long. Only a wait for the whole device shows that such a graph is done.
 
 use super::Claims;
-use crate::backing::{Backing, BackingError, unless_capturing};
+use crate::backing::{Backing, BackingError, Result, unless_capturing};
 use crate::source::Env;
 use crate::stream::DroppedPage;
 use crate::sync::Mutex;
 
 /// [`HostMemory::wait_for_devices`](crate::backing::HostMemory::wait_for_devices), for code that
 /// serves any backing.
-pub(crate) type DeviceWait<B> = fn(&B) -> Result<(), BackingError>;
+pub(crate) type DeviceWait<B> = fn(&B) -> Result<()>;
 
 /// Waits for the whole device, unless that would break a capture.
-pub(crate) fn wait_for_device<B: Backing>(
-    env: Env<'_, B>,
-    wait: DeviceWait<B>,
-) -> Result<(), BackingError> {
+pub(crate) fn wait_for_device<B: Backing>(env: Env<'_, B>, wait: DeviceWait<B>) -> Result<()> {
     // The backing knows of capture scopes, but not of a capture that has none.
     for stream in env.streams.all() {
         if stream.timeline.capture_id(env.driver)?.is_some() {
@@ -26,22 +23,19 @@ pub(crate) fn wait_for_device<B: Backing>(
 }
 
 /// The pages whose drop could not wait for the device, as during a capture. They count as pending.
+#[derive_where::derive_where(Default)]
 pub(crate) struct Unscoped<B: Backing>(Mutex<Vec<Waiting<B>>>);
 
 type Waiting<B> = (DroppedPage<B>, Claims<B>, DeviceWait<B>);
 
 impl<B: Backing> Unscoped<B> {
-    pub fn new() -> Self {
-        Self(Mutex::default())
-    }
-
     pub fn push(&self, dropped: DroppedPage<B>, claims: Claims<B>, wait: DeviceWait<B>) {
         dropped.count_as_pending(true);
         self.0.lock().push((dropped, claims, wait));
     }
 
     /// Tries the wait again. If it succeeds, the pages go where their drops would have sent them.
-    pub fn retry(&self, env: Env<'_, B>) -> Result<(), BackingError> {
+    pub fn retry(&self, env: Env<'_, B>) -> Result<()> {
         let all = std::mem::take(&mut *self.0.lock());
         let Some(&(_, _, wait)) = all.first() else { return Ok(()) };
         let waited = wait_for_device(env, wait);

@@ -42,8 +42,8 @@ impl<B: HostMemory> InFlight<B> {
             implicit_wait: buffer.core().implicit_wait.load(Ordering::Relaxed),
             buffer,
             is_stale: AtomicBool::new(false),
-            reads: Uses::new(),
-            writes: Uses::new(),
+            reads: Uses::default(),
+            writes: Uses::default(),
         }
     }
 

@@ -1,8 +1,9 @@
 //! The device's work on one host buffer that the CPU has not yet waited for.
 
+use derive_where::derive_where;
 use smallvec::SmallVec;
 
-use crate::backing::{Backing, BackingError, Driver};
+use crate::backing::{Backing, Driver, Result};
 use crate::sync::{Arc, Mutex};
 use crate::timeline::{Epoch, Timeline};
 
@@ -14,6 +15,7 @@ pub(super) enum IfBusy {
 }
 
 /// The latest use on each stream, which covers the earlier ones there.
+#[derive_where(Default)]
 pub(super) struct Uses<B: Backing>(Mutex<SmallVec<[Use<B>; 1]>>);
 
 struct Use<B: Backing> {
@@ -22,6 +24,7 @@ struct Use<B: Backing> {
     end: Option<End<B>>,
 }
 
+#[derive_where(Clone)]
 enum End<B: Backing> {
     /// A fence for this use alone, since one of the timeline's may be merged with a later one.
     Fence(Arc<B::Fence>),
@@ -30,10 +33,6 @@ enum End<B: Backing> {
 }
 
 impl<B: Backing> Uses<B> {
-    pub fn new() -> Self {
-        Self(Mutex::new(SmallVec::new()))
-    }
-
     /// Notes the work that `stream` has queued, with a fence right behind it if `fenced`.
     pub fn add(&self, driver: &Driver<B>, stream: &Arc<Timeline<B>>, fenced: bool) {
         // Locked first, so that of two threads on one stream the later fence stays.
@@ -53,7 +52,7 @@ impl<B: Backing> Uses<B> {
     }
 
     /// Whether all the work is done, in which case it is forgotten. None may be added meanwhile.
-    pub fn finish(&self, driver: &Driver<B>, if_busy: IfBusy) -> Result<bool, BackingError> {
+    pub fn finish(&self, driver: &Driver<B>, if_busy: IfBusy) -> Result<bool> {
         // A copy, so that a thread that only asks is not held up by one that waits.
         let uses: SmallVec<[_; 2]> = self.0.lock().iter_mut().map(Use::close).collect();
         for (stream, end) in &uses {
@@ -70,21 +69,12 @@ impl<B: Backing> Use<B> {
     /// Gives the use an end if it has none, and returns a copy.
     fn close(&mut self) -> (Arc<Timeline<B>>, End<B>) {
         let end = self.end.get_or_insert_with(|| End::Epoch(self.stream.now()));
-        let end = match end {
-            End::Fence(fence) => End::Fence(Arc::clone(fence)),
-            End::Epoch(epoch) => End::Epoch(*epoch),
-        };
-        (Arc::clone(&self.stream), end)
+        (Arc::clone(&self.stream), end.clone())
     }
 }
 
 impl<B: Backing> End<B> {
-    fn finish(
-        &self,
-        driver: &Driver<B>,
-        stream: &Timeline<B>,
-        if_busy: IfBusy,
-    ) -> Result<bool, BackingError> {
+    fn finish(&self, driver: &Driver<B>, stream: &Timeline<B>, if_busy: IfBusy) -> Result<bool> {
         match (self, if_busy) {
             (Self::Epoch(epoch), IfBusy::Return) => stream.has_passed(driver, *epoch),
             (Self::Epoch(epoch), IfBusy::Wait) => stream.host_wait(driver, *epoch).map(|_| true),

@@ -3,7 +3,7 @@
 //! The pool waits for a page's work before it touches the page, so a report is never late and its
 //! own writes race with nothing.
 
-use crate::backing::{Backing, BackingError, Driver, unless_capturing};
+use crate::backing::{Backing, Driver, Result, unless_capturing};
 use crate::cache::Page;
 use crate::error::Overrun;
 use crate::stats::LiveBuffer;
@@ -39,7 +39,7 @@ impl Guards {
         stream: &Timeline<B>,
         page: &mut Page,
         bytes: usize,
-    ) -> Result<bool, BackingError> {
+    ) -> Result<bool> {
         if unless_capturing(stream.host_wait(driver, stream.now()))?.is_none() {
             return Ok(false);
         }
@@ -64,10 +64,7 @@ impl Guards {
 /// # Safety
 ///
 /// No work uses the page.
-pub(super) unsafe fn poison<B: Backing>(
-    driver: &Driver<B>,
-    page: &Page,
-) -> Result<(), BackingError> {
+pub(super) unsafe fn poison<B: Backing>(driver: &Driver<B>, page: &Page) -> Result<()> {
     // SAFETY: whoever has a page has its memory, and the caller promises the rest.
     driver.timed(|| unsafe { driver.backing.fill(page.address, page.size, POISON) })
 }
@@ -78,7 +75,7 @@ pub(super) unsafe fn poison<B: Backing>(
 pub(super) unsafe fn find_overrun<B: Backing>(
     driver: &Driver<B>,
     buffer: LiveBuffer,
-) -> Result<Option<Overrun>, BackingError> {
+) -> Result<Option<Overrun>> {
     let [mut before, mut after] = [[0; GUARD]; 2];
     // SAFETY: both guards lie in the buffer's page, and outside any slice of it.
     driver.timed(|| unsafe {

@@ -46,6 +46,7 @@ use crate::sync::Arc;
 /// and a buffer of an earlier one that it dropped, unless it gave that to [`use_on`](crate::Buffer::use_on). What
 /// cannot be reused adds up until the release: older buffers that a capture needs, and all pinned
 /// and managed memory.
+#[derive_where::derive_where(Clone)]
 pub struct GraphMemory<B: Backing>(Arc<GraphMemoryInner<B>>);
 
 struct GraphMemoryInner<B: Backing> {
@@ -108,12 +109,6 @@ impl<B: Backing> Drop for GraphMemoryInner<B> {
             }
             self.core.graphs.subtract(1);
         }
-    }
-}
-
-impl<B: Backing> Clone for GraphMemory<B> {
-    fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
     }
 }
 

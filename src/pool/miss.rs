@@ -5,10 +5,10 @@
 use super::core::Core;
 use super::source_lock::SourceLock;
 use super::sweep;
-use crate::backing::{Backing, BackingError};
+use crate::backing::{Backing, Result};
 use crate::cache::{Page, Request};
 use crate::config::CrossStream;
-use crate::error::{OutOfMemory, Result};
+use crate::error::{Error, OutOfMemory};
 use crate::source::{Miss, Outcome, Rung};
 use crate::stream::StreamState;
 use crate::sync::Arc;
@@ -47,7 +47,7 @@ pub(super) fn find_page<B: Backing>(
     core: &Core<B>,
     stream: &StreamState<B>,
     request: Request,
-) -> Result<Option<Page>> {
+) -> Result<Option<Page>, Error> {
     // The fast path also gives up when a lock is busy or upkeep is due, so this may yet be a hit.
     loop {
         let mut cache = stream.cache.enter();
@@ -84,7 +84,7 @@ fn reuse_pending<B: Backing>(
     core: &Core<B>,
     stream: &StreamState<B>,
     request: Request,
-) -> Result<Option<Page>, BackingError> {
+) -> Result<Option<Page>> {
     let Core { driver, pending, budget, .. } = core;
     let reuse = || stream.cache.enter().reuse_idle(request);
     // The stream's own pages first: the rest take calls on streams that other threads are using.
@@ -119,11 +119,7 @@ impl<B: Backing> SourceLock<'_, B> {
     /// Other threads take and drop pages meanwhile, so a climb can find each page in use just when it
     /// looks. It is repeated while the counts say that the request could fit, until two climbs in a row
     /// end with the same hits and live bytes, which shows that no other thread interfered.
-    fn serve(
-        &mut self,
-        stream: &StreamState<B>,
-        request: Request,
-    ) -> Result<Option<Page>, BackingError> {
+    fn serve(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
         let (env, mut last_seen) = (self.env, None);
         for _ in 0..MAX_CLIMBS {
             if let Some(page) = self.climb(stream, request)? {
@@ -142,11 +138,7 @@ impl<B: Backing> SourceLock<'_, B> {
     }
 
     /// The ladder: it has the source try one [`Rung`] after another, cheapest first.
-    fn climb(
-        &mut self,
-        stream: &StreamState<B>,
-        request: Request,
-    ) -> Result<Option<Page>, BackingError> {
+    fn climb(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
         // Pending pages whose work has passed go back to their caches, maybe to this stream's.
         self.env.pending.poll(self.env.driver)?;
         if let Some(page) = stream.cache.enter().reuse_idle(request) {

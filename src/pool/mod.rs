@@ -50,6 +50,7 @@ use crate::sync::{Arc, Ordering};
 ///
 /// When the last clone is dropped, idle memory goes back to the driver, which may wait for the
 /// device. Live buffers stay valid, and theirs goes back as they are dropped.
+#[derive_where::derive_where(Clone)]
 pub struct Pool<B: Backing> {
     inner: Arc<PoolInner<B>>,
 }
@@ -184,12 +185,6 @@ impl<B: Backing> Drop for PoolInner<B> {
         self.reclaim = Reclaim::default();
         self.core.closed.store(true, Ordering::Relaxed);
         log_failure(SourceLock::new(&self.core).trim_to(0, Effort::Quick));
-    }
-}
-
-impl<B: Backing> Clone for Pool<B> {
-    fn clone(&self) -> Self {
-        Self { inner: Arc::clone(&self.inner) }
     }
 }
 

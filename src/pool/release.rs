@@ -2,7 +2,7 @@
 
 use super::core::Core;
 use super::source_lock::SourceLock;
-use crate::backing::{Backing, BackingError, log_failure};
+use crate::backing::{Backing, Result, log_failure};
 use crate::size::MIB;
 use crate::source::Effort;
 use crate::sync::Ordering;
@@ -39,7 +39,7 @@ pub(super) fn after_drop<B: Backing>(core: &Core<B>, bytes: usize) {
 
 impl<B: Backing> SourceLock<'_, B> {
     /// Releases memory until at most `target` bytes are reserved, or all that is left is in use.
-    pub fn trim_to(&mut self, target: usize, effort: Effort) -> Result<(), BackingError> {
+    pub fn trim_to(&mut self, target: usize, effort: Effort) -> Result<()> {
         self.env.pending.poll(self.env.driver)?;
         self.trim_idle_to(target, effort)?;
         if self.env.streams.reserved() > target {
@@ -51,7 +51,7 @@ impl<B: Backing> SourceLock<'_, B> {
         Ok(())
     }
 
-    fn trim_idle_to(&mut self, target: usize, effort: Effort) -> Result<(), BackingError> {
+    fn trim_idle_to(&mut self, target: usize, effort: Effort) -> Result<()> {
         // Small pages give nothing back until their whole granule is free, so one round may fall
         // short. Rounds that double bound the work, even while other threads keep dropping pages.
         for round in 0..usize::BITS {
@@ -67,7 +67,7 @@ impl<B: Backing> SourceLock<'_, B> {
     }
 
     /// Brings reserved bytes down to the limit, as far as live buffers allow.
-    pub fn enforce_limit(&mut self) -> Result<(), BackingError> {
+    pub fn enforce_limit(&mut self) -> Result<()> {
         let env = self.env;
         let exceeded = env.ceiling.limit().filter(|limit| env.streams.reserved() > *limit);
         let trimmed = exceeded.map_or(Ok(()), |limit| self.trim_to(limit, Effort::Thorough));
@@ -76,7 +76,7 @@ impl<B: Backing> SourceLock<'_, B> {
     }
 
     /// Brings cached bytes under `max_cached`.
-    pub fn enforce_cap(&mut self) -> Result<(), BackingError> {
+    pub fn enforce_cap(&mut self) -> Result<()> {
         let Some(cap) = self.core.max_cached else { return Ok(()) };
         match self.env.streams.usage().cached.now.saturating_sub(cap) {
             0 => Ok(()),

@@ -11,6 +11,7 @@ use crate::sync::Arc;
 use crate::timeline::Timeline;
 
 /// A stream as one pool knows it, from [`Pool::stream`](crate::Pool::stream). Clones are cheap.
+#[derive_where::derive_where(Clone)]
 pub struct Stream<B: Backing> {
     pub(super) inner: Arc<StreamInner<B>>,
 }
@@ -92,12 +93,6 @@ impl<B: Backing> Stream<B> {
         // The next allocation then stops for upkeep, which finds the stream retired.
         state.cache.lock().until_upkeep = 0;
         Ok(())
-    }
-}
-
-impl<B: Backing> Clone for Stream<B> {
-    fn clone(&self) -> Self {
-        Self { inner: Arc::clone(&self.inner) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The ceiling: the most that a pool may reserve, by its limit and by the cap on managed memory.
 
-use crate::backing::{Backing, BackingError, Driver, MemoryKind, Properties};
+use crate::backing::{Backing, Driver, MemoryKind, Properties, Result};
 use crate::cache::MAX_REQUEST;
 use crate::config::Config;
 use crate::sync::{AtomicBool, AtomicU64, Ordering};
@@ -74,11 +74,7 @@ impl Ceiling {
     }
 
     /// The bytes by which a pool that has `reserved` may grow, if the device has room.
-    pub fn headroom<B: Backing>(
-        &self,
-        driver: &Driver<B>,
-        reserved: usize,
-    ) -> Result<usize, BackingError> {
+    pub fn headroom<B: Backing>(&self, driver: &Driver<B>, reserved: usize) -> Result<usize> {
         let mut ceiling = self.limit().unwrap_or(usize::MAX);
         if let Some(extra) = self.oversubscribe {
             let share = self.device_share(driver.free_bytes()?, reserved);
@@ -89,11 +85,7 @@ impl Ceiling {
     }
 
     /// The most that such a pool could come to reserve now, by the ceiling and the device's room.
-    pub fn reachable<B: Backing>(
-        &self,
-        driver: &Driver<B>,
-        reserved: usize,
-    ) -> Result<usize, BackingError> {
+    pub fn reachable<B: Backing>(&self, driver: &Driver<B>, reserved: usize) -> Result<usize> {
         let headroom = self.headroom(driver, reserved)?;
         let free = if self.oversubscribe.is_some() { usize::MAX } else { driver.free_bytes()? };
         Ok(reserved.saturating_add(headroom.min(free)))

@@ -18,10 +18,10 @@ pub(crate) use self::budget::Budget;
 pub(crate) use self::ceiling::Ceiling;
 use self::direct::Direct;
 pub(crate) use self::miss::{Miss, Outcome, Rung};
-use crate::backing::{Backing, BackingError, Driver};
+use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Cache, Page, Request};
 use crate::config::{Config, ConfigError, Source};
-use crate::error::Result;
+use crate::error::Error;
 use crate::stream::{Pending, StreamState, Streams};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
@@ -30,7 +30,7 @@ use crate::timeline::{Epoch, Timeline};
 pub(crate) fn open<B: Backing>(
     driver: &Driver<B>,
     config: &Config,
-) -> Result<Box<dyn PageSource<B>>> {
+) -> Result<Box<dyn PageSource<B>>, Error> {
     let lack = match (config.source, driver.backing.mapping()) {
         (Source::Direct, _) | (_, None) => "cannot map memory",
         (_, Some(_)) => match Arena::new(driver, config)? {
@@ -54,27 +54,22 @@ pub(crate) trait PageSource<B: Backing>: Send {
     fn page_map(&self) -> Arc<dyn PageMap<B>>;
 
     /// Tries one rung of the ladder for a miss. A page that it serves is counted as live already.
-    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome, BackingError>;
+    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome>;
 
     /// Takes back a page that has just left the buckets of `cache`. It makes no driver call.
     fn take_back(&mut self, page: Page, cache: &mut Cache, timeline: &Arc<Timeline<B>>);
 
     /// Gives the driver `bytes` of idle memory, or as much as there is.
-    fn release_idle(
-        &mut self,
-        env: Env<'_, B>,
-        bytes: usize,
-        effort: Effort,
-    ) -> Result<(), BackingError>;
+    fn release_idle(&mut self, env: Env<'_, B>, bytes: usize, effort: Effort) -> Result<()>;
 
     /// Goes on with earlier releases that were waiting for a fence, as far as that does not block.
-    fn release_passed(&mut self, env: Env<'_, B>) -> Result<(), BackingError>;
+    fn release_passed(&mut self, env: Env<'_, B>) -> Result<()>;
 
     /// The source's part of a sweep, once it has taken back the pages that expired in buckets.
-    fn sweep(&mut self, env: Env<'_, B>) -> Result<(), BackingError>;
+    fn sweep(&mut self, env: Env<'_, B>) -> Result<()>;
 
     /// Ends a trim, by waiting for any release that the driver has yet to carry out.
-    fn finish_trim(&mut self, _env: Env<'_, B>) -> Result<(), BackingError> {
+    fn finish_trim(&mut self, _env: Env<'_, B>) -> Result<()> {
         Ok(())
     }
 
@@ -100,7 +95,7 @@ pub(crate) trait PageSource<B: Backing>: Send {
     }
 
     /// Gives the driver what is left after the last trim. No call follows.
-    fn close(&mut self, _driver: &Driver<B>) -> Result<(), BackingError> {
+    fn close(&mut self, _driver: &Driver<B>) -> Result<()> {
         Ok(())
     }
 
@@ -163,6 +158,7 @@ pub(crate) trait PageMap<B: Backing>: Send + Sync + RefUnwindSafe {
 }
 
 /// The parts of the pool that sources and graphs work with. None of them is behind the source lock.
+#[derive_where::derive_where(Clone, Copy)]
 pub(crate) struct Env<'a, B: Backing> {
     pub driver: &'a Driver<B>,
     pub streams: &'a Streams<B>,
@@ -174,18 +170,10 @@ pub(crate) struct Env<'a, B: Backing> {
 
 impl<B: Backing> Env<'_, B> {
     /// The bytes by which the pool may grow before it meets its ceiling.
-    pub fn headroom(&self) -> Result<usize, BackingError> {
+    pub fn headroom(&self) -> Result<usize> {
         self.ceiling.headroom(self.driver, self.streams.reserved())
     }
 }
-
-impl<B: Backing> Clone for Env<'_, B> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<B: Backing> Copy for Env<'_, B> {}
 
 /// How hard a release tries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

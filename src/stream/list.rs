@@ -2,6 +2,7 @@
 
 use std::sync::Weak;
 
+use derive_where::derive_where;
 use hashbrown::{HashMap, HashSet};
 use slab::Slab;
 use smallvec::SmallVec;
@@ -22,6 +23,7 @@ pub(crate) struct Streams<B: Backing> {
     list: Mutex<List<B>>,
 }
 
+#[derive_where(Default)]
 struct List<B: Backing> {
     /// A stream's `heap_id` is its key plus one.
     all: Slab<Arc<StreamState<B>>>,
@@ -35,9 +37,11 @@ struct List<B: Backing> {
 
 impl<B: Backing> Streams<B> {
     pub fn new(policy: CachePolicy) -> Self {
-        let (all, by_id, for_graphs) = Default::default();
-        let list = Mutex::new(List { all, by_id, for_graphs, next_serial: 0, survivors: 0 });
-        Self { policy, aggregator: Arc::new(Aggregator::new(policy.buckets)), list }
+        Self {
+            policy,
+            aggregator: Arc::new(Aggregator::new(policy.buckets)),
+            list: Mutex::default(),
+        }
     }
 
     pub fn all(&self) -> Snapshot<B> {
@@ -109,7 +113,7 @@ impl<B: Backing> Streams<B> {
     /// What every stream has queued so far. A stream that the user has let go of gets no more work on
     /// the pool's memory, so it drops out once its last work has passed.
     pub fn all_work(&self) -> Marks<B> {
-        let mut marks = Marks::new();
+        let mut marks = Marks::default();
         for (_, stream) in &self.list.lock().all {
             let is_held = Arc::strong_count(stream) > 1;
             let epoch = if is_held { stream.timeline.now() } else { stream.note_unused() };

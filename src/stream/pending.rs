@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 
 use super::StreamState;
-use crate::backing::{Backing, BackingError, Driver};
+use crate::backing::{Backing, Driver, Result};
 use crate::cache::Page;
 use crate::stats::Bytes;
 use crate::sync::{Arc, Mutex};
@@ -41,8 +41,10 @@ impl<B: Backing> DroppedPage<B> {
 /// The pending pages. Any thread may add one, but they leave only under the source lock, which keeps
 /// their indices valid there. Host-visible pages are the exception: any thread may make them idle,
 /// so they are never taken by index.
+#[derive_where::derive_where(Default)]
 pub(crate) struct Pending<B: Backing>(Mutex<Queue<B>>);
 
+#[derive_where::derive_where(Default)]
 struct Queue<B: Backing> {
     /// Oldest first.
     pages: VecDeque<DroppedPage<B>>,
@@ -53,10 +55,6 @@ struct Queue<B: Backing> {
 }
 
 impl<B: Backing> Pending<B> {
-    pub fn new() -> Self {
-        Self(Mutex::new(Queue { pages: VecDeque::new(), marks: Marks::new(), checked_at: None }))
-    }
-
     pub fn push(&self, dropped: DroppedPage<B>) {
         let mut queue = self.0.lock();
         dropped.count_as_pending(true);
@@ -78,7 +76,7 @@ impl<B: Backing> Pending<B> {
 
     /// The work that must pass for the oldest pages to become idle, so that at most `bytes` are left.
     pub fn marks_to_leave(&self, bytes: usize) -> Marks<B> {
-        let (queue, mut marks) = (self.0.lock(), Marks::new());
+        let (queue, mut marks) = (self.0.lock(), Marks::default());
         let mut left = queue.bytes();
         for dropped in &queue.pages {
             if left <= bytes {
@@ -92,14 +90,14 @@ impl<B: Backing> Pending<B> {
 
     /// The work that another stream must come after to use all the pages.
     pub fn users(&self) -> Marks<B> {
-        let mut users = Marks::new();
+        let mut users = Marks::default();
         self.0.lock().pages.iter().for_each(|dropped| dropped.add_users_to(&mut users));
         users
     }
 
     /// The index of the first page that `fits`, starting at `from`, and all the work that may use it.
     pub fn find(&self, from: usize, fits: impl Fn(&Page) -> bool) -> Option<(usize, Marks<B>)> {
-        let (queue, mut users) = (self.0.lock(), Marks::new());
+        let (queue, mut users) = (self.0.lock(), Marks::default());
         let mut rest = queue.pages.iter().enumerate().skip(from);
         let (index, dropped) = rest.find(|(_, dropped)| fits(&dropped.page))?;
         dropped.add_users_to(&mut users);
@@ -125,7 +123,7 @@ impl<B: Backing> Pending<B> {
     }
 
     /// Asks the driver what has passed, and then does [`return_passed`](Self::return_passed).
-    pub fn poll(&self, driver: &Driver<B>) -> Result<(), BackingError> {
+    pub fn poll(&self, driver: &Driver<B>) -> Result<()> {
         let polled = self.marks().poll(driver);
         self.return_passed();
         polled
@@ -160,7 +158,7 @@ impl<B: Backing> Queue<B> {
         }
         // Noted first, so that a fence that passes during the look causes another look.
         self.checked_at = Some(self.marks.progress());
-        let mut marks = Marks::new();
+        let mut marks = Marks::default();
         for dropped in std::mem::take(&mut self.pages) {
             if dropped.marks.have_passed() {
                 passed.push(dropped);

@@ -1,12 +1,14 @@
 //! Work on several streams, to be asked about or waited for as one.
 
+use derive_where::derive_where;
 use smallvec::SmallVec;
 
 use super::{Epoch, Timeline};
-use crate::backing::{Backing, BackingError, Driver, unless_capturing};
+use crate::backing::{Backing, Driver, Result, unless_capturing};
 use crate::sync::Arc;
 
 /// The work queued on one stream up to some moment.
+#[derive_where(Clone)]
 struct Mark<B: Backing> {
     timeline: Arc<Timeline<B>>,
     epoch: Epoch,
@@ -24,19 +26,10 @@ impl<B: Backing> Mark<B> {
 }
 
 /// The latest of many marks for each stream, so that each stream is asked only once.
+#[derive_where(Clone, Default)]
 pub(crate) struct Marks<B: Backing>(SmallVec<[Mark<B>; 2]>);
 
-impl<B: Backing> Clone for Marks<B> {
-    fn clone(&self) -> Self {
-        Self(self.0.iter().map(|mark| Mark::new(&mark.timeline, mark.epoch)).collect())
-    }
-}
-
 impl<B: Backing> Marks<B> {
-    pub fn new() -> Self {
-        Self(SmallVec::new())
-    }
-
     pub fn add(&mut self, timeline: &Arc<Timeline<B>>, epoch: Epoch) {
         match self.0.iter_mut().find(|mark| Arc::ptr_eq(&mark.timeline, timeline)) {
             Some(mark) => mark.epoch = mark.epoch.max(epoch),
@@ -63,13 +56,13 @@ impl<B: Backing> Marks<B> {
 
     /// The work that these streams have queued so far.
     pub fn now<'a>(timelines: impl IntoIterator<Item = &'a Arc<Timeline<B>>>) -> Self {
-        let mut marks = Self::new();
+        let mut marks = Self::default();
         timelines.into_iter().for_each(|timeline| marks.add(timeline, timeline.now()));
         marks
     }
 
     /// Records the fences that the marks need, and says whether every mark now has one.
-    pub fn fence(&self, driver: &Driver<B>) -> Result<bool, BackingError> {
+    pub fn fence(&self, driver: &Driver<B>) -> Result<bool> {
         let fence = |all, mark: &Mark<B>| {
             Ok(all & (mark.timeline.fence(driver, mark.epoch)? == mark.epoch))
         };
@@ -77,7 +70,7 @@ impl<B: Backing> Marks<B> {
     }
 
     /// Brings what is known of each stream up to date.
-    pub fn poll(&self, driver: &Driver<B>) -> Result<(), BackingError> {
+    pub fn poll(&self, driver: &Driver<B>) -> Result<()> {
         self.0.iter().try_for_each(|mark| mark.timeline.has_passed(driver, mark.epoch).map(drop))
     }
 
@@ -102,24 +95,20 @@ impl<B: Backing> Marks<B> {
         other.0.iter().all(|mark| mark.epoch <= self.epoch_of(&mark.timeline))
     }
 
-    pub fn order(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<(), BackingError> {
+    pub fn order(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<()> {
         self.0.iter().try_for_each(|mark| mark.timeline.order(driver, mark.epoch, waiter))
     }
 
     /// Like [`order`](Self::order), but it leaves out the streams that a capture keeps out of
     /// reach.
-    pub fn order_reachable(
-        &self,
-        driver: &Driver<B>,
-        waiter: &Timeline<B>,
-    ) -> Result<(), BackingError> {
+    pub fn order_reachable(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<()> {
         let order = |mark: &Mark<B>| mark.timeline.order(driver, mark.epoch, waiter);
         self.0.iter().try_for_each(|mark| unless_capturing(order(mark)).map(drop))
     }
 
     /// Blocks until all have passed that no capture keeps out of reach, and says whether that took
     /// a wait. Look at what [has passed](Self::have_passed) afterwards.
-    pub fn wait_for_reachable(&self, driver: &Driver<B>) -> Result<bool, BackingError> {
+    pub fn wait_for_reachable(&self, driver: &Driver<B>) -> Result<bool> {
         self.0.iter().try_fold(false, |waited, Mark { timeline, epoch }| {
             Ok(timeline.host_wait(driver, timeline.fence(driver, *epoch)?)? | waited)
         })

@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 use smallvec::SmallVec;
 
 pub(crate) use self::marks::Marks;
-use crate::backing::{Backing, BackingError, Driver, unless_capturing};
+use crate::backing::{Backing, BackingError, Driver, Result, unless_capturing};
 use crate::sync::{Arc, AtomicU64, Mutex, Ordering, RwLock};
 
 /// Stands for all the work that was queued on a stream when the epoch was read.
@@ -66,7 +66,7 @@ impl<B: Backing> Timeline<B> {
         }
     }
 
-    pub fn stream(&self) -> Result<&B::Stream, BackingError> {
+    pub fn stream(&self) -> Result<&B::Stream> {
         self.stream.as_ref().ok_or(BackingError::Capturing)
     }
 
@@ -85,13 +85,13 @@ impl<B: Backing> Timeline<B> {
     }
 
     /// Tries to cover `epoch` with a fence, and gives the latest epoch up to it that is covered.
-    pub fn fence(&self, driver: &Driver<B>, epoch: Epoch) -> Result<Epoch, BackingError> {
+    pub fn fence(&self, driver: &Driver<B>, epoch: Epoch) -> Result<Epoch> {
         let covered = unless_capturing(self.cover(driver, epoch))?;
         Ok(covered.map_or_else(|| self.covered().min(epoch), |()| epoch))
     }
 
     /// A fence for the caller alone, behind the work queued so far; `None` on a retired stream.
-    pub fn own_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>, BackingError> {
+    pub fn own_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>> {
         let _in_service = self.in_service.read();
         (!self.is_retired()).then(|| self.record(driver)).transpose()
     }
@@ -103,7 +103,7 @@ impl<B: Backing> Timeline<B> {
     }
 
     /// The capture that the stream is in, if any.
-    pub fn capture_id(&self, driver: &Driver<B>) -> Result<Option<u64>, BackingError> {
+    pub fn capture_id(&self, driver: &Driver<B>) -> Result<Option<u64>> {
         let _in_service = self.in_service.read();
         match &self.stream {
             Some(stream) if !self.is_retired() => driver.call(|| driver.backing.capture_id(stream)),
@@ -112,7 +112,7 @@ impl<B: Backing> Timeline<B> {
     }
 
     /// Whether `epoch` has passed, by the driver's word. If not, a fence now covers it if one can.
-    pub fn has_passed(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool, BackingError> {
+    pub fn has_passed(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool> {
         if epoch > self.passed() {
             unless_capturing(self.cover(driver, epoch))?;
             // Other threads may record fences faster than we can ask about them.
@@ -139,12 +139,7 @@ impl<B: Backing> Timeline<B> {
 
     /// Puts new work on `waiter` after `epoch`, with a wait on the device if it takes one. A wait
     /// for outside work would break a capture, so for a `waiter` in one the host waits instead.
-    pub fn order(
-        &self,
-        driver: &Driver<B>,
-        epoch: Epoch,
-        waiter: &Self,
-    ) -> Result<(), BackingError> {
+    pub fn order(&self, driver: &Driver<B>, epoch: Epoch, waiter: &Self) -> Result<()> {
         if epoch <= self.behind(waiter) || self.has_passed(driver, epoch)? {
             return Ok(());
         }
@@ -163,7 +158,7 @@ impl<B: Backing> Timeline<B> {
     }
 
     /// Blocks until `epoch` has passed, and says whether that took a wait.
-    pub fn host_wait(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool, BackingError> {
+    pub fn host_wait(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool> {
         if self.has_passed(driver, epoch)? {
             return Ok(false);
         }
@@ -176,7 +171,7 @@ impl<B: Backing> Timeline<B> {
     }
 
     /// Records a last fence that covers every epoch, so that the stream is never touched again.
-    pub fn retire(&self, driver: &Driver<B>) -> Result<(), BackingError> {
+    pub fn retire(&self, driver: &Driver<B>) -> Result<()> {
         let _in_service = self.in_service.write();
         if !self.is_retired() {
             self.note_fence(Epoch::LAST, self.record(driver)?);
@@ -192,7 +187,7 @@ impl<B: Backing> Timeline<B> {
     }
 
     /// Records a fence, unless `epoch` is covered. Two threads may both do so, in either order.
-    fn cover(&self, driver: &Driver<B>, epoch: Epoch) -> Result<(), BackingError> {
+    fn cover(&self, driver: &Driver<B>, epoch: Epoch) -> Result<()> {
         if epoch <= self.passed() || epoch <= self.covered() {
             return Ok(());
         }
@@ -230,7 +225,7 @@ impl<B: Backing> Timeline<B> {
         while fences.pop_front_if(|oldest| oldest.ends <= epoch).is_some() {}
     }
 
-    fn record(&self, driver: &Driver<B>) -> Result<Arc<B::Fence>, BackingError> {
+    fn record(&self, driver: &Driver<B>) -> Result<Arc<B::Fence>> {
         let fence = driver.call(|| driver.backing.record(self.stream()?))?;
         driver.counts.fences.add(1);
         Ok(Arc::new(fence))

@@ -115,17 +115,9 @@ impl fmt::Debug for Trace {
 
 /// A trace that cannot be read. It prints as `FILE:LINE: problem`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{name}{}: {problem}", line.map(|line| format!(":{line}")).unwrap_or_default())]
 pub struct TraceError {
     name: String,
     line: Option<u64>,
     problem: String,
-}
-
-impl fmt::Display for TraceError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "{}:{line}: {}", self.name, self.problem),
-            None => write!(f, "{}: {}", self.name, self.problem),
-        }
-    }
 }

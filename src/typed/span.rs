@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 
 use cudarc::driver::{CudaSlice, CudaStream, SyncOnDrop};
+use derive_where::derive_where;
 
 use super::order::{BorrowKind, Ordered};
 use super::refusal::{report, take_record};
@@ -13,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::host::Access;
 
 /// `len` elements at `address`, which all lie within `memory`.
+#[derive_where(Clone, Copy)]
 pub(super) struct ElementSpan<'a, T> {
     pub memory: &'a Ordered,
     pub address: u64,
@@ -21,14 +23,6 @@ pub(super) struct ElementSpan<'a, T> {
     pub is_split: bool,
     pub element: PhantomData<&'a T>,
 }
-
-impl<T> Clone for ElementSpan<'_, T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for ElementSpan<'_, T> {}
 
 impl<'a, T> ElementSpan<'a, T> {
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {

@@ -6,6 +6,7 @@ use super::methods::{mutable_methods, shared_methods};
 use super::span::ElementSpan;
 
 /// Some elements of a [`TypedBuffer`](crate::TypedBuffer), to read. It works where that does.
+#[derive_where::derive_where(Clone, Copy)]
 pub struct View<'a, T>(pub(super) ElementSpan<'a, T>);
 
 /// Some elements of a [`TypedBuffer`](crate::TypedBuffer), to read and write. It works where that
@@ -23,14 +24,6 @@ impl<'a, T> View<'a, T> {
         &self.0.address
     }
 }
-
-impl<T> Clone for View<'_, T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for View<'_, T> {}
 
 impl<'a, T> ViewMut<'a, T> {
     pub(super) fn new(span: ElementSpan<'a, T>) -> Self {

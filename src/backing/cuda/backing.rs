@@ -19,7 +19,7 @@ use super::streams::peers::Peers;
 use super::streams::queue::CudaQueue;
 use super::system::DeviceInfo;
 use crate::backing::{
-    Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties,
+    Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties, Result,
     StreamInfo, StreamOrder, unless_capturing,
 };
 use crate::size::MIB;
@@ -57,12 +57,12 @@ impl Cuda {
 
     /// Device memory in the primary context of device `ordinal`, which the CUDA runtime uses too.
     /// Without a driver or such a device the error is [`BackingError::Unavailable`].
-    pub fn new(ordinal: usize) -> Result<Self, BackingError> {
+    pub fn new(ordinal: usize) -> Result<Self> {
         CudaOptions::device().open(ordinal)
     }
 
     /// Device memory in a context that the application already has.
-    pub fn on_context(context: Arc<CudaContext>) -> Result<Self, BackingError> {
+    pub fn on_context(context: Arc<CudaContext>) -> Result<Self> {
         CudaOptions::device().on_context(context)
     }
 
@@ -70,7 +70,7 @@ impl Cuda {
         context: CudarcRef<CudaContext>,
         mut choice: Choice,
         info: DeviceInfo,
-    ) -> Result<Self, BackingError> {
+    ) -> Result<Self> {
         let kind = choice.kind;
         let pool = choice.pool_place.map(|place| DriverPool::new(&context, kind, place));
         let pool = pool.and_then(|pool| pool.inspect_err(|e| choice.fall_back(&info, e)).ok());
@@ -117,7 +117,7 @@ impl Cuda {
     /// For device memory it takes two devices with a path between them, and the error is otherwise
     /// [`BackingError::Unavailable`]. Unless the memory is stream-ordered, the grant also opens the
     /// rest of this context's plain allocations to the peer, as the driver has no finer one.
-    pub fn allow_peer(&self, peer: &Arc<CudaContext>) -> Result<(), BackingError> {
+    pub fn allow_peer(&self, peer: &Arc<CudaContext>) -> Result<()> {
         let (inner, own, _permit) = (&self.0, self.context(), Permit::new()?);
         if inner.peers.find(peer).is_some() {
             return Ok(());
@@ -154,7 +154,7 @@ impl Cuda {
     }
 
     /// The number and the events of the stream's context, if it may use this memory.
-    fn admit(&self, queue: &CudaQueue) -> Result<(usize, Arc<EventPool>), BackingError> {
+    fn admit(&self, queue: &CudaQueue) -> Result<(usize, Arc<EventPool>)> {
         let (inner, context) = (&self.0, queue.stream().context());
         if inner.properties.kind == MemoryKind::Pinned {
             self.allow_peer(context)?;
@@ -168,7 +168,7 @@ impl Cuda {
     }
 }
 
-fn free_and_total(kind: MemoryKind, context: &CudaContext) -> Result<(usize, usize), BackingError> {
+fn free_and_total(kind: MemoryKind, context: &CudaContext) -> Result<(usize, usize)> {
     if kind.is_on_host() { pinned::free_and_total() } else { device::free_and_total(context) }
 }
 
@@ -180,12 +180,12 @@ impl Backing for Cuda {
         self.0.properties.clone()
     }
 
-    fn free_bytes(&self) -> Result<usize, BackingError> {
+    fn free_bytes(&self) -> Result<usize> {
         let _permit = Permit::new()?;
         Ok(free_and_total(self.0.properties.kind, self.context())?.0)
     }
 
-    fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
+    fn allocate(&self, bytes: usize) -> Result<u64> {
         if self.0.properties.kind.is_on_host() {
             pinned::check_room(bytes)?;
         }
@@ -197,7 +197,7 @@ impl Backing for Cuda {
         })
     }
 
-    unsafe fn free(&self, address: u64, _bytes: usize) -> Result<(), BackingError> {
+    unsafe fn free(&self, address: u64, _bytes: usize) -> Result<()> {
         // SAFETY: the caller promises that this is a live allocation of ours, which nothing uses.
         within(self.context(), || unsafe {
             match &self.0.method {
@@ -208,7 +208,7 @@ impl Backing for Cuda {
         })
     }
 
-    fn identify(&self, queue: &CudaQueue) -> Result<StreamInfo, BackingError> {
+    fn identify(&self, queue: &CudaQueue) -> Result<StreamInfo> {
         let (context, _) = self.admit(queue)?;
         if queue.is_another_threads() {
             let problem =
@@ -218,19 +218,19 @@ impl Backing for Cuda {
         Ok(queue.info(context))
     }
 
-    fn record(&self, queue: &CudaQueue) -> Result<CudaFence, BackingError> {
+    fn record(&self, queue: &CudaQueue) -> Result<CudaFence> {
         self.admit(queue)?.1.record(queue)
     }
 
-    fn has_passed(&self, fence: &CudaFence) -> Result<bool, BackingError> {
+    fn has_passed(&self, fence: &CudaFence) -> Result<bool> {
         fence.has_passed()
     }
 
-    fn stream_wait(&self, queue: &CudaQueue, fence: &CudaFence) -> Result<(), BackingError> {
+    fn stream_wait(&self, queue: &CudaQueue, fence: &CudaFence) -> Result<()> {
         fence.hold_back(queue)
     }
 
-    fn host_wait(&self, fence: &CudaFence) -> Result<(), BackingError> {
+    fn host_wait(&self, fence: &CudaFence) -> Result<()> {
         fence.wait()
     }
 
@@ -245,19 +245,13 @@ impl Backing for Cuda {
         }
     }
 
-    unsafe fn copy(
-        &self,
-        from: u64,
-        to: u64,
-        bytes: usize,
-        queue: &CudaQueue,
-    ) -> Result<(), BackingError> {
+    unsafe fn copy(&self, from: u64, to: u64, bytes: usize, queue: &CudaQueue) -> Result<()> {
         // SAFETY: `queue` keeps the stream alive, and the caller vouches for both ranges.
         let copy = || unsafe { call!(cuMemcpyAsync(to, from, bytes, queue.handle())) };
         within(queue.stream().context(), copy)
     }
 
-    fn capture_id(&self, queue: &CudaQueue) -> Result<Option<u64>, BackingError> {
+    fn capture_id(&self, queue: &CudaQueue) -> Result<Option<u64>> {
         queue.capture_id()
     }
 
@@ -265,37 +259,25 @@ impl Backing for Cuda {
         capture::expect(queue.stream().context(), expected);
     }
 
-    unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<(), BackingError> {
+    unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
         // SAFETY: the stream is live, and the caller vouches for the range.
         self.0.stream.run(|stream| unsafe { call!(cuMemsetD8Async(address, value, bytes, stream)) })
     }
 
-    unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<(), BackingError> {
+    unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<()> {
         let (to, bytes) = (target.as_mut_ptr().expose_provenance() as u64, target.len());
         // SAFETY: as in `fill`. A copy to pageable memory is done when its call returns.
         self.0.stream.run(|stream| unsafe { call!(cuMemcpyAsync(to, address, bytes, stream)) })
     }
 
-    fn prefetch(
-        &self,
-        address: u64,
-        bytes: usize,
-        to: Location,
-        queue: &CudaQueue,
-    ) -> Result<(), BackingError> {
+    fn prefetch(&self, address: u64, bytes: usize, to: Location, queue: &CudaQueue) -> Result<()> {
         let own = self.context().cu_device();
         // SAFETY: `queue` keeps the stream alive.
         let prefetch = |stream| unsafe { managed::prefetch(address, bytes, to, own, stream) };
         unless_capturing(queue.outside_capture(prefetch)).map(drop)
     }
 
-    fn advise(
-        &self,
-        address: u64,
-        bytes: usize,
-        advice: Advice,
-        holds: bool,
-    ) -> Result<(), BackingError> {
+    fn advise(&self, address: u64, bytes: usize, advice: Advice, holds: bool) -> Result<()> {
         // The driver takes no advice on the memory of its pools.
         if matches!(self.0.method, AllocMethod::Pool(_)) {
             return Ok(());
@@ -309,7 +291,7 @@ impl Backing for Cuda {
 // memory is mapped for the CPU until it is freed, and managed memory is opened only where every
 // device allows concurrent access.
 unsafe impl HostMemory for Cuda {
-    fn host_pointer(&self, address: u64, _bytes: usize) -> Result<NonNull<u8>, BackingError> {
+    fn host_pointer(&self, address: u64, _bytes: usize) -> Result<NonNull<u8>> {
         let on_host = match &self.0.method {
             AllocMethod::Pinned(pinned) => pinned.host_address(address),
             _ => address,
@@ -319,7 +301,7 @@ unsafe impl HostMemory for Cuda {
         pointer.filter(|_| self.0.properties.host_visible).ok_or_else(unreachable)
     }
 
-    fn wait_for_devices(&self) -> Result<(), BackingError> {
+    fn wait_for_devices(&self) -> Result<()> {
         // SAFETY: it takes no arguments, and the context is current.
         let wait = || unsafe { call!(cuCtxSynchronize()) };
         self.0

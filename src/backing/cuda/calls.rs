@@ -11,7 +11,7 @@ use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut};
 use super::driver::capture;
 use super::driver::context::{CudarcRef, call, failure, within};
 use super::streams::queue::CudaQueue;
-use crate::backing::BackingError;
+use crate::backing::{BackingError, Result};
 
 impl CudaQueue {
     /// Wraps a stream that is only borrowed, and so cannot be kept alive by the queue.
@@ -46,7 +46,7 @@ impl CudaQueue {
     /// # Safety
     ///
     /// The range is allocated, and is this stream's to write.
-    pub(crate) unsafe fn zero(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+    pub(crate) unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: `self` keeps the stream alive, and the caller vouches for the range.
         within(self.stream().context(), || unsafe {
             // Work on the legacy stream would break the capture of a blocking stream.
@@ -63,12 +63,7 @@ impl CudaQueue {
     /// # Safety
     ///
     /// Both ranges are allocated and apart, and are this stream's to read and to write.
-    pub(crate) unsafe fn copy_now(
-        &self,
-        from: u64,
-        to: u64,
-        bytes: usize,
-    ) -> Result<(), BackingError> {
+    pub(crate) unsafe fn copy_now(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
         // SAFETY: the stream is live, and the caller vouches for the ranges.
         self.outside_capture(|stream| unsafe {
             call!(cuMemcpyAsync(to, from, bytes, stream))?;
@@ -77,7 +72,7 @@ impl CudaQueue {
     }
 
     /// Puts this stream's next work behind that of `other`, in the capture that both are in.
-    pub(crate) fn follow_in_capture(&self, other: &Self) -> Result<(), BackingError> {
+    pub(crate) fn follow_in_capture(&self, other: &Self) -> Result<()> {
         let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: both streams are live, and so is the event until its last use.
         within(other.stream().context(), || unsafe {
@@ -96,7 +91,7 @@ impl CudaQueue {
 pub(crate) struct Marker(CudarcRef<CudaEvent>);
 
 impl Marker {
-    pub fn new(stream: &CudaStream) -> Result<Self, BackingError> {
+    pub fn new(stream: &CudaStream) -> Result<Self> {
         let context = stream.context();
         let create = || context.new_event(None).map_err(|error| failure("making an event", error));
         Ok(Self(CudarcRef::event(Arc::new(within(context, create)?))))
@@ -109,7 +104,7 @@ impl Marker {
 
     /// Holds `queue` back until the event has passed. Where that could break a capture, the host
     /// waits instead.
-    pub fn hold_back(&self, queue: &CudaQueue) -> Result<(), BackingError> {
+    pub fn hold_back(&self, queue: &CudaQueue) -> Result<()> {
         let context = queue.stream().context();
         // SAFETY: `self` owns the event, and `queue` keeps the stream alive.
         let wait = || unsafe {
@@ -122,7 +117,7 @@ impl Marker {
         }
     }
 
-    pub fn wait(&self) -> Result<(), BackingError> {
+    pub fn wait(&self) -> Result<()> {
         // SAFETY: `self` owns the event.
         within(self.0.context(), || unsafe { call!(cuEventSynchronize(self.0.cu_event())) })
     }
@@ -135,7 +130,7 @@ impl<T> Alias<T> {
     /// # Safety
     ///
     /// There are `len` valid elements at `address` for as long as it lives.
-    pub unsafe fn new(queue: &CudaQueue, address: u64, len: usize) -> Result<Self, BackingError> {
+    pub unsafe fn new(queue: &CudaQueue, address: u64, len: usize) -> Result<Self> {
         let (stream, context) = (queue.stream(), queue.stream().context());
         let earlier = || context.check_err().map_err(|error| failure("a call of cudarc", error));
         within(context, || {

@@ -9,7 +9,7 @@ use super::Cuda;
 use super::driver::context;
 use super::driver::library::{self, MemLocation};
 use super::system::{self, Attribute, DeviceInfo};
-use crate::backing::{BackingError, MemoryKind};
+use crate::backing::{BackingError, MemoryKind, Result};
 
 /// Opens a [`Cuda`] backing for any kind of memory.
 ///
@@ -90,7 +90,7 @@ impl CudaOptions {
 
     /// Opens it in the primary context of device `ordinal`, which the CUDA runtime uses too.
     /// Without a driver or such a device the error is [`BackingError::Unavailable`].
-    pub fn open(self, ordinal: usize) -> Result<Cuda, BackingError> {
+    pub fn open(self, ordinal: usize) -> Result<Cuda> {
         // Choose first, so that a refused request does not make a context, which takes device
         // memory.
         self.choose(ordinal)?;
@@ -98,18 +98,18 @@ impl CudaOptions {
     }
 
     /// Opens it in a context that the application already has.
-    pub fn on_context(self, context: Arc<CudaContext>) -> Result<Cuda, BackingError> {
+    pub fn on_context(self, context: Arc<CudaContext>) -> Result<Cuda> {
         let context = context::CudarcRef::context(context);
         let info = DeviceInfo::of(context.ordinal())?;
         Cuda::open(context, self.choose_for(&info)?, info)
     }
 
     /// What [`open`](Self::open) would give, without making a context.
-    pub fn choose(self, ordinal: usize) -> Result<Choice, BackingError> {
+    pub fn choose(self, ordinal: usize) -> Result<Choice> {
         self.choose_for(&DeviceInfo::of(ordinal)?)
     }
 
-    fn choose_for(self, info: &DeviceInfo) -> Result<Choice, BackingError> {
+    fn choose_for(self, info: &DeviceInfo) -> Result<Choice> {
         if self.write_combined && self.kind != Some(MemoryKind::Pinned) {
             return Err(BackingError::Failed("only pinned memory can be write-combined".into()));
         }
@@ -127,7 +127,7 @@ impl CudaOptions {
         })
     }
 
-    fn choose_kind(self, info: &DeviceInfo) -> Result<(MemoryKind, Option<String>), BackingError> {
+    fn choose_kind(self, info: &DeviceInfo) -> Result<(MemoryKind, Option<String>)> {
         let objection = match self.kind {
             Some(MemoryKind::Managed) | None => objection_to_managed()?,
             Some(_) => None,
@@ -155,7 +155,7 @@ impl CudaOptions {
         self,
         kind: MemoryKind,
         info: &DeviceInfo,
-    ) -> Result<Result<MemLocation, &'static str>, BackingError> {
+    ) -> Result<Result<MemLocation, &'static str>> {
         let (device, driver) = (library::device(info.ordinal)?, system::driver_version()?);
         Ok(match kind {
             _ if driver < (11, 2) => Err("the driver is older than CUDA 11.2"),
@@ -172,7 +172,7 @@ impl CudaOptions {
 
 /// Why managed memory is unsafe on this machine, if it is. Without concurrent access the CPU
 /// crashes on managed memory while any kernel runs on any device, and no fence can prevent that.
-fn objection_to_managed() -> Result<Option<String>, BackingError> {
+fn objection_to_managed() -> Result<Option<String>> {
     for ordinal in 0..library::start()? {
         let device = library::device(ordinal)?;
         if !Attribute::ManagedMemory.holds(device) {

@@ -11,7 +11,7 @@ use super::driver::context::{self, CudarcRef, call, check, within_handle};
 use super::driver::library;
 use super::driver::lifetime::Permit;
 use super::{Cuda, system};
-use crate::backing::{BackingError, MemoryKind};
+use crate::backing::{MemoryKind, Result};
 
 /// What lies at an address, from [`Pool::pointer_info`](crate::Pool::pointer_info) or
 /// [`PointerInfo::of`].
@@ -55,7 +55,7 @@ struct Attributes {
 
 impl PointerInfo {
     /// Asks the driver about any address. Without a driver, all memory is pageable.
-    pub fn of(address: u64) -> Result<Self, BackingError> {
+    pub fn of(address: u64) -> Result<Self> {
         let mut info = Self {
             kind: MemoryKind::Pageable,
             device: None,
@@ -124,7 +124,7 @@ impl PointerInfo {
 
 impl Attributes {
     /// Looks `address` up, without starting the driver. `None` if it is not CUDA memory.
-    fn of(address: u64) -> Result<Option<Self>, BackingError> {
+    fn of(address: u64) -> Result<Option<Self>> {
         use CUpointer_attribute::*;
 
         fn place<T>(field: &mut T) -> *mut c_void {

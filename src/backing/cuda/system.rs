@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUdevice;
 use super::driver::context::{call, failure};
 use super::driver::library::{self, MemLocation};
 use super::memory::mapping;
-use crate::backing::BackingError;
+use crate::backing::Result;
 
 /// The driver's numbers for the attributes of a device.
 #[derive(Clone, Copy)]
@@ -79,14 +79,14 @@ pub struct DeviceInfo {
 
 impl System {
     /// Asks the driver. Without one the error is [`BackingError::Unavailable`].
-    pub fn probe() -> Result<Self, BackingError> {
+    pub fn probe() -> Result<Self> {
         let devices = (0..library::start()?).map(DeviceInfo::of).collect::<Result<_, _>>()?;
         Ok(Self { driver_version: driver_version()?, devices })
     }
 }
 
 impl DeviceInfo {
-    pub(super) fn of(ordinal: usize) -> Result<Self, BackingError> {
+    pub(super) fn of(ordinal: usize) -> Result<Self> {
         let device = library::device(ordinal)?;
         let mut memory = 0;
         // SAFETY: `memory` is valid for a write.
@@ -109,7 +109,7 @@ impl DeviceInfo {
     }
 }
 
-pub(super) fn driver_version() -> Result<(u32, u32), BackingError> {
+pub(super) fn driver_version() -> Result<(u32, u32)> {
     let mut version = 0;
     // SAFETY: `version` is valid for a write.
     unsafe { call!(cuDriverGetVersion(&mut version)) }?;

@@ -7,14 +7,14 @@ use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use super::driver::context::{call, failure, within};
 use super::{Cuda, CudaQueue};
-use crate::backing::{Backing, BackingError, HostMemory};
+use crate::backing::{Backing, HostMemory, Result};
 
 const PTX: &str = concat!(include_str!("verify.ptx"), "\0");
 const THREADS: usize = 256;
 const MAX_BLOCKS: usize = 2048;
 
 impl Cuda {
-    pub(crate) fn new_queue(&self) -> Result<CudaQueue, BackingError> {
+    pub(crate) fn new_queue(&self) -> Result<CudaQueue> {
         let create = || self.context().new_stream().map_err(|e| failure("cuStreamCreate", e));
         within(self.context(), create).map(CudaQueue::from)
     }
@@ -38,7 +38,7 @@ pub(crate) struct Verifier {
 }
 
 impl Verifier {
-    pub fn new(device: &Cuda) -> Result<Self, BackingError> {
+    pub fn new(device: &Cuda) -> Result<Self> {
         // The counter is in device memory, whatever the buffers are in.
         let device = &Cuda::on_context(device.context().clone())?;
         let (module, function) = (ptr::null_mut(), ptr::null_mut());
@@ -70,7 +70,7 @@ impl Verifier {
         address: u64,
         bytes: usize,
         seed: u64,
-    ) -> Result<(), BackingError> {
+    ) -> Result<()> {
         // One function on the GPU does both jobs: it fills when it is given no counter.
         let counter = if matches!(kernel, Kernel::Check) { self.errors } else { 0 };
         let mut arguments = [address, bytes as u64, seed, counter];
@@ -86,7 +86,7 @@ impl Verifier {
     }
 
     /// Waits for the device, and returns how many wrong words the checks have found.
-    pub fn wrong_words(&self) -> Result<u64, BackingError> {
+    pub fn wrong_words(&self) -> Result<u64> {
         self.device.wait_for_devices()?;
         let mut count = 0_u64;
         let target = ptr::from_mut(&mut count).cast();

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use super::memory::ALIGNMENT;
 use super::{Call, GRANULE, SimDevice, SimFence, SimStream, prices};
 use crate::backing::{
-    Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties,
+    Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties, Result,
     StreamInfo, StreamOrder,
 };
 use crate::size::rounded;
@@ -28,7 +28,7 @@ impl Backing for SimDevice {
         }
     }
 
-    fn free_bytes(&self) -> Result<usize, BackingError> {
+    fn free_bytes(&self) -> Result<usize> {
         self.call(Call::FreeBytes, |machine| {
             let device = &mut machine.devices[self.ordinal];
             device.driver_time += prices::FREE_BYTES.of(0);
@@ -39,40 +39,40 @@ impl Backing for SimDevice {
         })
     }
 
-    fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
+    fn allocate(&self, bytes: usize) -> Result<u64> {
         self.call(Call::Allocate, |machine| machine.allocate(self.ordinal, bytes))
     }
 
-    unsafe fn free(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+    unsafe fn free(&self, address: u64, bytes: usize) -> Result<()> {
         self.call(Call::Free, |machine| machine.free(self.ordinal, address, bytes, None))
     }
 
-    fn identify(&self, stream: &SimStream) -> Result<StreamInfo, BackingError> {
+    fn identify(&self, stream: &SimStream) -> Result<StreamInfo> {
         self.check_stream(&self.machine(), stream)?;
         Ok(StreamInfo::new(stream.id as u64))
     }
 
-    fn record(&self, stream: &SimStream) -> Result<SimFence, BackingError> {
+    fn record(&self, stream: &SimStream) -> Result<SimFence> {
         self.call(Call::Record, |machine| {
             self.check_eager(machine, stream)?;
             Ok(SimFence { device: self.clone(), clock: machine.queues.clock(stream.id) })
         })
     }
 
-    fn has_passed(&self, fence: &SimFence) -> Result<bool, BackingError> {
+    fn has_passed(&self, fence: &SimFence) -> Result<bool> {
         self.call(Call::HasPassed, |machine| {
             self.check_machine(&fence.device).map(|()| machine.queues.has_passed(&fence.clock))
         })
     }
 
-    fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<(), BackingError> {
+    fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<()> {
         self.call(Call::StreamWait, |machine| {
             self.check_eager(machine, stream)?;
             self.check_machine(&fence.device).map(|()| machine.queues.wait(stream.id, &fence.clock))
         })
     }
 
-    fn host_wait(&self, fence: &SimFence) -> Result<(), BackingError> {
+    fn host_wait(&self, fence: &SimFence) -> Result<()> {
         self.call(Call::HostWait, |machine| {
             self.check_machine(&fence.device).map(|()| machine.queues.finish(&fence.clock))
         })
@@ -86,13 +86,7 @@ impl Backing for SimDevice {
         self.machine().devices[self.ordinal].options.stream_ordered.then_some(self)
     }
 
-    unsafe fn copy(
-        &self,
-        from: u64,
-        to: u64,
-        bytes: usize,
-        stream: &SimStream,
-    ) -> Result<(), BackingError> {
+    unsafe fn copy(&self, from: u64, to: u64, bytes: usize, stream: &SimStream) -> Result<()> {
         self.call(Call::Copy, |machine| {
             self.check_stream(machine, stream)?;
             machine.launch(stream.device.ordinal, stream.id, from, bytes, false)?;
@@ -100,7 +94,7 @@ impl Backing for SimDevice {
         })
     }
 
-    fn capture_id(&self, stream: &SimStream) -> Result<Option<u64>, BackingError> {
+    fn capture_id(&self, stream: &SimStream) -> Result<Option<u64>> {
         self.call(Call::CaptureId, |machine| {
             self.check_stream(machine, stream).map(|()| machine.captures.id(stream.id))
         })
@@ -111,21 +105,15 @@ impl Backing for SimDevice {
         *count = if expected { *count + 1 } else { count.saturating_sub(1) };
     }
 
-    unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<(), BackingError> {
+    unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
         self.call(Call::Fill, |machine| machine.fill(self.ordinal, address, bytes, value))
     }
 
-    unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<(), BackingError> {
+    unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<()> {
         self.call(Call::Read, |machine| machine.read(self.ordinal, address, target))
     }
 
-    fn prefetch(
-        &self,
-        address: u64,
-        bytes: usize,
-        to: Location,
-        stream: &SimStream,
-    ) -> Result<(), BackingError> {
+    fn prefetch(&self, address: u64, bytes: usize, to: Location, stream: &SimStream) -> Result<()> {
         self.call(Call::Prefetch, |machine| {
             self.check_stream(machine, stream)?;
             if machine.captures.id(stream.id).is_some() {
@@ -140,13 +128,7 @@ impl Backing for SimDevice {
         })
     }
 
-    fn advise(
-        &self,
-        address: u64,
-        bytes: usize,
-        advice: Advice,
-        holds: bool,
-    ) -> Result<(), BackingError> {
+    fn advise(&self, address: u64, bytes: usize, advice: Advice, holds: bool) -> Result<()> {
         self.call(Call::Advise, |machine| {
             let region = machine.devices[self.ordinal].managed_region(address, bytes)?;
             region.advice.retain(|given| match (given, advice) {
@@ -160,7 +142,7 @@ impl Backing for SimDevice {
 }
 
 impl StreamOrder<SimStream> for SimDevice {
-    fn allocate_on(&self, bytes: usize, stream: &SimStream) -> Result<u64, BackingError> {
+    fn allocate_on(&self, bytes: usize, stream: &SimStream) -> Result<u64> {
         self.call(Call::AllocateOn, |machine| {
             self.check_eager(machine, stream)?;
             let address = machine.allocate(self.ordinal, bytes)?;
@@ -171,19 +153,14 @@ impl StreamOrder<SimStream> for SimDevice {
         })
     }
 
-    unsafe fn free_on(
-        &self,
-        address: u64,
-        bytes: usize,
-        stream: &SimStream,
-    ) -> Result<(), BackingError> {
+    unsafe fn free_on(&self, address: u64, bytes: usize, stream: &SimStream) -> Result<()> {
         self.call(Call::FreeOn, |machine| {
             self.check_eager(machine, stream)?;
             machine.free(self.ordinal, address, bytes, Some(stream.id))
         })
     }
 
-    fn release_freed(&self) -> Result<(), BackingError> {
+    fn release_freed(&self) -> Result<()> {
         self.call(Call::ReleaseFreed, |_| Ok(()))
     }
 }
@@ -191,11 +168,11 @@ impl StreamOrder<SimStream> for SimDevice {
 // SAFETY: each allocation has contents of its own on the heap, from the first request for them
 // until its free. Simulated work never touches them, so no fence can be too early.
 unsafe impl HostMemory for SimDevice {
-    fn host_pointer(&self, address: u64, bytes: usize) -> Result<NonNull<u8>, BackingError> {
+    fn host_pointer(&self, address: u64, bytes: usize) -> Result<NonNull<u8>> {
         self.machine().devices[self.ordinal].host_pointer(address, bytes)
     }
 
-    fn wait_for_devices(&self) -> Result<(), BackingError> {
+    fn wait_for_devices(&self) -> Result<()> {
         self.call(Call::WaitForDevices, |machine| {
             if machine.captures.are_in_the_way() {
                 return Err(BackingError::Capturing);

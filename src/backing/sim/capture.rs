@@ -6,7 +6,7 @@ use super::accesses::Accesses;
 use super::machine::{Extents, breach};
 use super::queues::WorkQueues;
 use super::{SimDevice, SimStream};
-use crate::backing::BackingError;
+use crate::backing::Result;
 
 /// The work of a finished capture, from [`SimStream::end_capture`].
 #[derive(Clone, Debug)]
@@ -70,12 +70,12 @@ impl Captures {
 
     /// If either stream is capturing, orders `waiter` after `other` in that capture and returns
     /// true.
-    pub fn wait(&mut self, waiter: usize, other: usize) -> Result<bool, BackingError> {
+    pub fn wait(&mut self, waiter: usize, other: usize) -> Result<bool> {
         let (capture, waiter, other) = match (self.find(waiter), self.find(other)) {
             (None, None) => return Ok(false),
             (None, Some((index, other))) => (index, self.running[index].join(waiter), other),
             (Some((index, waiter)), Some((same, other))) if index == same => (index, waiter, other),
-            _ => return breach(format!("stream {waiter} waits for work outside its capture")),
+            _ => return breach!("stream {waiter} waits for work outside its capture"),
         };
         let queues = &mut self.running[capture].queues;
         queues.wait(waiter, &queues.clock(other));
@@ -83,17 +83,14 @@ impl Captures {
     }
 
     /// Adds work to the capture that `stream` is in.
-    pub fn add(&mut self, stream: usize, node: GraphNode) -> Result<(), BackingError> {
+    pub fn add(&mut self, stream: usize, node: GraphNode) -> Result<()> {
         let Some((index, member)) = self.find(stream) else { return Ok(()) };
         let OpenCapture { queues, accesses, nodes, .. } = &mut self.running[index];
         let clashes = |(_, physical): &(u64, Range<u64>)| {
             accesses.clash(queues, physical.clone(), member, node.writes).is_some()
         };
         if node.extents.iter().any(clashes) {
-            return breach(format!(
-                "a graph races with itself for the memory at {:#x}",
-                node.address
-            ));
+            return breach!("a graph races with itself for the memory at {:#x}", node.address);
         }
         let work = queues.enqueue(member);
         node.extents.iter().for_each(|(_, bytes)| accesses.note(bytes.clone(), work, node.writes));
@@ -105,12 +102,12 @@ impl Captures {
 impl SimStream {
     /// Makes this stream's later work, and that of the streams that come to wait for it, part of a
     /// graph instead of queuing it. A race within the graph is a breach.
-    pub fn begin_capture(&self) -> Result<(), BackingError> {
+    pub fn begin_capture(&self) -> Result<()> {
         let mut machine = self.device.machine();
         let outcome = machine.queues.check_alive(self.id).and_then(|()| {
             let captures = &mut machine.captures;
             if captures.id(self.id).is_some() {
-                return breach(format!("stream {} is capturing already", self.id));
+                return breach!("stream {} is capturing already", self.id);
             }
             captures.begun += 1;
             let mut capture = OpenCapture { id: captures.begun, ..OpenCapture::default() };
@@ -122,11 +119,11 @@ impl SimStream {
     }
 
     /// Ends the capture that began on this stream.
-    pub fn end_capture(&self) -> Result<SimGraph, BackingError> {
+    pub fn end_capture(&self) -> Result<SimGraph> {
         let mut machine = self.device.machine();
         let outcome = match machine.captures.find(self.id) {
             Some((index, 0)) => Ok(machine.captures.running.remove(index).nodes),
-            _ => breach(format!("no capture began on stream {}", self.id)),
+            _ => breach!("no capture began on stream {}", self.id),
         };
         let nodes = machine.devices[self.device.ordinal].note(outcome)?;
         Ok(SimGraph { device: self.device.clone(), nodes })
@@ -136,12 +133,12 @@ impl SimStream {
 impl SimGraph {
     /// Queues the graph's work on `stream`. Besides what [`SimStream::write`] refuses, it is a
     /// breach if other memory has come to lie at one of the graph's addresses.
-    pub fn launch(&self, stream: &SimStream) -> Result<(), BackingError> {
+    pub fn launch(&self, stream: &SimStream) -> Result<()> {
         let (mut machine, ordinal) = (stream.device.machine(), stream.device.ordinal);
         let launch = |node: &GraphNode| {
             let GraphNode { address, bytes, writes, .. } = *node;
             if machine.extents(ordinal, address, bytes)? != node.extents {
-                return breach(format!("a graph finds other memory at {address:#x} than it had"));
+                return breach!("a graph finds other memory at {address:#x} than it had");
             }
             machine.launch(ordinal, stream.id, address, bytes, writes)
         };

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use super::machine::{DeviceState, Machine, breach};
 use super::memory::ALIGNMENT;
-use crate::backing::BackingError;
+use crate::backing::{BackingError, Result};
 
 #[derive(Default)]
 pub(super) struct Contents(Option<(NonNull<u8>, Layout)>);
@@ -18,7 +18,7 @@ unsafe impl Send for Contents {}
 impl Contents {
     /// A pointer to the byte at `offset`. The first call allocates `size` bytes, so `size` must be
     /// the same at every call, and above `offset`.
-    fn at(&mut self, offset: usize, size: usize) -> Result<NonNull<u8>, BackingError> {
+    fn at(&mut self, offset: usize, size: usize) -> Result<NonNull<u8>> {
         if self.0.is_none() {
             let layout = Layout::from_size_align(size.max(1), ALIGNMENT).ok();
             // SAFETY: the size is above zero.
@@ -41,17 +41,13 @@ impl Drop for Contents {
 }
 
 impl DeviceState {
-    pub fn host_pointer(
-        &mut self,
-        address: u64,
-        bytes: usize,
-    ) -> Result<NonNull<u8>, BackingError> {
+    pub fn host_pointer(&mut self, address: u64, bytes: usize) -> Result<NonNull<u8>> {
         if !self.options.host_visible {
-            return breach(format!("the CPU cannot reach {address:#x}"));
+            return breach!("the CPU cannot reach {address:#x}");
         }
         let Some((start, region)) = self.allocation(address, bytes) else {
             let problem = "lies in no allocation; only a direct pool has simulated contents";
-            return breach(format!("{address:#x} {problem}"));
+            return breach!("{address:#x} {problem}");
         };
         let (is_new, end) = (region.contents.0.is_none(), start + region.bytes as u64);
         let pointer = region.contents.at((address - start) as usize, region.bytes)?;
@@ -81,16 +77,10 @@ impl DeviceState {
 }
 
 impl Machine {
-    pub fn fill(
-        &mut self,
-        ordinal: usize,
-        at: u64,
-        bytes: usize,
-        value: u8,
-    ) -> Result<(), BackingError> {
+    pub fn fill(&mut self, ordinal: usize, at: u64, bytes: usize, value: u8) -> Result<()> {
         let (extents, device) = (self.extents(ordinal, at, bytes)?, &mut self.devices[ordinal]);
         if extents.iter().any(|(_, bytes)| device.accesses.is_busy(&self.queues, bytes.clone())) {
-            return breach(format!("a fill races with queued work for the memory at {at:#x}"));
+            return breach!("a fill races with queued work for the memory at {at:#x}");
         }
         for (start, physical) in extents {
             device.set_contents(start, physical.clone(), value);
@@ -100,7 +90,7 @@ impl Machine {
     }
 
     /// Bytes that work has written, or that nothing has, read as zero.
-    pub fn read(&self, ordinal: usize, at: u64, target: &mut [u8]) -> Result<(), BackingError> {
+    pub fn read(&self, ordinal: usize, at: u64, target: &mut [u8]) -> Result<()> {
         let (extents, device) = (self.extents(ordinal, at, target.len())?, &self.devices[ordinal]);
         let places =
             extents.into_iter().flat_map(|(start, bytes)| bytes.map(move |at| (start, at)));

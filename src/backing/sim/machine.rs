@@ -16,7 +16,7 @@ use super::mapping::VirtualMemory;
 use super::memory::PhysicalMemory;
 use super::queues::{VectorClock, WorkQueues};
 use super::{MAX_CAPACITY, SimOptions, prices};
-use crate::backing::{Advice, BackingError, Location, MemoryKind};
+use crate::backing::{Advice, BackingError, Location, MemoryKind, Result};
 use crate::sync::Arc;
 
 const MAX_BREACHES: usize = 100;
@@ -67,13 +67,14 @@ pub(super) struct Region {
 }
 
 /// The error for a broken rule: for what would be undefined behaviour on a GPU.
-pub(super) fn breach<T>(rule: String) -> Result<T, BackingError> {
-    Err(BackingError::Failed(rule))
+macro_rules! breach {
+    ($($rule:tt)+) => { Err($crate::backing::BackingError::Failed(format!($($rule)+))) };
 }
+pub(super) use breach;
 
 impl DeviceState {
     /// Counts a call, and fails it if a fault strikes or the device is lost.
-    pub fn begin(&mut self, call: Call) -> Result<(), BackingError> {
+    pub fn begin(&mut self, call: Call) -> Result<()> {
         *self.calls.entry(call).or_default() += 1;
         // Every fault sees the call, so that each keeps its own count.
         let struck = self.faults.iter_mut().filter_map(|fault| fault.strike(call));
@@ -93,18 +94,18 @@ impl DeviceState {
         Some(self.allocation(address, 1)?.1)
     }
 
-    pub fn managed_region(&mut self, at: u64, bytes: usize) -> Result<&mut Region, BackingError> {
+    pub fn managed_region(&mut self, at: u64, bytes: usize) -> Result<&mut Region> {
         let managed = self.options.memory == MemoryKind::Managed;
         match self.allocation(at, bytes) {
             Some((_, region)) if managed => Ok(region),
             _ => {
-                breach(format!("a hint for {bytes} bytes at {at:#x}, which are not managed memory"))
+                breach!("a hint for {bytes} bytes at {at:#x}, which are not managed memory")
             }
         }
     }
 
     /// Keeps the breach, if `outcome` is one.
-    pub fn note<T>(&mut self, outcome: Result<T, BackingError>) -> Result<T, BackingError> {
+    pub fn note<T>(&mut self, outcome: Result<T>) -> Result<T> {
         if let Err(BackingError::Failed(rule)) = &outcome
             && self.breaches.len() < MAX_BREACHES
         {
@@ -148,9 +149,9 @@ impl Machine {
         self.devices[ordinal].accesses.clear();
     }
 
-    pub fn allocate(&mut self, ordinal: usize, bytes: usize) -> Result<u64, BackingError> {
+    pub fn allocate(&mut self, ordinal: usize, bytes: usize) -> Result<u64> {
         if bytes == 0 {
-            return breach("allocation of zero bytes".into());
+            return breach!("allocation of zero bytes");
         }
         let device = &mut self.devices[ordinal];
         let address = device.memory.allocate(bytes)?;
@@ -167,23 +168,21 @@ impl Machine {
         address: u64,
         bytes: usize,
         stream: Option<usize>,
-    ) -> Result<(), BackingError> {
+    ) -> Result<()> {
         let device = &mut self.devices[ordinal];
         let Some(region) = device
             .regions
             .get(&address)
             .filter(|region| region.bytes == bytes && region.chunk.is_none())
         else {
-            return breach(format!(
-                "free of {bytes} bytes at {address:#x}, which is no allocation"
-            ));
+            return breach!("free of {bytes} bytes at {address:#x}, which is no allocation");
         };
         let in_time = match stream {
             Some(stream) => self.queues.all_precede(&region.users, stream),
             None => device.options.free_waits || self.queues.has_passed(&region.users),
         };
         if !in_time {
-            return breach(format!("free of {address:#x} while queued work uses it"));
+            return breach!("free of {address:#x} while queued work uses it");
         }
         device.touched -= if region.touched { bytes } else { 0 };
         device.regions.remove(&address);
@@ -210,12 +209,7 @@ impl Machine {
         owner.unwrap_or(ordinal)
     }
 
-    pub fn extents(
-        &self,
-        ordinal: usize,
-        address: u64,
-        bytes: usize,
-    ) -> Result<Extents, BackingError> {
+    pub fn extents(&self, ordinal: usize, address: u64, bytes: usize) -> Result<Extents> {
         let (regions, mut extents) =
             (&self.devices[self.owner(ordinal, address)].regions, Extents::new());
         let (mut at, end) = (address, address.saturating_add(bytes as u64));
@@ -228,7 +222,7 @@ impl Machine {
             };
             let Some((&start, region)) = region.filter(|(start, region)| covers(**start, region))
             else {
-                return breach(format!("work on the memory at {at:#x}, which is not allocated"));
+                return breach!("work on the memory at {at:#x}, which is not allocated");
             };
             let (stop, physical) =
                 (end.min(start + region.bytes as u64), region.chunk.unwrap_or(start));
@@ -245,7 +239,7 @@ impl Machine {
         address: u64,
         bytes: usize,
         writes: bool,
-    ) -> Result<(), BackingError> {
+    ) -> Result<()> {
         self.queues.check_alive(stream)?;
         let extents = self.extents(ordinal, address, bytes)?;
         if self.captures.id(stream).is_some() {
@@ -256,9 +250,7 @@ impl Machine {
         for (_, physical) in &extents {
             if let Some(other) = accesses.clash(&self.queues, physical.clone(), stream, writes) {
                 let other = other.stream;
-                return breach(format!(
-                    "streams {stream} and {other} race for the memory at {address:#x}"
-                ));
+                return breach!("streams {stream} and {other} race for the memory at {address:#x}");
             }
         }
         let work = self.queues.enqueue(stream);

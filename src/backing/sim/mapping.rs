@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 
 use super::machine::{Machine, Region, breach};
 use super::{Call, GRANULE, SimDevice, prices};
-use crate::backing::{BackingError, Mapping};
+use crate::backing::{BackingError, Mapping, Result};
 
 /// A process has 47 bits of addresses.
 const MAX_RESERVATION: usize = 1 << 47;
@@ -34,15 +34,15 @@ impl VirtualMemory {
     }
 }
 
-fn check_size(what: &str, bytes: usize) -> Result<(), BackingError> {
+fn check_size(what: &str, bytes: usize) -> Result<()> {
     if bytes == 0 || !bytes.is_multiple_of(GRANULE) {
-        return breach(format!("{what} of {bytes} bytes, which is not a multiple of the granule"));
+        return breach!("{what} of {bytes} bytes, which is not a multiple of the granule");
     }
     Ok(())
 }
 
 impl Mapping for SimDevice {
-    fn reserve_addresses(&self, bytes: usize) -> Result<u64, BackingError> {
+    fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
         self.call(Call::ReserveAddresses, |machine| {
             check_size("reservation", bytes)?;
             let device = &mut machine.devices[self.ordinal];
@@ -56,23 +56,21 @@ impl Mapping for SimDevice {
         })
     }
 
-    unsafe fn release_addresses(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+    unsafe fn release_addresses(&self, address: u64, bytes: usize) -> Result<()> {
         self.call(Call::ReleaseAddresses, |machine| {
             let device = &mut machine.devices[self.ordinal];
             if device.mapped.reservations.get(&address) != Some(&bytes) {
-                return breach(format!(
-                    "release of addresses at {address:#x}, which are no reservation"
-                ));
+                return breach!("release of addresses at {address:#x}, which are no reservation");
             }
             if device.regions.range(address..address + bytes as u64).next().is_some() {
-                return breach(format!("release of addresses at {address:#x} with chunks mapped"));
+                return breach!("release of addresses at {address:#x} with chunks mapped");
             }
             device.mapped.reservations.remove(&address);
             Ok(())
         })
     }
 
-    fn create_chunk(&self, bytes: usize) -> Result<u64, BackingError> {
+    fn create_chunk(&self, bytes: usize) -> Result<u64> {
         self.call(Call::CreateChunk, |machine| {
             check_size("chunk", bytes)?;
             let device = &mut machine.devices[self.ordinal];
@@ -83,7 +81,7 @@ impl Mapping for SimDevice {
         })
     }
 
-    unsafe fn release_chunk(&self, chunk: u64, bytes: usize) -> Result<(), BackingError> {
+    unsafe fn release_chunk(&self, chunk: u64, bytes: usize) -> Result<()> {
         self.call(Call::ReleaseChunk, |machine| {
             let device = &mut machine.devices[self.ordinal];
             if !device
@@ -92,9 +90,9 @@ impl Mapping for SimDevice {
                 .get(&chunk)
                 .is_some_and(|c| c.bytes == bytes && c.mappings == 0)
             {
-                return breach(format!(
+                return breach!(
                     "release of chunk {chunk:#x}, which is mapped, gone or of another size"
-                ));
+                );
             }
             device.mapped.chunks.remove(&chunk);
             device.memory.free(chunk, bytes);
@@ -103,26 +101,22 @@ impl Mapping for SimDevice {
         })
     }
 
-    unsafe fn map(&self, address: u64, chunk: u64, bytes: usize) -> Result<(), BackingError> {
+    unsafe fn map(&self, address: u64, chunk: u64, bytes: usize) -> Result<()> {
         self.call(Call::Map, |machine| {
             let device = &mut machine.devices[self.ordinal];
             let end = address.saturating_add(bytes as u64);
             let reservation = device.mapped.reservations.range(..=address).next_back();
             let reserved = reservation.is_some_and(|(start, length)| end <= start + *length as u64);
             if !reserved || !address.is_multiple_of(GRANULE as u64) {
-                return breach(format!(
-                    "mapping at {address:#x}, which is not reserved or not aligned"
-                ));
+                return breach!("mapping at {address:#x}, which is not reserved or not aligned");
             }
             let before = device.regions.range(..end).next_back();
             if before.is_some_and(|(start, region)| start + region.bytes as u64 > address) {
-                return breach(format!("mapping at {address:#x} over another"));
+                return breach!("mapping at {address:#x} over another");
             }
             let Some(whole) = device.mapped.chunks.get_mut(&chunk).filter(|c| c.bytes == bytes)
             else {
-                return breach(format!(
-                    "mapping of {bytes} bytes of {chunk:#x}, which is no whole chunk"
-                ));
+                return breach!("mapping of {bytes} bytes of {chunk:#x}, which is no whole chunk");
             };
             whole.mappings += 1;
             let region = Region { bytes, chunk: Some(chunk), ..Region::default() };
@@ -132,17 +126,15 @@ impl Mapping for SimDevice {
         })
     }
 
-    unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+    unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()> {
         self.call(Call::Unmap, |Machine { devices, queues, .. }| {
             let device = &mut devices[self.ordinal];
             let region = device.regions.get(&address).filter(|region| region.bytes == bytes);
             let Some(Region { chunk: Some(chunk), users, .. }) = region else {
-                return breach(format!(
-                    "unmapping of {bytes} bytes at {address:#x}, which is no mapping"
-                ));
+                return breach!("unmapping of {bytes} bytes at {address:#x}, which is no mapping");
             };
             if !queues.has_passed(users) {
-                return breach(format!("unmapping of {address:#x} while queued work uses it"));
+                return breach!("unmapping of {address:#x} while queued work uses it");
             }
             device.mapped.chunks.entry(*chunk).and_modify(|chunk| chunk.mappings -= 1);
             device.regions.remove(&address);

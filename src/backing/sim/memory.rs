@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::GRANULE;
-use crate::backing::BackingError;
+use crate::backing::{BackingError, Result};
 
 pub(super) const ALIGNMENT: usize = 512;
 const BLOCK: u64 = GRANULE as u64;
@@ -34,7 +34,7 @@ impl PhysicalMemory {
         self.capacity - self.used
     }
 
-    pub fn allocate(&mut self, bytes: usize) -> Result<u64, BackingError> {
+    pub fn allocate(&mut self, bytes: usize) -> Result<u64> {
         if bytes > GRANULE / 2 {
             return self.take_granules(bytes);
         }
@@ -71,7 +71,7 @@ impl PhysicalMemory {
         }
     }
 
-    fn take_granules(&mut self, bytes: usize) -> Result<u64, BackingError> {
+    fn take_granules(&mut self, bytes: usize) -> Result<u64> {
         let fits = |rounded: &usize| *rounded <= self.available();
         let rounded = bytes.checked_next_multiple_of(GRANULE).filter(fits);
         let rounded = rounded.ok_or(BackingError::OutOfMemory)?;
@@ -80,7 +80,7 @@ impl PhysicalMemory {
         Ok(address)
     }
 
-    pub fn take_addresses(&mut self, bytes: usize) -> Result<u64, BackingError> {
+    pub fn take_addresses(&mut self, bytes: usize) -> Result<u64> {
         let end = self.next_address.checked_add(bytes as u64).ok_or(BackingError::OutOfMemory)?;
         Ok(std::mem::replace(&mut self.next_address, end))
     }

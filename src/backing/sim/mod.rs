@@ -37,7 +37,7 @@ pub use self::capture::SimGraph;
 pub use self::fault::{Call, Fault};
 use self::machine::Machine;
 use self::queues::VectorClock;
-use super::{Advice, BackingError, Location, MemoryKind};
+use super::{Advice, BackingError, Location, MemoryKind, Result};
 use crate::size::{GIB, MIB};
 use crate::sync::{Arc, Mutex, MutexGuard};
 
@@ -202,11 +202,7 @@ impl SimDevice {
     }
 
     /// Counts a call and lets faults strike it, then runs it. `action` returns breaches as errors.
-    fn call<T>(
-        &self,
-        call: Call,
-        action: impl FnOnce(&mut Machine) -> Result<T, BackingError>,
-    ) -> Result<T, BackingError> {
+    fn call<T>(&self, call: Call, action: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
         let mut machine = self.machine();
         if let Some(hook) = machine.devices[self.ordinal].hook.clone() {
             drop(machine);
@@ -219,7 +215,7 @@ impl SimDevice {
         machine.devices[self.ordinal].note(outcome)
     }
 
-    fn check_stream(&self, machine: &Machine, stream: &SimStream) -> Result<(), BackingError> {
+    fn check_stream(&self, machine: &Machine, stream: &SimStream) -> Result<()> {
         if !Arc::ptr_eq(&self.machine, &stream.device.machine)
             || !machine.reaches(stream.device.ordinal, self.ordinal)
         {
@@ -229,12 +225,12 @@ impl SimDevice {
     }
 
     /// Like `check_stream`, for a call that cannot be part of a capture.
-    fn check_eager(&self, machine: &Machine, stream: &SimStream) -> Result<(), BackingError> {
+    fn check_eager(&self, machine: &Machine, stream: &SimStream) -> Result<()> {
         self.check_stream(machine, stream)?;
         machine.captures.id(stream.id).map_or(Ok(()), |_| Err(BackingError::Capturing))
     }
 
-    fn check_machine(&self, other: &Self) -> Result<(), BackingError> {
+    fn check_machine(&self, other: &Self) -> Result<()> {
         if Arc::ptr_eq(&self.machine, &other.machine) {
             return Ok(());
         }
@@ -245,18 +241,18 @@ impl SimDevice {
 impl SimStream {
     /// Queues work that writes to memory. It is a breach if the memory is not allocated, or if
     /// pending work that this stream does not wait for touches the same bytes.
-    pub fn write(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+    pub fn write(&self, address: u64, bytes: usize) -> Result<()> {
         self.launch(address, bytes, true)
     }
 
     /// Like [`write`](Self::write), but it does not clash with other reads.
-    pub fn read(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+    pub fn read(&self, address: u64, bytes: usize) -> Result<()> {
         self.launch(address, bytes, false)
     }
 
     /// Puts this stream's later work after what `other` has queued, as an application would with an
     /// event of its own. If `other` is capturing, this stream joins the capture.
-    pub fn wait_for(&self, other: &Self) -> Result<(), BackingError> {
+    pub fn wait_for(&self, other: &Self) -> Result<()> {
         let mut machine = self.device.machine();
         let outcome = self.device.check_machine(&other.device).and_then(|()| {
             let Machine { queues, captures, .. } = &mut *machine;
@@ -280,7 +276,7 @@ impl SimStream {
         self.device.machine().queues.destroy(self.id);
     }
 
-    fn launch(&self, address: u64, bytes: usize, writes: bool) -> Result<(), BackingError> {
+    fn launch(&self, address: u64, bytes: usize, writes: bool) -> Result<()> {
         let mut machine = self.device.machine();
         let outcome = machine.launch(self.device.ordinal, self.id, address, bytes, writes);
         machine.devices[self.device.ordinal].note(outcome)

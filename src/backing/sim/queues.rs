@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::backing::BackingError;
+use crate::backing::{BackingError, Result};
 
 /// One piece of work: the `tick`th on its stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +53,7 @@ impl WorkQueues {
         self.all[stream].destroyed = true;
     }
 
-    pub fn check_alive(&self, stream: usize) -> Result<(), BackingError> {
+    pub fn check_alive(&self, stream: usize) -> Result<()> {
         if self.all[stream].destroyed {
             return Err(BackingError::Failed(format!("stream {stream} was destroyed")));
         }

@@ -35,6 +35,7 @@ pub struct Buffer<B: Backing> {
 }
 
 /// What a drop has to see to, besides the page.
+#[derive_where::derive_where(Default)]
 pub(crate) struct Extras<B: Backing> {
     /// Those given to [`Buffer::use_on`].
     other_streams: Vec<Arc<Timeline<B>>>,
@@ -46,14 +47,6 @@ pub(crate) struct Extras<B: Backing> {
     pub has_unscoped_graph: bool,
     /// Set if it has guard bytes. Its page's address has then been moved past the front guard.
     pub(super) guards: Option<Guards>,
-}
-
-impl<B: Backing> Default for Extras<B> {
-    fn default() -> Self {
-        let (other_streams, advice, claims, wait_for_graphs, has_unscoped_graph, guards) =
-            Default::default();
-        Self { other_streams, advice, claims, wait_for_graphs, has_unscoped_graph, guards }
-    }
 }
 
 impl<B: Backing> Buffer<B> {

@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::chunks::mapping;
-use crate::backing::{Backing, BackingError, Driver, if_room};
+use crate::backing::{Backing, Driver, Result, if_room};
 use crate::size::GIB;
 
 /// Addresses for each byte of memory. Stale mappings keep theirs until a fence passes, and gaps
@@ -35,10 +35,7 @@ impl Addresses {
     }
 
     /// One more range, aligned to the unit; `None` if the process has too few addresses left.
-    pub fn reserve<B: Backing>(
-        &mut self,
-        driver: &Driver<B>,
-    ) -> Result<Option<Range<usize>>, BackingError> {
+    pub fn reserve<B: Backing>(&mut self, driver: &Driver<B>) -> Result<Option<Range<usize>>> {
         let (mapping, unit) = (mapping(driver)?, self.unit);
         let wanted = self.memory.saturating_mul(FACTOR).clamp(*LENGTHS.start(), *LENGTHS.end());
         let least = self.memory.min(*LENGTHS.end()).max(unit);
@@ -60,7 +57,7 @@ impl Addresses {
     /// # Safety
     ///
     /// Nothing is mapped in any of the ranges.
-    pub unsafe fn release<B: Backing>(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
+    pub unsafe fn release<B: Backing>(&mut self, driver: &Driver<B>) -> Result<()> {
         let mapping = mapping(driver)?;
         // SAFETY: each is a reservation as it was made, and the caller promises the rest.
         let release =

@@ -6,7 +6,7 @@ use super::Arena;
 use super::plan::{self, Donor, Plan, Span, SpanState};
 use super::policy::Growth;
 use super::scan::Pieces;
-use crate::backing::{Backing, BackingError, if_room};
+use crate::backing::{Backing, Result, if_room};
 use crate::cache::Suspicion;
 use crate::heap::{Cut, HeapId};
 use crate::source::{Miss, Outcome};
@@ -37,7 +37,7 @@ pub(super) enum Borrow {
 type Found = Result<Cut, Outcome>;
 
 impl<B: Backing> Attempt<'_, B> {
-    pub fn run(mut self) -> Result<Outcome, BackingError> {
+    pub fn run(mut self) -> Result<Outcome> {
         let found = self.find_block();
         let (&Miss { env, stream, request, .. }, chunks) = (self.miss, &mut self.arena.chunks);
         // The page is counted before its new chunks and in the same step. Otherwise they would count
@@ -59,7 +59,7 @@ impl<B: Backing> Attempt<'_, B> {
         })
     }
 
-    fn find_block(&mut self) -> Result<Found, BackingError> {
+    fn find_block(&mut self) -> Result<Found> {
         let ours = self.miss.stream.heap_id;
         self.arena.lacks_addresses = false;
         self.arena.map.lock().admit(ours, &self.miss.stream.cache);
@@ -128,7 +128,7 @@ impl<B: Backing> Attempt<'_, B> {
 
     /// Reserves more addresses, for when live pages have cut the rest into pieces that are too
     /// short. If stale mappings are the cause it declines, so that a later rung waits for them.
-    fn add_addresses(&mut self) -> Result<bool, BackingError> {
+    fn add_addresses(&mut self) -> Result<bool> {
         let arena = &mut *self.arena;
         if arena.chunks.stale_bytes() > arena.addresses.total() / 4 {
             return Ok(false);
@@ -165,12 +165,7 @@ impl<B: Backing> Attempt<'_, B> {
 
     /// Orders the stream after the memory's last users, and maps the chunks. It updates the states
     /// in `window` as it goes, and says whether the device had room.
-    fn carry_out(
-        &mut self,
-        plan: &Plan,
-        window: &mut [Span],
-        donors: &[Pieces],
-    ) -> Result<bool, BackingError> {
+    fn carry_out(&mut self, plan: &Plan, window: &mut [Span], donors: &[Pieces]) -> Result<bool> {
         let (&Miss { env, stream, .. }, chunks) = (self.miss, &mut self.arena.chunks);
         donors.iter().for_each(|pieces| chunks.unplace(pieces, env.streams));
         let mut users: Marks<B> = plan::users(window, env.streams);

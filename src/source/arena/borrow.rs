@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::attempt::{Attempt, Borrow};
 use super::map::HeapRef;
 use super::plan::{Donor, SpanState};
-use crate::backing::{Backing, BackingError};
+use crate::backing::{Backing, Result};
 use crate::heap::{Cut, Heap, HeapId};
 use crate::source::Miss;
 use crate::timeline::Epoch;
@@ -16,7 +16,7 @@ const MANY_SPANS: usize = 200;
 impl<B: Backing> Attempt<'_, B> {
     /// Cuts the page from a single free block of any heap, if that needs no wait. It takes no scan,
     /// so a stream can go through the memory that another has left at a constant cost for each page.
-    pub(super) fn take_one_block(&self) -> Result<Option<Cut>, BackingError> {
+    pub(super) fn take_one_block(&self) -> Result<Option<Cut>> {
         let (&Miss { env, stream, .. }, map, len) = (self.miss, &self.arena.map, self.len);
         let best_fit = |heap: &HeapRef| {
             let block = heap.with(|heap| heap.find(len).map(|id| *heap.block(id)))?;
@@ -61,7 +61,7 @@ impl<B: Backing> Attempt<'_, B> {
     }
 
     /// For each other heap with useful free blocks, the latest epoch of those that the attempt may take.
-    pub(super) fn safe_epochs(&mut self) -> Result<Vec<(HeapId, Epoch)>, BackingError> {
+    pub(super) fn safe_epochs(&mut self) -> Result<Vec<(HeapId, Epoch)>> {
         let (&Miss { env, stream, .. }, min_len) = (self.miss, self.least_useful());
         let mut latest: Vec<(HeapId, Epoch)> = Vec::new();
         if self.borrow == Borrow::Never {
@@ -105,7 +105,7 @@ impl<B: Backing> Attempt<'_, B> {
     }
 
     /// The chunks that have no address and that the attempt may map.
-    pub(super) fn usable_unplaced(&self) -> Result<Vec<Donor>, BackingError> {
+    pub(super) fn usable_unplaced(&self) -> Result<Vec<Donor>> {
         let (&Miss { env, stream, .. }, mut donors) = (self.miss, Vec::new());
         if self.growth.is_some_and(|growth| growth.may_move) {
             for (donor, users) in self.arena.chunks.unplaced() {

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use derive_where::derive_where;
 use slab::Slab;
 
 use super::plan::{self, Donor, Fill, Span};
-use crate::backing::{Backing, BackingError, Driver, Mapping};
+use crate::backing::{Backing, BackingError, Driver, Mapping, Result};
 use crate::cache::Suspicion;
 use crate::stats::{Bytes, Count, Totals};
 use crate::stream::Streams;
@@ -42,6 +43,7 @@ struct Tally {
 }
 
 /// Every chunk is either placed or unplaced, and no two mappings overlap.
+#[derive_where(Default)]
 pub(super) struct Chunks<B: Backing> {
     all: Slab<Chunk>,
     /// Keys into `all`, by current address.
@@ -55,7 +57,7 @@ pub(super) struct Chunks<B: Backing> {
     reported: Tally,
 }
 
-pub(super) fn mapping<B: Backing>(driver: &Driver<B>) -> Result<&dyn Mapping, BackingError> {
+pub(super) fn mapping<B: Backing>(driver: &Driver<B>) -> Result<&dyn Mapping> {
     driver
         .backing
         .mapping()
@@ -63,11 +65,6 @@ pub(super) fn mapping<B: Backing>(driver: &Driver<B>) -> Result<&dyn Mapping, Ba
 }
 
 impl<B: Backing> Chunks<B> {
-    pub fn new() -> Self {
-        let (all, placed, unplaced, stale, tally, reported) = Default::default();
-        Self { all, placed, unplaced, stale, tally, reported }
-    }
-
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
     }
@@ -109,7 +106,7 @@ impl<B: Backing> Chunks<B> {
         driver: &Driver<B>,
         &Fill { start, size, donor }: &Fill,
         suspicion: Suspicion,
-    ) -> Result<(), BackingError> {
+    ) -> Result<()> {
         let mapping = mapping(driver)?;
         let key = match donor {
             Some(donor) => donor.chunk,
@@ -118,7 +115,7 @@ impl<B: Backing> Chunks<B> {
                 let key =
                     self.all.insert(Chunk { handle, size, mappings: 0, suspicion, is_new: true });
                 // If the mapping fails it stays unplaced, and is released later.
-                self.unplaced.insert(key, Marks::new());
+                self.unplaced.insert(key, Marks::default());
                 self.tally.unplaced_bytes += size;
                 self.tally.created += 1;
                 key
@@ -177,7 +174,7 @@ impl<B: Backing> Chunks<B> {
 
     /// The work that the stale mappings wait for.
     pub fn stale_users(&self) -> Marks<B> {
-        let mut users = Marks::new();
+        let mut users = Marks::default();
         self.stale.iter().for_each(|stale| users.merge(&stale.users));
         users
     }
@@ -187,7 +184,7 @@ impl<B: Backing> Chunks<B> {
         &mut self,
         driver: &Driver<B>,
         mut unmapped: impl FnMut(Range<usize>),
-    ) -> Result<(), BackingError> {
+    ) -> Result<()> {
         let mapping = mapping(driver)?;
         let mut outcome = self.stale_users().poll(driver);
         self.stale.retain(|stale| {
@@ -208,7 +205,7 @@ impl<B: Backing> Chunks<B> {
     }
 
     /// Releases the unplaced chunks that are mapped nowhere.
-    pub fn release_unmapped(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
+    pub fn release_unmapped(&mut self, driver: &Driver<B>) -> Result<()> {
         let mapping = mapping(driver)?;
         let mut outcome = Ok(());
         self.unplaced.retain(|&key, _| {

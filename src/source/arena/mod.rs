@@ -30,7 +30,7 @@ use self::map::{Map, SharedMap};
 use self::plan::Span;
 use self::policy::ChunkPolicy;
 use super::{Effort, Env, Miss, Outcome, PageMap, PageSource, Rung, Tuning};
-use crate::backing::{Backing, BackingError, Driver};
+use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Cache, Page};
 use crate::config::{Config, Source};
 use crate::heap::Touched;
@@ -51,14 +51,14 @@ pub(super) struct Arena<B: Backing> {
 
 impl<B: Backing> Arena<B> {
     /// Reserves addresses for all the memory that the pool may take; `None` if too few are left.
-    pub fn new(driver: &Driver<B>, config: &Config) -> Result<Option<Self>, BackingError> {
+    pub fn new(driver: &Driver<B>, config: &Config) -> Result<Option<Self>> {
         let (policy, capacity) =
             (ChunkPolicy::new(config, &driver.properties), driver.properties.capacity);
         let memory = config.limit.map_or(capacity, |limit| limit.of(capacity).min(capacity));
         let mut addresses = Addresses::new(memory, policy.unit);
         let Some(range) = addresses.reserve(driver)? else { return Ok(None) };
         let (touched, map) = (Touched::new(&range), Arc::new(SharedMap::new(Map::new(range))));
-        let (chunks, spans) = (Chunks::new(), Vec::new());
+        let (chunks, spans) = (Chunks::default(), Vec::new());
         Ok(Some(Self { map, addresses, chunks, policy, spans, touched, lacks_addresses: false }))
     }
 
@@ -83,7 +83,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         Arc::<SharedMap>::clone(&self.map)
     }
 
-    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome, BackingError> {
+    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
         rungs::try_rung(self, rung, miss)
     }
 
@@ -91,12 +91,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         cache.free_to_heap(page);
     }
 
-    fn release_idle(
-        &mut self,
-        env: Env<'_, B>,
-        bytes: usize,
-        effort: Effort,
-    ) -> Result<(), BackingError> {
+    fn release_idle(&mut self, env: Env<'_, B>, bytes: usize, effort: Effort) -> Result<()> {
         if bytes == 0 {
             return Ok(());
         }
@@ -105,11 +100,11 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         self.counted(env, |arena| arena.release_idle_chunks(env, bytes, effort))
     }
 
-    fn release_passed(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+    fn release_passed(&mut self, env: Env<'_, B>) -> Result<()> {
         self.counted(env, |arena| arena.release_unplaced(env.driver))
     }
 
-    fn sweep(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+    fn sweep(&mut self, env: Env<'_, B>) -> Result<()> {
         self.sweep_chunks(env);
         self.release_passed(env)
     }
@@ -143,7 +138,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
     }
 
     /// Gives the addresses back, unless driver failures have left chunks behind.
-    fn close(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
+    fn close(&mut self, driver: &Driver<B>) -> Result<()> {
         if !self.chunks.is_empty() {
             return Ok(());
         }

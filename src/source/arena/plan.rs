@@ -93,7 +93,7 @@ impl Plan {
 
 /// The work that may still use the free blocks among `spans`.
 pub(super) fn users<B: Backing>(spans: &[Span], streams: &Streams<B>) -> Marks<B> {
-    let mut users = Marks::new();
+    let mut users = Marks::default();
     for span in spans {
         if let SpanState::Free(heap, epoch) = span.state
             && let Some(timeline) = streams.timeline_of(heap)

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::Arena;
 use super::attempt::{Attempt, Borrow};
 use super::policy::Growth;
-use crate::backing::{Backing, BackingError};
+use crate::backing::{Backing, Result};
 use crate::cache::Page;
 use crate::source::{Effort, Miss, Outcome, PageSource, Rung};
 use crate::stream::DroppedPage;
@@ -17,7 +17,7 @@ pub(super) fn try_rung<B: Backing>(
     arena: &mut Arena<B>,
     rung: Rung,
     miss: &Miss<'_, B>,
-) -> Result<Outcome, BackingError> {
+) -> Result<Outcome> {
     let (env, len) = (miss.env, miss.page_size);
     let (borrow, growth) = match rung {
         Rung::GrowApart => {
@@ -70,10 +70,7 @@ fn within_budget<B: Backing>(arena: &Arena<B>, miss: &Miss<'_, B>, headroom: usi
 /// An attempt that takes as little new memory as can be: it waits for other streams, moves every
 /// idle chunk that helps, and makes chunks no larger than what is lacking.
 #[cold]
-fn smallest_page<B: Backing>(
-    arena: &mut Arena<B>,
-    miss: &Miss<'_, B>,
-) -> Result<Outcome, BackingError> {
+fn smallest_page<B: Backing>(arena: &mut Arena<B>, miss: &Miss<'_, B>) -> Result<Outcome> {
     arena.empty_buckets(miss.env, usize::MAX, None);
     let most = miss.env.headroom()?;
     let growth = Some(Growth { most, exact: true, ..arena.policy.growth(miss.peak(), 0) });
@@ -82,7 +79,7 @@ fn smallest_page<B: Backing>(
 
 /// Gives the other streams a moment to finish. Even an idle one looks busy at first, as a new fence
 /// takes some microseconds to pass.
-fn poll_others<B: Backing>(&Miss { env, stream, .. }: &Miss<'_, B>) -> Result<(), BackingError> {
+fn poll_others<B: Backing>(&Miss { env, stream, .. }: &Miss<'_, B>) -> Result<()> {
     // Only work that holds memory back: a fence on any other would be for nothing.
     let mut work = env.pending.users();
     for other in env.streams.others(stream) {
@@ -99,7 +96,7 @@ fn poll_others<B: Backing>(&Miss { env, stream, .. }: &Miss<'_, B>) -> Result<()
 
 /// Makes the stream wait, on the device, for the work on the pending pages, and frees them into its
 /// heap. It does nothing if they come to fewer than `least` bytes.
-fn adopt_pending<B: Backing>(miss: &Miss<'_, B>, least: usize) -> Result<(), BackingError> {
+fn adopt_pending<B: Backing>(miss: &Miss<'_, B>, least: usize) -> Result<()> {
     let &Miss { env, stream, .. } = miss;
     // The CPU may touch host-visible memory at once, and a wait on the device would not stop it.
     if env.pending.bytes() < least || env.driver.properties.host_visible {

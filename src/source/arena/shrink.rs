@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Arena;
 use super::chunks::Chunks;
 use super::plan::{self, Span};
-use crate::backing::{Backing, BackingError, Driver};
+use crate::backing::{Backing, Driver, Result};
 use crate::heap::Touched;
 use crate::source::{Effort, Env};
 
@@ -29,7 +29,7 @@ impl<B: Backing> Arena<B> {
         env: Env<'_, B>,
         mut bytes: usize,
         effort: Effort,
-    ) -> Result<(), BackingError> {
+    ) -> Result<()> {
         let waits = effort != Effort::Background;
         if waits {
             // The wait below releases these too.
@@ -81,7 +81,7 @@ impl<B: Backing> Arena<B> {
 
     /// Turns the stale mappings whose work has passed into gaps. It records the fences that the
     /// others need, and does not wait.
-    pub(super) fn unmap_passed(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
+    pub(super) fn unmap_passed(&mut self, driver: &Driver<B>) -> Result<()> {
         let mut unmapped = Vec::new();
         let outcome = self.chunks.unmap_passed(driver, |stale| unmapped.push(stale));
         for run in unmapped.chunk_by(|a, b| a.end == b.start) {
@@ -91,7 +91,7 @@ impl<B: Backing> Arena<B> {
     }
 
     /// Releases the unplaced chunks that no queued work can reach. It does not wait.
-    pub(super) fn release_unplaced(&mut self, driver: &Driver<B>) -> Result<(), BackingError> {
+    pub(super) fn release_unplaced(&mut self, driver: &Driver<B>) -> Result<()> {
         let unmapped = self.unmap_passed(driver);
         unmapped.and(self.chunks.release_unmapped(driver))
     }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::backing::{Backing, BackingError, unless_capturing};
+use crate::backing::{Backing, Result, unless_capturing};
 use crate::cache::Page;
 use crate::source::Miss;
 use crate::stream::StreamState;
@@ -15,10 +15,7 @@ pub(super) enum Wait {
 }
 
 /// Serves a miss with an idle or pending page of its bucket, from any stream.
-pub(super) fn borrow<B: Backing>(
-    miss: &Miss<'_, B>,
-    wait: Wait,
-) -> Result<Option<Page>, BackingError> {
+pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Option<Page>> {
     let &Miss { env, stream, request, .. } = miss;
     // Drops go on during a miss, so the stream's own bucket may have a page by now.
     if let Some(page) = stream.cache.enter().reuse_idle(request) {
@@ -41,7 +38,7 @@ fn take_idle<B: Backing>(
     miss: &Miss<'_, B>,
     owner: &StreamState<B>,
     wait: Wait,
-) -> Result<Option<Page>, BackingError> {
+) -> Result<Option<Page>> {
     let (driver, theirs, ours) = (miss.env.driver, &owner.timeline, &miss.stream.timeline);
     let fitting: SmallVec<[_; 8]> = owner.cache.lock().idle_for(miss.request).collect();
     for idle in fitting {
@@ -59,7 +56,7 @@ fn take_idle<B: Backing>(
     Ok(None)
 }
 
-fn take_pending<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Option<Page>, BackingError> {
+fn take_pending<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Option<Page>> {
     let &Miss { env, stream, request, .. } = miss;
     let fits = |page: &Page| page.bucket == request.bucket && page.size >= request.size;
     let mut from = 0;

@@ -1,7 +1,7 @@
 //! Pages on their way back to the driver.
 
 use super::Allocations;
-use crate::backing::{Backing, BackingError, Driver, unless_capturing};
+use crate::backing::{Backing, Driver, Result, unless_capturing};
 use crate::cache::Page;
 use crate::source::Env;
 use crate::stats::{Bytes, Counters};
@@ -19,7 +19,7 @@ pub(super) struct FreeQueue<B: Backing> {
 
 impl<B: Backing> FreeQueue<B> {
     pub fn new(allocations: Arc<Allocations>) -> Self {
-        Self { pages: Vec::new(), stream_ordered: Marks::new(), allocations }
+        Self { pages: Vec::new(), stream_ordered: Marks::default(), allocations }
     }
 
     pub fn push(&mut self, page: Page, counters: &mut Counters, user: &Arc<Timeline<B>>) {
@@ -33,14 +33,14 @@ impl<B: Backing> FreeQueue<B> {
 
     /// The work that may still use the pages.
     fn users(&self) -> Marks<B> {
-        let mut users = Marks::new();
+        let mut users = Marks::default();
         self.pages.iter().for_each(|(page, user)| users.add(user, page.epoch));
         users
     }
 
     /// Waits for the work on the pages, and frees them. That is one batch, since the first free may
     /// wait for the whole device.
-    pub fn free_all(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+    pub fn free_all(&mut self, env: Env<'_, B>) -> Result<()> {
         if self.pages.is_empty() {
             return Ok(());
         }
@@ -52,7 +52,7 @@ impl<B: Backing> FreeQueue<B> {
 
     /// Like [`free_all`](Self::free_all), for callers that nobody asked to block. Where a free need
     /// not block, pages whose work has not passed are left for a later call.
-    pub fn free_in_background(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+    pub fn free_in_background(&mut self, env: Env<'_, B>) -> Result<()> {
         if !env.driver.frees_without_blocking() {
             return self.free_all(env);
         }
@@ -62,11 +62,7 @@ impl<B: Backing> FreeQueue<B> {
 
     /// Frees the pages to make room for an allocation on `timeline`'s stream. With a stream-ordered
     /// backing that allocation can have their memory at once, and the host does not wait.
-    pub fn free_for(
-        &mut self,
-        env: Env<'_, B>,
-        timeline: &Arc<Timeline<B>>,
-    ) -> Result<(), BackingError> {
+    pub fn free_for(&mut self, env: Env<'_, B>, timeline: &Arc<Timeline<B>>) -> Result<()> {
         let Some(ordered) = env.driver.stream_order().filter(|_| !self.pages.is_empty()) else {
             return self.free_all(env);
         };
@@ -85,11 +81,7 @@ impl<B: Backing> FreeQueue<B> {
 
     /// Has the driver let go of what was freed in stream order, if those frees have taken place or
     /// `wait` says to wait for them.
-    pub fn release_stream_ordered(
-        &mut self,
-        driver: &Driver<B>,
-        wait: bool,
-    ) -> Result<(), BackingError> {
+    pub fn release_stream_ordered(&mut self, driver: &Driver<B>, wait: bool) -> Result<()> {
         let frees = &mut self.stream_ordered;
         let Some(ordered) = driver.stream_order().filter(|_| frees.streams() > 0) else {
             return Ok(());
@@ -100,12 +92,12 @@ impl<B: Backing> FreeQueue<B> {
         frees.poll(driver)?;
         if frees.have_passed() {
             driver.timed(|| ordered.release_freed())?;
-            *frees = Marks::new();
+            *frees = Marks::default();
         }
         Ok(())
     }
 
-    fn free_passed(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+    fn free_passed(&mut self, env: Env<'_, B>) -> Result<()> {
         // SAFETY: `free_each` passes live allocations that no buffer has, here only those whose
         // work has passed.
         let free = |base, bytes| unsafe { env.driver.backing.free(base, bytes) };
@@ -118,8 +110,8 @@ impl<B: Backing> FreeQueue<B> {
         &mut self,
         env: Env<'_, B>,
         safe: impl Fn(&Timeline<B>) -> Epoch,
-        free: impl Fn(u64, usize) -> Result<(), BackingError>,
-    ) -> Result<(), BackingError> {
+        free: impl Fn(u64, usize) -> Result<()>,
+    ) -> Result<()> {
         let ready = self.pages.extract_if(.., |(page, user)| page.epoch <= safe(user));
         let ready: Vec<_> = ready.collect();
         if !ready.is_empty() {

@@ -11,7 +11,7 @@ use self::allocations::Allocations;
 use self::borrow::{Wait, borrow};
 use self::free_queue::FreeQueue;
 use super::{Effort, Env, Miss, Outcome, PageMap, PageSource, Rung, Tuning};
-use crate::backing::{Backing, BackingError, Driver, Properties, if_room};
+use crate::backing::{Backing, BackingError, Driver, Properties, Result, if_room};
 use crate::cache::{Cache, Page, Request};
 use crate::config::{Config, Source};
 use crate::stats::{Count, Totals};
@@ -43,7 +43,7 @@ impl<B: Backing> PageSource<B> for Direct<B> {
         Arc::<Allocations>::clone(&self.allocations)
     }
 
-    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome, BackingError> {
+    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
         Ok(match rung {
             Rung::GrowApart if miss.page_size > miss.room_apart() => Outcome::NotServed,
             Rung::GrowApart => self.grow(miss, miss.page_size)?.into(),
@@ -73,12 +73,7 @@ impl<B: Backing> PageSource<B> for Direct<B> {
         self.free_queue.push(page, &mut cache.counters, timeline);
     }
 
-    fn release_idle(
-        &mut self,
-        env: Env<'_, B>,
-        bytes: usize,
-        effort: Effort,
-    ) -> Result<(), BackingError> {
+    fn release_idle(&mut self, env: Env<'_, B>, bytes: usize, effort: Effort) -> Result<()> {
         self.empty_buckets(env, bytes, None);
         match effort {
             Effort::Background => self.free_queue.free_in_background(env),
@@ -86,19 +81,19 @@ impl<B: Backing> PageSource<B> for Direct<B> {
         }
     }
 
-    fn release_passed(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+    fn release_passed(&mut self, env: Env<'_, B>) -> Result<()> {
         if !env.driver.frees_without_blocking() {
             return Ok(());
         }
         self.free_queue.free_in_background(env)
     }
 
-    fn sweep(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+    fn sweep(&mut self, env: Env<'_, B>) -> Result<()> {
         let freed = self.free_queue.free_in_background(env);
         freed.and(self.free_queue.release_stream_ordered(env.driver, false))
     }
 
-    fn finish_trim(&mut self, env: Env<'_, B>) -> Result<(), BackingError> {
+    fn finish_trim(&mut self, env: Env<'_, B>) -> Result<()> {
         self.free_queue.release_stream_ordered(env.driver, true)
     }
 
@@ -120,11 +115,7 @@ impl<B: Backing> Direct<B> {
 
     /// Frees each amount of idle bytes in turn, and after each tries for the smallest page that serves.
     #[cold]
-    fn free_and_retry(
-        &mut self,
-        miss: &Miss<'_, B>,
-        amounts: &[usize],
-    ) -> Result<Option<Page>, BackingError> {
+    fn free_and_retry(&mut self, miss: &Miss<'_, B>, amounts: &[usize]) -> Result<Option<Page>> {
         for &bytes in amounts {
             self.empty_buckets(miss.env, bytes, Some(miss.request));
             self.free_queue.free_all(miss.env)?;
@@ -139,7 +130,7 @@ impl<B: Backing> Direct<B> {
     }
 
     /// A new page of `size` bytes, or `None` if the ceiling or the device has no room for it.
-    fn grow(&mut self, miss: &Miss<'_, B>, size: usize) -> Result<Option<Page>, BackingError> {
+    fn grow(&mut self, miss: &Miss<'_, B>, size: usize) -> Result<Option<Page>> {
         let &Miss { env, stream, request: Request { bucket, .. }, .. } = miss;
         let (headroom, policy) = (env.headroom()?, &env.streams.policy);
         let alignment = policy.classes.alignment;
@@ -188,7 +179,7 @@ fn allocate<B: Backing>(
     driver: &Driver<B>,
     timeline: &Timeline<B>,
     bytes: usize,
-) -> Result<(u64, Epoch), BackingError> {
+) -> Result<(u64, Epoch)> {
     let ordered = driver.stream_order().zip(timeline.stream().ok());
     match ordered.map(|(ordered, stream)| ordered.allocate_on(bytes, stream)) {
         None | Some(Err(BackingError::Capturing)) => {

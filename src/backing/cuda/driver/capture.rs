@@ -12,7 +12,7 @@ use cudarc::driver::sys::{self, CUstream, CUstreamCaptureMode};
 
 use super::context::call;
 use super::library;
-use crate::backing::BackingError;
+use crate::backing::{BackingError, Result};
 
 /// The counts of each context, by the address of its handle. All pools share them.
 static CONTEXTS: Mutex<BTreeMap<usize, CaptureCounts>> = Mutex::new(BTreeMap::new());
@@ -30,9 +30,7 @@ fn contexts() -> MutexGuard<'static, BTreeMap<usize, CaptureCounts>> {
 }
 
 /// Runs `action` in relaxed mode, and then puts the thread's own mode back.
-pub(crate) fn relaxed<T>(
-    action: impl FnOnce() -> Result<T, BackingError>,
-) -> Result<T, BackingError> {
+pub(crate) fn relaxed<T>(action: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     // SAFETY: `mode` is valid for a read and a write.
     unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
@@ -48,7 +46,7 @@ pub(crate) fn relaxed<T>(
 /// # Safety
 ///
 /// `stream` is live, and its context is current.
-pub(crate) unsafe fn id(stream: CUstream) -> Result<Option<u64>, BackingError> {
+pub(crate) unsafe fn id(stream: CUstream) -> Result<Option<u64>> {
     let (mut status, mut id) = (0, 0);
     // SAFETY: both are valid for a write, and the caller promises the rest.
     unsafe { library::cuStreamGetCaptureInfo(stream, &mut status, &mut id) }?;
@@ -60,7 +58,7 @@ pub(crate) unsafe fn id(stream: CUstream) -> Result<Option<u64>, BackingError> {
 /// # Safety
 ///
 /// As for [`id`].
-pub(crate) unsafe fn refuse(stream: CUstream) -> Result<(), BackingError> {
+pub(crate) unsafe fn refuse(stream: CUstream) -> Result<()> {
     // SAFETY: the caller's promise is passed on.
     unsafe { id(stream) }?.map_or(Ok(()), |_| Err(BackingError::Capturing))
 }
@@ -77,8 +75,8 @@ pub(crate) fn expect(context: &CudaContext, expected: bool) {
 /// Runs `action` only if no capture is expected in `context`, and holds new scopes back meanwhile.
 pub(crate) fn unless_expected<T>(
     context: &CudaContext,
-    action: impl FnOnce() -> Result<T, BackingError>,
-) -> Result<T, BackingError> {
+    action: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let context = context.cu_ctx().addr();
     match contexts().entry(context).or_default() {
         CaptureCounts { open_scopes: 0, calls } => *calls += 1,

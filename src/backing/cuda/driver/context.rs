@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUcontext, CUresult};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
+use derive_where::derive_where;
 
 use super::lifetime::Permit;
 use super::{capture, library};
-use crate::backing::BackingError;
+use crate::backing::{BackingError, Result};
 
 /// The result of the driver call `name`.
-pub(crate) fn check(name: &str, status: CUresult) -> Result<(), BackingError> {
+pub(crate) fn check(name: &str, status: CUresult) -> Result<()> {
     status.result().map_err(|error| failure(name, error))
 }
 
@@ -48,7 +49,7 @@ macro_rules! call {
 pub(crate) use call;
 
 /// The primary context of a device. The calling thread's current context stays as it was.
-pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaContext>, BackingError> {
+pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
     library::device(ordinal)?;
     let previous = current()?;
     let context = CudaContext::new(ordinal).map_err(|error| failure("opening the device", error));
@@ -57,7 +58,7 @@ pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaContext>, BackingError> {
     context
 }
 
-fn current() -> Result<CUcontext, BackingError> {
+fn current() -> Result<CUcontext> {
     let mut context = ptr::null_mut();
     // SAFETY: `context` is valid for a write.
     unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
@@ -66,10 +67,7 @@ fn current() -> Result<CUcontext, BackingError> {
 
 /// Runs `action` with `context` current and in relaxed capture mode, and then puts the caller's
 /// context and mode back.
-pub(crate) fn within<T>(
-    context: &CudaContext,
-    action: impl FnOnce() -> Result<T, BackingError>,
-) -> Result<T, BackingError> {
+pub(crate) fn within<T>(context: &CudaContext, action: impl FnOnce() -> Result<T>) -> Result<T> {
     // SAFETY: the reference keeps the context alive.
     unsafe { within_handle(context.cu_ctx(), action) }
 }
@@ -79,8 +77,8 @@ pub(crate) fn within<T>(
 /// `context` stays alive throughout.
 pub(crate) unsafe fn within_handle<T>(
     context: CUcontext,
-    action: impl FnOnce() -> Result<T, BackingError>,
-) -> Result<T, BackingError> {
+    action: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let _permit = Permit::new()?;
     let action = || capture::relaxed(action);
     if current()? == context {
@@ -99,6 +97,7 @@ pub(crate) unsafe fn within_handle<T>(
 /// When the last reference goes, cudarc makes the object's context current and leaves it so, which
 /// would disturb a thread that is working on another device.
 #[derive(Debug)]
+#[derive_where(Clone)]
 pub(crate) struct CudarcRef<T> {
     value: ManuallyDrop<Arc<T>>,
     /// The address of the context's handle.
@@ -120,12 +119,6 @@ impl CudarcRef<CudaStream> {
 impl CudarcRef<CudaEvent> {
     pub fn event(event: Arc<CudaEvent>) -> Self {
         Self { context: event.context().cu_ctx().addr(), value: ManuallyDrop::new(event) }
-    }
-}
-
-impl<T> Clone for CudarcRef<T> {
-    fn clone(&self) -> Self {
-        Self { value: self.value.clone(), context: self.context }
     }
 }
 

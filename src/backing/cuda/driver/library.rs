@@ -14,7 +14,7 @@ use libloading::Library;
 
 use super::context::{call, check, failure};
 use super::lifetime::{self, Permit};
-use crate::backing::BackingError;
+use crate::backing::{BackingError, Result};
 
 fn library() -> Option<&'static Library> {
     static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
@@ -32,7 +32,7 @@ pub(crate) fn has_symbol(name: &str) -> bool {
 
 /// Checks that a usable driver is installed. It must precede any call through cudarc, which has no
 /// such check when the application links it against the driver.
-pub(crate) fn find_driver() -> Result<(), BackingError> {
+pub(crate) fn find_driver() -> Result<()> {
     // The newest call that we or cudarc make without asking first; it came with CUDA 11.
     let why = match library() {
         Some(_) if has_symbol("cuDevicePrimaryCtxRelease_v2") => return Ok(()),
@@ -43,7 +43,7 @@ pub(crate) fn find_driver() -> Result<(), BackingError> {
 }
 
 /// Starts the driver, and counts its devices. It makes no context.
-pub(crate) fn start() -> Result<usize, BackingError> {
+pub(crate) fn start() -> Result<usize> {
     find_driver()?;
     let _permit = Permit::new()?;
     let mut count = 0;
@@ -65,7 +65,7 @@ pub(crate) fn start() -> Result<usize, BackingError> {
 }
 
 /// The handle of the device with this ordinal. It starts the driver.
-pub(crate) fn device(ordinal: usize) -> Result<CUdevice, BackingError> {
+pub(crate) fn device(ordinal: usize) -> Result<CUdevice> {
     let count = start()?;
     if ordinal >= count {
         let problem = format!("no CUDA device {ordinal}: the driver sees {count}");
@@ -78,7 +78,7 @@ pub(crate) fn device(ordinal: usize) -> Result<CUdevice, BackingError> {
 /// it.
 macro_rules! calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*);)+) => {$(
-        pub(crate) unsafe fn $name($($argument: $type),*) -> Result<(), BackingError> {
+        pub(crate) unsafe fn $name($($argument: $type),*) -> Result<()> {
             type Call = unsafe extern "system" fn($($type),*) -> CUresult;
             static CALL: OnceLock<Option<Call>> = OnceLock::new();
             let name = stringify!($name);

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::backing::BackingError;
+use crate::backing::{BackingError, Result};
 use crate::sync::Process;
 
 /// How long an exit waits for calls on other threads. One may be waiting for a stream that hangs.
@@ -43,7 +43,7 @@ pub(crate) fn is_in_child() -> bool {
 pub(crate) struct Permit(());
 
 impl Permit {
-    pub fn new() -> Result<Self, BackingError> {
+    pub fn new() -> Result<Self> {
         if is_in_child() {
             return Err(BackingError::forked());
         }

@@ -3,11 +3,11 @@
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::backing::BackingError;
 use crate::backing::cuda::driver::context::{call, check, within};
+use crate::backing::{BackingError, Result};
 
 /// Allocates device memory. A context must be current, here and for [`free`].
-pub(crate) fn allocate(bytes: usize) -> Result<u64, BackingError> {
+pub(crate) fn allocate(bytes: usize) -> Result<u64> {
     let mut address = 0;
     // SAFETY: `address` is valid for a write.
     unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }?;
@@ -19,12 +19,12 @@ pub(crate) fn allocate(bytes: usize) -> Result<u64, BackingError> {
 /// # Safety
 ///
 /// `address` is a live allocation, which nothing uses.
-pub(crate) unsafe fn free(address: u64) -> Result<(), BackingError> {
+pub(crate) unsafe fn free(address: u64) -> Result<()> {
     // SAFETY: the caller's promise is passed on.
     unsafe { call!(cuMemFree_v2(address)) }
 }
 
-pub(crate) fn free_and_total(context: &CudaContext) -> Result<(usize, usize), BackingError> {
+pub(crate) fn free_and_total(context: &CudaContext) -> Result<(usize, usize)> {
     let (mut free, mut total) = (0, 0);
     // SAFETY: both are valid for a write.
     within(context, || unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
@@ -32,7 +32,7 @@ pub(crate) fn free_and_total(context: &CudaContext) -> Result<(usize, usize), Ba
 }
 
 /// Refuses two devices that have no path between them.
-pub(crate) fn check_path(peer: &CudaContext, owner: &CudaContext) -> Result<(), BackingError> {
+pub(crate) fn check_path(peer: &CudaContext, owner: &CudaContext) -> Result<()> {
     let mut possible = 0;
     // SAFETY: `possible` is valid for a write.
     unsafe { call!(cuDeviceCanAccessPeer(&mut possible, peer.cu_device(), owner.cu_device())) }?;
@@ -46,7 +46,7 @@ pub(crate) fn check_path(peer: &CudaContext, owner: &CudaContext) -> Result<(), 
 }
 
 /// Opens all the plain allocations of `owner` to `peer`. That covers neither pools nor mappings.
-pub(crate) fn grant(peer: &CudaContext, owner: &CudaContext) -> Result<(), BackingError> {
+pub(crate) fn grant(peer: &CudaContext, owner: &CudaContext) -> Result<()> {
     // SAFETY: the reference keeps the owner alive.
     within(peer, || match unsafe { sys::cuCtxEnablePeerAccess(owner.cu_ctx(), 0) } {
         CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),

@@ -12,7 +12,7 @@ use crate::backing::cuda::driver::context::{CudarcRef, call, within};
 use crate::backing::cuda::driver::library::{self, AccessDesc, MemLocation, PoolProperties};
 use crate::backing::cuda::streams::own_stream::OwnStream;
 use crate::backing::cuda::streams::queue::CudaQueue;
-use crate::backing::{BackingError, MemoryKind, StreamOrder};
+use crate::backing::{BackingError, MemoryKind, Result, StreamOrder};
 
 #[derive(Debug)]
 pub(crate) struct DriverPool {
@@ -32,7 +32,7 @@ impl DriverPool {
         context: &CudarcRef<CudaContext>,
         kind: MemoryKind,
         place: MemLocation,
-    ) -> Result<Self, BackingError> {
+    ) -> Result<Self> {
         let (pool, stream) = (ptr::null_mut(), OwnStream::apart(context.clone()));
         let mut this = Self { context: context.clone(), pool, stream };
         let properties = PoolProperties::new(place, kind == MemoryKind::Managed);
@@ -51,7 +51,7 @@ impl DriverPool {
     }
 
     /// Opens all the pool's memory, present and future, to `device`.
-    pub fn grant(&self, device: CUdevice) -> Result<(), BackingError> {
+    pub fn grant(&self, device: CUdevice) -> Result<()> {
         // SAFETY: the pool is live, and the pointer is to one description.
         within(&self.context, || unsafe {
             library::cuMemPoolSetAccess(self.pool, &AccessDesc::by(device), 1)
@@ -60,7 +60,7 @@ impl DriverPool {
 
     /// Memory that the CPU and any stream may use at once. The pool's context must be current, here
     /// and for [`free`](Self::free).
-    pub fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
+    pub fn allocate(&self, bytes: usize) -> Result<u64> {
         let (mut address, stream) = (0, self.stream.handle()?);
         // SAFETY: the handles are live, `address` is valid for a write, and nothing has used the
         // memory that a failure frees.
@@ -76,7 +76,7 @@ impl DriverPool {
     /// # Safety
     ///
     /// `address` is a live allocation of ours, which nothing uses.
-    pub unsafe fn free(&self, address: u64) -> Result<(), BackingError> {
+    pub unsafe fn free(&self, address: u64) -> Result<()> {
         let stream = self.stream.handle()?;
         // SAFETY: the stream is live, and the caller promises the rest.
         unsafe { library::cuMemFreeAsync(address, stream) }?;
@@ -92,7 +92,7 @@ impl DriverPool {
 }
 
 impl StreamOrder<CudaQueue> for DriverPool {
-    fn allocate_on(&self, bytes: usize, queue: &CudaQueue) -> Result<u64, BackingError> {
+    fn allocate_on(&self, bytes: usize, queue: &CudaQueue) -> Result<u64> {
         let mut address = 0;
         // SAFETY: the handles are live, and `address` is valid for a write.
         queue.outside_capture(|stream| unsafe {
@@ -101,12 +101,12 @@ impl StreamOrder<CudaQueue> for DriverPool {
         Ok(address)
     }
 
-    unsafe fn free_on(&self, at: u64, _: usize, queue: &CudaQueue) -> Result<(), BackingError> {
+    unsafe fn free_on(&self, at: u64, _: usize, queue: &CudaQueue) -> Result<()> {
         // SAFETY: `queue` keeps the stream alive, and the caller promises the rest.
         queue.outside_capture(|stream| unsafe { library::cuMemFreeAsync(at, stream) })
     }
 
-    fn release_freed(&self) -> Result<(), BackingError> {
+    fn release_freed(&self) -> Result<()> {
         // SAFETY: the pool is live, and a trim takes only memory that is free.
         within(&self.context, || unsafe { library::cuMemPoolTrimTo(self.pool, 0) })
     }

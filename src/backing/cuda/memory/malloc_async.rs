@@ -2,10 +2,10 @@
 //! programs that care for speed set it.
 
 use super::driver_pool::DriverPool;
-use crate::backing::BackingError;
 use crate::backing::cuda::driver::context::{CudarcRef, within};
 use crate::backing::cuda::driver::library;
 use crate::backing::cuda::{Cuda, CudaOptions, CudaQueue};
+use crate::backing::{BackingError, Result};
 
 /// Values of `CUmemPool_attribute`. Both attributes are 64-bit numbers.
 const RELEASE_THRESHOLD: i32 = 4;
@@ -17,7 +17,7 @@ pub(crate) struct MallocAsyncPool(DriverPool);
 
 impl MallocAsyncPool {
     /// Runs `job` with a new pool, and with the device's context current.
-    pub fn with<T>(device: &Cuda, job: impl FnOnce(&Self) -> T) -> Result<T, BackingError> {
+    pub fn with<T>(device: &Cuda, job: impl FnOnce(&Self) -> T) -> Result<T> {
         let options = CudaOptions::device().stream_ordered(true);
         let choice = options.choose(device.device_info().ordinal)?;
         let lacking = || BackingError::Unavailable(choice.reasons.join("; "));
@@ -33,7 +33,7 @@ impl MallocAsyncPool {
         })
     }
 
-    pub fn allocate(&self, bytes: usize, queue: &CudaQueue) -> Result<u64, BackingError> {
+    pub fn allocate(&self, bytes: usize, queue: &CudaQueue) -> Result<u64> {
         let (mut address, pool) = (0, self.0.handle());
         // SAFETY: the handles are live, and `address` is valid for a write.
         unsafe { library::cuMemAllocFromPoolAsync(&mut address, bytes, pool, queue.handle()) }?;
@@ -43,13 +43,13 @@ impl MallocAsyncPool {
     /// # Safety
     ///
     /// `address` is a live allocation of this pool's, and `queue` is behind all work on it.
-    pub unsafe fn free(&self, address: u64, queue: &CudaQueue) -> Result<(), BackingError> {
+    pub unsafe fn free(&self, address: u64, queue: &CudaQueue) -> Result<()> {
         // SAFETY: `queue` keeps the stream alive, and the caller promises the rest.
         unsafe { library::cuMemFreeAsync(address, queue.handle()) }
     }
 
     /// The bytes that the pool has reserved, as the driver counts them.
-    pub fn reserved_bytes(&self) -> Result<usize, BackingError> {
+    pub fn reserved_bytes(&self) -> Result<usize> {
         let mut bytes = 0;
         // SAFETY: the pool is live, and `bytes` has the attribute's type.
         unsafe {

@@ -4,18 +4,18 @@ use cudarc::driver::sys::{CUdevice, CUmemAttach_flags, CUstream};
 
 use crate::backing::cuda::driver::context::call;
 use crate::backing::cuda::driver::library;
-use crate::backing::{Advice, BackingError, Location};
+use crate::backing::{Advice, Location, Result};
 
 const CPU: CUdevice = -1;
 
-pub(crate) fn allocate(bytes: usize) -> Result<u64, BackingError> {
+pub(crate) fn allocate(bytes: usize) -> Result<u64> {
     let (mut address, any_stream) = (0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
     // SAFETY: `address` is valid for a write.
     unsafe { call!(cuMemAllocManaged(&mut address, bytes, any_stream)) }?;
     Ok(address)
 }
 
-fn processor(location: Location, own: CUdevice) -> Result<CUdevice, BackingError> {
+fn processor(location: Location, own: CUdevice) -> Result<CUdevice> {
     match location {
         Location::Host => Ok(CPU),
         Location::Device => Ok(own),
@@ -32,7 +32,7 @@ pub(crate) unsafe fn prefetch(
     to: Location,
     own: CUdevice,
     stream: CUstream,
-) -> Result<(), BackingError> {
+) -> Result<()> {
     // SAFETY: the driver checks the range, and changes no contents. The caller vouches for the
     // rest.
     unsafe { library::cuMemPrefetchAsync(address, bytes, processor(to, own)?, stream) }
@@ -44,7 +44,7 @@ pub(crate) fn advise(
     advice: Advice,
     holds: bool,
     own: CUdevice,
-) -> Result<(), BackingError> {
+) -> Result<()> {
     // In `CUmem_advise`, the number that takes advice back follows the one that gives it.
     let (give, location) = match advice {
         Advice::ReadMostly => (1, Location::Device),

@@ -12,7 +12,7 @@ use crate::backing::cuda::Cuda;
 use crate::backing::cuda::driver::context::{CudarcRef, call, within};
 use crate::backing::cuda::driver::library::{self, AccessDesc, MemLocation};
 use crate::backing::cuda::system::Attribute;
-use crate::backing::{BackingError, Mapping};
+use crate::backing::{Mapping, Result};
 use crate::sync::Mutex;
 
 fn chunk_properties(device: CUdevice) -> CUmemAllocationProp {
@@ -65,7 +65,7 @@ impl Mapper {
     }
 
     /// Opens every mapping, present and future, to `device`.
-    pub fn grant(&self, device: CUdevice) -> Result<(), BackingError> {
+    pub fn grant(&self, device: CUdevice) -> Result<()> {
         let (access, mut state) = (AccessDesc::by(device), self.state.lock());
         if !state.access.contains(&access) {
             // SAFETY: each is a whole live mapping, and the pointer is to one description.
@@ -78,7 +78,7 @@ impl Mapper {
 }
 
 impl Mapping for Mapper {
-    fn reserve_addresses(&self, bytes: usize) -> Result<u64, BackingError> {
+    fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
         let (mut address, alignment) = (0, Cuda::GRANULE);
         // SAFETY: `address` is valid for a write.
         within(&self.context, || unsafe {
@@ -87,24 +87,24 @@ impl Mapping for Mapper {
         Ok(address)
     }
 
-    unsafe fn release_addresses(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+    unsafe fn release_addresses(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller promises a whole reservation with nothing mapped.
         within(&self.context, || unsafe { call!(cuMemAddressFree(address, bytes)) })
     }
 
-    fn create_chunk(&self, bytes: usize) -> Result<u64, BackingError> {
+    fn create_chunk(&self, bytes: usize) -> Result<u64> {
         let (mut chunk, properties) = (0, chunk_properties(self.context.cu_device()));
         // SAFETY: both pointers are valid.
         within(&self.context, || unsafe { call!(cuMemCreate(&mut chunk, bytes, &properties, 0)) })?;
         Ok(chunk)
     }
 
-    unsafe fn release_chunk(&self, chunk: u64, _bytes: usize) -> Result<(), BackingError> {
+    unsafe fn release_chunk(&self, chunk: u64, _bytes: usize) -> Result<()> {
         // SAFETY: the caller promises a live chunk.
         within(&self.context, || unsafe { call!(cuMemRelease(chunk)) })
     }
 
-    unsafe fn map(&self, address: u64, chunk: u64, bytes: usize) -> Result<(), BackingError> {
+    unsafe fn map(&self, address: u64, chunk: u64, bytes: usize) -> Result<()> {
         let mut state = self.state.lock();
         let (access, count) = (state.access.as_ptr(), state.access.len());
         // SAFETY: the caller promises a live chunk and vacant addresses. Nothing can have used the
@@ -119,7 +119,7 @@ impl Mapping for Mapper {
         Ok(())
     }
 
-    unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+    unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()> {
         let mut state = self.state.lock();
         // SAFETY: the caller promises one whole mapping that nothing uses.
         within(&self.context, || unsafe { call!(cuMemUnmap(address, bytes)) })?;

@@ -6,8 +6,8 @@ use std::ptr;
 
 use cudarc::driver::sys;
 
-use crate::backing::BackingError;
 use crate::backing::cuda::driver::context::call;
+use crate::backing::{BackingError, Result};
 use crate::size::MIB;
 use crate::sync::Mutex;
 
@@ -46,7 +46,7 @@ impl Pinned {
     }
 
     /// The device's address of new memory. A context must be current, here and for the free.
-    pub fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
+    pub fn allocate(&self, bytes: usize) -> Result<u64> {
         let (mut pointer, mut address) = (ptr::null_mut::<c_void>(), 0);
         // SAFETY: both are valid for a write, and nothing has used the memory that a failure frees.
         unsafe {
@@ -71,7 +71,7 @@ impl Pinned {
     /// # Safety
     ///
     /// `address` is a live allocation of ours, which nothing uses.
-    pub unsafe fn free(&self, address: u64) -> Result<(), BackingError> {
+    pub unsafe fn free(&self, address: u64) -> Result<()> {
         // Remove the alias first: once the memory is free, another thread may get either address.
         let mut aliases = self.aliases.lock();
         let alias = aliases.by_device.remove(&address);
@@ -97,7 +97,7 @@ impl Pinned {
 }
 
 /// The host's available and total memory, within a container's limit.
-pub(crate) fn free_and_total() -> Result<(usize, usize), BackingError> {
+pub(crate) fn free_and_total() -> Result<(usize, usize)> {
     let unknown = |why| BackingError::Failed(format!("cannot tell the host's memory: {why}"));
     let mut system = sysinfo::System::new().map_err(|error| unknown(error.to_string()))?;
     system.refresh_memory();
@@ -114,7 +114,7 @@ pub(crate) fn free_and_total() -> Result<(usize, usize), BackingError> {
 }
 
 /// Refuses more than the host has free, since the system may kill the process rather than refuse.
-pub(crate) fn check_room(bytes: usize) -> Result<(), BackingError> {
+pub(crate) fn check_room(bytes: usize) -> Result<()> {
     if bytes >= CHECKED_SIZE && free_and_total().is_ok_and(|(free, _)| bytes > free) {
         return Err(BackingError::OutOfMemory);
     }

@@ -8,9 +8,9 @@ use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
 
 use super::own_stream::OwnStream;
 use super::queue::CudaQueue;
-use crate::backing::BackingError;
 use crate::backing::cuda::driver::context::{CudarcRef, call, check, within};
 use crate::backing::cuda::driver::{capture, lifetime};
+use crate::backing::{BackingError, Result};
 use crate::sync::Mutex;
 
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +44,7 @@ impl EventPool {
         Arc::new(Self { context, spare: Mutex::default(), behind_legacy })
     }
 
-    pub fn record(self: &Arc<Self>, queue: &CudaQueue) -> Result<CudaFence, BackingError> {
+    pub fn record(self: &Arc<Self>, queue: &CudaQueue) -> Result<CudaFence> {
         // SAFETY: `queue` and `self` keep their streams alive.
         within(&self.context, || unsafe {
             let record = || self.record_on(queue.handle());
@@ -66,7 +66,7 @@ impl EventPool {
     /// # Safety
     ///
     /// `stream` is live, and of our context, which is current.
-    unsafe fn record_on(self: &Arc<Self>, stream: CUstream) -> Result<CudaFence, BackingError> {
+    unsafe fn record_on(self: &Arc<Self>, stream: CUstream) -> Result<CudaFence> {
         // SAFETY: the caller's promise is passed on.
         unsafe { capture::refuse(stream) }?;
         let spare = self.spare.lock().pop();
@@ -95,7 +95,7 @@ impl EventPool {
     }
 }
 
-fn query_result(status: CUresult) -> Result<bool, BackingError> {
+fn query_result(status: CUresult) -> Result<bool> {
     match status {
         CUresult::CUDA_ERROR_NOT_READY => Ok(false),
         status => check("cuEventQuery", status).map(|()| true),
@@ -113,18 +113,18 @@ impl Drop for EventPool {
 }
 
 impl CudaFence {
-    pub(crate) fn has_passed(&self) -> Result<bool, BackingError> {
+    pub(crate) fn has_passed(&self) -> Result<bool> {
         // SAFETY: `self` owns the event.
         let query = || query_result(unsafe { sys::cuEventQuery(self.event.0) });
         Ok(self.passed || within(&self.home.context, query)?)
     }
 
-    pub(crate) fn hold_back(&self, queue: &CudaQueue) -> Result<(), BackingError> {
+    pub(crate) fn hold_back(&self, queue: &CudaQueue) -> Result<()> {
         // SAFETY: `self` owns the event, and the stream is live in the current context.
         queue.outside_capture(|stream| unsafe { call!(cuStreamWaitEvent(stream, self.event.0, 0)) })
     }
 
-    pub(crate) fn wait(&self) -> Result<(), BackingError> {
+    pub(crate) fn wait(&self) -> Result<()> {
         // SAFETY: `self` owns the event.
         within(&self.home.context, || unsafe { call!(cuEventSynchronize(self.event.0)) })
     }

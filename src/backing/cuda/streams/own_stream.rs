@@ -5,7 +5,7 @@ use std::ptr;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
-use crate::backing::BackingError;
+use crate::backing::Result;
 use crate::backing::cuda::driver::context::{CudarcRef, call, within};
 use crate::sync::Mutex;
 
@@ -29,7 +29,7 @@ impl OwnStream {
     }
 
     /// The stream's handle. The first call makes the stream, so its context must be current.
-    pub fn handle(&self) -> Result<CUstream, BackingError> {
+    pub fn handle(&self) -> Result<CUstream> {
         let mut made = self.stream.lock();
         let mut stream = ptr::with_exposed_provenance_mut(made.unwrap_or(0));
         if made.is_none() {
@@ -41,10 +41,7 @@ impl OwnStream {
     }
 
     /// Has `queue_work` queue work on the stream, and waits for it.
-    pub fn run(
-        &self,
-        queue_work: impl FnOnce(CUstream) -> Result<(), BackingError>,
-    ) -> Result<(), BackingError> {
+    pub fn run(&self, queue_work: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
         within(&self.context, || {
             let stream = self.handle()?;
             queue_work(stream)?;

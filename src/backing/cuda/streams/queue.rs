@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUstream;
 
 use crate::backing::cuda::driver::capture;
 use crate::backing::cuda::driver::context::{CudarcRef, within};
-use crate::backing::{BackingError, StreamInfo};
+use crate::backing::{Result, StreamInfo};
 
 const LEGACY: usize = 0x1;
 const PER_THREAD: usize = 0x2;
@@ -83,7 +83,7 @@ impl CudaQueue {
         matches!(self.handle().addr(), 0 | LEGACY)
     }
 
-    pub(crate) fn capture_id(&self) -> Result<Option<u64>, BackingError> {
+    pub(crate) fn capture_id(&self) -> Result<Option<u64>> {
         if self.goes_by_legacy() && !self.is_another_threads() {
             return Ok(None);
         }
@@ -95,8 +95,8 @@ impl CudaQueue {
     /// is for the stream's own user, who does not begin a capture at the same moment.
     pub(crate) fn outside_capture<T>(
         &self,
-        queue_work: impl FnOnce(CUstream) -> Result<T, BackingError>,
-    ) -> Result<T, BackingError> {
+        queue_work: impl FnOnce(CUstream) -> Result<T>,
+    ) -> Result<T> {
         let (context, stream) = (self.stream.context(), self.handle());
         // SAFETY: `self` keeps the stream alive.
         let checked = || unsafe { capture::refuse(stream) }.and_then(|()| queue_work(stream));
