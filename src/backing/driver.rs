@@ -27,8 +27,8 @@ impl Counter {
 pub(crate) struct Driver<B> {
     pub backing: B,
     pub properties: Properties,
-    /// How many reasons there are to keep hits and drops off the fast path: a lost device, each open
-    /// capture scope, a pool above its limit, and settings that add work to each buffer.
+    /// How many reasons there are to keep hits and drops off the fast path: a lost device, each
+    /// open capture scope, a pool above its limit, and settings that add work to each buffer.
     pub slow_path_reasons: Counter,
     process: Process,
     lost: OnceLock<BackingError>,
@@ -105,7 +105,8 @@ impl<B: Backing> Driver<B> {
         self.timed(|| self.backing.free_bytes())
     }
 
-    /// The stream-ordered calls. Host-visible memory never uses them, as no stream holds the CPU back.
+    /// The stream-ordered calls. Host-visible memory never uses them, as no stream holds the CPU
+    /// back.
     pub fn stream_order(&self) -> Option<&dyn StreamOrder<B::Stream>> {
         self.backing.stream_order().filter(|_| !self.properties.host_visible)
     }

@@ -1,8 +1,8 @@
 //! The cache: the memory that one stream can reuse at once, with no fence and no driver call.
 //!
-//! Its [`Page`]s lie in [`Bucket`]s, one for each [size class](SizeClasses). A bucket sizes new pages
-//! by its [`ExpectedSize`], and sweeps age its idle pages by their [`Suspicion`]. With the arena the
-//! cache also has a [`Heap`], which serves what the buckets do not.
+//! Its [`Page`]s lie in [`Bucket`]s, one for each [size class](SizeClasses). A bucket sizes new
+//! pages by its [`ExpectedSize`], and sweeps age its idle pages by their [`Suspicion`]. With the
+//! arena the cache also has a [`Heap`], which serves what the buckets do not.
 
 mod bucket;
 mod expected_size;

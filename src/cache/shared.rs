@@ -2,11 +2,11 @@
 //!
 //! A shared counter would make every hit on every thread write the same line of the CPU's cache.
 //! Instead each stream counts under its own lock, and they take turns: only the stream that has the
-//! turn may have unreported changes, and the next to take the turn reports them first. So the totals
-//! see every change in order, and peaks are exact.
+//! turn may have unreported changes, and the next to take the turn reports them first. So the
+//! totals see every change in order, and peaks are exact.
 //!
-//! A stream that finds a lock busy while it takes the turn is racing with another thread, where order
-//! means little. It gets a pass to count out of turn for a while.
+//! A stream that finds a lock busy while it takes the turn is racing with another thread, where
+//! order means little. It gets a pass to count out of turn for a while.
 
 use std::sync::Weak;
 

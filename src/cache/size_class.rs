@@ -15,7 +15,8 @@ pub(crate) struct Request {
     pub bucket: u16,
 }
 
-/// Bucket 0 takes sizes up to `min_page`. Each doubling above is cut into `per_doubling` equal steps.
+/// Bucket 0 takes sizes up to `min_page`. Each doubling above is cut into `per_doubling` equal
+/// steps.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SizeClasses {
     min_page: usize,
@@ -47,8 +48,9 @@ impl SizeClasses {
     #[inline(always)]
     pub fn request(&self, bytes: usize) -> Request {
         let size = self.round(bytes.max(self.min_page));
-        // Doublings above the smallest page, and steps in the last of them. The smallest page itself
-        // comes out as the last step of doubling -1, which is bucket 0, so it needs no branch.
+        // Doublings above the smallest page, and steps in the last of them. The smallest page
+        // itself comes out as the last step of doubling -1, which is bucket 0, so it needs no
+        // branch.
         let (last, log) = (size - 1, (size - 1).ilog2() as usize);
         let steps = log * self.per_doubling + ((last * self.per_doubling) >> log);
         Request { bytes, size, bucket: (steps - self.steps_below) as u16 }

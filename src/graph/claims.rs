@@ -7,8 +7,8 @@ use crate::sync::Arc;
 #[derive_where::derive_where(Default)]
 pub(crate) struct Claims<B: Backing> {
     pub(super) graphs: Vec<Arc<Graph<B>>>,
-    /// The capture that allocated the buffer, which is of the first graph. While this is set, no launch
-    /// needs what the buffer held before, so that graph's captures may reuse the page.
+    /// The capture that allocated the buffer, which is of the first graph. While this is set, no
+    /// launch needs what the buffer held before, so that graph's captures may reuse the page.
     pub(super) made_in: Option<u64>,
     /// The capture that the buffer's stream was in at the drop, unless it had other streams too.
     pub(super) dropped_in: Option<u64>,
@@ -25,7 +25,8 @@ impl<B: Backing> Claims<B> {
         }
     }
 
-    /// Notes a use in `capture`. Unless that capture made the buffer, each launch needs its contents.
+    /// Notes a use in `capture`. Unless that capture made the buffer, each launch needs its
+    /// contents.
     pub fn declare(&mut self, graph: &Arc<Graph<B>>, capture: Option<u64>) {
         self.add(graph);
         self.made_in = self.made_in.filter(|made_in| Some(*made_in) == capture);

@@ -1,6 +1,7 @@
 //! The memory that a graph keeps, from the drop of a buffer until the graph is released.
 //!
-//! Its pages are detached from every cache and heap, so nothing that looks for idle memory finds them.
+//! Its pages are detached from every cache and heap, so nothing that looks for idle memory finds
+//! them.
 
 use super::Claims;
 use super::free_pages::{Fit, FreePages, User};
@@ -19,8 +20,8 @@ struct Kept<B: Backing> {
     free: FreePages,
     /// The pages that they may reuse once the work outside the graph has passed.
     waiting: Vec<(User, DroppedPage<B>)>,
-    /// The pages that join `waiting` when the open scope ends. Several streams of its capture may have
-    /// used them, and no stream is ordered after them all.
+    /// The pages that join `waiting` when the open scope ends. Several streams of its capture may
+    /// have used them, and no stream is ordered after them all.
     held_back: Vec<DroppedPage<B>>,
     /// The pages whose contents each launch needs, each with the other graphs that need it too.
     inputs: Vec<(DroppedPage<B>, Claims<B>)>,
@@ -107,8 +108,8 @@ impl<B: Backing> Graph<B> {
         work
     }
 
-    /// Gives up all its pages, behind the work queued so far on every stream. It says whether the graph
-    /// was ever captured; if not, it has none.
+    /// Gives up all its pages, behind the work queued so far on every stream. It says whether the
+    /// graph was ever captured; if not, it has none.
     pub fn release(&self, env: Env<'_, B>) -> bool {
         let launches = env.streams.all_work();
         let mut kept = self.0.lock();
@@ -131,7 +132,8 @@ impl<B: Backing> Graph<B> {
 }
 
 impl<B: Backing> Kept<B> {
-    /// Takes back a page that one of this graph's captures allocated, and that no other graph needs.
+    /// Takes back a page that one of this graph's captures allocated, and that no other graph
+    /// needs.
     fn take_back(&mut self, mut dropped: DroppedPage<B>, made_in: u64, dropped_in: Option<u64>) {
         let Some(scope) = &mut self.scope else { return self.waiting.push((User::Any, dropped)) };
         let user = User::Stream(dropped.home.serial());

@@ -15,8 +15,8 @@ impl Bin {
     /// Larger sizes never have a lower bin.
     #[inline(always)]
     pub fn of(bytes: usize) -> Self {
-        // A float's exponent is the doubling and its first mantissa bits are the step within it, and
-        // one instruction finds both. The exponent's bias puts the number two in bin zero.
+        // A float's exponent is the doubling and its first mantissa bits are the step within it,
+        // and one instruction finds both. The exponent's bias puts the number two in bin zero.
         let bits = ((bytes + 2) as i64 as f64).to_bits() >> (f64::MANTISSA_DIGITS - 1 - STEPS_LOG);
         Self((bits as usize % BINS) as u16)
     }
@@ -26,7 +26,8 @@ impl Bin {
         Self(self.0 + 1)
     }
 
-    /// A bin is always below `BINS`. Taking the remainder tells the compiler, and saves a bounds check.
+    /// A bin is always below `BINS`. Taking the remainder tells the compiler, and saves a bounds
+    /// check.
     #[inline(always)]
     fn index(self) -> usize {
         usize::from(self.0) % BINS

@@ -73,7 +73,8 @@ impl Touched {
         }
     }
 
-    /// Whether any of `range` is marked. It sees only marks that came by [`take_from`](Self::take_from).
+    /// Whether any of `range` is marked. It sees only marks that came by
+    /// [`take_from`](Self::take_from).
     pub fn any(&self, range: Range<usize>) -> bool {
         words(range).any(|(word, mask)| {
             self.bits.get(self.index(word)).is_some_and(|bits| bits & mask != 0)

@@ -26,13 +26,13 @@ impl Guards {
         self.front + GUARD
     }
 
-    /// Writes the guards and the poison, and moves the page's address up to its buffer of `bytes`. If a
-    /// capture keeps the page's work out of reach, it does nothing and says so with `false`.
+    /// Writes the guards and the poison, and moves the page's address up to its buffer of `bytes`.
+    /// If a capture keeps the page's work out of reach, it does nothing and says so with `false`.
     ///
     /// # Safety
     ///
-    /// The page has room for `bytes` and the [extra bytes](Self::extra_bytes). No work uses it but what
-    /// `stream` has queued or waits for.
+    /// The page has room for `bytes` and the [extra bytes](Self::extra_bytes). No work uses it but
+    /// what `stream` has queued or waits for.
     pub unsafe fn add<B: Backing>(
         self,
         driver: &Driver<B>,

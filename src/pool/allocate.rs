@@ -1,15 +1,14 @@
 //! From a request to a buffer.
 //!
-//! The fast path is a hit and nothing else. The slow path sees to the settings and captures that add
-//! work, gets a page from [`find_page`], and calls the reclaim hook if there is none.
+//! The fast path is a hit and nothing else. The slow path sees to the settings and captures that
+//! add work, gets a page from [`find_page`], and calls the reclaim hook if there is none.
 
 use std::panic::Location as Caller;
 
 use super::buffer::StreamRef;
 use super::miss::find_page;
-use super::source_lock::SourceLock;
 use super::stream::StreamInner;
-use super::{Buffer, Pool, Stream};
+use super::{Buffer, Pool, SourceLock, Stream};
 use crate::backing::{Backing, Location};
 use crate::cache::{Page, Request};
 use crate::error::{Error, Result};
@@ -24,7 +23,8 @@ impl<B: Backing> Pool<B> {
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        // Returning the slow path's result as it is would make the fast path's go through memory too.
+        // Returning the slow path's result as it is would make the fast path's go through memory
+        // too.
         let buffer = match self.allocate_fast(bytes, stream) {
             Some(buffer) => buffer,
             None => self.allocate_slow(bytes, stream, Caller::caller())?,
@@ -101,8 +101,8 @@ impl<B: Backing> Pool<B> {
         Ok(buffer)
     }
 
-    /// A capture gets a page that its graph keeps already if one fits closely, then one from the pool,
-    /// and as a last resort any page of the graph's that is large enough.
+    /// A capture gets a page that its graph keeps already if one fits closely, then one from the
+    /// pool, and as a last resort any page of the graph's that is large enough.
     fn allocate_for_graph(
         &self,
         bytes: usize,
@@ -132,8 +132,8 @@ impl<B: Backing> Pool<B> {
         Ok(buffer)
     }
 
-    /// The request for a page with `extra` bytes that do not count as live. One that is larger than the
-    /// device or the config's limit is refused here, before anything is released for it.
+    /// The request for a page with `extra` bytes that do not count as live. One that is larger than
+    /// the device or the config's limit is refused here, before anything is released for it.
     fn request(&self, bytes: usize, extra: usize) -> Result<Request> {
         let core = self.core();
         match bytes.checked_add(extra).filter(|all| *all <= core.ceiling.max_request) {

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use super::core::Core;
-use super::{Stream, release};
+use super::{Core, Stream, release};
 use crate::backing::Backing;
 use crate::error::Result;
 use crate::graph::{Graph, Scope};
@@ -43,9 +42,9 @@ use crate::sync::Arc;
 ///
 /// Graphs that are captured into the same value reuse each other's memory too. Launch them one
 /// after the other, in the order of their captures: each may overwrite the buffers of later ones,
-/// and a buffer of an earlier one that it dropped, unless it gave that to [`use_on`](crate::Buffer::use_on). What
-/// cannot be reused adds up until the release: older buffers that a capture needs, and all pinned
-/// and managed memory.
+/// and a buffer of an earlier one that it dropped, unless it gave that to
+/// [`use_on`](crate::Buffer::use_on). What cannot be reused adds up until the release: older
+/// buffers that a capture needs, and all pinned and managed memory.
 #[derive_where::derive_where(Clone)]
 pub struct GraphMemory<B: Backing>(Arc<GraphMemoryInner<B>>);
 

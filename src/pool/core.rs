@@ -1,8 +1,8 @@
 //! The state behind all of a pool's handles.
 //!
-//! Locks are taken in this order: the source lock, a graph's, the pending pages', the list of streams,
-//! the totals, the arena's map, a stream's cache. Of these only the source lock is held across a driver
-//! call, and a hit never blocks on it. Every other lock comes after them all.
+//! Locks are taken in this order: the source lock, a graph's, the pending pages', the list of
+//! streams, the totals, the arena's map, a stream's cache. Of these only the source lock is held
+//! across a driver call, and a hit never blocks on it. Every other lock comes after them all.
 
 use super::source_lock::{SourceLock, SourceState};
 use crate::backing::{Backing, BackingError, CallCounts, Counter, Driver, MemoryKind, log_failure};
@@ -14,7 +14,7 @@ use crate::inspect::{Recorder, Tracker};
 use crate::size::MIB;
 use crate::source::{self, Budget, Ceiling, Effort, Env, PageMap};
 use crate::stats::{Stats, Totals};
-use crate::stream::{Pending, StreamState, Streams};
+use crate::stream::{Pending, Streams};
 use crate::sync::{Arc, AtomicBool, Mutex};
 
 pub(crate) struct Core<B: Backing> {
@@ -49,34 +49,28 @@ impl<B: Backing> Core<B> {
         let properties = &driver.properties;
         let recorder = config.record.as_deref().map(|path| Recorder::start(path, properties));
         let (recorder, tracker) = (recorder.transpose()?, Tracker::new(config));
-        let source = source::open(&driver, config)?;
-        let (tuning, ceiling) = (source.tuning(config, &driver), Ceiling::new(config, properties));
-        let per_doubling = config.buckets_per_doubling.unwrap_or(tuning.buckets_per_doubling);
-        let classes = SizeClasses::new(
-            config.min_page,
-            per_doubling as usize,
-            config.alignment,
-            tuning.granule,
-        );
+        let (opened, ceiling) = (source::open(&driver, config)?, Ceiling::new(config, properties));
+        let steps = config.buckets_per_doubling.unwrap_or(opened.buckets_per_doubling) as usize;
+        let classes = SizeClasses::new(config.min_page, steps, config.alignment, opened.granule);
         let policy = CachePolicy {
             classes,
             buckets: usize::from(classes.request(ceiling.max_request.max(1)).bucket) + 1,
             average_weight: config.average_weight,
             suspect_threshold: config.suspect_threshold,
-            max_bucket_page: tuning.max_bucket_page,
+            max_bucket_page: opened.max_bucket_page,
             // Each spare byte of pinned memory is taken from the system, and takes time to pin.
             max_expected_page: if properties.kind == MemoryKind::Pinned { MIB } else { usize::MAX },
         };
         let prefetch = config.prefetch && properties.kind == MemoryKind::Managed;
         driver.slow_path_reasons.add((prefetch || tracker.is_some() || recorder.is_some()).into());
         Ok(Self {
-            config: Config { source: tuning.kind, prefetch, ..config.clone() },
+            config: Config { source: opened.kind, prefetch, ..config.clone() },
             max_cached: config.max_cached.map(|size| size.of(properties.capacity)),
-            pages: source.page_map(),
-            source: Mutex::new(SourceState::new(source)),
+            pages: opened.pages,
+            source: Mutex::new(SourceState::new(opened.source)),
             pending: Pending::default(),
             streams: Streams::new(policy),
-            budget: Budget::new(config, properties.capacity, tuning.max_waste),
+            budget: Budget::new(config, properties.capacity, opened.max_waste),
             ceiling,
             scopes: Scopes::default(),
             unscoped: Unscoped::default(),
@@ -92,16 +86,6 @@ impl<B: Backing> Core<B> {
     pub fn env(&self) -> Env<'_, B> {
         let Self { driver, streams, pending, pages, budget, ceiling, .. } = self;
         Env { driver, streams, pending, pages: &**pages, budget, ceiling }
-    }
-
-    /// The state of `stream`, made now if the stream is new.
-    pub(super) fn register(&self, stream: B::Stream) -> Result<Arc<StreamState<B>>> {
-        let info = self.driver.call(|| self.driver.backing.identify(&stream))?;
-        let (state, is_pruning_due) = self.streams.find_or_add(info, stream);
-        if is_pruning_due && let Some(mut lock) = SourceLock::try_new(self) {
-            lock.forget_unused_streams();
-        }
-        Ok(state)
     }
 
     /// Blocks until every page that is pending now is idle, but for those that a capture keeps out

@@ -26,8 +26,8 @@ impl<B: Backing> Pool<B> {
         self.core().stats()
     }
 
-    /// Marks the end of a training step or a request in the [recording](crate::Config::record), and brings
-    /// its file up to date. Without that setting it does nothing.
+    /// Marks the end of a training step or a request in the [recording](crate::Config::record), and
+    /// brings its file up to date. Without that setting it does nothing.
     ///
     /// A replay takes the device to be synchronised at each mark. Once a write has failed the
     /// recording ends, and this gives [`Error::Recording`](crate::Error::Recording).

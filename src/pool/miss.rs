@@ -2,9 +2,7 @@
 //!
 //! [`find_page`] is the way in, and [`SourceLock::climb`] is the ladder.
 
-use super::core::Core;
-use super::source_lock::SourceLock;
-use super::sweep;
+use super::{Core, SourceLock, sweep};
 use crate::backing::{Backing, Result};
 use crate::cache::{Page, Request};
 use crate::config::CrossStream;
@@ -24,8 +22,9 @@ const CONTENDED: u32 = 32;
 
 /// How many misses have had to queue for the source lock.
 ///
-/// Streams share idle memory under that lock, and one that has lost memory soon misses in turn. That
-/// is cheap until threads come to queue. From then on each stream grows into memory of its own.
+/// Streams share idle memory under that lock, and one that has lost memory soon misses in turn.
+/// That is cheap until threads come to queue. From then on each stream grows into memory of its
+/// own.
 #[derive(Default)]
 pub(super) struct Contention {
     this_sweep_period: u32,
@@ -42,7 +41,8 @@ impl Contention {
     }
 }
 
-/// A page by any means but the reclaim hook; `None` if there is no room, whatever the pool gives up.
+/// A page by any means but the reclaim hook; `None` if there is no room, whatever the pool gives
+/// up.
 pub(super) fn find_page<B: Backing>(
     core: &Core<B>,
     stream: &StreamState<B>,
@@ -99,9 +99,9 @@ fn reuse_pending<B: Backing>(
     if page.is_some() || !budget.may_wait() {
         return Ok(page);
     }
-    // A CPU that runs ahead of the device would take memory without end, so it waits once too much is
-    // pending. A whole budget may be, so that it can fill one set of buffers while the device reads
-    // another.
+    // A CPU that runs ahead of the device would take memory without end, so it waits once too much
+    // is pending. A whole budget may be, so that it can fill one set of buffers while the device
+    // reads another.
     let (peak, usage) = core.streams.totals(|t| (t.recent_peak_with(request.bytes), t.usage()));
     let allowed = budget.for_peak(peak).max(budget.idle_allowance);
     if usage.pending.now <= allowed {
@@ -116,9 +116,9 @@ fn reuse_pending<B: Backing>(
 impl<B: Backing> SourceLock<'_, B> {
     /// Climbs the ladder until a climb succeeds, or proves that there is no room.
     ///
-    /// Other threads take and drop pages meanwhile, so a climb can find each page in use just when it
-    /// looks. It is repeated while the counts say that the request could fit, until two climbs in a row
-    /// end with the same hits and live bytes, which shows that no other thread interfered.
+    /// Other threads take and drop pages meanwhile, so a climb can find each page in use just when
+    /// it looks. It is repeated while the counts say that the request could fit, until two climbs
+    /// in a row end with the same hits and live bytes, which shows that no other thread interfered.
     fn serve(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
         let (env, mut last_seen) = (self.env, None);
         for _ in 0..MAX_CLIMBS {

@@ -1,7 +1,7 @@
 //! The pool: the public handles, and the order in which things happen.
 //!
-//! A request starts in [`allocate`], and goes on to [`miss`] if its stream's cache has no page. A page
-//! comes back in [`buffer`]'s drop, and goes back to the driver by [`sweep`] or [`release`].
+//! A request starts in [`allocate`], and goes on to [`miss`] if its stream's cache has no page. A
+//! page comes back in [`buffer`]'s drop, and goes back to the driver by [`sweep`] or [`release`].
 
 mod allocate;
 mod buffer;

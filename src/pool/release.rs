@@ -1,14 +1,14 @@
-//! Giving memory back on demand: for a trim, a lowered limit, the cap on cached bytes, or a closed pool.
+//! Giving memory back on demand: for a trim, a lowered limit, the cap on cached bytes, or a closed
+//! pool.
 
-use super::core::Core;
-use super::source_lock::SourceLock;
+use super::{Core, SourceLock};
 use crate::backing::{Backing, Result, log_failure};
 use crate::size::MIB;
 use crate::source::Effort;
 use crate::sync::Ordering;
 
-/// A pause in the searches that drops start. An arena with many small free blocks can stay over its cap
-/// with no chunk to release, and would otherwise look through them all at every drop.
+/// A pause in the searches that drops start. An arena with many small free blocks can stay over its
+/// cap with no chunk to release, and would otherwise look through them all at every drop.
 #[derive(Default)]
 pub(super) struct Backoff {
     drops: usize,
@@ -16,8 +16,8 @@ pub(super) struct Backoff {
     bytes: usize,
 }
 
-/// Follows a drop of `bytes` that did not take the fast path. It releases memory if the pool is closed,
-/// or above `max_cached`.
+/// Follows a drop of `bytes` that did not take the fast path. It releases memory if the pool is
+/// closed, or above `max_cached`.
 ///
 /// The page is back by now, so a pool that is closing either finds it or is seen here to be closed.
 pub(super) fn after_drop<B: Backing>(core: &Core<B>, bytes: usize) {

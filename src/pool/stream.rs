@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::buffer::BufferCount;
-use super::core::Core;
+use super::{Core, SourceLock};
 use crate::backing::Backing;
 use crate::error::{Error, Result};
 use crate::stream::StreamState;
@@ -30,7 +30,12 @@ pub(super) struct StreamInner<B: Backing> {
 
 impl<B: Backing> Stream<B> {
     pub(super) fn register(core: &Arc<Core<B>>, stream: B::Stream) -> Result<Self> {
-        Ok(Self::new(core.register(stream)?, core))
+        let info = core.driver.call(|| core.driver.backing.identify(&stream))?;
+        let (state, is_pruning_due) = core.streams.find_or_add(info, stream);
+        if is_pruning_due && let Some(mut lock) = SourceLock::try_new(core) {
+            lock.forget_unused_streams();
+        }
+        Ok(Self::new(state, core))
     }
 
     pub(super) fn new(state: Arc<StreamState<B>>, core: &Arc<Core<B>>) -> Self {
@@ -49,8 +54,8 @@ impl<B: Backing> Stream<B> {
         &self.inner.state.timeline
     }
 
-    /// Whether the calling thread may queue work on the stream for the pool with this core. A retired
-    /// stream may pass: an allocation finds that out when it stops for upkeep.
+    /// Whether the calling thread may queue work on the stream for the pool with this core. A
+    /// retired stream may pass: an allocation finds that out when it stops for upkeep.
     pub(super) fn check(&self, core: &Core<B>) -> Result<()> {
         if !std::ptr::eq(core, &*self.inner.core) {
             return Err(Error::ForeignStream);
@@ -73,8 +78,8 @@ impl<B: Backing> Stream<B> {
         if self.timeline().is_retired() { Err(Error::RetiredStream) } else { Ok(()) }
     }
 
-    /// Whether the stream is now in a graph capture that has a [scope](crate::Capture) in this pool,
-    /// so that the graph would keep what is allocated on it.
+    /// Whether the stream is now in a graph capture that has a [scope](crate::Capture) in this
+    /// pool, so that the graph would keep what is allocated on it.
     pub fn is_in_scoped_capture(&self) -> Result<bool> {
         let Core { driver, scopes, .. } = &*self.inner.core;
         driver.check()?;

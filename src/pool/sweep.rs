@@ -1,12 +1,11 @@
-//! Sweeps, which raise the suspicion of idle memory and release what has become too suspect, and the
-//! two clocks that start them: the count of allocations, and time.
+//! Sweeps, which raise the suspicion of idle memory and release what has become too suspect, and
+//! the two clocks that start them: the count of allocations, and time.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::core::Core;
-use super::source_lock::SourceLock;
+use super::{Core, SourceLock};
 use crate::backing::{Backing, BackingError, log_failure};
 use crate::error::{Error, Result};
 use crate::stream::StreamState;
@@ -16,8 +15,8 @@ use crate::timeline::Epoch;
 /// The most allocations that a stream makes between two stops for upkeep.
 const UPKEEP_EVERY: u64 = 1024;
 
-/// Reports a stream's allocations, and sweeps if a sweep period is over. Otherwise it only moves along
-/// what was waiting for a fence. It fails if the stream is retired.
+/// Reports a stream's allocations, and sweeps if a sweep period is over. Otherwise it only moves
+/// along what was waiting for a fence. It fails if the stream is retired.
 #[cold]
 pub(super) fn upkeep<B: Backing>(core: &Core<B>, stream: &StreamState<B>) -> Result<()> {
     let period = core.config.sweep_period.unwrap_or(u64::MAX);

@@ -60,7 +60,8 @@ impl Ceiling {
         }
     }
 
-    /// The cap on a pool of managed memory, given the device's `free` bytes; `None` for other pools.
+    /// The cap on a pool of managed memory, given the device's `free` bytes; `None` for other
+    /// pools.
     pub fn managed_cap(&self, free: usize, reserved: usize) -> Option<usize> {
         Some(self.oversubscribe?.saturating_add(self.device_share(free, reserved)))
     }

@@ -23,8 +23,8 @@ pub(crate) enum Rung {
     Poll(usize),
     /// Take new memory even past the waste budget, though never past the ceiling.
     GrowPastBudget(usize),
-    /// The ceiling or the device is in the way. Ask for the smallest page that will do, give up idle
-    /// memory, and let the stream wait whatever `cross_stream` says.
+    /// The ceiling or the device is in the way. Ask for the smallest page that will do, give up
+    /// idle memory, and let the stream wait whatever `cross_stream` says.
     Squeeze,
     /// The host has waited for all pending pages. Use them, or trade all idle memory for new.
     Flush,
@@ -32,8 +32,9 @@ pub(crate) enum Rung {
 
 pub(crate) enum Outcome {
     Served(Page),
-    /// The waste budget is in the way. The number is the bytes at stake: for the arena the new chunks
-    /// that it would need, and for a direct source the idle pages that it would have to free.
+    /// The waste budget is in the way. The number is the bytes at stake: for the arena the new
+    /// chunks that it would need, and for a direct source the idle pages that it would have to
+    /// free.
     OverBudget(usize),
     /// The rung found no memory, or the ceiling or the device had no room for more.
     NotServed,

@@ -1,7 +1,7 @@
 //! Sources of pages: where a miss gets memory, and where idle memory goes back to.
 //!
-//! The [`arena`] cuts pages from one range of addresses, and [`direct`] makes a driver allocation for
-//! each. The rest of the pool sees only [`PageSource`] and [`PageMap`].
+//! The [`arena`] cuts pages from one range of addresses, and [`direct`] makes a driver allocation
+//! for each. The rest of the pool sees only [`PageSource`] and [`PageMap`].
 
 mod arena;
 mod budget;
@@ -27,14 +27,11 @@ use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
 
 /// The source that the config asks for. `Auto` is the arena wherever the backing allows one.
-pub(crate) fn open<B: Backing>(
-    driver: &Driver<B>,
-    config: &Config,
-) -> Result<Box<dyn PageSource<B>>, Error> {
+pub(crate) fn open<B: Backing>(driver: &Driver<B>, config: &Config) -> Result<Opened<B>, Error> {
     let lack = match (config.source, driver.backing.mapping()) {
         (Source::Direct, _) | (_, None) => "cannot map memory",
-        (_, Some(_)) => match Arena::new(driver, config)? {
-            Some(arena) => return Ok(Box::new(arena)),
+        (_, Some(_)) => match Arena::open(driver, config)? {
+            Some(arena) => return Ok(arena),
             None => "has too few addresses left",
         },
     };
@@ -42,17 +39,26 @@ pub(crate) fn open<B: Backing>(
         let problem = format!("no arena, as {} {lack}; use auto or direct", driver.properties.name);
         return Err(ConfigError::new("source", problem).into());
     }
-    Ok(Box::new(Direct::new(&driver.properties)))
+    Ok(Direct::open(&driver.properties))
 }
 
-/// The pool keeps its source behind the *source lock*, so one thread at a time calls these. Hits and
-/// drops go on meanwhile: what was seen in a cache may have changed by the next look. Reserved bytes
-/// change only in here.
+/// A new source, and how it wants the caches in front of it set up.
+pub(crate) struct Opened<B: Backing> {
+    pub source: Box<dyn PageSource<B>>,
+    pub pages: Arc<dyn PageMap<B>>,
+    pub kind: Source,
+    /// What the source rounds large pages up to.
+    pub granule: usize,
+    pub max_bucket_page: usize,
+    /// This and `max_waste` apply where the config says `auto`.
+    pub buckets_per_doubling: u32,
+    pub max_waste: f64,
+}
+
+/// The pool keeps its source behind the *source lock*, so one thread at a time calls these. Hits
+/// and drops go on meanwhile: what was seen in a cache may have changed by the next look. Reserved
+/// bytes change only in here.
 pub(crate) trait PageSource<B: Backing>: Send {
-    fn tuning(&self, config: &Config, driver: &Driver<B>) -> Tuning;
-
-    fn page_map(&self) -> Arc<dyn PageMap<B>>;
-
     /// Tries one rung of the ladder for a miss. A page that it serves is counted as live already.
     fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome>;
 
@@ -73,8 +79,8 @@ pub(crate) trait PageSource<B: Backing>: Send {
         Ok(())
     }
 
-    /// Gets ready to forget a stream that the user has let go of, and gives the epoch that must pass
-    /// first.
+    /// Gets ready to forget a stream that the user has let go of, and gives the epoch that must
+    /// pass first.
     fn wind_down(&mut self, _stream: &StreamState<B>) -> Epoch {
         Epoch::PAST
     }
@@ -99,8 +105,8 @@ pub(crate) trait PageSource<B: Backing>: Send {
         Ok(())
     }
 
-    /// The cached and the pending bytes that the source holds, after checking its records. `detached`
-    /// is how many bytes graphs keep.
+    /// The cached and the pending bytes that the source holds, after checking its records.
+    /// `detached` is how many bytes graphs keep.
     #[cfg(any(test, fuzzing))]
     fn check_invariants(&self, detached: usize) -> (usize, usize);
 
@@ -135,8 +141,8 @@ pub(crate) trait PageSource<B: Backing>: Send {
     }
 }
 
-/// The part of a source that says where pages lie. It needs no source lock, so it never waits for the
-/// driver.
+/// The part of a source that says where pages lie. It needs no source lock, so it never waits for
+/// the driver.
 pub(crate) trait PageMap<B: Backing>: Send + Sync + RefUnwindSafe {
     /// The page, or the free block, that `address` lies in.
     fn page_at(&self, address: u64) -> Option<Range<u64>>;
@@ -185,15 +191,4 @@ pub(crate) enum Effort {
     Quick,
     /// It waits, and finds all that is idle.
     Thorough,
-}
-
-/// How a source wants the caches in front of it set up.
-pub(crate) struct Tuning {
-    pub kind: Source,
-    /// What the source rounds large pages up to.
-    pub granule: usize,
-    pub max_bucket_page: usize,
-    /// These two apply where the config says `auto`.
-    pub buckets_per_doubling: u32,
-    pub max_waste: f64,
 }

@@ -20,32 +20,25 @@ pub(crate) struct Totals {
     /// Live bytes and those kept for graphs, with their peak since the last sweep. The waste budget
     /// is a share of this.
     in_use: Gauge,
-    period: SweepPeriod,
-}
-
-/// The time from one sweep to the next.
-struct SweepPeriod {
-    sweeps_before: u64,
-    allocations_before: u64,
-    /// The peak of `Totals::in_use` in the period before this one.
-    peak_before: usize,
-    start: Instant,
-    /// The streams that have allocated at the same instant as another.
+    sweeps: u64,
+    last_sweep: LastSweep,
+    /// The streams that have allocated at the same instant as another, since the last sweep.
     racers: SmallVec<[usize; MAX_RACERS]>,
 }
 
-impl SweepPeriod {
-    fn start(sweeps_before: u64, allocations_before: u64, peak_before: usize) -> Self {
-        let (start, racers) = (Instant::now(), SmallVec::new());
-        Self { sweeps_before, allocations_before, peak_before, start, racers }
-    }
+struct LastSweep {
+    time: Instant,
+    allocations: u64,
+    /// The peak of bytes in use in the sweep period that it ended.
+    peak: usize,
 }
 
 impl Totals {
     pub fn new(buckets: usize) -> Self {
-        let (chunk_moves, kept_for_graphs, in_use) = Default::default();
-        let (counters, period) = (Counters::new(buckets), SweepPeriod::start(0, 0, 0));
-        Self { counters, chunk_moves, kept_for_graphs, in_use, period }
+        let (chunk_moves, kept_for_graphs, in_use, sweeps, racers) = Default::default();
+        let last_sweep = LastSweep { time: Instant::now(), allocations: 0, peak: 0 };
+        let counters = Counters::new(buckets);
+        Self { counters, chunk_moves, kept_for_graphs, in_use, sweeps, last_sweep, racers }
     }
 
     /// Takes in a stream's changes, and clears them.
@@ -91,7 +84,7 @@ impl Totals {
     /// The peak of bytes in use over this sweep period and the last, were `bytes` more live now.
     pub fn recent_peak_with(&self, bytes: usize) -> usize {
         let in_use = self.in_use.level();
-        (in_use.now + bytes).max(in_use.peak).max(self.period.peak_before)
+        (in_use.now + bytes).max(in_use.peak).max(self.last_sweep.peak)
     }
 
     fn allocations(&self) -> u64 {
@@ -100,26 +93,27 @@ impl Totals {
 
     /// Notes a stream that races with others, by any number that tells it apart.
     pub fn note_racer(&mut self, stream: usize) {
-        let racers = &mut self.period.racers;
-        if racers.len() < MAX_RACERS && !racers.contains(&stream) {
-            racers.push(stream);
+        if self.racers.len() < MAX_RACERS && !self.racers.contains(&stream) {
+            self.racers.push(stream);
         }
     }
 
-    /// The allocations since the last sweep, for each stream that races with others. A period has to
-    /// span a training step of every such stream, or a sweep would take pages that they still need.
+    /// The allocations since the last sweep, for each stream that races with others. A period has
+    /// to span a training step of every such stream, or a sweep would take pages that they still
+    /// need.
     pub fn allocations_since_sweep(&self) -> u64 {
-        let SweepPeriod { allocations_before, racers, .. } = &self.period;
-        (self.allocations() - allocations_before) / racers.len().max(1) as u64
+        (self.allocations() - self.last_sweep.allocations) / self.racers.len().max(1) as u64
     }
 
     pub fn time_since_sweep(&self) -> Duration {
-        self.period.start.elapsed()
+        self.last_sweep.time.elapsed()
     }
 
     pub fn start_sweep_period(&mut self) {
-        let sweeps = self.period.sweeps_before + 1;
-        self.period = SweepPeriod::start(sweeps, self.allocations(), self.in_use.level().peak);
+        let (allocations, peak) = (self.allocations(), self.in_use.level().peak);
+        self.last_sweep = LastSweep { time: Instant::now(), allocations, peak };
+        self.sweeps += 1;
+        self.racers.clear();
         self.in_use.reset_peak();
     }
 
@@ -135,7 +129,7 @@ impl Totals {
             total: self.usage(),
             buckets: buckets.collect(),
             kept_for_graphs: self.kept_for_graphs.level(),
-            sweeps: self.period.sweeps_before,
+            sweeps: self.sweeps,
             chunk_moves: self.chunk_moves,
             fences: calls.fences.get(),
             stream_waits: calls.stream_waits.get(),

@@ -66,8 +66,8 @@ impl<B: Backing> Streams<B> {
         self.list.lock().find(id)
     }
 
-    /// The state of `stream`, made now if it is new. The flag says that so many new streams have come
-    /// since the last [pruning](Self::prune) that another is worth its time.
+    /// The state of `stream`, made now if it is new. The flag says that so many new streams have
+    /// come since the last [pruning](Self::prune) that another is worth its time.
     pub fn find_or_add(&self, info: StreamInfo, stream: B::Stream) -> (Arc<StreamState<B>>, bool) {
         let mut list = self.list.lock();
         if let Some(known) = list.find(info.id) {
@@ -110,8 +110,8 @@ impl<B: Backing> Streams<B> {
         self.aggregator.with(|totals| totals.usage().reserved.now)
     }
 
-    /// What every stream has queued so far. A stream that the user has let go of gets no more work on
-    /// the pool's memory, so it drops out once its last work has passed.
+    /// What every stream has queued so far. A stream that the user has let go of gets no more work
+    /// on the pool's memory, so it drops out once its last work has passed.
     pub fn all_work(&self) -> Marks<B> {
         let mut marks = Marks::default();
         for (_, stream) in &self.list.lock().all {

@@ -38,9 +38,9 @@ impl<B: Backing> DroppedPage<B> {
     }
 }
 
-/// The pending pages. Any thread may add one, but they leave only under the source lock, which keeps
-/// their indices valid there. Host-visible pages are the exception: any thread may make them idle,
-/// so they are never taken by index.
+/// The pending pages. Any thread may add one, but they leave only under the source lock, which
+/// keeps their indices valid there. Host-visible pages are the exception: any thread may make them
+/// idle, so they are never taken by index.
 #[derive_where::derive_where(Default)]
 pub(crate) struct Pending<B: Backing>(Mutex<Queue<B>>);
 
@@ -74,7 +74,8 @@ impl<B: Backing> Pending<B> {
         self.0.lock().marks.clone()
     }
 
-    /// The work that must pass for the oldest pages to become idle, so that at most `bytes` are left.
+    /// The work that must pass for the oldest pages to become idle, so that at most `bytes` are
+    /// left.
     pub fn marks_to_leave(&self, bytes: usize) -> Marks<B> {
         let (queue, mut marks) = (self.0.lock(), Marks::default());
         let mut left = queue.bytes();
@@ -95,7 +96,8 @@ impl<B: Backing> Pending<B> {
         users
     }
 
-    /// The index of the first page that `fits`, starting at `from`, and all the work that may use it.
+    /// The index of the first page that `fits`, starting at `from`, and all the work that may use
+    /// it.
     pub fn find(&self, from: usize, fits: impl Fn(&Page) -> bool) -> Option<(usize, Marks<B>)> {
         let (queue, mut users) = (self.0.lock(), Marks::default());
         let mut rest = queue.pages.iter().enumerate().skip(from);

@@ -6,7 +6,6 @@ use std::marker::PhantomData;
 
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
-use super::methods::{mutable_methods, shared_methods};
 use super::order::{BorrowKind, Ordered};
 use super::span::ElementSpan;
 use crate::backing::cuda::Cuda;
@@ -137,19 +136,16 @@ impl<T> TypedBuffer<T> {
     }
 
     #[inline]
-    fn span(&self) -> ElementSpan<'_, T> {
+    pub(super) fn span(&self) -> ElementSpan<'_, T> {
         let Self { memory, address, len, .. } = self;
         ElementSpan { memory, address: *address, len: *len, is_split: false, element: PhantomData }
     }
 
     #[inline]
-    fn address_field(&self) -> &u64 {
+    pub(super) fn address_field(&self) -> &u64 {
         &self.address
     }
 }
-
-shared_methods!(TypedBuffer<T>, '_);
-mutable_methods!(TypedBuffer<T>);
 
 /// So that `?` works on [`TypedBuffer::into_buffer`].
 impl<T> From<(Error, TypedBuffer<T>)> for Error {

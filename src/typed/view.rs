@@ -2,7 +2,6 @@
 
 use std::marker::PhantomData;
 
-use super::methods::{mutable_methods, shared_methods};
 use super::span::ElementSpan;
 
 /// Some elements of a [`TypedBuffer`](crate::TypedBuffer), to read. It works where that does.
@@ -15,12 +14,12 @@ pub struct ViewMut<'a, T>(ElementSpan<'a, T>, PhantomData<&'a mut T>);
 
 impl<'a, T> View<'a, T> {
     #[inline]
-    fn span(&self) -> ElementSpan<'a, T> {
+    pub(super) fn span(&self) -> ElementSpan<'a, T> {
         self.0
     }
 
     #[inline]
-    fn address_field(&self) -> &u64 {
+    pub(super) fn address_field(&self) -> &u64 {
         &self.0.address
     }
 }
@@ -31,16 +30,12 @@ impl<'a, T> ViewMut<'a, T> {
     }
 
     #[inline]
-    fn span(&self) -> ElementSpan<'_, T> {
+    pub(super) fn span(&self) -> ElementSpan<'_, T> {
         self.0
     }
 
     #[inline]
-    fn address_field(&self) -> &u64 {
+    pub(super) fn address_field(&self) -> &u64 {
         &self.0.address
     }
 }
-
-shared_methods!(View<'a, T>, 'a, 'a);
-shared_methods!(ViewMut<'a, T>, '_, 'a);
-mutable_methods!(ViewMut<'a, T>, 'a);

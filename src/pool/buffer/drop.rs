@@ -18,8 +18,9 @@ impl<B: Backing> Drop for Buffer<B> {
     fn drop(&mut self) {
         let StreamInner { state, core, has_fast_drops, .. } = &*self.home;
         let (state, core) = (&**state, &**core);
-        // Another thread may free the cache as soon as it is unlocked. So the guard ends with its scope
-        // and is never moved into a function, for the whole of which it would have to stay valid.
+        // Another thread may free the cache as soon as it is unlocked. So the guard ends with its
+        // scope and is never moved into a function, for the whole of which it would have to stay
+        // valid.
         let _last_reference = if *has_fast_drops
             && self.extras.get().is_none()
             && let Some(page) = &self.page
@@ -46,8 +47,8 @@ impl<B: Backing> Buffer<B> {
         // An `Arc` of its own, so that the stream is let go of even if a backing panics below.
         let home = self.home.to_arc();
         let cache = home.state.cache.lock();
-        // SAFETY: `cache` is the stream's. `home` keeps the stream for the uses below, and no buffer is
-        // dropped twice.
+        // SAFETY: `cache` is the stream's. `home` keeps the stream for the uses below, and no
+        // buffer is dropped twice.
         drop(unsafe { self.home.leave(&cache) });
         drop(cache);
         let extras = self.extras.take().map(|mut extras| std::mem::take(extras.get_mut()));

@@ -5,8 +5,8 @@ use crate::backing::{Advice, Backing, BackingError, Location, MemoryKind, log_fa
 use crate::error::Result;
 use crate::pool::Stream;
 
-/// These methods do nothing to memory that is not managed, so one program suits unified memory of either
-/// kind. The driver applies them to whole pages of its own, which small buffers share.
+/// These methods do nothing to memory that is not managed, so one program suits unified memory of
+/// either kind. The driver applies them to whole pages of its own, which small buffers share.
 impl<B: Backing> Buffer<B> {
     /// Queues a move of the buffer on `stream`, so that the work after it takes no page faults.
     /// A graph cannot hold a prefetch, so on a stream that is capturing it is left out.

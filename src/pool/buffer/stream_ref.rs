@@ -1,7 +1,7 @@
 //! A buffer's reference to its stream and pool, at no atomic operation of its own.
 //!
-//! A hit and a drop hold the lock of the stream's cache anyway. So the buffers of one [`StreamInner`]
-//! count themselves under that lock, and hold one `Arc` of it between them.
+//! A hit and a drop hold the lock of the stream's cache anyway. So the buffers of one
+//! [`StreamInner`] count themselves under that lock, and hold one `Arc` of it between them.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
@@ -46,8 +46,9 @@ impl<B: Backing> StreamRef<B> {
     ///
     /// # Safety
     ///
-    /// It is called once, and `_locked` is the stream's own cache. When that is unlocked another thread
-    /// may free the stream, so any later use of this value needs an [`Arc`](Self::to_arc) of its own.
+    /// It is called once, and `_locked` is the stream's own cache. When that is unlocked another
+    /// thread may free the stream, so any later use of this value needs an [`Arc`](Self::to_arc) of
+    /// its own.
     #[inline(always)]
     #[must_use]
     pub unsafe fn leave(&self, _locked: &CacheGuard<'_>) -> Option<Arc<StreamInner<B>>> {

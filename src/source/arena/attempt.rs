@@ -33,40 +33,36 @@ pub(super) enum Borrow {
     AfterWait,
 }
 
-/// A block for the page, or else why there is none.
-type Found = Result<Cut, Outcome>;
-
 impl<B: Backing> Attempt<'_, B> {
     pub fn run(mut self) -> Result<Outcome> {
-        let found = self.find_block();
+        let outcome = self.find_page();
+        // An attempt that fails may have changed chunks too.
+        self.arena.chunks.report_to(self.miss.env.streams, Some(self.miss.request.bucket));
+        outcome
+    }
+
+    /// Makes a page of a block. It is counted before its new chunks and in the same step, or they would
+    /// count as cached for a moment, and raise that peak.
+    fn serve(&mut self, cut: Cut) -> Outcome {
         let (&Miss { env, stream, request, .. }, chunks) = (self.miss, &mut self.arena.chunks);
-        // The page is counted before its new chunks and in the same step. Otherwise they would count
-        // as cached for a moment, and raise that peak.
+        let served = if chunks.has_mapped() { Count::Misses } else { Count::Hits };
         env.streams.aggregator.with(|totals| {
-            let outcome = found.map(|found| {
-                let cut = match found {
-                    Ok(cut) => cut,
-                    Err(outcome) => return outcome,
-                };
-                let served = if chunks.has_mapped() { Count::Misses } else { Count::Hits };
-                let mut cache = stream.cache.lock();
-                let page = cache.begin_buffer_in(cut, self.len, request, served);
-                totals.absorb(&mut cache.counters);
-                Outcome::Served(page)
-            });
+            let mut cache = stream.cache.lock();
+            let page = cache.begin_buffer_in(cut, self.len, request, served);
+            totals.absorb(&mut cache.counters);
             chunks.report(totals, Some(request.bucket));
-            outcome
+            Outcome::Served(page)
         })
     }
 
-    fn find_block(&mut self) -> Result<Found> {
+    fn find_page(&mut self) -> Result<Outcome> {
         let ours = self.miss.stream.heap_id;
         self.arena.lacks_addresses = false;
         self.arena.map.lock().admit(ours, &self.miss.stream.cache);
         if self.growth.is_none()
             && let Some(cut) = self.take_one_block()?
         {
-            return Ok(Ok(cut));
+            return Ok(self.serve(cut));
         }
         // These two ask the driver, so they come before the map is locked.
         let (safe, unplaced) = (self.safe_epochs()?, self.usable_unplaced()?);
@@ -83,21 +79,21 @@ impl<B: Backing> Attempt<'_, B> {
         let mut heaps = map.lock_heaps();
         // The stream's own free blocks have merged, and a hit has looked among them already.
         if self.growth.is_none() && heaps.with_free_blocks().all(|heap| heap == ours) {
-            return Ok(Err(Outcome::NotServed));
+            return Ok(Outcome::NotServed);
         }
         heaps.scan(min_len, &mut self.arena.spans);
         self.arena.spans.retain(is_usable);
         let plan = match (self.plan(unplaced), self.growth) {
             (Some(plan), Some(growth)) if plan.growth > growth.most => {
-                return Ok(Err(Outcome::OverBudget(plan.growth)));
+                return Ok(Outcome::OverBudget(plan.growth));
             }
             (Some(plan), _) => plan,
-            (None, None) => return Ok(Err(Outcome::NotServed)),
+            (None, None) => return Ok(Outcome::NotServed),
             (None, Some(_)) => {
                 drop(heaps);
                 drop(map);
                 let has_more = self.add_addresses()?;
-                return if has_more { self.find_block() } else { Ok(Err(Outcome::NotServed)) };
+                return if has_more { self.find_page() } else { Ok(Outcome::NotServed) };
             }
         };
         let claimed = heaps.claim(&self.arena.spans, &plan.parts());
@@ -116,8 +112,11 @@ impl<B: Backing> Attempt<'_, B> {
         for run in window.chunk_by(|a, b| a.state == b.state) {
             whole = heaps.restore(&Span { end: run[run.len() - 1].end, ..run[0] });
         }
-        let (Some(whole), true) = (whole, had_room?) else { return Ok(Err(Outcome::NotServed)) };
-        Ok(Ok(heaps.heap(ours).cut_front(whole, self.len)))
+        let (Some(whole), true) = (whole, had_room?) else { return Ok(Outcome::NotServed) };
+        let cut = heaps.heap(ours).cut_front(whole, self.len);
+        drop(heaps);
+        drop(map);
+        Ok(self.serve(cut))
     }
 
     /// The size below which a free block is worth a look only beside a larger one.
@@ -139,8 +138,9 @@ impl<B: Backing> Attempt<'_, B> {
         Ok(!arena.lacks_addresses)
     }
 
-    /// The best window among the scanned spans, and chunks for its gaps; `None` if there is no window,
-    /// or if it has gaps and the attempt may not grow. `donors` starts as the unplaced chunks.
+    /// The best window among the scanned spans, and chunks for its gaps; `None` if there is no
+    /// window, or if it has gaps and the attempt may not grow. `donors` starts as the unplaced
+    /// chunks.
     fn plan(&self, mut donors: Vec<Donor>) -> Option<Plan> {
         let Arena { chunks, spans, policy, .. } = &*self.arena;
         let window = plan::choose_window(spans, self.len)?;

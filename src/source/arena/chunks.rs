@@ -23,8 +23,8 @@ struct Chunk {
     is_new: bool,
 }
 
-/// An address that a chunk has left, but that queued work may still use. Unmapping does not wait for
-/// that work, so the chunk stays mapped here too until a fence has passed.
+/// An address that a chunk has left, but that queued work may still use. Unmapping does not wait
+/// for that work, so the chunk stays mapped here too until a fence has passed.
 struct StaleMapping<B: Backing> {
     start: usize,
     chunk: usize,
@@ -99,8 +99,8 @@ impl<B: Backing> Chunks<B> {
         chunks.filter(move |(addresses, _)| addresses.end <= end)
     }
 
-    /// Maps the fill's donor, which must be unplaced, or else a new chunk with this `suspicion`. The
-    /// caller has claimed the fill's addresses from a gap.
+    /// Maps the fill's donor, which must be unplaced, or else a new chunk with this `suspicion`.
+    /// The caller has claimed the fill's addresses from a gap.
     pub fn place(
         &mut self,
         driver: &Driver<B>,
@@ -134,8 +134,8 @@ impl<B: Backing> Chunks<B> {
         Ok(())
     }
 
-    /// Takes a chunk off its address, given the claimed free blocks that cover it. It makes no driver
-    /// call: the mapping only becomes stale.
+    /// Takes a chunk off its address, given the claimed free blocks that cover it. It makes no
+    /// driver call: the mapping only becomes stale.
     pub fn unplace(&mut self, pieces: &[Span], streams: &Streams<B>) {
         let (start, users) = (pieces[0].start, plan::users(pieces, streams));
         let Some(chunk) = self.placed.remove(&start) else { return };
@@ -145,8 +145,9 @@ impl<B: Backing> Chunks<B> {
         self.stale.push(StaleMapping { start, chunk, users });
     }
 
-    /// Ages the placed chunks by one sweep, in address order, and gives the addresses of those that have
-    /// become too suspect. `is_idle` says whether a chunk has had no page since the last sweep.
+    /// Ages the placed chunks by one sweep, in address order, and gives the addresses of those that
+    /// have become too suspect. `is_idle` says whether a chunk has had no page since the last
+    /// sweep.
     pub fn sweep(
         &mut self,
         threshold: u8,
@@ -225,8 +226,11 @@ impl<B: Backing> Chunks<B> {
         outcome
     }
 
-    pub fn has_changes(&self) -> bool {
-        self.tally != self.reported
+    /// Like [`report`](Self::report), but it locks the totals, and only if there is any change.
+    pub fn report_to(&mut self, streams: &Streams<B>, bucket: Option<u16>) {
+        if self.tally != self.reported {
+            streams.aggregator.with(|totals| self.report(totals, bucket));
+        }
     }
 
     /// Whether a chunk has been made or moved since the last report.
@@ -235,7 +239,8 @@ impl<B: Backing> Chunks<B> {
     }
 
     /// Counts what has happened since the last report, which was for a request in `bucket` if any.
-    /// Placed chunks count as cached until a cache cuts pages from them, and unplaced ones as pending.
+    /// Placed chunks count as cached until a cache cuts pages from them, and unplaced ones as
+    /// pending.
     pub fn report(&mut self, totals: &mut Totals, bucket: Option<u16>) {
         let (old, new) = (std::mem::replace(&mut self.reported, self.tally), self.tally);
         let total = &mut totals.counters.total;

@@ -1,4 +1,5 @@
-//! The map of the arena: which addresses are gaps, which heap has the rest, and moves between heaps.
+//! The map of the arena: which addresses are gaps, which heap has the rest, and moves between
+//! heaps.
 
 use std::ops::{ControlFlow, Range};
 
@@ -18,8 +19,8 @@ pub(super) const ADMITTED: &str = "a heap is admitted to the map before it has a
 /// It is locked before any heap.
 pub(super) type SharedMap = Mutex<Map>;
 
-/// Addresses that are in neither `owners` nor `gaps` are a stale mapping, a graph's, or claimed for a
-/// plan that is being carried out.
+/// Addresses that are in neither `owners` nor `gaps` are a stale mapping, a graph's, or claimed for
+/// a plan that is being carried out.
 pub(super) struct Map {
     /// By their ids.
     heaps: Vec<Option<HeapRef>>,
@@ -89,8 +90,8 @@ impl Map {
         });
     }
 
-    /// Frees the id of a heap whose blocks are all free, with no work on them. They go to the abandoned
-    /// heap, for which `new_cache` makes a cache the first time.
+    /// Frees the id of a heap whose blocks are all free, with no work on them. They go to the
+    /// abandoned heap, for which `new_cache` makes a cache the first time.
     pub fn abandon(&mut self, id: HeapId, new_cache: impl FnOnce() -> Arc<SharedCache>) {
         if self.heaps.get(id.0).is_none_or(Option::is_none) {
             return;

@@ -8,10 +8,10 @@
 //! addresses  ---------------------------------------------------------------------->
 //! ```
 //!
-//! A hit or a drop touches only its stream's own [heap](crate::heap). On a miss an [`attempt`] looks
-//! at the whole [`map`], makes a [`plan`] and has the [`chunks`] mapped. The second chunk above is
-//! wholly idle, so it could be moved into the gap. No driver call is made under the lock of a heap or
-//! of the map.
+//! A hit or a drop touches only its stream's own [heap](crate::heap). On a miss an [`attempt`]
+//! looks at the whole [`map`], makes a [`plan`] and has the [`chunks`] mapped. The second chunk
+//! above is wholly idle, so it could be moved into the gap. No driver call is made under the lock
+//! of a heap or of the map.
 
 mod addresses;
 mod attempt;
@@ -29,7 +29,7 @@ use self::chunks::Chunks;
 use self::map::{Map, SharedMap};
 use self::plan::Span;
 use self::policy::ChunkPolicy;
-use super::{Effort, Env, Miss, Outcome, PageMap, PageSource, Rung, Tuning};
+use super::{Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Cache, Page};
 use crate::config::{Config, Source};
@@ -51,38 +51,36 @@ pub(super) struct Arena<B: Backing> {
 
 impl<B: Backing> Arena<B> {
     /// Reserves addresses for all the memory that the pool may take; `None` if too few are left.
-    pub fn new(driver: &Driver<B>, config: &Config) -> Result<Option<Self>> {
-        let (policy, capacity) =
+    pub fn open(driver: &Driver<B>, config: &Config) -> Result<Option<Opened<B>>> {
+        let (policy, all) =
             (ChunkPolicy::new(config, &driver.properties), driver.properties.capacity);
-        let memory = config.limit.map_or(capacity, |limit| limit.of(capacity).min(capacity));
+        let memory = config.limit.map_or(all, |limit| limit.of(all).min(all));
         let mut addresses = Addresses::new(memory, policy.unit);
         let Some(range) = addresses.reserve(driver)? else { return Ok(None) };
         let (touched, map) = (Touched::new(&range), Arc::new(SharedMap::new(Map::new(range))));
-        let (chunks, spans) = (Chunks::default(), Vec::new());
-        Ok(Some(Self { map, addresses, chunks, policy, spans, touched, lacks_addresses: false }))
-    }
-
-    /// Runs a job that may change the chunks, and counts what it did even if it fails.
-    fn counted<T>(&mut self, env: Env<'_, B>, job: impl FnOnce(&mut Self) -> T) -> T {
-        let outcome = job(self);
-        if self.chunks.has_changes() {
-            env.streams.aggregator.with(|totals| self.chunks.report(totals, None));
-        }
-        outcome
+        let (chunks, spans, lacks_addresses) = Default::default();
+        Ok(Some(Opened {
+            pages: Arc::<SharedMap>::clone(&map),
+            source: Box::new(Self {
+                map,
+                addresses,
+                chunks,
+                policy,
+                spans,
+                touched,
+                lacks_addresses,
+            }),
+            kind: Source::Arena,
+            granule: 1,
+            max_bucket_page: config.max_bucket_page,
+            // Pages of any size are cheap to make, so fine buckets and a tight budget cost little.
+            buckets_per_doubling: 8,
+            max_waste: 0.01,
+        }))
     }
 }
 
 impl<B: Backing> PageSource<B> for Arena<B> {
-    /// Pages can have any size, and are cheap to make, so fine buckets and a tight budget cost little.
-    fn tuning(&self, config: &Config, _: &Driver<B>) -> Tuning {
-        let (kind, max_bucket_page) = (Source::Arena, config.max_bucket_page);
-        Tuning { kind, granule: 1, max_bucket_page, buckets_per_doubling: 8, max_waste: 0.01 }
-    }
-
-    fn page_map(&self) -> Arc<dyn PageMap<B>> {
-        Arc::<SharedMap>::clone(&self.map)
-    }
-
     fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
         rungs::try_rung(self, rung, miss)
     }
@@ -97,11 +95,16 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         }
         // Any small page may be what keeps a chunk from being idle.
         self.empty_buckets(env, usize::MAX, None);
-        self.counted(env, |arena| arena.release_idle_chunks(env, bytes, effort))
+        let waited = self.unplace_idle(env, bytes, effort);
+        let released = waited.and_then(|()| self.release_unplaced(env.driver));
+        self.chunks.report_to(env.streams, None);
+        released
     }
 
     fn release_passed(&mut self, env: Env<'_, B>) -> Result<()> {
-        self.counted(env, |arena| arena.release_unplaced(env.driver))
+        let released = self.release_unplaced(env.driver);
+        self.chunks.report_to(env.streams, None);
+        released
     }
 
     fn sweep(&mut self, env: Env<'_, B>) -> Result<()> {
@@ -109,7 +112,8 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         self.release_passed(env)
     }
 
-    /// Other streams borrow from its heap but not from its buckets, where pages would only lie idle.
+    /// Other streams borrow from its heap but not from its buckets, where pages would only lie
+    /// idle.
     fn wind_down(&mut self, stream: &StreamState<B>) -> Epoch {
         stream.cache.visit(|cache| {
             for idle in cache.idle().collect::<Vec<_>>() {

@@ -23,8 +23,9 @@ impl<B: Backing> Arena<B> {
         });
     }
 
-    /// Releases idle chunks of `bytes` in all, or as many as there are, the most suspect first.
-    pub(super) fn release_idle_chunks(
+    /// Unplaces idle chunks of `bytes` in all, or as many as there are, the most suspect first. Unless
+    /// it is in the background, it then waits for the work on all the stale mappings.
+    pub(super) fn unplace_idle(
         &mut self,
         env: Env<'_, B>,
         mut bytes: usize,
@@ -52,7 +53,7 @@ impl<B: Backing> Arena<B> {
         if waits {
             self.chunks.stale_users().wait_for_reachable(env.driver)?;
         }
-        self.release_unplaced(env.driver)
+        Ok(())
     }
 
     /// Scans the map, and unplaces the idle chunks whose addresses `choose` gives in order. With

@@ -46,8 +46,8 @@ impl Allocations {
         Self { granule, records: Mutex::default() }
     }
 
-    /// Whether an allocation of `bytes` could take no more than `headroom` from the device. A small one
-    /// takes nothing if the driver packs it into one of our granules.
+    /// Whether an allocation of `bytes` could take no more than `headroom` from the device. A small
+    /// one takes nothing if the driver packs it into one of our granules.
     pub fn may_fit(&self, bytes: usize, headroom: usize) -> bool {
         let (granule, records) = (self.granule, self.records.lock());
         let has_room = |(number, used): (&u64, &usize)| {
@@ -74,8 +74,9 @@ impl Allocations {
         cost
     }
 
-    /// The address and size of the allocation under a page that is about to be freed. Lookups no longer
-    /// find the page, as the driver may give its address to someone else before we note the free.
+    /// The address and size of the allocation under a page that is about to be freed. Lookups no
+    /// longer find the page, as the driver may give its address to someone else before we note the
+    /// free.
     pub fn hide(&self, page: &Page) -> Option<(u64, usize)> {
         let mut records = self.records.lock();
         let allocation = records.all.get_mut(&page.address)?;

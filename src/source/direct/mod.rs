@@ -10,10 +10,10 @@ mod free_queue;
 use self::allocations::Allocations;
 use self::borrow::{Wait, borrow};
 use self::free_queue::FreeQueue;
-use super::{Effort, Env, Miss, Outcome, PageMap, PageSource, Rung, Tuning};
+use super::{Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
 use crate::backing::{Backing, BackingError, Driver, Properties, Result, if_room};
 use crate::cache::{Cache, Page, Request};
-use crate::config::{Config, Source};
+use crate::config::Source;
 use crate::stats::{Count, Totals};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
@@ -26,23 +26,6 @@ pub(super) struct Direct<B: Backing> {
 }
 
 impl<B: Backing> PageSource<B> for Direct<B> {
-    /// The smallest page that fits is taken, so more than one bucket for each doubling would only
-    /// share pages less.
-    fn tuning(&self, _: &Config, driver: &Driver<B>) -> Tuning {
-        let (kind, granule) = (Source::Direct, driver.properties.granule);
-        Tuning {
-            kind,
-            granule,
-            max_bucket_page: usize::MAX,
-            buckets_per_doubling: 1,
-            max_waste: 0.5,
-        }
-    }
-
-    fn page_map(&self) -> Arc<dyn PageMap<B>> {
-        Arc::<Allocations>::clone(&self.allocations)
-    }
-
     fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
         Ok(match rung {
             Rung::GrowApart if miss.page_size > miss.room_apart() => Outcome::NotServed,
@@ -104,16 +87,23 @@ impl<B: Backing> PageSource<B> for Direct<B> {
 }
 
 impl<B: Backing> Direct<B> {
-    pub fn new(properties: &Properties) -> Self {
-        let allocations = Arc::new(Allocations::new(properties.granule));
-        Self {
-            free_queue: FreeQueue::new(Arc::clone(&allocations)),
-            allocations,
-            always_pad: false,
+    pub fn open(&Properties { granule, .. }: &Properties) -> Opened<B> {
+        let allocations = Arc::new(Allocations::new(granule));
+        let free_queue = FreeQueue::new(Arc::clone(&allocations));
+        Opened {
+            pages: Arc::<Allocations>::clone(&allocations),
+            source: Box::new(Self { allocations, free_queue, always_pad: false }),
+            kind: Source::Direct,
+            granule,
+            max_bucket_page: usize::MAX,
+            // The smallest page that fits is taken, so finer buckets would only share pages less.
+            buckets_per_doubling: 1,
+            max_waste: 0.5,
         }
     }
 
-    /// Frees each amount of idle bytes in turn, and after each tries for the smallest page that serves.
+    /// Frees each amount of idle bytes in turn, and after each tries for the smallest page that
+    /// serves.
     #[cold]
     fn free_and_retry(&mut self, miss: &Miss<'_, B>, amounts: &[usize]) -> Result<Option<Page>> {
         for &bytes in amounts {

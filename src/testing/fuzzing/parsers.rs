@@ -1,4 +1,5 @@
-//! The readers of traces, snapshots, logs and settings, and what a pool then does with what they read.
+//! The readers of traces, snapshots, logs and settings, and what a pool then does with what they
+//! read.
 
 use crate::backing::sim::SimDevice;
 use crate::size::{GIB, MIB};
