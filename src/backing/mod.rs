@@ -38,11 +38,11 @@ pub trait Backing: Send + Sync + 'static {
     fn properties(&self) -> Properties;
 
     /// The bytes that the device has free now; for host memory, the host.
-    fn free_bytes(&self) -> Result<usize, BackingError>;
+    fn free_bytes(&self) -> Result<usize>;
 
     /// The address of `bytes` new bytes, which any stream may use at once. `bytes` is never zero.
     /// A lack of room must be [`BackingError::OutOfMemory`].
-    fn allocate(&self, bytes: usize) -> Result<u64, BackingError>;
+    fn allocate(&self, bytes: usize) -> Result<u64>;
 
     /// Gives an allocation back.
     ///
@@ -50,23 +50,23 @@ pub trait Backing: Send + Sync + 'static {
     ///
     /// `address` came from [`allocate`](Self::allocate) with the same `bytes`, and is not yet
     /// freed. No queued work uses the memory, and nothing will use it again.
-    unsafe fn free(&self, address: u64, bytes: usize) -> Result<(), BackingError>;
+    unsafe fn free(&self, address: u64, bytes: usize) -> Result<()>;
 
     /// Tells streams apart, and refuses one that cannot be used with this memory.
-    fn identify(&self, stream: &Self::Stream) -> Result<StreamInfo, BackingError>;
+    fn identify(&self, stream: &Self::Stream) -> Result<StreamInfo>;
 
     /// A fence behind all the work queued on `stream` so far.
-    fn record(&self, stream: &Self::Stream) -> Result<Self::Fence, BackingError>;
+    fn record(&self, stream: &Self::Stream) -> Result<Self::Fence>;
 
     /// Whether `fence` has passed. It does not block.
-    fn has_passed(&self, fence: &Self::Fence) -> Result<bool, BackingError>;
+    fn has_passed(&self, fence: &Self::Fence) -> Result<bool>;
 
     /// Holds later work on `stream` back until `fence` has passed. It does not block the host, and
     /// the wait outlasts a drop of the fence.
-    fn stream_wait(&self, stream: &Self::Stream, fence: &Self::Fence) -> Result<(), BackingError>;
+    fn stream_wait(&self, stream: &Self::Stream, fence: &Self::Fence) -> Result<()>;
 
     /// Blocks until `fence` has passed.
-    fn host_wait(&self, fence: &Self::Fence) -> Result<(), BackingError>;
+    fn host_wait(&self, fence: &Self::Fence) -> Result<()>;
 
     /// The virtual memory calls, if this memory has them. The answer must not change.
     fn mapping(&self) -> Option<&dyn Mapping> {
@@ -87,20 +87,14 @@ pub trait Backing: Send + Sync + 'static {
     ///
     /// The two ranges do not overlap, and stay allocated until the copy is done. Until then nothing
     /// else writes to either, or reads the target.
-    unsafe fn copy(
-        &self,
-        from: u64,
-        to: u64,
-        bytes: usize,
-        stream: &Self::Stream,
-    ) -> Result<(), BackingError> {
+    unsafe fn copy(&self, from: u64, to: u64, bytes: usize, stream: &Self::Stream) -> Result<()> {
         let _ = (from, to, bytes, stream);
         Err(BackingError::Unavailable(format!("{} cannot copy", self.properties().name)))
     }
 
     /// The number of the graph capture that `stream` is in, if any. Streams that have joined a
     /// capture share its number. A backing that cannot tell answers [`BackingError::Capturing`].
-    fn capture_id(&self, stream: &Self::Stream) -> Result<Option<u64>, BackingError> {
+    fn capture_id(&self, stream: &Self::Stream) -> Result<Option<u64>> {
         let _ = stream;
         Ok(None)
     }
@@ -117,7 +111,7 @@ pub trait Backing: Send + Sync + 'static {
     /// # Safety
     ///
     /// The range is allocated, and nothing else uses it meanwhile.
-    unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<(), BackingError> {
+    unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
         let _ = (address, bytes, value);
         Err(BackingError::Unavailable(format!("{} cannot fill memory", self.properties().name)))
     }
@@ -127,7 +121,7 @@ pub trait Backing: Send + Sync + 'static {
     /// # Safety
     ///
     /// The range stays allocated meanwhile, and the CPU does not write to it.
-    unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<(), BackingError> {
+    unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<()> {
         let _ = (address, target);
         Err(BackingError::Unavailable(format!("{} cannot read memory", self.properties().name)))
     }
@@ -141,20 +135,14 @@ pub trait Backing: Send + Sync + 'static {
         bytes: usize,
         to: Location,
         stream: &Self::Stream,
-    ) -> Result<(), BackingError> {
+    ) -> Result<()> {
         let _ = (address, bytes, to, stream);
         Ok(())
     }
 
     /// Gives advice on managed memory, or with `holds` false takes it back. It changes no contents,
     /// and the pool calls it for [`MemoryKind::Managed`] only.
-    fn advise(
-        &self,
-        address: u64,
-        bytes: usize,
-        advice: Advice,
-        holds: bool,
-    ) -> Result<(), BackingError> {
+    fn advise(&self, address: u64, bytes: usize, advice: Advice, holds: bool) -> Result<()> {
         let _ = (address, bytes, advice, holds);
         Ok(())
     }
@@ -234,21 +222,18 @@ impl Properties {
         }
     }
 
-    pub(crate) fn validate(&self) -> Result<(), BackingError> {
-        if self.kind != MemoryKind::Device && !self.host_visible {
-            let Self { name, kind, .. } = self;
-            return Err(BackingError::Failed(format!(
-                "{name}: {kind} memory must be host_visible"
-            )));
-        }
+    pub(crate) fn validate(&self) -> Result<()> {
+        let &Self { ref name, kind, alignment, granule, .. } = self;
         let unit = |bytes: usize| bytes.is_power_of_two() && bytes <= crate::size::GIB;
-        if unit(self.alignment) && unit(self.granule) {
+        let problem = if kind != MemoryKind::Device && !self.host_visible {
+            format!("{kind} memory must be host_visible")
+        } else if !unit(alignment) || !unit(granule) {
+            let both = format!("alignment ({alignment}) and granule ({granule})");
+            format!("{both} must be powers of two, up to 1 GiB")
+        } else {
             return Ok(());
-        }
-        Err(BackingError::Failed(format!(
-            "{}: alignment ({}) and granule ({}) must be powers of two, up to 1 GiB",
-            self.name, self.alignment, self.granule
-        )))
+        };
+        Err(BackingError::Failed(format!("{name}: {problem}")))
     }
 }
 

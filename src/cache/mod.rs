@@ -57,11 +57,7 @@ impl Cache {
             let expected = bucket.expected_size.with(request.bytes, self.policy.average_weight);
             if let Some(page) = bucket.take(request.size) {
                 bucket.expected_size = expected;
-                reuse(
-                    self.counters.rows(page.bucket).lower(Bytes::Cached, page.size),
-                    page,
-                    request,
-                )
+                self.reuse(page, request, true)
             } else {
                 std::hint::cold_path();
                 let page = self.cut_from_heap(request, self.policy.page_size(request, expected))?;
@@ -90,12 +86,22 @@ impl Cache {
     /// A second look in the bucket, for a request whose miss has been noted.
     pub fn reuse_idle(&mut self, request: Request) -> Option<Page> {
         let page = self.buckets[usize::from(request.bucket)].take(request.size)?;
-        Some(reuse(self.counters.rows(page.bucket).lower(Bytes::Cached, page.size), page, request))
+        Some(self.reuse(page, request, true))
     }
 
     /// Begins a buffer in a page that was taken from another stream's cache, or was pending.
     pub fn reuse_borrowed(&mut self, page: Page, request: Request) -> Page {
-        reuse(&mut self.counters.rows(page.bucket), page, request)
+        self.reuse(page, request, false)
+    }
+
+    /// Begins a buffer in a page that has had one before, which makes the page less suspect.
+    #[inline(always)]
+    fn reuse(&mut self, mut page: Page, request: Request, is_from_bucket: bool) -> Page {
+        page.suspicion.lower();
+        let mut rows = self.counters.rows(page.bucket);
+        rows.lower(Bytes::Cached, if is_from_bucket { page.size } else { 0 });
+        rows.raise(Bytes::Live, request.bytes).count(Count::Hits);
+        page
     }
 
     /// Begins a buffer in a page that is new, or was a graph's. `served` is `Hits` or `Misses`.
@@ -111,18 +117,12 @@ impl Cache {
     #[inline(always)]
     fn cut_from_heap(&mut self, request: Request, size: usize) -> Option<Page> {
         let cut = self.heap.as_mut()?.take(size)?;
-        Some(self.begin_buffer_in(cut, size, request, Count::Hits))
+        Some(self.begin_in(cut, size, request, Count::Hits))
     }
 
     /// Makes a page of a block that was just cut from the heap, and begins a buffer in it.
     #[inline(always)]
-    pub fn begin_buffer_in(
-        &mut self,
-        cut: Cut,
-        size: usize,
-        request: Request,
-        served: Count,
-    ) -> Page {
+    pub fn begin_in(&mut self, cut: Cut, size: usize, request: Request, served: Count) -> Page {
         let mut rows = self.counters.rows(request.bucket);
         // The heap's free blocks are cached bytes of no bucket.
         rows.total.gauge(Bytes::Cached).lower(size);
@@ -195,14 +195,6 @@ impl Cache {
     pub fn check_invariants(&self) -> usize {
         self.buckets.iter().map(Bucket::check_invariants).sum()
     }
-}
-
-/// Begins a buffer in a page that has had one before, which makes the page less suspect.
-#[inline(always)]
-fn reuse(rows: &mut Rows<'_>, mut page: Page, request: Request) -> Page {
-    page.suspicion.lower();
-    rows.raise(Bytes::Live, request.bytes).count(Count::Hits);
-    page
 }
 
 #[inline(always)]

@@ -80,17 +80,15 @@ impl<B: Backing> Graph<B> {
     ) -> Result<Option<Page>> {
         let (user, mut kept) = (User::Stream(stream.serial()), self.0.lock());
         kept.scope.iter_mut().for_each(|scope| _ = scope.capture.get_or_insert(capture));
-        let page = kept.free.take(user, request, fit);
+        let mut page = kept.free.take(user, request, fit);
         drop(kept);
-        let page = if page.is_some() {
-            page
-        } else {
+        if page.is_none() {
             self.outside_work().poll(env.driver)?;
             let Kept { free, waiting, .. } = &mut *self.0.lock();
             let ready = waiting.extract_if(.., |(_, dropped)| dropped.marks.have_passed());
             ready.for_each(|(user, dropped)| free.put(user, dropped.page));
-            free.take(user, request, fit)
-        };
+            page = free.take(user, request, fit);
+        }
         let count = |page: &Page| {
             env.streams.aggregator.with(|totals| totals.take_from_graph(page.bucket, page.size))
         };
@@ -154,22 +152,17 @@ impl<B: Backing> Kept<B> {
 }
 
 /// Takes the page of a dropped buffer that the graphs in `claims` may use.
-pub(crate) fn keep<B: Backing>(
-    env: Env<'_, B>,
-    mut dropped: DroppedPage<B>,
-    mut claims: Claims<B>,
-) {
-    let DroppedPage { page, home, marks } = &mut dropped;
+pub(crate) fn keep<B: Backing>(env: Env<'_, B>, dropped: DroppedPage<B>, mut claims: Claims<B>) {
+    let DroppedPage { page, home, mut marks } = dropped;
     env.streams.aggregator.with(|totals| totals.give_to_graph(page.bucket, page.size));
     marks.add(&home.timeline, page.epoch);
     log_failure(marks.fence(env.driver));
-    dropped.page = env.pages.detach(&dropped.home, dropped.page);
     // The CPU writes while a graph is captured, not when it runs, so no order in the graph makes it
     // safe to reuse host-visible memory.
     if claims.graphs.len() > 1 || env.driver.properties.host_visible {
         claims.made_in = None;
     }
-    pass_on(env, dropped, claims);
+    pass_on(env, DroppedPage { page: env.pages.detach(&home, page), home, marks }, claims);
 }
 
 /// Gives a detached page to one of its graphs that is not released, or else back to the pool.

@@ -21,14 +21,14 @@ pub(crate) struct Scope<B: Backing> {
 }
 
 /// A running capture that has a scope.
-pub(crate) struct ScopedCapture<B: Backing> {
+pub(crate) struct InCapture<B: Backing> {
     pub scope: Arc<Scope<B>>,
     /// The backing's number for the capture.
     pub id: u64,
 }
 
 /// A graph, and the number of its capture if that is running.
-type Claimant<B> = (Arc<Graph<B>>, Option<u64>);
+type Claim<B> = (Arc<Graph<B>>, Option<u64>);
 
 /// The scopes that are open. While there is one, hits and drops are kept off the fast path.
 #[derive_where(Default)]
@@ -94,7 +94,7 @@ impl<B: Backing> Scopes<B> {
         &self,
         driver: &Driver<B>,
         stream: &Timeline<B>,
-    ) -> Result<Option<ScopedCapture<B>>> {
+    ) -> Result<Option<InCapture<B>>> {
         let scopes = self.all(driver);
         let asked = (!scopes.is_empty()).then(|| stream.capture_id(driver));
         let Some(id) = asked.transpose()?.flatten() else { return Ok(None) };
@@ -106,44 +106,35 @@ impl<B: Backing> Scopes<B> {
             } else {
                 origin.capture_id(driver)
             } {
-                Ok(theirs) if theirs == Some(id) => return Ok(Some(ScopedCapture { scope, id })),
+                Ok(theirs) if theirs == Some(id) => return Ok(Some(InCapture { scope, id })),
                 Ok(_) => {}
                 // No other thread can ask about a thread's own default stream.
-                Err(BackingError::Capturing) => unsure.push(ScopedCapture { scope, id }),
+                Err(BackingError::Capturing) => unsure.push(InCapture { scope, id }),
                 Err(error) => return Err(error),
             }
         }
         if unsure.len() > 1 { Err(BackingError::Capturing) } else { Ok(unsure.pop()) }
     }
 
-    /// The graph that must keep the buffers that are used on `stream` now. A scope's origin counts
-    /// even before and after its capture, as keeping too much does no harm.
-    pub fn graph_on(
-        &self,
-        driver: &Driver<B>,
-        stream: &Timeline<B>,
-    ) -> Result<Option<Claimant<B>>> {
-        if let Some(ScopedCapture { scope, id }) = self.capture_on(driver, stream)? {
+    /// The graph that must keep the buffers that are used on `stream` now.
+    /// A scope's origin counts even before and after its capture, as
+    /// keeping too much does no harm.
+    pub fn graph_on(&self, driver: &Driver<B>, stream: &Timeline<B>) -> Result<Option<Claim<B>>> {
+        if let Some(InCapture { scope, id }) = self.capture_on(driver, stream)? {
             return Ok(Some((Arc::clone(&scope.graph), Some(id))));
         }
         let own = self.all(driver).into_iter().find(|scope| scope.origin.serial() == stream.serial);
         Ok(own.map(|scope| (Arc::clone(&scope.graph), None)))
     }
 
-    /// At the drop of a buffer, adds the graphs that are being captured on any of its streams.
-    pub fn add_claims(
-        &self,
-        driver: &Driver<B>,
-        claims: &mut Claims<B>,
-        home: &Arc<Timeline<B>>,
-        others: &[Arc<Timeline<B>>],
-    ) {
-        for stream in others.iter().chain([home]) {
+    /// At the drop of a buffer, adds the graphs that are being captured on any of its `streams`.
+    pub fn add_claims(&self, driver: &Driver<B>, claims: &mut Claims<B>, streams: &[&Timeline<B>]) {
+        for stream in streams {
             match self.graph_on(driver, stream) {
                 Ok(None) => {}
                 Ok(Some((graph, capture))) => {
                     claims.add(&graph);
-                    claims.dropped_in = capture.filter(|_| others.is_empty());
+                    claims.dropped_in = capture.filter(|_| streams.len() == 1);
                 }
                 // If the driver will not say, keeping the page is the safe side.
                 Err(_) => self.all(driver).iter().for_each(|scope| claims.add(&scope.graph)),

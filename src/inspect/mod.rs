@@ -6,4 +6,4 @@ mod tracker;
 
 pub(crate) use self::guards::Guards;
 pub(crate) use self::recorder::Recorder;
-pub(crate) use self::tracker::Tracker;
+pub(crate) use self::tracker::{Caller, Tracker};

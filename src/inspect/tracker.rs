@@ -14,6 +14,9 @@ use crate::stats::LiveBuffer;
 use crate::sync::Mutex;
 use crate::timeline::Marks;
 
+/// The call that allocated a buffer.
+pub(crate) type Caller = &'static Location<'static>;
+
 pub(crate) struct Tracker {
     /// Only with `debug_memory`.
     pub guards: Option<Guards>,
@@ -47,16 +50,10 @@ impl Tracker {
             .then(|| Self { guards, list: Mutex::default() })
     }
 
-    pub fn add(
-        &self,
-        address: u64,
-        bytes: usize,
-        is_guarded: bool,
-        at: &'static Location<'static>,
-    ) {
+    pub fn add(&self, address: u64, bytes: usize, is_guarded: bool, allocated_at: Caller) {
         let mut list = self.list.lock();
         let (number, age) = (list.made, Duration::ZERO);
-        let buffer = LiveBuffer { number, address, bytes, label: None, allocated_at: at, age };
+        let buffer = LiveBuffer { number, address, bytes, label: None, allocated_at, age };
         list.made += 1;
         list.by_address.insert(address, Tracked { buffer, since: Instant::now(), is_guarded });
     }

@@ -3,8 +3,6 @@
 //! The fast path is a hit and nothing else. The slow path sees to the settings and captures that
 //! add work, gets a page from [`find_page`], and calls the reclaim hook if there is none.
 
-use std::panic::Location as Caller;
-
 use super::buffer::StreamRef;
 use super::miss::find_page;
 use super::stream::StreamInner;
@@ -12,7 +10,8 @@ use super::{Buffer, Pool, SourceLock, Stream};
 use crate::backing::{Backing, Location};
 use crate::cache::{Page, Request};
 use crate::error::{Error, Result};
-use crate::graph::{Claims, Fit, ScopedCapture};
+use crate::graph::{Claims, Fit, InCapture};
+use crate::inspect::Caller;
 use crate::stats::Count;
 
 impl<B: Backing> Pool<B> {
@@ -27,7 +26,7 @@ impl<B: Backing> Pool<B> {
         // too.
         let buffer = match self.allocate_fast(bytes, stream) {
             Some(buffer) => buffer,
-            None => self.allocate_slow(bytes, stream, Caller::caller())?,
+            None => self.allocate_slow(bytes, stream, std::panic::Location::caller())?,
         };
         Ok(buffer)
     }
@@ -53,12 +52,7 @@ impl<B: Backing> Pool<B> {
 
     #[cold]
     #[inline(never)]
-    fn allocate_slow(
-        &self,
-        bytes: usize,
-        stream: &Stream<B>,
-        caller: &'static Caller<'static>,
-    ) -> Result<Buffer<B>> {
+    fn allocate_slow(&self, bytes: usize, stream: &Stream<B>, caller: Caller) -> Result<Buffer<B>> {
         let core = self.core();
         stream.check(core)?;
         if bytes == 0 {
@@ -107,7 +101,7 @@ impl<B: Backing> Pool<B> {
         &self,
         bytes: usize,
         stream: &Stream<B>,
-        ScopedCapture { scope, id }: &ScopedCapture<B>,
+        InCapture { scope, id }: &InCapture<B>,
     ) -> Result<Buffer<B>> {
         let (core, state, request) = (self.core(), &stream.inner.state, self.request(bytes, 0)?);
         let reuse = |fit| {
@@ -146,7 +140,7 @@ impl<B: Backing> Pool<B> {
     fn or_reclaim(
         &self,
         request: Request,
-        mut find: impl FnMut() -> Result<Option<Page>>,
+        find: impl Fn() -> Result<Option<Page>>,
     ) -> Result<Page> {
         let (core, mut round, mut hook_helps) = (self.core(), 0, true);
         loop {

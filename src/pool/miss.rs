@@ -144,26 +144,21 @@ impl<B: Backing> SourceLock<'_, B> {
         if let Some(page) = stream.cache.enter().reuse_idle(request) {
             return Ok(Some(page));
         }
-        let miss = Miss::new(self.env, stream, request);
+        let (miss, bytes) = (Miss::new(self.env, stream, request), request.bytes);
         let mut rung = if self.state.contention.is_high() { Rung::GrowApart } else { Rung::Reuse };
         loop {
             rung = match (rung, self.state.source.try_rung(rung, &miss)?) {
                 (_, Outcome::Served(page)) => return Ok(Some(page)),
                 (Rung::GrowApart, _) => Rung::Reuse,
                 (Rung::Reuse, _) => Rung::Grow,
-                (Rung::Grow, Outcome::OverBudget(bytes)) => match self.env.budget.cross_stream {
-                    CrossStream::Wait => Rung::Wait(bytes),
-                    CrossStream::Poll => Rung::Poll(bytes),
-                    CrossStream::Grow => Rung::GrowPastBudget(bytes),
+                (Rung::Grow, Outcome::OverBudget(n)) => match self.env.budget.cross_stream {
+                    CrossStream::Wait => Rung::Wait(n),
+                    CrossStream::Poll => Rung::Poll(n),
+                    CrossStream::Grow => Rung::GrowPastBudget(n),
                 },
-                (Rung::Wait(_) | Rung::Poll(_), Outcome::OverBudget(bytes)) => {
-                    Rung::GrowPastBudget(bytes)
-                }
+                (Rung::Wait(_) | Rung::Poll(_), Outcome::OverBudget(n)) => Rung::GrowPastBudget(n),
                 (Rung::Grow | Rung::Wait(_) | Rung::Poll(_) | Rung::GrowPastBudget(_), _) => {
-                    tracing::info!(
-                        bytes = request.bytes,
-                        "no room to grow; giving up cached memory"
-                    );
+                    tracing::info!(bytes, "no room to grow; giving up cached memory");
                     Rung::Squeeze
                 }
                 (Rung::Squeeze, _) => {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::driver::capture;
 use super::driver::context::{CudarcRef, call, within};
 use super::driver::lifetime::Permit;
+use super::driver::{capture, library};
 use super::memory::driver_pool::DriverPool;
 use super::memory::mapping::Mapper;
 use super::memory::pinned::{self, Pinned};
@@ -272,8 +272,10 @@ impl Backing for Cuda {
 
     fn prefetch(&self, address: u64, bytes: usize, to: Location, queue: &CudaQueue) -> Result<()> {
         let own = self.context().cu_device();
-        // SAFETY: `queue` keeps the stream alive.
-        let prefetch = |stream| unsafe { managed::prefetch(address, bytes, to, own, stream) };
+        // SAFETY: `queue` keeps the stream alive. The driver checks the range, and changes no bytes.
+        let prefetch = |stream| unsafe {
+            library::cuMemPrefetchAsync(address, bytes, managed::processor(to, own)?, stream)
+        };
         unless_capturing(queue.outside_capture(prefetch)).map(drop)
     }
 

@@ -20,13 +20,13 @@ impl Cuda {
     }
 }
 
-/// The work that a replay queues on a buffer.
+/// The work that a replay queues on a buffer, with the seed of its pattern.
 #[derive(Clone, Copy)]
 pub(crate) enum Kernel {
     /// Writes a pattern of bytes.
-    Fill,
+    Fill(u64),
     /// Reads the buffer, and counts the words that differ from the pattern.
-    Check,
+    Check(u64),
 }
 
 pub(crate) struct Verifier {
@@ -53,12 +53,12 @@ impl Verifier {
         })?;
         // The first launch takes device memory. Launching now keeps that out of the pool's peak.
         // SAFETY: it covers no bytes.
-        unsafe { this.launch(Kernel::Check, &device.context().default_stream().into(), 0, 0, 0) }?;
+        unsafe { this.launch(Kernel::Check(0), &device.context().default_stream().into(), 0, 0) }?;
         device.wait_for_devices()?;
         Ok(this)
     }
 
-    /// Queues `kernel` on these bytes, with the pattern for `seed`.
+    /// Queues `kernel` on these bytes.
     ///
     /// # Safety
     ///
@@ -67,14 +67,15 @@ impl Verifier {
         &self,
         kernel: Kernel,
         queue: &CudaQueue,
-        address: u64,
-        bytes: usize,
-        seed: u64,
+        at: u64,
+        len: usize,
     ) -> Result<()> {
         // One function on the GPU does both jobs: it fills when it is given no counter.
-        let counter = if matches!(kernel, Kernel::Check) { self.errors } else { 0 };
-        let mut arguments = [address, bytes as u64, seed, counter];
-        let blocks = bytes.div_ceil(8 * THREADS).clamp(1, MAX_BLOCKS) as u32;
+        let mut arguments = match kernel {
+            Kernel::Fill(seed) => [at, len as u64, seed, 0],
+            Kernel::Check(seed) => [at, len as u64, seed, self.errors],
+        };
+        let blocks = len.div_ceil(8 * THREADS).clamp(1, MAX_BLOCKS) as u32;
         let mut pointers = arguments.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
         let (parameters, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
         let (kernel, threads, stream) = (self.function, THREADS as u32, queue.handle());
@@ -123,11 +124,11 @@ mod tests {
         let address = device.allocate(bytes).unwrap();
         // SAFETY: every range lies in the allocation, which is freed after the last wait.
         unsafe {
-            verifier.launch(Kernel::Fill, &queue, address, bytes, 7).unwrap();
-            verifier.launch(Kernel::Check, &queue, address, bytes, 7).unwrap();
+            verifier.launch(Kernel::Fill(7), &queue, address, bytes).unwrap();
+            verifier.launch(Kernel::Check(7), &queue, address, bytes).unwrap();
             assert_eq!(verifier.wrong_words(), Ok(0));
-            verifier.launch(Kernel::Fill, &queue, address + (9 << 20) - 16, 19, 8).unwrap();
-            verifier.launch(Kernel::Check, &queue, address, bytes, 7).unwrap();
+            verifier.launch(Kernel::Fill(8), &queue, address + (9 << 20) - 16, 19).unwrap();
+            verifier.launch(Kernel::Check(7), &queue, address, bytes).unwrap();
             assert_eq!(verifier.wrong_words(), Ok(2 + 3));
             device.free(address, bytes).unwrap();
         }

@@ -89,8 +89,8 @@ impl Backing for SimDevice {
     unsafe fn copy(&self, from: u64, to: u64, bytes: usize, stream: &SimStream) -> Result<()> {
         self.call(Call::Copy, |machine| {
             self.check_stream(machine, stream)?;
-            machine.launch(stream.device.ordinal, stream.id, from, bytes, false)?;
-            machine.launch(stream.device.ordinal, stream.id, to, bytes, true)
+            machine.launch(stream, from, bytes, false)?;
+            machine.launch(stream, to, bytes, true)
         })
     }
 
@@ -148,7 +148,7 @@ impl StreamOrder<SimStream> for SimDevice {
             let address = machine.allocate(self.ordinal, bytes)?;
             // The allocation is queued as a write, so that work which does not wait for it is a
             // race.
-            machine.launch(stream.device.ordinal, stream.id, address, bytes, true)?;
+            machine.launch(stream, address, bytes, true)?;
             Ok(address)
         })
     }

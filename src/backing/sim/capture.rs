@@ -140,7 +140,7 @@ impl SimGraph {
             if machine.extents(ordinal, address, bytes)? != node.extents {
                 return breach!("a graph finds other memory at {address:#x} than it had");
             }
-            machine.launch(ordinal, stream.id, address, bytes, writes)
+            machine.launch(stream, address, bytes, writes)
         };
         let outcome = stream.device.check_machine(&self.device);
         let outcome = outcome.and_then(|()| self.nodes.iter().try_for_each(launch));

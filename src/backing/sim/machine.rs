@@ -15,7 +15,7 @@ use super::fault::{Call, Fault};
 use super::mapping::VirtualMemory;
 use super::memory::PhysicalMemory;
 use super::queues::{VectorClock, WorkQueues};
-use super::{MAX_CAPACITY, SimOptions, prices};
+use super::{MAX_CAPACITY, SimOptions, SimStream, prices};
 use crate::backing::{Advice, BackingError, Location, MemoryKind, Result};
 use crate::sync::Arc;
 
@@ -234,12 +234,12 @@ impl Machine {
 
     pub fn launch(
         &mut self,
-        ordinal: usize,
-        stream: usize,
+        on: &SimStream,
         address: u64,
         bytes: usize,
         writes: bool,
     ) -> Result<()> {
+        let (ordinal, stream) = (on.device.ordinal, on.id);
         self.queues.check_alive(stream)?;
         let extents = self.extents(ordinal, address, bytes)?;
         if self.captures.id(stream).is_some() {

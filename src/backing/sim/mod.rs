@@ -278,7 +278,7 @@ impl SimStream {
 
     fn launch(&self, address: u64, bytes: usize, writes: bool) -> Result<()> {
         let mut machine = self.device.machine();
-        let outcome = machine.launch(self.device.ordinal, self.id, address, bytes, writes);
+        let outcome = machine.launch(self, address, bytes, writes);
         machine.devices[self.device.ordinal].note(outcome)
     }
 }

@@ -68,7 +68,10 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, bytes: usize, ex
     let Extras { other_streams, mut claims, wait_for_graphs, has_unscoped_graph, guards, .. } =
         extras;
     core.recorder.iter().for_each(|recorder| recorder.freed(page.address));
-    core.scopes.add_claims(driver, &mut claims, &state.timeline, &other_streams);
+    if core.scopes.is_any_open(driver) {
+        let streams: Vec<_> = other_streams.iter().chain([&state.timeline]).map(|s| &**s).collect();
+        core.scopes.add_claims(driver, &mut claims, &streams);
+    }
     let wait = wait_for_graphs.filter(|_| has_unscoped_graph);
     let failed_wait = wait.filter(|wait| graph::wait_for_device(core.env(), *wait).is_err());
     let is_for_graphs = failed_wait.is_some() || !claims.is_empty();

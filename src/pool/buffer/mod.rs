@@ -11,10 +11,10 @@ use std::sync::OnceLock;
 
 pub(super) use self::stream_ref::{BufferCount, StreamRef};
 use super::{Core, Stream};
-use crate::backing::{Advice, Backing, BackingError, Driver};
+use crate::backing::{self, Advice, Backing, Driver};
 use crate::cache::Page;
 use crate::error::Result;
-use crate::graph::{Claims, DeviceWait, ScopedCapture};
+use crate::graph::{Claims, DeviceWait, InCapture};
 use crate::inspect::Guards;
 use crate::sync::{Arc, Mutex, MutexGuard};
 use crate::timeline::Timeline;
@@ -144,10 +144,7 @@ impl<B: Backing> Buffer<B> {
     }
 
     /// The capture that `stream` is in, if that has a scope in the buffer's pool.
-    pub(crate) fn capture_on(
-        &self,
-        stream: &Timeline<B>,
-    ) -> Result<Option<ScopedCapture<B>>, BackingError> {
+    pub(crate) fn capture_on(&self, stream: &Timeline<B>) -> backing::Result<Option<InCapture<B>>> {
         self.core().scopes.capture_on(self.driver(), stream)
     }
 

@@ -48,7 +48,7 @@ impl<B: Backing> Attempt<'_, B> {
         let served = if chunks.has_mapped() { Count::Misses } else { Count::Hits };
         env.streams.aggregator.with(|totals| {
             let mut cache = stream.cache.lock();
-            let page = cache.begin_buffer_in(cut, self.len, request, served);
+            let page = cache.begin_in(cut, self.len, request, served);
             totals.absorb(&mut cache.counters);
             chunks.report(totals, Some(request.bucket));
             Outcome::Served(page)

@@ -82,7 +82,7 @@ impl<B: Backing> Arena<B> {
 
 impl<B: Backing> PageSource<B> for Arena<B> {
     fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
-        rungs::try_rung(self, rung, miss)
+        self.attempt_rung(rung, miss)
     }
 
     fn take_back(&mut self, page: Page, cache: &mut Cache, _: &Arc<Timeline<B>>) {

@@ -123,13 +123,6 @@ pub(super) fn overlapping<'a>(
     spans[first..last].iter().map(move |span| (span, span.start.max(start)..span.end.min(end)))
 }
 
-fn gaps<'a>(
-    spans: &'a [Span],
-    window: &Range<usize>,
-) -> impl Iterator<Item = (&'a Span, Range<usize>)> + use<'a> {
-    overlapping(spans, window).filter(|(span, _)| span.state == SpanState::Gap)
-}
-
 /// The `len` bytes of `spans` with the fewest bytes of gaps; among equals, those in the shortest
 /// stretch of neighbouring spans.
 pub(super) fn choose_window(spans: &[Span], len: usize) -> Option<Range<usize>> {
@@ -143,11 +136,11 @@ pub(super) fn choose_window(spans: &[Span], len: usize) -> Option<Range<usize>> 
         let gap_len =
             |span: &Span, to: usize| if span.state == SpanState::Gap { to - span.start } else { 0 };
         sums.clear();
-        sums.extend(
-            stretch
-                .iter()
-                .scan(0, |sum, span| Some(std::mem::replace(sum, *sum + gap_len(span, span.end)))),
-        );
+        let mut sum = 0;
+        for span in stretch {
+            sums.push(sum);
+            sum += gap_len(span, span.end);
+        }
         let gaps_below = |at: usize| {
             let index = stretch.partition_point(|span| span.end < at);
             sums[index] + gap_len(&stretch[index], at)
@@ -167,7 +160,7 @@ pub(super) fn choose_window(spans: &[Span], len: usize) -> Option<Range<usize>> 
 }
 
 pub(super) fn is_backed(spans: &[Span], window: &Range<usize>) -> bool {
-    gaps(spans, window).next().is_none()
+    overlapping(spans, window).all(|(span, _)| span.state != SpanState::Gap)
 }
 
 /// Chooses chunks for the gaps in `window`. `donors` are in order of preference.
@@ -180,7 +173,7 @@ pub(super) fn fill(
 ) -> Plan {
     let mut donors = Donors::new(donors);
     let (mut fills, mut growth) = (Vec::new(), 0);
-    for (gap, part) in gaps(spans, &window.clone()) {
+    for (gap, part) in overlapping(spans, &window).filter(|(s, _)| s.state == SpanState::Gap) {
         // Only a gap at an end of the window is partly inside it. It is filled from the inside out,
         // and the last chunk may stick out.
         let backwards = gap.start < part.start;

@@ -13,68 +13,67 @@ use crate::stream::DroppedPage;
 /// About as long as the driver takes to map a few hundred MiB.
 const POLL_TIME: Duration = Duration::from_millis(1);
 
-pub(super) fn try_rung<B: Backing>(
-    arena: &mut Arena<B>,
-    rung: Rung,
-    miss: &Miss<'_, B>,
-) -> Result<Outcome> {
-    let (env, len) = (miss.env, miss.page_size);
-    let (borrow, growth) = match rung {
-        Rung::GrowApart => {
-            let growth = arena.policy.growth(miss.peak(), miss.room_apart());
-            let most = growth.most.min(env.headroom()?);
-            (Borrow::Never, Some(Growth { most, may_move: false, ..growth }))
-        }
-        Rung::Reuse => (Borrow::IfPassed, None),
-        Rung::Grow => {
-            // Idle small pages may be all that keeps two free blocks apart.
-            arena.empty_buckets(env, usize::MAX, None);
-            arena.unmap_passed(env.driver)?;
-            (Borrow::IfPassed, Some(within_budget(arena, miss, env.headroom()?)))
-        }
-        Rung::Wait(bytes) | Rung::Poll(bytes) if !env.streams.has_several() => {
-            return Ok(Outcome::OverBudget(bytes));
-        }
-        Rung::Wait(bytes) => {
-            let headroom = env.headroom()?;
-            let growth = within_budget(arena, miss, headroom);
-            adopt_pending(miss, growth.chunk_size.min(len))?;
-            // A wait is worth it only if fewer new chunks are needed than without it.
-            (Borrow::AfterWait, Some(Growth { most: (bytes - 1).min(headroom), ..growth }))
-        }
-        Rung::Poll(bytes) => return poll_others(miss).map(|()| Outcome::OverBudget(bytes)),
-        Rung::GrowPastBudget(_) => {
-            let most = env.headroom()?;
-            (Borrow::IfPassed, Some(Growth { most, ..within_budget(arena, miss, most) }))
-        }
-        Rung::Squeeze => return adopt_pending(miss, 0).and_then(|()| smallest_page(arena, miss)),
-        Rung::Flush => {
-            if let Outcome::Served(page) = smallest_page(arena, miss)? {
-                return Ok(Outcome::Served(page));
+impl<B: Backing> Arena<B> {
+    pub(super) fn attempt_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
+        let (env, len) = (miss.env, miss.page_size);
+        let (borrow, growth) = match rung {
+            Rung::GrowApart => {
+                let growth = self.policy.growth(miss.peak(), miss.room_apart());
+                let most = growth.most.min(env.headroom()?);
+                (Borrow::Never, Some(Growth { most, may_move: false, ..growth }))
             }
-            // Chunks that fit no gap, or may not move, can still be traded for new ones.
-            arena.release_idle(env, usize::MAX, Effort::Thorough)?;
-            return smallest_page(arena, miss);
-        }
-    };
-    Attempt { arena, miss, len, borrow, growth }.run()
-}
+            Rung::Reuse => (Borrow::IfPassed, None),
+            Rung::Grow => {
+                // Idle small pages may be all that keeps two free blocks apart.
+                self.empty_buckets(env, usize::MAX, None);
+                self.unmap_passed(env.driver)?;
+                (Borrow::IfPassed, Some(self.within_budget(miss, env.headroom()?)))
+            }
+            Rung::Wait(bytes) | Rung::Poll(bytes) if !env.streams.has_several() => {
+                return Ok(Outcome::OverBudget(bytes));
+            }
+            Rung::Wait(bytes) => {
+                let headroom = env.headroom()?;
+                let growth = self.within_budget(miss, headroom);
+                adopt_pending(miss, growth.chunk_size.min(len))?;
+                // A wait is worth it only if fewer new chunks are needed than without it.
+                (Borrow::AfterWait, Some(Growth { most: (bytes - 1).min(headroom), ..growth }))
+            }
+            Rung::Poll(bytes) => return poll_others(miss).map(|()| Outcome::OverBudget(bytes)),
+            Rung::GrowPastBudget(_) => {
+                let most = env.headroom()?;
+                (Borrow::IfPassed, Some(Growth { most, ..self.within_budget(miss, most) }))
+            }
+            Rung::Squeeze => return adopt_pending(miss, 0).and_then(|()| self.smallest_page(miss)),
+            Rung::Flush => {
+                if let Outcome::Served(page) = self.smallest_page(miss)? {
+                    return Ok(Outcome::Served(page));
+                }
+                // Chunks that fit no gap, or may not move, can still be traded for new ones.
+                self.release_idle(env, usize::MAX, Effort::Thorough)?;
+                return self.smallest_page(miss);
+            }
+        };
+        Attempt { arena: self, miss, len, borrow, growth }.run()
+    }
 
-/// New chunks while the waste budget lasts, and moves after that.
-fn within_budget<B: Backing>(arena: &Arena<B>, miss: &Miss<'_, B>, headroom: usize) -> Growth {
-    let (budget, reserved) = (miss.env.budget, miss.env.streams.reserved());
-    let allowed = budget.for_peak(miss.peak()).max(budget.idle_allowance);
-    arena.policy.growth(miss.peak(), allowed.saturating_sub(reserved).min(headroom))
-}
+    /// New chunks while the waste budget lasts, and moves after that.
+    fn within_budget(&self, miss: &Miss<'_, B>, headroom: usize) -> Growth {
+        let (budget, reserved) = (miss.env.budget, miss.env.streams.reserved());
+        let allowed = budget.for_peak(miss.peak()).max(budget.idle_allowance);
+        self.policy.growth(miss.peak(), allowed.saturating_sub(reserved).min(headroom))
+    }
 
-/// An attempt that takes as little new memory as can be: it waits for other streams, moves every
-/// idle chunk that helps, and makes chunks no larger than what is lacking.
-#[cold]
-fn smallest_page<B: Backing>(arena: &mut Arena<B>, miss: &Miss<'_, B>) -> Result<Outcome> {
-    arena.empty_buckets(miss.env, usize::MAX, None);
-    let most = miss.env.headroom()?;
-    let growth = Some(Growth { most, exact: true, ..arena.policy.growth(miss.peak(), 0) });
-    Attempt { arena, miss, len: miss.request.size, borrow: Borrow::AfterWait, growth }.run()
+    /// An attempt that takes as little new memory as can be: it waits for other streams, moves every
+    /// idle chunk that helps, and makes chunks no larger than what is lacking.
+    #[cold]
+    fn smallest_page(&mut self, miss: &Miss<'_, B>) -> Result<Outcome> {
+        self.empty_buckets(miss.env, usize::MAX, None);
+        let most = miss.env.headroom()?;
+        let growth = Some(Growth { most, exact: true, ..self.policy.growth(miss.peak(), 0) });
+        Attempt { arena: self, miss, len: miss.request.size, borrow: Borrow::AfterWait, growth }
+            .run()
+    }
 }
 
 /// Gives the other streams a moment to finish. Even an idle one looks busy at first, as a new fence

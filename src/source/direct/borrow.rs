@@ -3,9 +3,8 @@
 use smallvec::SmallVec;
 
 use crate::backing::{Backing, Result, unless_capturing};
-use crate::cache::Page;
+use crate::cache::{IdlePages, Page};
 use crate::source::Miss;
-use crate::stream::StreamState;
 
 /// Whether the stream that missed may be made to wait, on the device, for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,8 +22,19 @@ pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Optio
     }
     let reuse = |page| stream.cache.enter().reuse_borrowed(page, request);
     for other in env.streams.others(stream) {
-        if let Some(page) = take_idle(miss, &other, wait)? {
-            return Ok(Some(reuse(page)));
+        let (theirs, ours) = (&other.timeline, &stream.timeline);
+        let fitting: SmallVec<[_; 8]> = other.cache.lock().idle_for(request).collect();
+        for idle @ IdlePages { epoch, .. } in fitting {
+            let is_safe = match wait {
+                Wait::OnDevice => {
+                    unless_capturing(theirs.order(env.driver, epoch, ours))?.is_some()
+                }
+                Wait::No => epoch <= theirs.behind(ours) || theirs.has_passed(env.driver, epoch)?,
+            };
+            // Its stream may have reused the page meanwhile, and dropped it with a later epoch.
+            if is_safe && let Some(page) = other.cache.visit(|c| c.take_idle(idle, Some(epoch))) {
+                return Ok(Some(reuse(page)));
+            }
         }
     }
     // The CPU may touch host-visible memory at once, and a wait on the device would not stop it.
@@ -32,28 +42,6 @@ pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Optio
         return Ok(None);
     }
     Ok(take_pending(miss, wait)?.map(reuse))
-}
-
-fn take_idle<B: Backing>(
-    miss: &Miss<'_, B>,
-    owner: &StreamState<B>,
-    wait: Wait,
-) -> Result<Option<Page>> {
-    let (driver, theirs, ours) = (miss.env.driver, &owner.timeline, &miss.stream.timeline);
-    let fitting: SmallVec<[_; 8]> = owner.cache.lock().idle_for(miss.request).collect();
-    for idle in fitting {
-        let is_safe = match wait {
-            Wait::OnDevice => unless_capturing(theirs.order(driver, idle.epoch, ours))?.is_some(),
-            Wait::No => {
-                idle.epoch <= theirs.behind(ours) || theirs.has_passed(driver, idle.epoch)?
-            }
-        };
-        // The owner may have reused the page meanwhile, and dropped it with a later epoch.
-        if is_safe && let Some(page) = owner.cache.visit(|c| c.take_idle(idle, Some(idle.epoch))) {
-            return Ok(Some(page));
-        }
-    }
-    Ok(None)
 }
 
 fn take_pending<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Option<Page>> {

@@ -11,7 +11,7 @@ use self::allocations::Allocations;
 use self::borrow::{Wait, borrow};
 use self::free_queue::FreeQueue;
 use super::{Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
-use crate::backing::{Backing, BackingError, Driver, Properties, Result, if_room};
+use crate::backing::{Backing, BackingError, Properties, Result, if_room};
 use crate::cache::{Cache, Page, Request};
 use crate::config::Source;
 use crate::stats::{Count, Totals};
@@ -128,8 +128,7 @@ impl<B: Backing> Direct<B> {
         if !self.allocations.may_fit(bytes, headroom) {
             return Ok(None);
         }
-        let allocated =
-            if_room(env.driver.timed(|| allocate(env.driver, &stream.timeline, bytes)))?;
+        let allocated = if_room(env.driver.timed(|| allocate(miss, bytes)))?;
         let Some((base, epoch)) = allocated else { return Ok(None) };
         let address = base.next_multiple_of(alignment as u64);
         let misaligned = address - base > (bytes - size) as u64;
@@ -165,11 +164,8 @@ impl<B: Backing> Direct<B> {
 }
 
 /// A driver allocation, in stream order if it can be, and the epoch from which its memory is there.
-fn allocate<B: Backing>(
-    driver: &Driver<B>,
-    timeline: &Timeline<B>,
-    bytes: usize,
-) -> Result<(u64, Epoch)> {
+fn allocate<B: Backing>(miss: &Miss<'_, B>, bytes: usize) -> Result<(u64, Epoch)> {
+    let (driver, timeline) = (miss.env.driver, &miss.stream.timeline);
     let ordered = driver.stream_order().zip(timeline.stream().ok());
     match ordered.map(|(ordered, stream)| ordered.allocate_on(bytes, stream)) {
         None | Some(Err(BackingError::Capturing)) => {

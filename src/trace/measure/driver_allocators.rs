@@ -7,9 +7,8 @@ use smallvec::{SmallVec, smallvec};
 use super::outline::LiveBytes;
 use super::over_time::MemoryOverTime;
 use super::{Profile, Waste};
-use crate::BackingError;
-use crate::backing::Backing;
 use crate::backing::cuda::{CudaQueue, MallocAsyncPool};
+use crate::backing::{Backing, BackingError, Result};
 use crate::size::MIB;
 use crate::trace::replay::device::{ReplayDevice, StreamOf};
 use crate::trace::replay::steady_time;
@@ -22,13 +21,13 @@ pub(super) trait DriverAllocator<Q> {
     /// the device, and all waste is rounding.
     const POOLS: bool;
 
-    fn allocate(&self, bytes: usize, queue: &Q) -> Result<u64, BackingError>;
+    fn allocate(&self, bytes: usize, queue: &Q) -> Result<u64>;
     /// # Safety
     ///
     /// `address` is a live allocation of these `bytes`, made on `queue`, and no work uses it.
-    unsafe fn free(&self, address: u64, bytes: usize, queue: &Q) -> Result<(), BackingError>;
+    unsafe fn free(&self, address: u64, bytes: usize, queue: &Q) -> Result<()>;
     /// Bytes of device memory in use. Only its changes count, so it may include others' memory.
-    fn used_bytes(&self) -> Result<usize, BackingError>;
+    fn used_bytes(&self) -> Result<usize>;
 }
 
 /// One driver allocation and one free for each buffer, on either kind of device.
@@ -37,16 +36,16 @@ pub(super) struct NoPooling<'a, D>(pub &'a D);
 impl<D: ReplayDevice> DriverAllocator<StreamOf<D>> for NoPooling<'_, D> {
     const POOLS: bool = false;
 
-    fn allocate(&self, bytes: usize, _: &StreamOf<D>) -> Result<u64, BackingError> {
+    fn allocate(&self, bytes: usize, _: &StreamOf<D>) -> Result<u64> {
         self.0.backing().allocate(bytes)
     }
 
-    unsafe fn free(&self, address: u64, bytes: usize, _: &StreamOf<D>) -> Result<(), BackingError> {
+    unsafe fn free(&self, address: u64, bytes: usize, _: &StreamOf<D>) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.0.backing().free(address, bytes) }
     }
 
-    fn used_bytes(&self) -> Result<usize, BackingError> {
+    fn used_bytes(&self) -> Result<usize> {
         self.0.used_bytes()
     }
 }
@@ -54,16 +53,16 @@ impl<D: ReplayDevice> DriverAllocator<StreamOf<D>> for NoPooling<'_, D> {
 impl DriverAllocator<CudaQueue> for MallocAsyncPool {
     const POOLS: bool = true;
 
-    fn allocate(&self, bytes: usize, queue: &CudaQueue) -> Result<u64, BackingError> {
+    fn allocate(&self, bytes: usize, queue: &CudaQueue) -> Result<u64> {
         self.allocate(bytes, queue)
     }
 
-    unsafe fn free(&self, address: u64, _: usize, queue: &CudaQueue) -> Result<(), BackingError> {
+    unsafe fn free(&self, address: u64, _: usize, queue: &CudaQueue) -> Result<()> {
         // SAFETY: the only work on it is its allocation, which was on this stream.
         unsafe { self.free(address, queue) }
     }
 
-    fn used_bytes(&self) -> Result<usize, BackingError> {
+    fn used_bytes(&self) -> Result<usize> {
         self.reserved_bytes()
     }
 }
@@ -156,13 +155,7 @@ impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> DriverReplay<'_, D, A> {
         Ok(())
     }
 
-    fn allocate(
-        &mut self,
-        slot: u32,
-        stream: u16,
-        bytes: usize,
-        live: usize,
-    ) -> Result<(), BackingError> {
+    fn allocate(&mut self, slot: u32, stream: u16, bytes: usize, live: usize) -> Result<()> {
         if bytes == 0 {
             return Ok(());
         }
@@ -181,7 +174,7 @@ impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> DriverReplay<'_, D, A> {
         if self.reserved > self.room { Err(BackingError::OutOfMemory) } else { Ok(()) }
     }
 
-    fn use_on(&mut self, slot: u32, stream: u16) -> Result<(), BackingError> {
+    fn use_on(&mut self, slot: u32, stream: u16) -> Result<()> {
         if let Some(DriverBuffer { streams, .. }) = &mut self.buffers[slot as usize]
             && A::POOLS
             && !streams.contains(&stream)
@@ -193,7 +186,7 @@ impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> DriverReplay<'_, D, A> {
         Ok(())
     }
 
-    fn free(&mut self, slot: u32) -> Result<(), BackingError> {
+    fn free(&mut self, slot: u32) -> Result<()> {
         let Some(buffer) = &self.buffers[slot as usize] else { return Ok(()) };
         let own = &self.queues[usize::from(buffer.streams[0])];
         // A program has to put a stream-ordered free behind the buffer's other streams.
@@ -208,7 +201,7 @@ impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> DriverReplay<'_, D, A> {
         self.observe()
     }
 
-    fn observe(&mut self) -> Result<(), BackingError> {
+    fn observe(&mut self) -> Result<()> {
         self.reserved = self.allocator.used_bytes()?.saturating_sub(self.used_at_start);
         Ok(())
     }

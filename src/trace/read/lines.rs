@@ -45,10 +45,8 @@ impl<'a> Lines<'a> {
             let end = available.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
             let text = &available[..end.unwrap_or(available.len())];
             if self.line.len() + text.len() > self.max_line {
-                return Err(io::Error::other(format!(
-                    "the line is longer than {} bytes",
-                    self.max_line
-                )));
+                let most = self.max_line;
+                return Err(io::Error::other(format!("the line is longer than {most} bytes")));
             }
             self.line.extend_from_slice(text);
             self.after_carriage_return = end.is_some_and(|end| available[end] == b'\r');

@@ -32,10 +32,8 @@ fn parse(input: impl Read, limits: TextLimits, max_streams: usize) -> Result<Tra
         }
         add_event(&mut builder, text).map_err(at)?;
         if lines.consumed > limits.text_bytes {
-            return Err(at(format!(
-                "a trace may have at most {} bytes of text",
-                limits.text_bytes
-            )));
+            let most = limits.text_bytes;
+            return Err(at(format!("a trace may have at most {most} bytes of text")));
         }
     }
     if builder.is_empty() {

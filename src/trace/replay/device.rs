@@ -6,7 +6,7 @@ use super::ReplayError;
 use crate::backing::cuda::verify::{Kernel, Verifier};
 use crate::backing::cuda::{Cuda, CudaQueue};
 use crate::backing::sim::{SimDevice, SimStream};
-use crate::backing::{Backing, BackingError, HostMemory, MemoryKind};
+use crate::backing::{Backing, HostMemory, MemoryKind, Result};
 use crate::{Buffer, Pool};
 
 pub(crate) type StreamOf<D> = <<D as ReplayDevice>::Backing as Backing>::Stream;
@@ -16,16 +16,14 @@ pub(crate) trait ReplayDevice {
     type Backing: Backing<Stream: Clone> + Clone;
 
     fn backing(&self) -> &Self::Backing;
-    fn new_queue(&self) -> Result<StreamOf<Self>, BackingError>;
-    /// Queues work on the buffer, with the pattern of bytes for `seed`. The pool must know that
-    /// `queue` uses the buffer.
+    fn new_queue(&self) -> Result<StreamOf<Self>>;
+    /// Queues work on a buffer. The pool must know that `queue` uses the buffer.
     fn launch(
         &self,
-        kernel: Kernel,
+        work: Kernel,
         queue: &StreamOf<Self>,
-        buffer: &Buffer<Self::Backing>,
-        seed: u64,
-    ) -> Result<(), BackingError>;
+        on: &Buffer<Self::Backing>,
+    ) -> Result<()>;
     /// Whether the free of a buffer is preceded by a [`Kernel::Check`].
     fn checks_before_free(&self) -> bool;
     /// Waits for the device, and reports what the checks found.
@@ -39,11 +37,11 @@ pub(crate) trait ReplayDevice {
     }
     /// The bytes in use on the whole device.
     #[cfg(feature = "cli")]
-    fn used_bytes(&self) -> Result<usize, BackingError>;
+    fn used_bytes(&self) -> Result<usize>;
     /// The free bytes as the real driver counts them, or `None` where they say nothing of the pool.
-    fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError>;
+    fn observe_free_bytes(&self) -> Result<Option<usize>>;
     /// Puts later work on `queue` after the work on `other`.
-    fn order(&self, queue: &StreamOf<Self>, other: &StreamOf<Self>) -> Result<(), BackingError>;
+    fn order(&self, queue: &StreamOf<Self>, other: &StreamOf<Self>) -> Result<()>;
 }
 
 /// The simulated device has no contents to check. It checks for races instead, and always does.
@@ -54,20 +52,14 @@ impl ReplayDevice for SimDevice {
         self
     }
 
-    fn new_queue(&self) -> Result<SimStream, BackingError> {
+    fn new_queue(&self) -> Result<SimStream> {
         Ok(self.new_stream())
     }
 
-    fn launch(
-        &self,
-        kernel: Kernel,
-        queue: &SimStream,
-        buffer: &Buffer<Self>,
-        _: u64,
-    ) -> Result<(), BackingError> {
+    fn launch(&self, kernel: Kernel, queue: &SimStream, buffer: &Buffer<Self>) -> Result<()> {
         match kernel {
-            Kernel::Fill => queue.write(buffer.address(), buffer.len()),
-            Kernel::Check => queue.read(buffer.address(), buffer.len()),
+            Kernel::Fill(_) => queue.write(buffer.address(), buffer.len()),
+            Kernel::Check(_) => queue.read(buffer.address(), buffer.len()),
         }
     }
 
@@ -86,15 +78,15 @@ impl ReplayDevice for SimDevice {
     }
 
     #[cfg(feature = "cli")]
-    fn used_bytes(&self) -> Result<usize, BackingError> {
+    fn used_bytes(&self) -> Result<usize> {
         Ok(SimDevice::used_bytes(self))
     }
 
-    fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {
+    fn observe_free_bytes(&self) -> Result<Option<usize>> {
         Ok(None)
     }
 
-    fn order(&self, queue: &SimStream, other: &SimStream) -> Result<(), BackingError> {
+    fn order(&self, queue: &SimStream, other: &SimStream) -> Result<()> {
         queue.wait_for(other)
     }
 }
@@ -112,20 +104,14 @@ impl ReplayDevice for Gpu {
         &self.device
     }
 
-    fn new_queue(&self) -> Result<CudaQueue, BackingError> {
+    fn new_queue(&self) -> Result<CudaQueue> {
         self.device.new_queue()
     }
 
-    fn launch(
-        &self,
-        kernel: Kernel,
-        queue: &CudaQueue,
-        buffer: &Buffer<Cuda>,
-        seed: u64,
-    ) -> Result<(), BackingError> {
+    fn launch(&self, kernel: Kernel, queue: &CudaQueue, buffer: &Buffer<Cuda>) -> Result<()> {
         let Some(verifier) = &self.verifier else { return Ok(()) };
         // SAFETY: the buffer is live and aligned, and the pool keeps it for this stream's work.
-        unsafe { verifier.launch(kernel, queue, buffer.address(), buffer.len(), seed) }
+        unsafe { verifier.launch(kernel, queue, buffer.address(), buffer.len()) }
     }
 
     fn checks_before_free(&self) -> bool {
@@ -147,17 +133,17 @@ impl ReplayDevice for Gpu {
     }
 
     #[cfg(feature = "cli")]
-    fn used_bytes(&self) -> Result<usize, BackingError> {
+    fn used_bytes(&self) -> Result<usize> {
         Ok(self.device.device_info().memory.saturating_sub(self.device.free_bytes()?))
     }
 
-    fn observe_free_bytes(&self) -> Result<Option<usize>, BackingError> {
+    fn observe_free_bytes(&self) -> Result<Option<usize>> {
         // Pinned and managed memory do not lower the device's free bytes when they are allocated.
         let shows = self.device.choice().kind == MemoryKind::Device;
         shows.then(|| self.device.free_bytes()).transpose()
     }
 
-    fn order(&self, queue: &CudaQueue, other: &CudaQueue) -> Result<(), BackingError> {
+    fn order(&self, queue: &CudaQueue, other: &CudaQueue) -> Result<()> {
         self.device.stream_wait(queue, &self.device.record(other)?)
     }
 }

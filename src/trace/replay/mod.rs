@@ -211,15 +211,14 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
         if let Some(extents) = self.extents.as_mut().filter(|_| bytes > 0) {
             let (start, end) = (buffer.address(), buffer.address() + bytes as u64);
             if extents.range(..end).next_back().is_some_and(|(_, other_end)| *other_end > start) {
-                return Err(ReplayError::Corrupted(format!(
-                    "allocation {number} overlaps a live buffer"
-                )));
+                let problem = format!("allocation {number} overlaps a live buffer");
+                return Err(ReplayError::Corrupted(problem));
             }
             extents.insert(start, end);
         }
         // Scrambled, so that no buffer's pattern is another's at some offset.
         let seed = number.wrapping_mul(0xD6E8_FEB8_6659_FD93).rotate_left(29);
-        self.device.launch(Kernel::Fill, &self.queues[usize::from(stream)], &buffer, seed)?;
+        self.device.launch(Kernel::Fill(seed), &self.queues[usize::from(stream)], &buffer)?;
         Ok(LiveSlot { buffer, seed, streams: smallvec![stream] })
     }
 
@@ -233,14 +232,14 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
             self.device.order(queue, &self.queues[usize::from(live.streams[0])])?;
             live.streams.push(stream);
         }
-        Ok(self.device.launch(Kernel::Check, queue, &live.buffer, live.seed)?)
+        Ok(self.device.launch(Kernel::Check(live.seed), queue, &live.buffer)?)
     }
 
     fn check(&self, live: &LiveSlot<D::Backing>) -> Result<(), BackingError> {
         let streams = live.streams.iter().filter(|_| self.device.checks_before_free());
         let mut queues = streams.map(|stream| &self.queues[usize::from(*stream)]);
         queues
-            .try_for_each(|queue| self.device.launch(Kernel::Check, queue, &live.buffer, live.seed))
+            .try_for_each(|queue| self.device.launch(Kernel::Check(live.seed), queue, &live.buffer))
     }
 
     fn observe(&mut self) -> Result<(), BackingError> {

@@ -1,6 +1,6 @@
 //! Managed memory, by the plain calls, and the hints for it. A context must be current for each.
 
-use cudarc::driver::sys::{CUdevice, CUmemAttach_flags, CUstream};
+use cudarc::driver::sys::{CUdevice, CUmemAttach_flags};
 
 use crate::backing::cuda::driver::context::call;
 use crate::backing::cuda::driver::library;
@@ -15,7 +15,8 @@ pub(crate) fn allocate(bytes: usize) -> Result<u64> {
     Ok(address)
 }
 
-fn processor(location: Location, own: CUdevice) -> Result<CUdevice> {
+/// The driver's number for `location`, where `own` is the backing's device.
+pub(crate) fn processor(location: Location, own: CUdevice) -> Result<CUdevice> {
     match location {
         Location::Host => Ok(CPU),
         Location::Device => Ok(own),
@@ -23,23 +24,8 @@ fn processor(location: Location, own: CUdevice) -> Result<CUdevice> {
     }
 }
 
-/// # Safety
-///
-/// `stream` is live.
-pub(crate) unsafe fn prefetch(
-    address: u64,
-    bytes: usize,
-    to: Location,
-    own: CUdevice,
-    stream: CUstream,
-) -> Result<()> {
-    // SAFETY: the driver checks the range, and changes no contents. The caller vouches for the
-    // rest.
-    unsafe { library::cuMemPrefetchAsync(address, bytes, processor(to, own)?, stream) }
-}
-
 pub(crate) fn advise(
-    address: u64,
+    at: u64,
     bytes: usize,
     advice: Advice,
     holds: bool,
@@ -53,5 +39,5 @@ pub(crate) fn advise(
     };
     let number = give + i32::from(!holds);
     // SAFETY: the driver checks the range, and changes no contents.
-    unsafe { library::cuMemAdvise(address, bytes, number, processor(location, own)?) }
+    unsafe { library::cuMemAdvise(at, bytes, number, processor(location, own)?) }
 }

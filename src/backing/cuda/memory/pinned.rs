@@ -30,12 +30,9 @@ struct Aliases {
 }
 
 fn translate(aliases: &BTreeMap<u64, (u64, usize)>, address: u64) -> u64 {
-    match aliases.range(..=address).next_back() {
-        Some((start, (other, bytes))) if address - start < *bytes as u64 => {
-            other + (address - start)
-        }
-        _ => address,
-    }
+    let below = aliases.range(..=address).next_back();
+    let alias = below.filter(|(start, (_, bytes))| address - **start < *bytes as u64);
+    alias.map_or(address, |(start, (other, _))| other + (address - start))
 }
 
 impl Pinned {
