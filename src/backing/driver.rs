@@ -105,8 +105,7 @@ impl<B: Backing> Driver<B> {
         self.timed(|| self.backing.free_bytes())
     }
 
-    /// The stream-ordered calls. Host-visible memory never uses them, as no stream holds the CPU
-    /// back.
+    /// The stream-ordered calls; never for host-visible memory, as no stream holds the CPU back.
     pub fn stream_order(&self) -> Option<&dyn StreamOrder<B::Stream>> {
         self.backing.stream_order().filter(|_| !self.properties.host_visible)
     }

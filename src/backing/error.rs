@@ -13,8 +13,8 @@ pub enum BackingError {
     /// There is no driver or no such device, or it cannot do what was asked.
     #[error("{0}")]
     Unavailable(String),
-    /// The call would have broken a graph capture, and was not made. The pool does without it where
-    /// it can.
+    /// The call would have broken a graph capture, and was not made. The pool skips such calls
+    /// where it can.
     #[error("that would break a running graph capture; do it before or after the capture")]
     Capturing,
     /// The device cannot be used again by this process, as after a kernel's illegal access. A pool
@@ -50,9 +50,8 @@ pub(crate) fn unless_capturing<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
-/// For upkeep that nobody asked for, so that no caller can be told of a failure. The memory stays
-/// counted, and the next release tries again. A lost device is not logged, as every call that can
-/// fail reports it.
+/// Logs a failure in upkeep, which has no caller to tell. The memory stays counted, and the next
+/// release tries again. A lost device is not logged, as every later call reports it.
 pub(crate) fn log_failure<T>(outcome: Result<T>) {
     match outcome {
         Ok(_) | Err(BackingError::Lost(_)) => {}

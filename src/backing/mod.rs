@@ -127,8 +127,7 @@ pub trait Backing: Send + Sync + 'static {
     }
 
     /// Queues the move of managed memory to where it will be used. It changes no contents, and the
-    /// pool calls it for [`MemoryKind::Managed`] only. On a stream that is capturing it does
-    /// nothing.
+    /// pool calls it for [`MemoryKind::Managed`] only. In a capture it does nothing.
     fn prefetch(
         &self,
         address: u64,

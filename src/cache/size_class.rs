@@ -15,8 +15,7 @@ pub(crate) struct Request {
     pub bucket: u16,
 }
 
-/// Bucket 0 takes sizes up to `min_page`. Each doubling above is cut into `per_doubling` equal
-/// steps.
+/// Bucket 0 takes sizes up to `min_page`. Each doubling above has `per_doubling` equal steps.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SizeClasses {
     min_page: usize,

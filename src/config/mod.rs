@@ -47,8 +47,7 @@ pub struct Config {
     pub cross_stream: CrossStream,
     /// Every address is a multiple of this: a power of two from 256 to 1 GiB. Default: 256.
     pub alignment: usize,
-    /// The smallest page, and the top of the first bucket: a power of two from 256 to 1 GiB.
-    /// Default: 512.
+    /// The smallest page, which tops the first bucket: a power of two, 256 to 1 GiB. Default: 512.
     pub min_page: usize,
     /// Buckets for each doubling of size, from 1 to 64. More buckets fit pages closer to their
     /// requests, but share them less. Default: `None`, for 8 with the arena and 1 in a direct pool.
@@ -74,9 +73,8 @@ pub struct Config {
     /// Whether the arena may move idle chunks to other addresses. Turn it off if buffers are
     /// registered with NCCL or a network card. Default: true.
     pub move_chunks: bool,
-    /// With the arena, the largest page that a bucket keeps. Larger ones go back to the arena at
-    /// their drop, to merge with their neighbours; an idle page would pin its chunk. Default: 64
-    /// KiB.
+    /// With the arena, the largest page that a bucket keeps. Larger ones merge with their free
+    /// neighbours at their drop, as an idle page would pin its chunk. Default: 64 KiB.
     pub max_bucket_page: usize,
     /// How far a pool of managed memory may go past the device's free memory. The driver then pages
     /// to and from the host, which is slow and has hung cards. Default: 0.
@@ -88,8 +86,7 @@ pub struct Config {
     /// and freed memory with `0xFF`, a NaN in most float types. Each allocation and drop then waits
     /// for its streams. It implies `track_buffers`. Default: false.
     pub debug_memory: bool,
-    /// Whether to keep the list for [`Pool::live_buffers`](crate::Pool::live_buffers). Default:
-    /// false.
+    /// Whether to keep a list for [`live_buffers`](crate::Pool::live_buffers). Default: false.
     pub track_buffers: bool,
     /// A file to write the pool's traffic to, as a trace for `pagepool replay`. A `run.trace` that
     /// exists already is renamed to `run.1.trace`, or the next free number. See also

@@ -25,8 +25,7 @@ impl<B: Backing> Claims<B> {
         }
     }
 
-    /// Notes a use in `capture`. Unless that capture made the buffer, each launch needs its
-    /// contents.
+    /// Notes a use in `capture`. If another made the buffer, each launch needs its contents.
     pub fn declare(&mut self, graph: &Arc<Graph<B>>, capture: Option<u64>) {
         self.add(graph);
         self.made_in = self.made_in.filter(|made_in| Some(*made_in) == capture);

@@ -9,8 +9,7 @@ use crate::cache::{Page, Request};
 pub(super) enum User {
     /// The open capture has not used it.
     Any,
-    /// The open capture used it on the stream with this serial. Only that stream is ordered after
-    /// the use.
+    /// The open capture used it on the stream with this serial, so only that stream is safe.
     Stream(u64),
 }
 

@@ -1,7 +1,6 @@
 //! The memory that a graph keeps, from the drop of a buffer until the graph is released.
 //!
-//! Its pages are detached from every cache and heap, so nothing that looks for idle memory finds
-//! them.
+//! Its pages are detached from every cache and heap, so no search for idle memory finds them.
 
 use super::Claims;
 use super::free_pages::{Fit, FreePages, User};
@@ -130,8 +129,7 @@ impl<B: Backing> Graph<B> {
 }
 
 impl<B: Backing> Kept<B> {
-    /// Takes back a page that one of this graph's captures allocated, and that no other graph
-    /// needs.
+    /// Takes back a page that a capture of this graph allocated, and that no other graph needs.
     fn take_back(&mut self, mut dropped: DroppedPage<B>, made_in: u64, dropped_in: Option<u64>) {
         let Some(scope) = &mut self.scope else { return self.waiting.push((User::Any, dropped)) };
         let user = User::Stream(dropped.home.serial());

@@ -81,8 +81,7 @@ impl<B: Backing> Scopes<B> {
     }
 
     /// While a scope is open any stream may join its capture, and can then take no fence. So a
-    /// stream that has just gained idle memory gets its fence at once, or others could not have
-    /// that memory.
+    /// stream that has gained idle memory is fenced at once, or others could not have that memory.
     pub fn fence_if_open(&self, driver: &Driver<B>, stream: &Timeline<B>) {
         if self.is_any_open(driver) {
             log_failure(stream.fence(driver, stream.now()));
@@ -116,9 +115,8 @@ impl<B: Backing> Scopes<B> {
         if unsure.len() > 1 { Err(BackingError::Capturing) } else { Ok(unsure.pop()) }
     }
 
-    /// The graph that must keep the buffers that are used on `stream` now.
-    /// A scope's origin counts even before and after its capture, as
-    /// keeping too much does no harm.
+    /// The graph that must keep the buffers that are used on `stream` now. A scope's origin counts
+    /// even before and after its capture, as keeping too much does no harm.
     pub fn graph_on(&self, driver: &Driver<B>, stream: &Timeline<B>) -> Result<Option<Claim<B>>> {
         if let Some(InCapture { scope, id }) = self.capture_on(driver, stream)? {
             return Ok(Some((Arc::clone(&scope.graph), Some(id))));

@@ -26,8 +26,7 @@ impl Bin {
         Self(self.0 + 1)
     }
 
-    /// A bin is always below `BINS`. Taking the remainder tells the compiler, and saves a bounds
-    /// check.
+    /// A bin is always below `BINS`. The remainder tells the compiler, and saves a bounds check.
     #[inline(always)]
     fn index(self) -> usize {
         usize::from(self.0) % BINS

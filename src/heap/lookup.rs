@@ -48,8 +48,7 @@ impl Heap {
         self.foreign.range(..=address).next_back().map(|(_, id)| *id)
     }
 
-    /// The heap's block that has `address`, given that `beside`, the next address up or down, is
-    /// foreign.
+    /// The heap's block that has `address`, given that the address `beside` it is foreign.
     pub fn across_border(&self, address: usize, beside: usize) -> Option<BlockId> {
         let foreign = &self.blocks[self.foreign_below(beside)?];
         let id = if beside < address { foreign.right } else { foreign.left };

@@ -221,8 +221,7 @@ impl Heap {
         std::iter::successors(head, |id| self.blocks[*id].next)
     }
 
-    /// Splits an unlisted block, and gives the id of the part from `at` on. The caller gives that
-    /// a state.
+    /// Splits an unlisted block, and gives the id of the part from `at` on, which has no state yet.
     #[inline(always)]
     fn split(&mut self, id: BlockId, at: usize) -> BlockId {
         let rest = self.blocks.add();

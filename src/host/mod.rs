@@ -19,8 +19,7 @@ use crate::sync::Ordering;
 /// Initialised pinned or managed memory, which the CPU and the device take turns to use.
 ///
 /// Queue the device's work in [`read_on`](Self::read_on) or [`write_on`](Self::write_on). A slice
-/// then waits for just that work, once. Like any buffer it may be dropped as soon as its work is
-/// queued.
+/// then waits for just that work, once. Like any buffer it may be dropped once its work is queued.
 ///
 /// ```
 /// use pagepool::{Config, HostBuffer, MemoryKind, Pool, backing::sim::{SimDevice, SimOptions}};
@@ -125,8 +124,7 @@ impl<B: HostMemory> HostBuffer<B> {
         self.memory.use_on(Access::Read, stream, queue_work)
     }
 
-    /// Like [`read_on`](Self::read_on), for work that may write. The CPU's next access waits for
-    /// it.
+    /// Like [`read_on`](Self::read_on), for work that may write. The CPU's next access waits.
     pub fn write_on<R>(
         &mut self,
         stream: &Stream<B>,

@@ -92,8 +92,7 @@ impl Tracker {
     /// Fails if the guards of any live buffer have changed.
     pub fn check_live<B: Backing>(&self, driver: &Driver<B>) -> Result<()> {
         for tracked in self.list.lock().by_address.values().filter(|tracked| tracked.is_guarded) {
-            // SAFETY: the list is locked throughout, and a drop leaves it before its page goes
-            // back.
+            // SAFETY: the list stays locked, and a buffer leaves it before its page goes back.
             if let Some(overrun) = unsafe { guards::find_overrun(driver, tracked.describe()) }? {
                 return Err(Error::Overrun(overrun.into()));
             }

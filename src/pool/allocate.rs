@@ -22,8 +22,7 @@ impl<B: Backing> Pool<B> {
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        // Returning the slow path's result as it is would make the fast path's go through memory
-        // too.
+        // Returning the slow path's result as it is would send a hit's through memory too.
         let buffer = match self.allocate_fast(bytes, stream) {
             Some(buffer) => buffer,
             None => self.allocate_slow(bytes, stream, std::panic::Location::caller())?,

@@ -88,8 +88,7 @@ impl<B: Backing> Core<B> {
         Env { driver, streams, pending, pages: &**pages, budget, ceiling }
     }
 
-    /// Blocks until every page that is pending now is idle, but for those that a capture keeps out
-    /// of reach.
+    /// Blocks until the pages that are pending now are idle, unless a capture prevents that.
     pub(super) fn wait_for_pending(&self) -> Result<(), BackingError> {
         self.unscoped.retry(self.env())?;
         self.pending.marks().wait_for_reachable(&self.driver)?;

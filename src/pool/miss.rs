@@ -23,8 +23,7 @@ const CONTENDED: u32 = 32;
 /// How many misses have had to queue for the source lock.
 ///
 /// Streams share idle memory under that lock, and one that has lost memory soon misses in turn.
-/// That is cheap until threads come to queue. From then on each stream grows into memory of its
-/// own.
+/// That is cheap until threads queue. From then on each stream grows into memory of its own.
 #[derive(Default)]
 pub(super) struct Contention {
     this_sweep_period: u32,
@@ -41,8 +40,7 @@ impl Contention {
     }
 }
 
-/// A page by any means but the reclaim hook; `None` if there is no room, whatever the pool gives
-/// up.
+/// A page by any means but the reclaim hook; `None` if the pool can make no room.
 pub(super) fn find_page<B: Backing>(
     core: &Core<B>,
     stream: &StreamState<B>,
@@ -99,9 +97,9 @@ fn reuse_pending<B: Backing>(
     if page.is_some() || !budget.may_wait() {
         return Ok(page);
     }
-    // A CPU that runs ahead of the device would take memory without end, so it waits once too much
-    // is pending. A whole budget may be, so that it can fill one set of buffers while the device
-    // reads another.
+    // A CPU that runs ahead of the device would take memory without end, so it waits once more than
+    // a whole budget is pending. That is enough to fill one set of buffers while the device reads
+    // another.
     let (peak, usage) = core.streams.totals(|t| (t.recent_peak_with(request.bytes), t.usage()));
     let allowed = budget.for_peak(peak).max(budget.idle_allowance);
     if usage.pending.now <= allowed {

@@ -1,5 +1,4 @@
-//! Giving memory back on demand: for a trim, a lowered limit, the cap on cached bytes, or a closed
-//! pool.
+//! Giving memory back on demand: for a trim, a lowered limit, `max_cached`, or a closed pool.
 
 use super::{Core, SourceLock};
 use crate::backing::{Backing, Result, log_failure};

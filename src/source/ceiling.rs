@@ -60,8 +60,7 @@ impl Ceiling {
         }
     }
 
-    /// The cap on a pool of managed memory, given the device's `free` bytes; `None` for other
-    /// pools.
+    /// The cap on a managed pool, given the device's `free` bytes; `None` for other pools.
     pub fn managed_cap(&self, free: usize, reserved: usize) -> Option<usize> {
         Some(self.oversubscribe?.saturating_add(self.device_share(free, reserved)))
     }

@@ -32,9 +32,8 @@ pub(crate) enum Rung {
 
 pub(crate) enum Outcome {
     Served(Page),
-    /// The waste budget is in the way. The number is the bytes at stake: for the arena the new
-    /// chunks that it would need, and for a direct source the idle pages that it would have to
-    /// free.
+    /// The waste budget is in the way. The number is the bytes of new chunks that the arena would
+    /// need, or of idle pages that a direct source would have to free.
     OverBudget(usize),
     /// The rung found no memory, or the ceiling or the device had no room for more.
     NotServed,

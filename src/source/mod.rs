@@ -79,8 +79,7 @@ pub(crate) trait PageSource<B: Backing>: Send {
         Ok(())
     }
 
-    /// Gets ready to forget a stream that the user has let go of, and gives the epoch that must
-    /// pass first.
+    /// Gets ready to forget an unused stream, and gives the epoch that must pass first.
     fn wind_down(&mut self, _stream: &StreamState<B>) -> Epoch {
         Epoch::PAST
     }
@@ -141,8 +140,7 @@ pub(crate) trait PageSource<B: Backing>: Send {
     }
 }
 
-/// The part of a source that says where pages lie. It needs no source lock, so it never waits for
-/// the driver.
+/// Says where a source's pages lie. It needs no source lock, so it never waits for the driver.
 pub(crate) trait PageMap<B: Backing>: Send + Sync + RefUnwindSafe {
     /// The page, or the free block, that `address` lies in.
     fn page_at(&self, address: u64) -> Option<Range<u64>>;
@@ -184,8 +182,7 @@ impl<B: Backing> Env<'_, B> {
 /// How hard a release tries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effort {
-    /// Like `Quick`, but it leaves memory that queued work still uses for a later call, unless any
-    /// free would block anyway.
+    /// Like `Quick`, but memory that queued work uses is left for later, unless every free blocks.
     Background,
     /// It waits for the work on the memory, but may overlook some that is in many small pieces.
     Quick,

@@ -17,8 +17,7 @@ pub(crate) struct Totals {
     pub counters: Counters,
     pub chunk_moves: u64,
     kept_for_graphs: Gauge,
-    /// Live bytes and those kept for graphs, with their peak since the last sweep. The waste budget
-    /// is a share of this.
+    /// Live bytes and those kept for graphs. Their peak is since the last sweep, for the budget.
     in_use: Gauge,
     sweeps: u64,
     last_sweep: LastSweep,
@@ -98,9 +97,8 @@ impl Totals {
         }
     }
 
-    /// The allocations since the last sweep, for each stream that races with others. A period has
-    /// to span a training step of every such stream, or a sweep would take pages that they still
-    /// need.
+    /// The allocations since the last sweep, for each stream that races with others. A period must
+    /// span a training step of each, or a sweep would take pages that they still need.
     pub fn allocations_since_sweep(&self) -> u64 {
         (self.allocations() - self.last_sweep.allocations) / self.racers.len().max(1) as u64
     }

@@ -74,8 +74,7 @@ impl<B: Backing> Pending<B> {
         self.0.lock().marks.clone()
     }
 
-    /// The work that must pass for the oldest pages to become idle, so that at most `bytes` are
-    /// left.
+    /// The work that must pass for the oldest pages to become idle, and leave at most `bytes`.
     pub fn marks_to_leave(&self, bytes: usize) -> Marks<B> {
         let (queue, mut marks) = (self.0.lock(), Marks::default());
         let mut left = queue.bytes();
@@ -96,8 +95,7 @@ impl<B: Backing> Pending<B> {
         users
     }
 
-    /// The index of the first page that `fits`, starting at `from`, and all the work that may use
-    /// it.
+    /// The index of the first page that `fits`, from `from` on, and the work that may use it.
     pub fn find(&self, from: usize, fits: impl Fn(&Page) -> bool) -> Option<(usize, Marks<B>)> {
         let (queue, mut users) = (self.0.lock(), Marks::default());
         let mut rest = queue.pages.iter().enumerate().skip(from);

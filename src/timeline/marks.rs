@@ -99,8 +99,7 @@ impl<B: Backing> Marks<B> {
         self.0.iter().try_for_each(|mark| mark.timeline.order(driver, mark.epoch, waiter))
     }
 
-    /// Like [`order`](Self::order), but it leaves out the streams that a capture keeps out of
-    /// reach.
+    /// Like [`order`](Self::order), but it skips the streams that a capture keeps out of reach.
     pub fn order_reachable(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<()> {
         let order = |mark: &Mark<B>| mark.timeline.order(driver, mark.epoch, waiter);
         self.0.iter().try_for_each(|mark| unless_capturing(order(mark)).map(drop))

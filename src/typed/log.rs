@@ -44,8 +44,7 @@ impl VisitLog {
         self.held.iter().filter(move |visit| conflict(visit.access, access))
     }
 
-    /// The markers of the visits that `access` must wait for, on streams that the pool does not
-    /// hold.
+    /// The markers of the visits that `access` must wait for, on streams that the pool lacks.
     pub fn markers(&self, access: Access) -> impl Iterator<Item = &Marker> {
         let visits = self.marked.iter().filter(move |visit| conflict(visit.access, access));
         visits.map(|visit| &visit.marker)

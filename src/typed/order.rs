@@ -123,8 +123,7 @@ impl Ordered {
         }
         let (mut log, capture) = (self.log(), home.capture_id(driver)?);
         let is_final = self.order(&log, usage.access, home, capture)? && !usage.is_split;
-        // As at a drop in the capture. Unlike `use_on`, this lets graphs that share memory reuse
-        // it.
+        // The graph keeps it as at a drop. Unlike `use_on`, that lets later captures reuse it.
         if let Some(capture) = self.buffer.capture_on(home)? {
             self.buffer.extras().claims.add(&capture.scope.graph);
         }

@@ -24,8 +24,7 @@ use crate::backing::{
 };
 use crate::size::MIB;
 
-/// CUDA memory for one device: its own, or by [`CudaOptions`] pinned or managed. Clones share
-/// everything.
+/// A device's own memory, or by [`CudaOptions`] pinned or managed. Clones share everything.
 ///
 /// Any thread may use it: each call makes its context current, and restores the caller's.
 #[derive(Clone, Debug)]
@@ -272,7 +271,8 @@ impl Backing for Cuda {
 
     fn prefetch(&self, address: u64, bytes: usize, to: Location, queue: &CudaQueue) -> Result<()> {
         let own = self.context().cu_device();
-        // SAFETY: `queue` keeps the stream alive. The driver checks the range, and changes no bytes.
+        // SAFETY: `queue` keeps the stream alive. The driver checks the range, and changes no
+        // bytes.
         let prefetch = |stream| unsafe {
             library::cuMemPrefetchAsync(address, bytes, managed::processor(to, own)?, stream)
         };

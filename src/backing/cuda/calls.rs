@@ -57,8 +57,8 @@ impl CudaQueue {
         })
     }
 
-    /// Copies `bytes`, above zero, behind the stream's work, and waits. It refuses where it would
-    /// touch a capture.
+    /// Copies `bytes`, above zero, behind the stream's work, and waits. It refuses to touch a
+    /// capture.
     ///
     /// # Safety
     ///
@@ -102,8 +102,7 @@ impl Marker {
         &self.0
     }
 
-    /// Holds `queue` back until the event has passed. Where that could break a capture, the host
-    /// waits instead.
+    /// Holds `queue` back until the event has passed, or the host if that could break a capture.
     pub fn hold_back(&self, queue: &CudaQueue) -> Result<()> {
         let context = queue.stream().context();
         // SAFETY: `self` owns the event, and `queue` keeps the stream alive.

@@ -42,8 +42,7 @@ pub struct Choice {
     pub mapping: bool,
     /// Whether it is write-combined.
     pub write_combined: bool,
-    /// For unified memory why it is of this kind, and why it is not stream-ordered if that was
-    /// asked.
+    /// Why unified memory is of this kind, and why it is not stream-ordered if that was asked.
     pub reasons: Vec<String>,
     /// Where the driver's pool lies, if it is one.
     pub(super) pool_place: Option<MemLocation>,
@@ -91,8 +90,7 @@ impl CudaOptions {
     /// Opens it in the primary context of device `ordinal`, which the CUDA runtime uses too.
     /// Without a driver or such a device the error is [`BackingError::Unavailable`].
     pub fn open(self, ordinal: usize) -> Result<Cuda> {
-        // Choose first, so that a refused request does not make a context, which takes device
-        // memory.
+        // Choose first, so that a refused request makes no context, which takes device memory.
         self.choose(ordinal)?;
         self.on_context(context::open(ordinal)?)
     }

@@ -58,8 +58,7 @@ pub struct DeviceInfo {
     pub ordinal: usize,
     /// Such as `NVIDIA H200`.
     pub name: String,
-    /// Such as `0000:3B:00.0`, if it is on such a bus. Unlike the ordinal it is the same in every
-    /// process.
+    /// Such as `0000:3B:00.0`, if it is on such a bus. It is the same in every process.
     pub pci_bus_id: Option<String>,
     /// Its memory in bytes.
     pub memory: usize,

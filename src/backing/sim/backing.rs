@@ -120,8 +120,7 @@ impl Backing for SimDevice {
                 return Ok(());
             }
             let region = machine.devices[self.ordinal].managed_region(address, bytes)?;
-            // A prefetch races with no other work, but the memory must not be freed before it is
-            // done.
+            // A prefetch races with nothing, but the memory must not be freed before it is done.
             region.users.add(machine.queues.enqueue(stream.id));
             region.prefetched = Some(to);
             Ok(())
@@ -146,8 +145,7 @@ impl StreamOrder<SimStream> for SimDevice {
         self.call(Call::AllocateOn, |machine| {
             self.check_eager(machine, stream)?;
             let address = machine.allocate(self.ordinal, bytes)?;
-            // The allocation is queued as a write, so that work which does not wait for it is a
-            // race.
+            // The allocation is queued as a write, so that work that does not wait for it races.
             machine.launch(stream, address, bytes, true)?;
             Ok(address)
         })

@@ -68,8 +68,7 @@ impl Captures {
         self.expected > 0 || !self.running.is_empty()
     }
 
-    /// If either stream is capturing, orders `waiter` after `other` in that capture and returns
-    /// true.
+    /// Orders `waiter` after `other` in a capture, and says whether either stream is in one.
     pub fn wait(&mut self, waiter: usize, other: usize) -> Result<bool> {
         let (capture, waiter, other) = match (self.find(waiter), self.find(other)) {
             (None, None) => return Ok(false),

@@ -12,8 +12,7 @@ const BLOCK: u64 = GRANULE as u64;
 pub(super) struct PhysicalMemory {
     capacity: usize,
     used: usize,
-    /// Only grows, so that a stale address is caught. Only addresses within a shared block are
-    /// reused.
+    /// Only grows, so that a stale address is caught. Addresses in a shared block are reused.
     next_address: u64,
     /// The free ranges in the 2 MiB blocks that small allocations share, as lengths by start.
     /// `spare_by_length` has the same ranges as (length, start), to find the best fit.

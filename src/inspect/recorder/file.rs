@@ -27,8 +27,7 @@ impl TraceFile {
 
     pub fn append(&mut self, lines: &str) -> Result<(), String> {
         if let Err(error) = self.file.write_all(lines.as_bytes()) {
-            // Half a line would spoil the rest. If this fails too, the first cause is the one to
-            // tell.
+            // Half a line would spoil the rest. If this fails too, the first error is reported.
             let _ = self.file.set_len(self.written);
             return Err(describe(&self.path, &error));
         }

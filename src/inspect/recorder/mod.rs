@@ -20,8 +20,7 @@ const BATCH: usize = 64 << 10;
 /// The step time in the header is the median of this many of the latest steps.
 const STEPS_KEPT: usize = 255;
 
-/// Pools in statics and in other languages' runtimes are never dropped, so the exit writes their
-/// last lines.
+/// Pools in statics and in other languages are never dropped, so the exit writes their last lines.
 static RUNNING: Mutex<Vec<Weak<Recorder>>> = Mutex::new(Vec::new());
 
 pub(crate) struct Recorder {

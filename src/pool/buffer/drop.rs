@@ -19,8 +19,7 @@ impl<B: Backing> Drop for Buffer<B> {
         let StreamInner { state, core, has_fast_drops, .. } = &*self.home;
         let (state, core) = (&**state, &**core);
         // Another thread may free the cache as soon as it is unlocked. So the guard ends with its
-        // scope and is never moved into a function, for the whole of which it would have to stay
-        // valid.
+        // scope: moved into a function, it would have to stay valid until that returns.
         let _last_reference = if *has_fast_drops
             && self.extras.get().is_none()
             && let Some(page) = &self.page

@@ -29,9 +29,8 @@ pub struct Buffer<B: Backing> {
     len: usize,
     /// The stream that it was allocated on.
     home: StreamRef<B>,
-    /// Boxed, since few buffers have any and the rest should fit a line of the CPU's cache. A
-    /// buffer that has some is dropped on the slow path, which takes them out, so the field needs
-    /// no drop.
+    /// Boxed, since few buffers have any and the rest should fit 64 bytes. A buffer that has some
+    /// is dropped on the slow path, which takes them out, so the field needs no drop.
     extras: ManuallyDrop<OnceLock<Box<Mutex<Extras<B>>>>>,
 }
 
@@ -44,8 +43,7 @@ pub(crate) struct Extras<B: Backing> {
     pub claims: Claims<B>,
     /// Set once a graph is known to use host-visible memory.
     pub wait_for_graphs: Option<DeviceWait<B>>,
-    /// Whether one of those graphs has no graph memory to keep the page, so that the drop must
-    /// wait.
+    /// Whether one of those graphs has no graph memory to keep the page. The drop then waits.
     pub has_unscoped_graph: bool,
     /// Set if it has guard bytes. Its page's address has then been moved past the front guard.
     pub(super) guards: Option<Guards>,

@@ -47,8 +47,7 @@ impl<B: Backing> StreamRef<B> {
     /// # Safety
     ///
     /// It is called once, and `_locked` is the stream's own cache. When that is unlocked another
-    /// thread may free the stream, so any later use of this value needs an [`Arc`](Self::to_arc) of
-    /// its own.
+    /// thread may free the stream, so any later use of this value needs [`to_arc`](Self::to_arc).
     #[inline(always)]
     #[must_use]
     pub unsafe fn leave(&self, _locked: &CacheGuard<'_>) -> Option<Arc<StreamInner<B>>> {

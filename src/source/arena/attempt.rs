@@ -41,8 +41,8 @@ impl<B: Backing> Attempt<'_, B> {
         outcome
     }
 
-    /// Makes a page of a block. It is counted before its new chunks and in the same step, or they would
-    /// count as cached for a moment, and raise that peak.
+    /// Makes a page of a block. It is counted before its new chunks and in the same step, or they
+    /// would count as cached for a moment, and raise that peak.
     fn serve(&mut self, cut: Cut) -> Outcome {
         let (&Miss { env, stream, request, .. }, chunks) = (self.miss, &mut self.arena.chunks);
         let served = if chunks.has_mapped() { Count::Misses } else { Count::Hits };
@@ -138,9 +138,8 @@ impl<B: Backing> Attempt<'_, B> {
         Ok(!arena.lacks_addresses)
     }
 
-    /// The best window among the scanned spans, and chunks for its gaps; `None` if there is no
-    /// window, or if it has gaps and the attempt may not grow. `donors` starts as the unplaced
-    /// chunks.
+    /// The best window among the scanned spans, and chunks for its gaps; `None` if there is none,
+    /// or if it has gaps and the attempt may not grow. `donors` starts as the unplaced chunks.
     fn plan(&self, mut donors: Vec<Donor>) -> Option<Plan> {
         let Arena { chunks, spans, policy, .. } = &*self.arena;
         let window = plan::choose_window(spans, self.len)?;

@@ -15,8 +15,7 @@ const MANY_SPANS: usize = 200;
 
 impl<B: Backing> Attempt<'_, B> {
     /// Cuts the page from a single free block of any heap, if that needs no wait. It takes no scan,
-    /// so a stream can go through the memory that another has left at a constant cost for each
-    /// page.
+    /// so a stream can use up the memory that another has left at a constant cost for each page.
     pub(super) fn take_one_block(&self) -> Result<Option<Cut>> {
         let (&Miss { env, stream, .. }, map, len) = (self.miss, &self.arena.map, self.len);
         let best_fit = |heap: &HeapRef| {
@@ -61,8 +60,7 @@ impl<B: Backing> Attempt<'_, B> {
         Ok(None)
     }
 
-    /// For each other heap with useful free blocks, the latest epoch of those that the attempt may
-    /// take.
+    /// For each other heap with useful free blocks, the latest epoch that the attempt may take.
     pub(super) fn safe_epochs(&mut self) -> Result<Vec<(HeapId, Epoch)>> {
         let (&Miss { env, stream, .. }, min_len) = (self.miss, self.least_useful());
         let mut latest: Vec<(HeapId, Epoch)> = Vec::new();

@@ -146,8 +146,7 @@ impl<B: Backing> Chunks<B> {
     }
 
     /// Ages the placed chunks by one sweep, in address order, and gives the addresses of those that
-    /// have become too suspect. `is_idle` says whether a chunk has had no page since the last
-    /// sweep.
+    /// are now too suspect. `is_idle` says whether a chunk had no page since the last sweep.
     pub fn sweep(
         &mut self,
         threshold: u8,
@@ -239,8 +238,7 @@ impl<B: Backing> Chunks<B> {
     }
 
     /// Counts what has happened since the last report, which was for a request in `bucket` if any.
-    /// Placed chunks count as cached until a cache cuts pages from them, and unplaced ones as
-    /// pending.
+    /// Placed chunks count as cached until pages are cut from them, and unplaced ones as pending.
     pub fn report(&mut self, totals: &mut Totals, bucket: Option<u16>) {
         let (old, new) = (std::mem::replace(&mut self.reported, self.tally), self.tally);
         let total = &mut totals.counters.total;

@@ -1,5 +1,4 @@
-//! The map of the arena: which addresses are gaps, which heap has the rest, and moves between
-//! heaps.
+//! The map of the arena: which addresses are gaps, and which heap has each of the rest.
 
 use std::ops::{ControlFlow, Range};
 

@@ -112,8 +112,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         self.release_passed(env)
     }
 
-    /// Other streams borrow from its heap but not from its buckets, where pages would only lie
-    /// idle.
+    /// Other streams borrow from the heap but not from the buckets, so those are emptied into it.
     fn wind_down(&mut self, stream: &StreamState<B>) -> Epoch {
         stream.cache.visit(|cache| {
             for idle in cache.idle().collect::<Vec<_>>() {

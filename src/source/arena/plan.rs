@@ -76,8 +76,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// What must be claimed, in address order: the donors, and the window with a part for each
-    /// fill.
+    /// What must be claimed, in address order: the donors, and the window cut at each fill.
     pub fn parts(&self) -> Vec<Range<usize>> {
         let (mut parts, mut next) = (Vec::new(), self.window.start);
         for fill in &self.fills {
@@ -208,8 +207,7 @@ impl Donors {
         Self(by_size)
     }
 
-    /// A move costs the same whatever the size, so this takes the donor that covers most of the
-    /// need.
+    /// A move costs the same at any size, so this takes the donor that covers most of the need.
     fn choose(&mut self, need: usize, room: usize) -> Option<Donor> {
         let firsts = self.0.range(..=room).filter_map(|(_, donors)| donors.front());
         let &(_, donor) =

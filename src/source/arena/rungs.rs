@@ -64,8 +64,8 @@ impl<B: Backing> Arena<B> {
         self.policy.growth(miss.peak(), allowed.saturating_sub(reserved).min(headroom))
     }
 
-    /// An attempt that takes as little new memory as can be: it waits for other streams, moves every
-    /// idle chunk that helps, and makes chunks no larger than what is lacking.
+    /// An attempt that takes as little new memory as can be: it waits for other streams, moves
+    /// every idle chunk that helps, and makes chunks no larger than what is lacking.
     #[cold]
     fn smallest_page(&mut self, miss: &Miss<'_, B>) -> Result<Outcome> {
         self.empty_buckets(miss.env, usize::MAX, None);

@@ -69,8 +69,7 @@ impl LockedHeaps<'_> {
         spans.dedup_by_key(|span| span.start);
     }
 
-    /// The free block next to a span. One heap's free blocks merge, so it can only be another
-    /// heap's.
+    /// The free block next to a span. One heap's free blocks merge, so it is another heap's.
     fn free_neighbour(&self, span: &Span, upwards: bool) -> Option<Span> {
         let (inside, outside) =
             if upwards { (span.end - 1, span.end) } else { (span.start, span.start - 1) };

@@ -23,8 +23,8 @@ impl<B: Backing> Arena<B> {
         });
     }
 
-    /// Unplaces idle chunks of `bytes` in all, or as many as there are, the most suspect first. Unless
-    /// it is in the background, it then waits for the work on all the stale mappings.
+    /// Unplaces idle chunks of `bytes` in all, or as many as there are, the most suspect first.
+    /// Unless it is in the background, it then waits for the work on all the stale mappings.
     pub(super) fn unplace_idle(
         &mut self,
         env: Env<'_, B>,

@@ -74,9 +74,8 @@ impl Allocations {
         cost
     }
 
-    /// The address and size of the allocation under a page that is about to be freed. Lookups no
-    /// longer find the page, as the driver may give its address to someone else before we note the
-    /// free.
+    /// The address and size of the allocation under a page that is about to be freed. Lookups then
+    /// miss the page, as the driver may give its address to someone else before we note the free.
     pub fn hide(&self, page: &Page) -> Option<(u64, usize)> {
         let mut records = self.records.lock();
         let allocation = records.all.get_mut(&page.address)?;

@@ -102,8 +102,7 @@ impl<B: Backing> Direct<B> {
         }
     }
 
-    /// Frees each amount of idle bytes in turn, and after each tries for the smallest page that
-    /// serves.
+    /// Frees each amount of idle bytes in turn, and after each tries for the smallest page.
     #[cold]
     fn free_and_retry(&mut self, miss: &Miss<'_, B>, amounts: &[usize]) -> Result<Option<Page>> {
         for &bytes in amounts {

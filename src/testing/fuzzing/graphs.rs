@@ -144,8 +144,7 @@ impl Model {
         queue.read(buffer.address(), buffer.len()).unwrap();
         match (origin, own_memory) {
             (_, Some(memory)) => self.graphs.note(memory, buffer),
-            // Its own graph and the earlier ones may overwrite it. Later ones are the pool's
-            // concern.
+            // Its own and earlier graphs may overwrite it. Later ones are the pool's concern.
             (Origin::Captured { number, memory, .. }, None) => {
                 let graphs = finished.iter().map(|(_, needs)| needs);
                 for needs in graphs.filter(|n| n.memories[0] == *memory && n.number <= *number) {

@@ -1,4 +1,4 @@
-//! A program that keeps the pool's rules and no more, checked against a plain model and the strict
+//! A program that keeps the pool's rules and no more, checked against a model and the strict
 //! device.
 
 use std::sync::Arc;

@@ -1,5 +1,4 @@
-//! The readers of traces, snapshots, logs and settings, and what a pool then does with what they
-//! read.
+//! The readers of traces, snapshots, logs and settings, and what a pool does with the result.
 
 use crate::backing::sim::SimDevice;
 use crate::size::{GIB, MIB};

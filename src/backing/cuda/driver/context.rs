@@ -140,8 +140,7 @@ impl<T> Drop for CudarcRef<T> {
         let previous = current();
         drop(last);
         if let Some(previous) = previous.ok().filter(|previous| previous.addr() != self.context) {
-            // SAFETY: it is null or was current a moment ago, and is not the one that may have
-            // gone.
+            // SAFETY: it is null or was current a moment ago, and is not the one just dropped.
             unsafe { sys::cuCtxSetCurrent(previous) };
         }
     }

@@ -74,8 +74,7 @@ pub(crate) fn device(ordinal: usize) -> Result<CUdevice> {
     result::device::get(ordinal as i32).map_err(|error| failure("cuDeviceGet", error))
 }
 
-/// Declares driver calls. Each has the C function's preconditions, and fails if the driver lacks
-/// it.
+/// Declares driver calls. Each has its C function's preconditions, and fails if it is missing.
 macro_rules! calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*);)+) => {$(
         pub(crate) unsafe fn $name($($argument: $type),*) -> Result<()> {

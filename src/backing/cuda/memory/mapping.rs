@@ -45,8 +45,7 @@ pub(crate) fn is_supported(device: CUdevice) -> bool {
 #[derive(Debug)]
 pub(crate) struct Mapper {
     context: CudarcRef<CudaContext>,
-    /// Locked during the driver calls, so that a new mapping cannot miss a peer that is being
-    /// added.
+    /// Locked during the driver calls, so that a new mapping cannot miss a new peer.
     state: Mutex<MapperState>,
 }
 

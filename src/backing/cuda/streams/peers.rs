@@ -37,8 +37,7 @@ impl Peers {
         Some((index + 1, Arc::clone(&others[index])))
     }
 
-    /// Adds a peer. If two threads add the same one, the second entry is harmless: it is never
-    /// found.
+    /// Adds a peer. If two threads add the same one, the second entry is never found.
     pub fn add(&self, context: &Arc<CudaContext>) {
         let events = EventPool::new(CudarcRef::context(Arc::clone(context)));
         self.others.lock().push(events);

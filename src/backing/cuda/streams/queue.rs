@@ -53,8 +53,7 @@ impl CudaQueue {
 
     /// The stream's identity. Its handle serves as the id: the driver cannot reuse that while we
     /// hold the stream, and asking the driver for an id would break a running capture. Default
-    /// streams have the same handles in every context, so their ids include `context`, the
-    /// context's number.
+    /// streams have the same handles in every context, so their ids include the `context` number.
     pub(crate) fn info(&self, context: usize) -> StreamInfo {
         match (self.thread, self.stream.cu_stream().addr()) {
             (Some(thread), _) => {

@@ -95,8 +95,7 @@ fn is_bare_row(row: &CsvRow) -> bool {
 
 pub(super) struct CsvColumns {
     places: [Option<usize>; 6],
-    /// The number of the header's cells, without the empty ones at its end; `width` counts those
-    /// too.
+    /// The number of the header's cells, without the empty ones at its end. `width` has them all.
     named: usize,
     width: usize,
 }

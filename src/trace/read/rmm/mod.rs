@@ -66,8 +66,7 @@ impl LogReader {
         self.order.add(&time, &thread, line);
         let is = |name: &str| action.eq_ignore_ascii_case(name);
         if is("allocate failure") {
-            // The size of a failure is not parsed: it is often so large that a spreadsheet rounded
-            // it.
+            // A failure's size is not parsed: it is often so large that a spreadsheet rounded it.
             self.history.failed_requests += 1;
             return Ok(());
         }

@@ -172,8 +172,7 @@ impl Sizes {
         MARKS.iter().position(|mark| *mark == letter).map(|index| &mut self.marks[index])
     }
 
-    /// Resolves the ambiguous sizes, and gives the sorted lines whose size is to be multiplied by
-    /// 1000.
+    /// Resolves the ambiguous sizes, and gives the sorted lines whose size is in thousands.
     pub fn settle(self) -> Result<Vec<u64>, (u64, String)> {
         // If other sizes show as many digits as this one has, it has only lost zeros.
         if let Some((_, line, text)) =

@@ -109,8 +109,7 @@ impl Tree {
         dict.depth = dict.depth.max(depth);
         let Value::Word(key) = key else { return Ok(()) };
         dict.items.retain(|(other, _)| *other != key);
-        // Other names are dropped: every stack frame has one, and frames must end up as empty
-        // dicts.
+        // Other names are dropped: every stack frame has one, and frames must end up empty.
         if key == Word::Name && value != Value::Word(Word::OptimizerStep) {
             return Ok(());
         }
