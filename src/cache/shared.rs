@@ -73,16 +73,15 @@ impl SharedCache {
 
     /// Takes the turn and locks the cache, for one operation that counts.
     pub fn enter(self: &Arc<Self>) -> CacheGuard<'_> {
-        if !self.may_count() && self.try_take_turn().is_none() {
-            self.turn.store(RACE_PASS, Ordering::Relaxed);
-        }
+        self.get_turn();
         self.lock()
     }
 
-    /// Like [`enter`](Self::enter), but only if it may count already and nobody has the lock.
+    /// Like [`enter`](Self::enter), but it gives up if another thread has the lock.
     #[inline(always)]
-    pub fn enter_at_once(&self) -> Option<CacheGuard<'_>> {
-        self.may_count().then(|| self.cache.try_lock())?
+    pub fn try_enter(self: &Arc<Self>) -> Option<CacheGuard<'_>> {
+        self.get_turn();
+        self.cache.try_lock()
     }
 
     /// Changes the cache and reports that at once, even in a race. The turn stays where it is.
@@ -111,25 +110,29 @@ impl SharedCache {
         Some(turns.totals.allocations_since_sweep())
     }
 
-    /// Whether it has the turn, or else a pass, of which this uses one operation up.
+    /// Gets the turn, or else a pass, of which this uses one operation up. It never blocks.
     #[inline(always)]
-    fn may_count(&self) -> bool {
+    fn get_turn(self: &Arc<Self>) {
         match self.turn.load(Ordering::Relaxed) {
-            HAS_TURN => return true,
-            0 => return false,
+            HAS_TURN => {}
+            0 => self.take_turn(),
             pass => self.turn.store(pass - 1, Ordering::Relaxed),
         }
-        true
     }
 
-    fn try_take_turn(self: &Arc<Self>) -> Option<()> {
-        let mut turns = self.aggregator.0.try_lock()?;
-        if let Some(last) = turns.has_turn.upgrade() {
-            turns.totals.absorb(&mut last.cache.try_lock()?.counters);
-            last.turn.store(0, Ordering::Relaxed);
-        }
-        turns.has_turn = Arc::downgrade(self);
-        self.turn.store(HAS_TURN, Ordering::Relaxed);
-        Some(())
+    #[cold]
+    fn take_turn(self: &Arc<Self>) {
+        let take = || {
+            let mut turns = self.aggregator.0.try_lock()?;
+            if let Some(last) = turns.has_turn.upgrade() {
+                turns.totals.absorb(&mut last.cache.try_lock()?.counters);
+                last.turn.store(0, Ordering::Relaxed);
+            }
+            turns.has_turn = Arc::downgrade(self);
+            Some(turns)
+        };
+        // The totals stay locked over the store, so that it cannot undo the next stream's turn.
+        let turns = take();
+        self.turn.store(if turns.is_some() { HAS_TURN } else { RACE_PASS }, Ordering::Relaxed);
     }
 }

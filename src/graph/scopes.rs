@@ -69,10 +69,7 @@ impl<B: Backing> Scopes<B> {
         }
     }
 
-    fn all(&self, driver: &Driver<B>) -> SmallVec<[Arc<Scope<B>>; 2]> {
-        if !driver.needs_slow_path() {
-            return SmallVec::new();
-        }
+    fn all(&self) -> SmallVec<[Arc<Scope<B>>; 2]> {
         self.0.lock().iter().cloned().collect()
     }
 
@@ -94,11 +91,10 @@ impl<B: Backing> Scopes<B> {
         driver: &Driver<B>,
         stream: &Timeline<B>,
     ) -> Result<Option<InCapture<B>>> {
-        let scopes = self.all(driver);
-        let asked = (!scopes.is_empty()).then(|| stream.capture_id(driver));
+        let asked = self.is_any_open(driver).then(|| stream.capture_id(driver));
         let Some(id) = asked.transpose()?.flatten() else { return Ok(None) };
         let mut unsure = Vec::new();
-        for scope in scopes {
+        for scope in self.all() {
             let origin = &scope.origin.timeline;
             match if origin.serial == stream.serial {
                 Ok(Some(id))
@@ -118,10 +114,13 @@ impl<B: Backing> Scopes<B> {
     /// The graph that must keep the buffers that are used on `stream` now. A scope's origin counts
     /// even before and after its capture, as keeping too much does no harm.
     pub fn graph_on(&self, driver: &Driver<B>, stream: &Timeline<B>) -> Result<Option<Claim<B>>> {
+        if !self.is_any_open(driver) {
+            return Ok(None);
+        }
         if let Some(InCapture { scope, id }) = self.capture_on(driver, stream)? {
             return Ok(Some((Arc::clone(&scope.graph), Some(id))));
         }
-        let own = self.all(driver).into_iter().find(|scope| scope.origin.serial() == stream.serial);
+        let own = self.all().into_iter().find(|scope| scope.origin.serial() == stream.serial);
         Ok(own.map(|scope| (Arc::clone(&scope.graph), None)))
     }
 
@@ -135,7 +134,7 @@ impl<B: Backing> Scopes<B> {
                     claims.dropped_in = capture.filter(|_| streams.len() == 1);
                 }
                 // If the driver will not say, keeping the page is the safe side.
-                Err(_) => self.all(driver).iter().for_each(|scope| claims.add(&scope.graph)),
+                Err(_) => self.all().iter().for_each(|scope| claims.add(&scope.graph)),
             }
         }
     }

@@ -32,7 +32,7 @@ impl<B: Backing> Pool<B> {
 
     #[inline(always)]
     fn allocate_fast(&self, bytes: usize, stream: &Stream<B>) -> Option<Buffer<B>> {
-        let (StreamInner { state, core, max_fast_request, .. }, ours) =
+        let (StreamInner { cache, core, max_fast_request, .. }, ours) =
             (&*stream.inner, self.core());
         // Zero bytes wrap around, so one comparison also sends empty buffers to the slow path.
         if !std::ptr::eq(&**core, ours)
@@ -42,7 +42,7 @@ impl<B: Backing> Pool<B> {
             return None;
         }
         let request = ours.streams.policy.classes.request(bytes);
-        let mut cache = state.cache.enter_at_once()?;
+        let mut cache = cache.try_enter()?;
         let page = cache.hit(request)?;
         // SAFETY: `cache` is this stream's.
         let home = unsafe { StreamRef::under_lock(&stream.inner, &cache) };
@@ -96,6 +96,7 @@ impl<B: Backing> Pool<B> {
 
     /// A capture gets a page that its graph keeps already if one fits closely, then one from the
     /// pool, and as a last resort any page of the graph's that is large enough.
+    #[cold]
     fn allocate_for_graph(
         &self,
         bytes: usize,
@@ -136,6 +137,7 @@ impl<B: Backing> Pool<B> {
     }
 
     /// Repeats `find` for as long as it finds no room and the reclaim hook helps.
+    #[inline(never)]
     fn or_reclaim(
         &self,
         request: Request,

@@ -5,6 +5,7 @@ use std::fmt;
 use super::buffer::BufferCount;
 use super::{Core, SourceLock};
 use crate::backing::Backing;
+use crate::cache::SharedCache;
 use crate::error::{Error, Result};
 use crate::stream::StreamState;
 use crate::sync::Arc;
@@ -21,6 +22,8 @@ pub struct Stream<B: Backing> {
 #[repr(align(128))]
 pub(super) struct StreamInner<B: Backing> {
     pub state: Arc<StreamState<B>>,
+    /// The cache of `state`, kept here too so that a hit follows one pointer less.
+    pub cache: Arc<SharedCache>,
     pub core: Arc<Core<B>>,
     pub buffers: BufferCount,
     /// The largest request that may take the fast path: zero if none may.
@@ -43,10 +46,10 @@ impl<B: Backing> Stream<B> {
         let has_fast_drops = !state.fence_at_drop
             && !core.driver.properties.host_visible
             && core.max_cached.is_none();
-        let (core, buffers) = (Arc::clone(core), BufferCount::default());
-        Self {
-            inner: Arc::new(StreamInner { state, core, buffers, max_fast_request, has_fast_drops }),
-        }
+        let (cache, core, buffers) =
+            (Arc::clone(&state.cache), Arc::clone(core), Default::default());
+        let inner = StreamInner { state, cache, core, buffers, max_fast_request, has_fast_drops };
+        Self { inner: Arc::new(inner) }
     }
 
     #[inline]

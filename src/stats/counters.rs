@@ -33,6 +33,7 @@ pub(crate) enum Count {
 
 /// The counters of one bucket, or of all together.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(align(64))]
 pub(crate) struct Row {
     gauges: [Gauge; 4],
     counts: [u64; 5],
@@ -50,6 +51,7 @@ impl Row {
         &mut self.counts[count as usize]
     }
 
+    #[inline]
     pub fn usage(&self) -> Usage {
         let [live, reserved, cached, pending] = self.gauges.map(Gauge::level);
         let [hits, misses, driver_allocations, driver_frees, swept] = self.counts;

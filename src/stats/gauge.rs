@@ -36,6 +36,7 @@ impl Gauge {
     }
 
     /// It is clamped, as a total can dip below zero while a racing stream has yet to report.
+    #[inline]
     pub fn level(self) -> Level {
         Level { now: (self.peak - self.below).max(0) as usize, peak: self.peak.max(0) as usize }
     }

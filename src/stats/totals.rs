@@ -67,6 +67,7 @@ impl Totals {
         self.in_use.lower(size);
     }
 
+    #[inline]
     pub fn usage(&self) -> Usage {
         self.counters.total.usage()
     }

@@ -16,7 +16,7 @@ use crate::timeline::Marks;
 impl<B: Backing> Drop for Buffer<B> {
     #[inline(never)]
     fn drop(&mut self) {
-        let StreamInner { state, core, has_fast_drops, .. } = &*self.home;
+        let StreamInner { state, cache, core, has_fast_drops, .. } = &*self.home;
         let (state, core) = (&**state, &**core);
         // Another thread may free the cache as soon as it is unlocked. So the guard ends with its
         // scope: moved into a function, it would have to stay valid until that returns.
@@ -24,7 +24,7 @@ impl<B: Backing> Drop for Buffer<B> {
             && self.extras.get().is_none()
             && let Some(page) = &self.page
             && !core.driver.needs_slow_path()
-            && let Some(mut cache) = state.cache.enter_at_once()
+            && let Some(mut cache) = cache.try_enter()
             // Read under the lock: a closing pool then finds the page, or is seen to be closed.
             && !core.closed.load(Ordering::Relaxed)
         {
@@ -50,18 +50,25 @@ impl<B: Backing> Buffer<B> {
         // buffer is dropped twice.
         drop(unsafe { self.home.leave(&cache) });
         drop(cache);
+        let StreamInner { state, core, .. } = &*home;
         let extras = self.extras.take().map(|mut extras| std::mem::take(extras.get_mut()));
-        let extras = extras.unwrap_or_default();
-        self.withdraw_advice(&extras.advice);
+        extras.iter().for_each(|extras| self.withdraw_advice(&extras.advice));
         if let Some(page) = self.page.take() {
-            let page = Page { epoch: home.state.timeline.now(), used: true, ..page };
-            give_back(&home, page, self.len, extras);
+            let page = Page { epoch: state.timeline.now(), used: true, ..page };
+            let needs_fence = state.fence_at_drop || core.driver.properties.host_visible;
+            if extras.is_some() || needs_fence || core.driver.needs_slow_path() {
+                give_back(&home, page, self.len, extras.unwrap_or_default());
+            } else {
+                // It only met a busy lock, `max_cached` or a closed pool.
+                state.cache.enter().put(page, self.len);
+            }
         }
-        release::after_drop(&home.core, self.len);
+        release::after_drop(core, self.len);
     }
 }
 
 /// Ends a buffer of `bytes`, and sends its page where its extras say.
+#[inline(never)]
 fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, bytes: usize, extras: Extras<B>) {
     let (StreamInner { state, core, .. }, driver) = (home, &home.core.driver);
     let Extras { other_streams, mut claims, wait_for_graphs, has_unscoped_graph, guards, .. } =
