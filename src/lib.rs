@@ -3,27 +3,27 @@
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("pagepool, like CUDA, needs a 64-bit target");
 
-pub mod backing;
-mod cache;
+pub mod backing; // Where memory comes from: the trait, CUDA, and a simulated device.
+mod cache; // One stream's size buckets of exclusive pages, expected sizes and suspicion.
 mod config;
 mod error;
-mod graph;
-mod heap;
-mod host;
-mod inspect;
+mod graph; // The memory that CUDA graphs keep.
+mod heap; // One stream's part of the arena, in blocks that split and merge.
+mod host; // Buffers that the CPU can read and write.
+mod inspect; // Guards, tracking and recording.
 mod pointer;
-mod pool;
+mod pool; // The handles, and the paths of a hit, a miss, a drop and a sweep. Start here.
 mod size;
-mod source;
+mod source; // The two sources of pages, the waste budget and the ceiling.
 mod stats;
-mod stream;
+mod stream; // The pool's streams, and the pages that wait for them.
 mod sync;
 #[cfg(any(test, fuzzing))]
 mod testing;
-mod timeline;
+mod timeline; // Epochs and fences: what has finished on a stream.
 #[cfg(feature = "trace")]
 pub mod trace;
-mod typed;
+mod typed; // Typed buffers for cudarc.
 
 pub use backing::error::BackingError;
 pub use backing::{Advice, Backing, Location, MemoryKind};

@@ -19,6 +19,6 @@ pub(crate) struct Page {
     pub block: Option<BlockId>,
     pub bucket: u16,
     pub suspicion: Suspicion,
-    /// Whether it has held a buffer since the last sweep.
+    /// Set by a drop and cleared by a sweep, which spares the page then.
     pub used: bool,
 }

@@ -6,7 +6,7 @@
 //! totals see every change in order, and peaks are exact.
 //!
 //! A stream that finds a lock busy while it takes the turn is racing with another thread, where
-//! order means little. It gets a pass to count out of turn for a while.
+//! order means little. It may then count out of turn for a while.
 
 use std::sync::Weak;
 
@@ -15,7 +15,7 @@ use crate::stats::Totals;
 use crate::sync::{Arc, AtomicU64, Mutex, Ordering, ShortGuard, ShortLock};
 
 /// The operations that a stream may count out of turn after a race.
-const RACE_PASS: u64 = 4096;
+const OUT_OF_TURN: u64 = 4096;
 const HAS_TURN: u64 = u64::MAX;
 
 pub(crate) type CacheGuard<'a> = ShortGuard<'a, Cache>;
@@ -25,7 +25,7 @@ pub(crate) type CacheGuard<'a> = ShortGuard<'a, Cache>;
 #[repr(align(128))]
 pub(crate) struct SharedCache {
     cache: ShortLock<Cache>,
-    /// `HAS_TURN`, or else what is left of its pass.
+    /// `HAS_TURN`, or else how many more operations it may count out of turn.
     turn: AtomicU64,
     aggregator: Arc<Aggregator>,
 }
@@ -71,7 +71,7 @@ impl SharedCache {
         self.cache.lock()
     }
 
-    /// Takes the turn and locks the cache, for one operation that counts.
+    /// Takes the turn and locks the cache, for a change that its own stream makes.
     pub fn enter(self: &Arc<Self>) -> CacheGuard<'_> {
         self.get_turn();
         self.lock()
@@ -84,7 +84,7 @@ impl SharedCache {
         self.cache.try_lock()
     }
 
-    /// Changes the cache and reports that at once, even in a race. The turn stays where it is.
+    /// For a change from outside, such as a sweep: it is reported at once, and the turn stays put.
     pub fn visit<T>(&self, change: impl FnOnce(&mut Cache) -> T) -> T {
         self.aggregator.with(|totals| {
             let mut cache = self.lock();
@@ -110,13 +110,13 @@ impl SharedCache {
         Some(turns.totals.allocations_since_sweep())
     }
 
-    /// Gets the turn, or else a pass, of which this uses one operation up. It never blocks.
+    /// Gets the turn, or else leave to count one operation out of turn. It never blocks.
     #[inline(always)]
     fn get_turn(self: &Arc<Self>) {
         match self.turn.load(Ordering::Relaxed) {
             HAS_TURN => {}
             0 => self.take_turn(),
-            pass => self.turn.store(pass - 1, Ordering::Relaxed),
+            left => self.turn.store(left - 1, Ordering::Relaxed),
         }
     }
 
@@ -133,6 +133,6 @@ impl SharedCache {
         };
         // The totals stay locked over the store, so that it cannot undo the next stream's turn.
         let turns = take();
-        self.turn.store(if turns.is_some() { HAS_TURN } else { RACE_PASS }, Ordering::Relaxed);
+        self.turn.store(if turns.is_some() { HAS_TURN } else { OUT_OF_TURN }, Ordering::Relaxed);
     }
 }

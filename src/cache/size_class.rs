@@ -10,7 +10,7 @@ pub(crate) const MAX_REQUEST: usize = 1 << 56;
 pub(crate) struct Request {
     /// The bytes that the caller asked for.
     pub bytes: usize,
-    /// The smallest page that serves it.
+    /// The smallest page that serves it: `bytes` and any guards, rounded up.
     pub size: usize,
     pub bucket: u16,
 }

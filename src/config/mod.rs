@@ -195,7 +195,7 @@ impl Config {
     /// | `default` | Most programs |
     /// | `low_memory` | The least memory, at the price of driver calls |
     /// | `low_latency` | The fewest driver calls and waits, at the price of memory |
-    /// | `exclusive_pages` | The classic design: direct, with no waste budget |
+    /// | `exclusive_pages` | Each page is a driver allocation, and there is no waste budget |
     pub fn preset(name: &str) -> Result<Self, ConfigError> {
         let mut config = Self::default();
         config.set("preset", name)?;

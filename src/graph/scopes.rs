@@ -16,7 +16,7 @@ pub(crate) struct Scope<B: Backing> {
     pub graph: Arc<Graph<B>>,
     /// The stream that the capture begins on. Others may join it.
     pub origin: Arc<StreamState<B>>,
-    /// Asks the pool for the memory that the graph lacks.
+    /// Stands in for a stream when the graph asks the pool for memory that it lacks.
     pub supply: Arc<StreamState<B>>,
 }
 
@@ -79,7 +79,7 @@ impl<B: Backing> Scopes<B> {
 
     /// While a scope is open any stream may join its capture, and can then take no fence. So a
     /// stream that has gained idle memory is fenced at once, or others could not have that memory.
-    pub fn fence_if_open(&self, driver: &Driver<B>, stream: &Timeline<B>) {
+    pub fn fence_for_capture(&self, driver: &Driver<B>, stream: &Timeline<B>) {
         if self.is_any_open(driver) {
             log_failure(stream.fence(driver, stream.now()));
         }

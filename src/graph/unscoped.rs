@@ -35,7 +35,7 @@ impl<B: Backing> Unscoped<B> {
     }
 
     /// Tries the wait again. If it succeeds, the pages go where their drops would have sent them.
-    pub fn retry(&self, env: Env<'_, B>) -> Result<()> {
+    pub fn retry_wait(&self, env: Env<'_, B>) -> Result<()> {
         let all = std::mem::take(&mut *self.0.lock());
         let Some(&(_, _, wait)) = all.first() else { return Ok(()) };
         let waited = wait_for_device(env, wait);

@@ -68,17 +68,14 @@ impl Heap {
     }
 
     /// Takes `len` bytes from one of the free blocks, if one fits.
-    ///
-    /// This and `take_back` are faster as calls: only then does the compiler know that writing a
-    /// block leaves the table's own fields alone.
-    #[inline(never)]
+    #[inline]
     pub fn take(&mut self, len: usize) -> Option<Cut> {
         let free = self.find(len)?;
         Some(self.cut_front(free, len))
     }
 
     /// Frees a page's block. Only the stream's own work, up to `epoch`, may still use it.
-    #[inline(never)]
+    #[inline]
     pub fn take_back(&mut self, block: BlockId, epoch: Epoch, used: bool) {
         if used {
             self.touched.mark(self.blocks[block].range());

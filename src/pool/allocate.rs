@@ -18,7 +18,8 @@ impl<B: Backing> Pool<B> {
     /// `bytes` of uninitialised memory for work on `stream`. Zero bytes give an empty buffer.
     ///
     /// Before it reports [`Error::OutOfMemory`] the pool releases idle memory, waits for pending
-    /// memory, and calls the [reclaim hook](Self::set_reclaim_hook).
+    /// memory, and calls the [reclaim hook](Self::set_reclaim_hook). A request that is larger
+    /// than the device or [`Config::limit`](crate::Config::limit) fails at once.
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
@@ -143,21 +144,21 @@ impl<B: Backing> Pool<B> {
         request: Request,
         find: impl Fn() -> Result<Option<Page>>,
     ) -> Result<Page> {
-        let (core, mut round, mut hook_helps) = (self.core(), 0, true);
+        let (core, mut round, mut is_last_try) = (self.core(), 0, false);
         loop {
             if let Some(page) = find()? {
                 return Ok(page);
             }
             let report = SourceLock::new(core).out_of_memory(request.bytes);
-            // Even a hook that found nothing earns one more try: on another thread it may just
-            // have freed everything.
-            let answer = hook_helps.then(|| self.inner.reclaim.run(&report, round)).flatten();
-            let Some(helped) = answer else {
-                tracing::warn!("{report}");
-                core.recorder.iter().for_each(|recorder| recorder.refused(request.bytes));
-                return Err(Error::OutOfMemory(Box::new(report)));
-            };
-            (round, hook_helps) = (round + 1, helped);
+            if !is_last_try && let Some(helped) = self.inner.reclaim.run(&report, round) {
+                // Even a hook that found nothing earns one more try: on another thread it may just
+                // have freed everything.
+                (round, is_last_try) = (round + 1, !helped);
+                continue;
+            }
+            tracing::warn!("{report}");
+            core.recorder.iter().for_each(|recorder| recorder.refused(request.bytes));
+            return Err(Error::OutOfMemory(Box::new(report)));
         }
     }
 }

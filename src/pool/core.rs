@@ -90,7 +90,7 @@ impl<B: Backing> Core<B> {
 
     /// Blocks until the pages that are pending now are idle, unless a capture prevents that.
     pub(super) fn wait_for_pending(&self) -> Result<(), BackingError> {
-        self.unscoped.retry(self.env())?;
+        self.unscoped.retry_wait(self.env())?;
         self.pending.marks().wait_for_reachable(&self.driver)?;
         self.pending.poll(&self.driver)
     }

@@ -1,6 +1,8 @@
 //! The slow path of a request, from a second look in the cache to running out of memory.
 //!
-//! [`find_page`] is the way in, and [`SourceLock::climb`] is the ladder.
+//! [`find_page`] is the way in, and [`SourceLock::climb`] is the ladder. A *miss* here is a
+//! request that its stream's cache cannot serve. The statistics count it as one only if it then
+//! takes new or moved memory from the driver.
 
 use super::{Core, SourceLock, sweep};
 use crate::backing::{Backing, Result};
@@ -12,8 +14,8 @@ use crate::stream::StreamState;
 use crate::sync::Arc;
 use crate::timeline::Epoch;
 
-/// The most climbs for one request. By the counts a request may seem to fit when rounding rules it
-/// out, and with other threads busy it would then be tried for ever.
+/// The most climbs for one request. There may seem to be bytes enough when rounding rules the
+/// request out, and with other threads busy it would then be tried for ever.
 const MAX_CLIMBS: usize = 100;
 
 /// The misses that must have queued for the source lock before it counts as contended. A few may
@@ -23,7 +25,7 @@ const CONTENDED: u32 = 32;
 /// How many misses have had to queue for the source lock.
 ///
 /// Streams share idle memory under that lock, and one that has lost memory soon misses in turn.
-/// That is cheap until threads queue. From then on each stream grows into memory of its own.
+/// That is cheap until threads queue. While they do, each stream grows into memory of its own.
 #[derive(Default)]
 pub(super) struct Contention {
     this_sweep_period: u32,
@@ -72,7 +74,7 @@ pub(super) fn find_page<B: Backing>(
     });
     let page = lock.serve(stream, request)?;
     drop(lock);
-    core.scopes.fence_if_open(&core.driver, &stream.timeline);
+    core.scopes.fence_for_capture(&core.driver, &stream.timeline);
     Ok(page)
 }
 
@@ -90,23 +92,23 @@ fn reuse_pending<B: Backing>(
     stream.timeline.has_passed(driver, own)?;
     pending.return_passed();
     let mut page = reuse();
-    if page.is_none() && pending.marks().streams() > usize::from(own > Epoch::PAST) {
+    let waits_for_others = || pending.marks().streams() > usize::from(own > Epoch::PAST);
+    if page.is_none() && waits_for_others() {
         pending.poll(driver)?;
         page = reuse();
     }
     if page.is_some() || !budget.may_wait() {
         return Ok(page);
     }
-    // A CPU that runs ahead of the device would take memory without end, so it waits once more than
-    // a whole budget is pending. That is enough to fill one set of buffers while the device reads
-    // another.
+    // A CPU that runs ahead of the device would take memory without end, so it waits once the pending
+    // bytes alone exceed the budget. It can still fill some while the device reads others.
     let (peak, usage) = core.streams.totals(|t| (t.recent_peak_with(request.bytes), t.usage()));
     let allowed = budget.for_peak(peak).max(budget.idle_allowance);
     if usage.pending.now <= allowed {
         return Ok(None);
     }
-    core.unscoped.retry(core.env())?;
-    pending.marks_to_leave(allowed).wait_for_reachable(driver)?;
+    core.unscoped.retry_wait(core.env())?;
+    pending.marks_beyond(allowed).wait_for_reachable(driver)?;
     pending.poll(driver)?;
     Ok(reuse())
 }
@@ -115,8 +117,8 @@ impl<B: Backing> SourceLock<'_, B> {
     /// Climbs the ladder until a climb succeeds, or proves that there is no room.
     ///
     /// Other threads take and drop pages meanwhile, so a climb can find each page in use just when
-    /// it looks. It is repeated while the counts say that the request could fit, until two climbs
-    /// in a row end with the same hits and live bytes, which shows that no other thread interfered.
+    /// it looks. It is repeated while there are bytes enough, until two climbs in a row end with
+    /// the same hits and live bytes. Without the source lock, other threads change only those.
     fn serve(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
         let (env, mut last_seen) = (self.env, None);
         for _ in 0..MAX_CLIMBS {
@@ -125,8 +127,8 @@ impl<B: Backing> SourceLock<'_, B> {
             }
             let (usage, kept) =
                 env.streams.totals(|totals| (totals.usage(), totals.kept_for_graphs()));
-            let reachable = env.ceiling.reachable(env.driver, usage.reserved.now)?;
-            let could_fit = reachable.saturating_sub(usage.live.now + kept) >= request.size;
+            let most = env.ceiling.attainable(env.driver, usage.reserved.now)?;
+            let could_fit = most.saturating_sub(usage.live.now + kept) >= request.size;
             let seen = Some((usage.hits, usage.live.now));
             if !could_fit || std::mem::replace(&mut last_seen, seen) == seen {
                 break;
@@ -135,7 +137,7 @@ impl<B: Backing> SourceLock<'_, B> {
         Ok(None)
     }
 
-    /// The ladder: it has the source try one [`Rung`] after another, cheapest first.
+    /// The ladder: it has the source try one [`Rung`] after another until one serves.
     fn climb(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
         // Pending pages whose work has passed go back to their caches, maybe to this stream's.
         self.env.pending.poll(self.env.driver)?;
@@ -149,21 +151,22 @@ impl<B: Backing> SourceLock<'_, B> {
                 (_, Outcome::Served(page)) => return Ok(Some(page)),
                 (Rung::GrowApart, _) => Rung::Reuse,
                 (Rung::Reuse, _) => Rung::Grow,
-                (Rung::Grow, Outcome::OverBudget(n)) => match self.env.budget.cross_stream {
+                (Rung::Grow, Outcome::NeedsMore(n)) => match self.env.budget.cross_stream {
                     CrossStream::Wait => Rung::Wait(n),
                     CrossStream::Poll => Rung::Poll(n),
                     CrossStream::Grow => Rung::GrowPastBudget(n),
                 },
-                (Rung::Wait(_) | Rung::Poll(_), Outcome::OverBudget(n)) => Rung::GrowPastBudget(n),
+                (Rung::Wait(_) | Rung::Poll(_), Outcome::NeedsMore(n)) => Rung::GrowPastBudget(n),
+                // The ceiling or the device had no room, so more of the budget would not help.
                 (Rung::Grow | Rung::Wait(_) | Rung::Poll(_) | Rung::GrowPastBudget(_), _) => {
                     tracing::info!(bytes, "no room to grow; giving up cached memory");
                     Rung::Squeeze
                 }
                 (Rung::Squeeze, _) => {
                     self.core.wait_for_pending()?;
-                    Rung::Flush
+                    Rung::LastResort
                 }
-                (Rung::Flush, _) => return Ok(None),
+                (Rung::LastResort, _) => return Ok(None),
             };
         }
     }

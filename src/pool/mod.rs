@@ -117,9 +117,9 @@ impl<B: Backing> Pool<B> {
     /// Sets the function that the pool calls when it has run out of memory, in place of any other.
     ///
     /// The hook may drop buffers, say from a cache of the application's, and returns whether it
-    /// did. While it returns `true` the pool tries again. It runs on the allocating thread with no
-    /// lock held, so it may use the pool or panic; but a clone of the pool kept in it keeps the
-    /// pool for ever.
+    /// did. The pool tries again after each call, and calls again after a `true`, up to 65,536
+    /// times. It runs on the allocating thread with no lock held, so it may use the pool or panic;
+    /// but a clone of the pool kept in it keeps the pool for ever.
     pub fn set_reclaim_hook(&self, hook: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static) {
         if !self.core().driver.is_in_child() {
             self.inner.reclaim.set(Arc::new(hook));

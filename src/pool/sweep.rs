@@ -58,7 +58,7 @@ impl<B: Backing> SourceLock<'_, B> {
     pub fn sweep(&mut self) -> Result<(), BackingError> {
         self.env.streams.totals(|totals| totals.start_sweep_period());
         self.state.contention.start_sweep_period();
-        let caught_up = self.core.unscoped.retry(self.env).and(self.catch_up());
+        let caught_up = self.core.unscoped.retry_wait(self.env).and(self.catch_up());
         let mut swept = 0;
         for stream in self.env.streams.all() {
             stream.cache.visit(|cache| {

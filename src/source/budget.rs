@@ -10,6 +10,7 @@ pub(crate) struct Budget {
     /// Shares of the recent peak of live bytes; infinite for no budget.
     max_waste: f64,
     max_contended_waste: f64,
+    /// The budget's floor: the bytes that a direct pool may keep idle, or an arena may reserve.
     pub idle_allowance: usize,
     /// What to do when the budget is spent.
     pub cross_stream: CrossStream,

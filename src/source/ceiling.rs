@@ -85,7 +85,7 @@ impl Ceiling {
     }
 
     /// The most that such a pool could come to reserve now, by the ceiling and the device's room.
-    pub fn reachable<B: Backing>(&self, driver: &Driver<B>, reserved: usize) -> Result<usize> {
+    pub fn attainable<B: Backing>(&self, driver: &Driver<B>, reserved: usize) -> Result<usize> {
         let headroom = self.headroom(driver, reserved)?;
         let free = if self.oversubscribe.is_some() { usize::MAX } else { driver.free_bytes()? };
         Ok(reserved.saturating_add(headroom.min(free)))

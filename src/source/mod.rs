@@ -7,7 +7,7 @@ mod arena;
 mod budget;
 mod ceiling;
 mod direct;
-mod miss;
+mod rung;
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use self::arena::Arena;
 pub(crate) use self::budget::Budget;
 pub(crate) use self::ceiling::Ceiling;
 use self::direct::Direct;
-pub(crate) use self::miss::{Miss, Outcome, Rung};
+pub(crate) use self::rung::{Borrow, Miss, Outcome, Rung};
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Cache, Page, Request};
 use crate::config::{Config, ConfigError, Source};
@@ -47,7 +47,7 @@ pub(crate) struct Opened<B: Backing> {
     pub source: Box<dyn PageSource<B>>,
     pub pages: Arc<dyn PageMap<B>>,
     pub kind: Source,
-    /// What the source rounds large pages up to.
+    /// What the source rounds large pages up to; 1 if it can make a page of any size.
     pub granule: usize,
     pub max_bucket_page: usize,
     /// This and `max_waste` apply where the config says `auto`.
@@ -122,8 +122,8 @@ pub(crate) trait PageSource<B: Backing>: Send {
         found.retain(|(_, idle)| !sparing.is_some_and(|request| idle.could_serve(request)));
         // Pages that share a block of the driver's seldom free it, so they go last. Of the rest the
         // most suspect are least likely to be missed, and large ones make room in the fewest calls.
-        let packed = env.driver.properties.granule / 2;
-        found.sort_by_key(|(_, idle)| Reverse((idle.size > packed, idle.suspicion, idle.size)));
+        let is_unshared = |size| size > env.driver.properties.granule / 2;
+        found.sort_by_key(|(_, idle)| Reverse((is_unshared(idle.size), idle.suspicion, idle.size)));
         for (stream, idle) in found {
             if bytes == 0 {
                 break;

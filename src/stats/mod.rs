@@ -68,9 +68,9 @@ pub struct Usage {
     pub cached: Level,
     /// Reserved bytes that wait for the device before they can be reused or released.
     pub pending: Level,
-    /// Requests served from memory that the pool had ready. Empty buffers are not counted.
+    /// Requests served from memory that the pool had, on any stream. Empty buffers are not counted.
     pub hits: u64,
-    /// Requests that needed a memory call of the driver.
+    /// Requests for which the driver had to allocate or map memory.
     pub misses: u64,
     /// Pieces of memory taken from the driver.
     pub driver_allocations: u64,

@@ -74,8 +74,8 @@ impl<B: Backing> Pending<B> {
         self.0.lock().marks.clone()
     }
 
-    /// The work that must pass for the oldest pages to become idle, and leave at most `bytes`.
-    pub fn marks_to_leave(&self, bytes: usize) -> Marks<B> {
+    /// The work that must pass for all but the newest `bytes` to become idle.
+    pub fn marks_beyond(&self, bytes: usize) -> Marks<B> {
         let (queue, mut marks) = (self.0.lock(), Marks::default());
         let mut left = queue.bytes();
         for dropped in &queue.pages {

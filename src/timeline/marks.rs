@@ -81,13 +81,14 @@ impl<B: Backing> Marks<B> {
     }
 
     /// Whether new work on `waiter` is already sure to come after all of them.
-    pub fn are_behind(&self, waiter: &Timeline<B>) -> bool {
-        self.0.iter().all(|mark| mark.epoch <= mark.timeline.behind(waiter))
+    pub fn are_before(&self, waiter: &Timeline<B>) -> bool {
+        self.0.iter().all(|mark| mark.epoch <= mark.timeline.latest_before(waiter))
     }
 
     /// The part of the marked work that new work on `waiter` is sure to come after.
     pub fn awaited_by(&self, waiter: &Timeline<B>) -> Self {
-        let awaited = |m: &Mark<B>| Mark::new(&m.timeline, m.epoch.min(m.timeline.behind(waiter)));
+        let awaited =
+            |m: &Mark<B>| Mark::new(&m.timeline, m.epoch.min(m.timeline.latest_before(waiter)));
         Self(self.0.iter().map(awaited).collect())
     }
 
@@ -95,13 +96,13 @@ impl<B: Backing> Marks<B> {
         other.0.iter().all(|mark| mark.epoch <= self.epoch_of(&mark.timeline))
     }
 
-    pub fn order(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<()> {
-        self.0.iter().try_for_each(|mark| mark.timeline.order(driver, mark.epoch, waiter))
+    pub fn order_before(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<()> {
+        self.0.iter().try_for_each(|mark| mark.timeline.order_before(driver, mark.epoch, waiter))
     }
 
-    /// Like [`order`](Self::order), but it skips the streams that a capture keeps out of reach.
-    pub fn order_reachable(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<()> {
-        let order = |mark: &Mark<B>| mark.timeline.order(driver, mark.epoch, waiter);
+    /// Like [`order_before`](Self::order_before), but it skips what a capture keeps out of reach.
+    pub fn order_reachable_before(&self, driver: &Driver<B>, waiter: &Timeline<B>) -> Result<()> {
+        let order = |mark: &Mark<B>| mark.timeline.order_before(driver, mark.epoch, waiter);
         self.0.iter().try_for_each(|mark| unless_capturing(order(mark)).map(drop))
     }
 

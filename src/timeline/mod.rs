@@ -128,7 +128,7 @@ impl<B: Backing> Timeline<B> {
     }
 
     /// The latest epoch that new work on `waiter` is already sure to come after.
-    pub fn behind(&self, waiter: &Self) -> Epoch {
+    pub fn latest_before(&self, waiter: &Self) -> Epoch {
         if waiter.serial == self.serial {
             return Epoch::LAST;
         }
@@ -139,8 +139,8 @@ impl<B: Backing> Timeline<B> {
 
     /// Puts new work on `waiter` after `epoch`, with a wait on the device if it takes one. A wait
     /// for outside work would break a capture, so for a `waiter` in one the host waits instead.
-    pub fn order(&self, driver: &Driver<B>, epoch: Epoch, waiter: &Self) -> Result<()> {
-        if epoch <= self.behind(waiter) || self.has_passed(driver, epoch)? {
+    pub fn order_before(&self, driver: &Driver<B>, epoch: Epoch, waiter: &Self) -> Result<()> {
+        if epoch <= self.latest_before(waiter) || self.has_passed(driver, epoch)? {
             return Ok(());
         }
         self.cover(driver, epoch)?;

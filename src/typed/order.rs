@@ -252,7 +252,7 @@ impl Ordered {
                 return Ok(true);
             }
             let Some(theirs) = user.capture_id(driver)? else {
-                return user.order(driver, user.now(), waiter).map(|()| true);
+                return user.order_before(driver, user.now(), waiter).map(|()| true);
             };
             // No fence can be recorded on a capturing stream, so only the work up to its latest
             // fence can be waited for.
@@ -265,7 +265,7 @@ impl Ordered {
             {
                 return Err(BackingError::Capturing);
             }
-            user.order(driver, reach, waiter).map(|()| false)
+            user.order_before(driver, reach, waiter).map(|()| false)
         };
         let mut for_good = follow(self.home(), log.home_eager)? && capture.is_none();
         for visit in log.held(access) {

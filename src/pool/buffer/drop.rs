@@ -115,7 +115,7 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, bytes: usize, ex
     if state.fence_at_drop {
         log_failure(state.timeline.fence(driver, page.epoch));
     }
-    core.scopes.fence_if_open(driver, &state.timeline);
+    core.scopes.fence_for_capture(driver, &state.timeline);
     if marks.have_passed() {
         return state.cache.enter().put(page, bytes);
     }

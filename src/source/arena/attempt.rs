@@ -9,7 +9,7 @@ use super::scan::Pieces;
 use crate::backing::{Backing, Result, if_room};
 use crate::cache::Suspicion;
 use crate::heap::{Cut, HeapId};
-use crate::source::{Miss, Outcome};
+use crate::source::{Borrow, Miss, Outcome};
 use crate::stats::Count;
 use crate::timeline::{Epoch, Marks};
 
@@ -23,19 +23,9 @@ pub(super) struct Attempt<'a, B: Backing> {
     pub growth: Option<Growth>,
 }
 
-/// Which free blocks of other streams an attempt may take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Borrow {
-    Never,
-    /// Those whose work has passed, or that the stream waits for already.
-    IfPassed,
-    /// Any, after a wait on the device.
-    AfterWait,
-}
-
 impl<B: Backing> Attempt<'_, B> {
     pub fn run(mut self) -> Result<Outcome> {
-        let outcome = self.find_page();
+        let outcome = self.cut_page();
         // An attempt that fails may have changed chunks too.
         self.arena.chunks.report_to(self.miss.env.streams, Some(self.miss.request.bucket));
         outcome
@@ -43,7 +33,7 @@ impl<B: Backing> Attempt<'_, B> {
 
     /// Makes a page of a block. It is counted before its new chunks and in the same step, or they
     /// would count as cached for a moment, and raise that peak.
-    fn serve(&mut self, cut: Cut) -> Outcome {
+    fn make_page(&mut self, cut: Cut) -> Outcome {
         let (&Miss { env, stream, request, .. }, chunks) = (self.miss, &mut self.arena.chunks);
         let served = if chunks.has_mapped() { Count::Misses } else { Count::Hits };
         env.streams.aggregator.with(|totals| {
@@ -55,17 +45,17 @@ impl<B: Backing> Attempt<'_, B> {
         })
     }
 
-    fn find_page(&mut self) -> Result<Outcome> {
+    fn cut_page(&mut self) -> Result<Outcome> {
         let ours = self.miss.stream.heap_id;
         self.arena.lacks_addresses = false;
         self.arena.map.lock().admit(ours, &self.miss.stream.cache);
         if self.growth.is_none()
             && let Some(cut) = self.take_one_block()?
         {
-            return Ok(self.serve(cut));
+            return Ok(self.make_page(cut));
         }
         // These two ask the driver, so they come before the map is locked.
-        let (safe, unplaced) = (self.safe_epochs()?, self.usable_unplaced()?);
+        let (safe, unplaced) = (self.prepare_to_borrow()?, self.usable_unplaced()?);
         let (borrow, min_len) = (self.borrow, self.least_useful());
         let is_usable = |span: &Span| match span.state {
             SpanState::Free(heap, epoch) if heap != ours && heap != HeapId::ABANDONED => {
@@ -85,7 +75,7 @@ impl<B: Backing> Attempt<'_, B> {
         self.arena.spans.retain(is_usable);
         let plan = match (self.plan(unplaced), self.growth) {
             (Some(plan), Some(growth)) if plan.growth > growth.most => {
-                return Ok(Outcome::OverBudget(plan.growth));
+                return Ok(Outcome::NeedsMore(plan.growth));
             }
             (Some(plan), _) => plan,
             (None, None) => return Ok(Outcome::NotServed),
@@ -93,7 +83,7 @@ impl<B: Backing> Attempt<'_, B> {
                 drop(heaps);
                 drop(map);
                 let has_more = self.add_addresses()?;
-                return if has_more { self.find_page() } else { Ok(Outcome::NotServed) };
+                return if has_more { self.cut_page() } else { Ok(Outcome::NotServed) };
             }
         };
         let claimed = heaps.claim(&self.arena.spans, &plan.parts());
@@ -116,7 +106,7 @@ impl<B: Backing> Attempt<'_, B> {
         let cut = heaps.heap(ours).cut_front(whole, self.len);
         drop(heaps);
         drop(map);
-        Ok(self.serve(cut))
+        Ok(self.make_page(cut))
     }
 
     /// The size below which a free block is worth a look only beside a larger one.
@@ -170,7 +160,7 @@ impl<B: Backing> Attempt<'_, B> {
         let mut users: Marks<B> = plan::users(window, env.streams);
         let moving: Vec<_> = plan.fills.iter().filter_map(|fill| fill.donor).collect();
         moving.iter().for_each(|donor| chunks.add_users(donor.chunk, &mut users));
-        users.order(env.driver, &stream.timeline)?;
+        users.order_before(env.driver, &stream.timeline)?;
         // Read after the waits were queued, so that it stands for what they wait for.
         let epoch = if users.have_passed() { Epoch::PAST } else { stream.timeline.now() };
         let ours = SpanState::Free(stream.heap_id, epoch);

@@ -2,12 +2,12 @@
 
 use smallvec::SmallVec;
 
-use super::attempt::{Attempt, Borrow};
+use super::attempt::Attempt;
 use super::map::HeapRef;
 use super::plan::{Donor, SpanState};
 use crate::backing::{Backing, Result};
 use crate::heap::{Cut, Heap, HeapId};
-use crate::source::Miss;
+use crate::source::{Borrow, Miss};
 use crate::timeline::Epoch;
 
 /// From this many spans on, a scan of the map costs more than a worse choice of block.
@@ -60,8 +60,9 @@ impl<B: Backing> Attempt<'_, B> {
         Ok(None)
     }
 
-    /// For each other heap with useful free blocks, the latest epoch that the attempt may take.
-    pub(super) fn safe_epochs(&mut self) -> Result<Vec<(HeapId, Epoch)>> {
+    /// For each other heap with useful free blocks, the latest epoch that the attempt may take. It
+    /// records the fences for that, and takes over the blocks that the stream waits for already.
+    pub(super) fn prepare_to_borrow(&mut self) -> Result<Vec<(HeapId, Epoch)>> {
         let (&Miss { env, stream, .. }, min_len) = (self.miss, self.least_useful());
         let mut latest: Vec<(HeapId, Epoch)> = Vec::new();
         if self.borrow == Borrow::Never {
@@ -93,7 +94,7 @@ impl<B: Backing> Attempt<'_, B> {
                 continue;
             }
             timeline.has_passed(env.driver, *epoch)?;
-            *epoch = timeline.behind(&stream.timeline);
+            *epoch = timeline.latest_before(&stream.timeline);
             if *epoch > timeline.passed() {
                 // The stream waits for that epoch already, so it takes all that the wait covers. In
                 // its own heap the blocks can merge, and serve hits.
@@ -110,7 +111,7 @@ impl<B: Backing> Attempt<'_, B> {
         if self.growth.is_some_and(|growth| growth.may_move) {
             for (donor, users) in self.arena.chunks.unplaced() {
                 let may_wait = self.borrow == Borrow::AfterWait;
-                if users.are_behind(&stream.timeline) || may_wait && users.fence(env.driver)? {
+                if users.are_before(&stream.timeline) || may_wait && users.fence(env.driver)? {
                     donors.push(donor);
                 }
             }

@@ -42,7 +42,7 @@ struct Tally {
     swept: u64,
 }
 
-/// Every chunk is either placed or unplaced, and no two mappings overlap.
+/// A chunk is placed, at one address, or unplaced. Either may have stale mappings. None overlap.
 #[derive_where(Default)]
 pub(super) struct Chunks<B: Backing> {
     all: Slab<Chunk>,

@@ -36,7 +36,7 @@ impl ChunkPolicy {
         Self { unit, sizes, move_chunks: config.move_chunks }
     }
 
-    /// Up to `allowance` bytes of new chunks, for a pool with this recent `peak` of live bytes.
+    /// New chunks up to `allowance` bytes, then moves, for a recent `peak` of live bytes.
     pub fn growth(&self, peak: usize, allowance: usize) -> Growth {
         let share = 1_usize << (peak / CHUNKS_AT_PEAK).max(1).ilog2();
         let chunk_size = share.clamp(*self.sizes.start(), *self.sizes.end());

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::Arena;
-use super::attempt::{Attempt, Borrow};
+use super::attempt::Attempt;
 use super::policy::Growth;
 use crate::backing::{Backing, Result};
 use crate::cache::Page;
-use crate::source::{Effort, Miss, Outcome, PageSource, Rung};
+use crate::source::{Borrow, Effort, Miss, Outcome, PageSource, Rung};
 use crate::stream::DroppedPage;
 
 /// About as long as the driver takes to map a few hundred MiB.
@@ -30,7 +30,7 @@ impl<B: Backing> Arena<B> {
                 (Borrow::IfPassed, Some(self.within_budget(miss, env.headroom()?)))
             }
             Rung::Wait(bytes) | Rung::Poll(bytes) if !env.streams.has_several() => {
-                return Ok(Outcome::OverBudget(bytes));
+                return Ok(Outcome::NeedsMore(bytes));
             }
             Rung::Wait(bytes) => {
                 let headroom = env.headroom()?;
@@ -39,13 +39,13 @@ impl<B: Backing> Arena<B> {
                 // A wait is worth it only if fewer new chunks are needed than without it.
                 (Borrow::AfterWait, Some(Growth { most: (bytes - 1).min(headroom), ..growth }))
             }
-            Rung::Poll(bytes) => return poll_others(miss).map(|()| Outcome::OverBudget(bytes)),
+            Rung::Poll(bytes) => return poll_others(miss).map(|()| Outcome::NeedsMore(bytes)),
             Rung::GrowPastBudget(_) => {
                 let most = env.headroom()?;
                 (Borrow::IfPassed, Some(Growth { most, ..self.within_budget(miss, most) }))
             }
             Rung::Squeeze => return adopt_pending(miss, 0).and_then(|()| self.smallest_page(miss)),
-            Rung::Flush => {
+            Rung::LastResort => {
                 if let Outcome::Served(page) = self.smallest_page(miss)? {
                     return Ok(Outcome::Served(page));
                 }
@@ -87,7 +87,7 @@ fn poll_others<B: Backing>(&Miss { env, stream, .. }: &Miss<'_, B>) -> Result<()
     let start = Instant::now();
     loop {
         work.poll(env.driver)?;
-        if work.are_behind(&stream.timeline) || start.elapsed() > POLL_TIME {
+        if work.are_before(&stream.timeline) || start.elapsed() > POLL_TIME {
             return env.pending.poll(env.driver);
         }
     }
@@ -102,7 +102,7 @@ fn adopt_pending<B: Backing>(miss: &Miss<'_, B>, least: usize) -> Result<()> {
         return Ok(());
     }
     let users = env.pending.users();
-    users.order_reachable(env.driver, &stream.timeline)?;
+    users.order_reachable_before(env.driver, &stream.timeline)?;
     let awaited = users.awaited_by(&stream.timeline);
     for DroppedPage { page, home, .. } in env.pending.take_covered_by(&awaited) {
         let page = env.pages.attach(stream, env.pages.detach(&home, page));

@@ -4,17 +4,10 @@ use smallvec::SmallVec;
 
 use crate::backing::{Backing, Result, unless_capturing};
 use crate::cache::{IdlePages, Page};
-use crate::source::Miss;
-
-/// Whether the stream that missed may be made to wait, on the device, for another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Wait {
-    No,
-    OnDevice,
-}
+use crate::source::{Borrow, Miss};
 
 /// Serves a miss with an idle or pending page of its bucket, from any stream.
-pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Option<Page>> {
+pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Option<Page>> {
     let &Miss { env, stream, request, .. } = miss;
     // Drops go on during a miss, so the stream's own bucket may have a page by now.
     if let Some(page) = stream.cache.enter().reuse_idle(request) {
@@ -25,11 +18,10 @@ pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Optio
         let (theirs, ours) = (&other.timeline, &stream.timeline);
         let fitting: SmallVec<[_; 8]> = other.cache.lock().idle_for(request).collect();
         for idle @ IdlePages { epoch, .. } in fitting {
-            let is_safe = match wait {
-                Wait::OnDevice => {
-                    unless_capturing(theirs.order(env.driver, epoch, ours))?.is_some()
-                }
-                Wait::No => epoch <= theirs.behind(ours) || theirs.has_passed(env.driver, epoch)?,
+            let is_safe = if terms == Borrow::AfterWait {
+                unless_capturing(theirs.order_before(env.driver, epoch, ours))?.is_some()
+            } else {
+                epoch <= theirs.latest_before(ours) || theirs.has_passed(env.driver, epoch)?
             };
             // Its stream may have reused the page meanwhile, and dropped it with a later epoch.
             if is_safe && let Some(page) = other.cache.visit(|c| c.take_idle(idle, Some(epoch))) {
@@ -41,26 +33,24 @@ pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Optio
     if env.driver.properties.host_visible {
         return Ok(None);
     }
-    Ok(take_pending(miss, wait)?.map(reuse))
+    Ok(take_pending(miss, terms)?.map(reuse))
 }
 
-fn take_pending<B: Backing>(miss: &Miss<'_, B>, wait: Wait) -> Result<Option<Page>> {
+fn take_pending<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Option<Page>> {
     let &Miss { env, stream, request, .. } = miss;
     let fits = |page: &Page| page.bucket == request.bucket && page.size >= request.size;
     let mut from = 0;
     while let Some((index, users)) = env.pending.find(from, fits) {
-        let is_safe = match wait {
-            Wait::OnDevice => {
-                unless_capturing(users.order(env.driver, &stream.timeline))?.is_some()
+        if terms == Borrow::AfterWait {
+            if unless_capturing(users.order_before(env.driver, &stream.timeline))?.is_none() {
+                from = index + 1;
+                continue;
             }
-            Wait::No if users.are_behind(&stream.timeline) => true,
+        } else if !users.are_before(&stream.timeline) {
             // Later pages were dropped later, so they are unlikely to be ready either.
-            Wait::No => break,
-        };
-        if is_safe {
-            return Ok(env.pending.take(index));
+            break;
         }
-        from = index + 1;
+        return Ok(env.pending.take(index));
     }
     Ok(None)
 }

@@ -67,14 +67,14 @@ impl<B: Backing> FreeQueue<B> {
             return self.free_all(env);
         };
         let users = self.users();
-        if !env.budget.may_wait() && !users.are_behind(timeline) {
+        if !env.budget.may_wait() && !users.are_before(timeline) {
             return self.free_in_background(env);
         }
-        users.order_reachable(env.driver, timeline)?;
+        users.order_reachable_before(env.driver, timeline)?;
         // SAFETY: `free_each` passes live allocations that no buffer has, here only those whose
         // work the stream is behind.
         let free = |base, bytes| unsafe { ordered.free_on(base, bytes, timeline.stream()?) };
-        let outcome = self.free_each(env, |user| user.behind(timeline), free);
+        let outcome = self.free_each(env, |user| user.latest_before(timeline), free);
         self.stream_ordered.add(timeline, timeline.now());
         unless_capturing(outcome)?.map_or_else(|| self.free_all(env), Ok)
     }

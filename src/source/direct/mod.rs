@@ -8,9 +8,9 @@ mod borrow;
 mod free_queue;
 
 use self::allocations::Allocations;
-use self::borrow::{Wait, borrow};
+use self::borrow::borrow;
 use self::free_queue::FreeQueue;
-use super::{Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
+use super::{Borrow, Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
 use crate::backing::{Backing, BackingError, Properties, Result, if_room};
 use crate::cache::{Cache, Page, Request};
 use crate::config::Source;
@@ -30,16 +30,16 @@ impl<B: Backing> PageSource<B> for Direct<B> {
         Ok(match rung {
             Rung::GrowApart if miss.page_size > miss.room_apart() => Outcome::NotServed,
             Rung::GrowApart => self.grow(miss, miss.page_size)?.into(),
-            Rung::Reuse => borrow(miss, Wait::No)?.into(),
+            Rung::Reuse => borrow(miss, Borrow::IfPassed)?.into(),
             Rung::Grow => match excess(miss) {
                 0 => self.grow(miss, affordable_size(miss))?.into(),
-                bytes => Outcome::OverBudget(bytes),
+                bytes => Outcome::NeedsMore(bytes),
             },
             Rung::Wait(bytes) => {
-                borrow(miss, Wait::OnDevice)?.map_or(Outcome::OverBudget(bytes), Outcome::Served)
+                borrow(miss, Borrow::AfterWait)?.map_or(Outcome::NeedsMore(bytes), Outcome::Served)
             }
             // The next rung frees other streams' idle pages whether or not their work has passed.
-            Rung::Poll(bytes) => Outcome::OverBudget(bytes),
+            Rung::Poll(bytes) => Outcome::NeedsMore(bytes),
             Rung::GrowPastBudget(bytes) => {
                 tracing::debug!(excess = bytes, "over the waste budget");
                 let more = bytes.saturating_sub(self.free_queue.bytes());
@@ -47,8 +47,9 @@ impl<B: Backing> PageSource<B> for Direct<B> {
                 self.free_queue.free_for(miss.env, &miss.stream.timeline)?;
                 self.grow(miss, affordable_size(miss))?.into()
             }
+            // First what is queued to be freed anyway, then enough for the request, then all.
             Rung::Squeeze => self.free_and_retry(miss, &[0, miss.request.size, usize::MAX])?.into(),
-            Rung::Flush => self.free_and_retry(miss, &[usize::MAX])?.into(),
+            Rung::LastResort => self.free_and_retry(miss, &[usize::MAX])?.into(),
         })
     }
 
@@ -96,7 +97,7 @@ impl<B: Backing> Direct<B> {
             kind: Source::Direct,
             granule,
             max_bucket_page: usize::MAX,
-            // The smallest page that fits is taken, so finer buckets would only share pages less.
+            // Of equally suspect pages the smallest is taken, so finer buckets only share less.
             buckets_per_doubling: 1,
             max_waste: 0.5,
         }
@@ -108,7 +109,7 @@ impl<B: Backing> Direct<B> {
         for &bytes in amounts {
             self.empty_buckets(miss.env, bytes, Some(miss.request));
             self.free_queue.free_all(miss.env)?;
-            if let Some(page) = borrow(miss, Wait::OnDevice)? {
+            if let Some(page) = borrow(miss, Borrow::AfterWait)? {
                 return Ok(Some(page));
             }
             if let Some(page) = self.grow(miss, miss.request.size)? {
@@ -174,7 +175,8 @@ fn allocate<B: Backing>(miss: &Miss<'_, B>, bytes: usize) -> Result<(u64, Epoch)
     }
 }
 
-/// The idle bytes that would have to go for a new page to stay within the waste budget.
+/// The idle bytes that would have to go for a new page to stay within the waste budget. With no
+/// more idle than the allowance it is 0, even past the budget.
 fn excess<B: Backing>(miss: &Miss<'_, B>) -> usize {
     let (budget, usage) = (miss.env.budget, miss.env.streams.usage());
     let spare = (usage.cached.now + usage.pending.now).saturating_sub(budget.idle_allowance);

@@ -7,36 +7,49 @@ use crate::backing::Backing;
 use crate::cache::{Page, Request};
 use crate::stream::StreamState;
 
-/// The ways to serve a miss, cheapest first.
+/// The ways to serve a miss. From `Reuse` on, each costs more than those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Rung {
-    /// Take new memory, within the larger budget for contention, and leave other streams' alone.
+    /// Only under contention: take new memory within a larger budget, and none of other streams.
     GrowApart,
     /// Use memory that the pool has and that needs no wait, whichever stream had it last.
     Reuse,
     /// Take new memory within the waste budget. The arena also moves idle chunks.
     Grow,
-    /// Use memory that other streams' queued work still holds, and make this stream wait for that
-    /// work on the device. The number is from the last [`Outcome::OverBudget`].
-    Wait(usize),
-    /// Give other streams a moment to finish, so that the next rung finds more memory idle.
-    Poll(usize),
-    /// Take new memory even past the waste budget, though never past the ceiling.
-    GrowPastBudget(usize),
-    /// The ceiling or the device is in the way. Ask for the smallest page that will do, give up
-    /// idle memory, and let the stream wait whatever `cross_stream` says.
+    /// Make this stream wait, on the device, for memory that other streams' queued work still
+    /// holds. The arena may add new chunks to it, if fewer than without the wait.
+    Wait(Excess),
+    /// Serve nothing, but give other streams a moment to finish. Only the arena gains by it.
+    Poll(Excess),
+    /// Take new memory whatever the budget says, up to the ceiling. A direct source first frees
+    /// the excess, which may block the host.
+    GrowPastBudget(Excess),
+    /// Growth has failed. Ask for the smallest page that will do, and let the stream wait whatever
+    /// `cross_stream` says. A direct source frees idle pages, which blocks the host.
     Squeeze,
     /// The host has waited for all pending pages. Use them, or trade all idle memory for new.
-    Flush,
+    LastResort,
 }
+
+/// The bytes of new chunks that an arena needs, or of idle pages that a direct source must free.
+pub(crate) type Excess = usize;
 
 pub(crate) enum Outcome {
     Served(Page),
-    /// The waste budget is in the way. The number is the bytes of new chunks that the arena would
-    /// need, or of idle pages that a direct source would have to free.
-    OverBudget(usize),
-    /// The rung found no memory, or the ceiling or the device had no room for more.
+    /// It would take more new memory than this rung allows. A later rung may allow more.
+    NeedsMore(Excess),
+    /// The rung found no memory, or there was no room for more.
     NotServed,
+}
+
+/// Which memory of other streams a rung may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Borrow {
+    Never,
+    /// That whose work has passed, or that the stream waits for already.
+    IfPassed,
+    /// Any, after a wait on the device.
+    AfterWait,
 }
 
 impl From<Option<Page>> for Outcome {
