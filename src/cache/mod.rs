@@ -21,10 +21,10 @@ pub(crate) use self::shared::{Aggregator, CacheGuard, SharedCache};
 pub(crate) use self::size_class::{MAX_REQUEST, Request, SizeClasses};
 pub(crate) use self::suspicion::Suspicion;
 use crate::heap::{Cut, Heap};
-use crate::stats::{Bytes, Count, Counters, Rows};
+use crate::stats::{Count, Counters, Place};
 use crate::timeline::Epoch;
 
-/// Every method that takes a page in or out counts it, so `counters` always matches the contents.
+/// Every method that takes a page in, or begins a buffer, counts that move.
 pub(crate) struct Cache {
     policy: CachePolicy,
     buckets: Box<[Bucket]>,
@@ -57,7 +57,7 @@ impl Cache {
             let expected = bucket.expected_size.with(request.bytes, self.policy.average_weight);
             if let Some(page) = bucket.take(request.size) {
                 bucket.expected_size = expected;
-                self.reuse(page, request, true)
+                self.reuse(page, request, Place::Bucket)
             } else {
                 std::hint::cold_path();
                 let page = self.cut_from_heap(request, self.policy.page_size(request, expected))?;
@@ -86,32 +86,22 @@ impl Cache {
     /// A second look in the bucket, for a request whose miss has been noted.
     pub fn reuse_idle(&mut self, request: Request) -> Option<Page> {
         let page = self.buckets[usize::from(request.bucket)].take(request.size)?;
-        Some(self.reuse(page, request, true))
-    }
-
-    /// Begins a buffer in a page that was taken from another stream's cache, or was pending.
-    pub fn reuse_borrowed(&mut self, page: Page, request: Request) -> Page {
-        self.reuse(page, request, false)
+        Some(self.reuse(page, request, Place::Bucket))
     }
 
     /// Begins a buffer in a page that has had one before, which makes the page less suspect.
     #[inline(always)]
-    fn reuse(&mut self, mut page: Page, request: Request, is_from_bucket: bool) -> Page {
+    pub fn reuse(&mut self, mut page: Page, request: Request, from: Place) -> Page {
         page.suspicion.lower();
+        self.begin_buffer(page, request, from, Count::Hits)
+    }
+
+    /// `served` is `Hits` or `Misses`.
+    #[inline(always)]
+    pub fn begin_buffer(&mut self, page: Page, of: Request, from: Place, served: Count) -> Page {
         let mut rows = self.counters.rows(page.bucket);
-        rows.lower(Bytes::Cached, if is_from_bucket { page.size } else { 0 });
-        rows.raise(Bytes::Live, request.bytes).count(Count::Hits);
+        rows.shift(page.size, from, Place::Buffer(of.bytes)).count(served);
         page
-    }
-
-    /// Begins a buffer in a page that is new, or was a graph's. `served` is `Hits` or `Misses`.
-    pub fn begin_buffer(&mut self, page: &Page, request: Request, served: Count) {
-        self.counters.rows(page.bucket).raise(Bytes::Live, request.bytes).count(served);
-    }
-
-    /// Ends a buffer of `bytes` whose page does not come back to this cache yet.
-    pub fn end_buffer(&mut self, page: &Page, bytes: usize) {
-        self.counters.rows(page.bucket).lower(Bytes::Live, bytes);
     }
 
     #[inline(always)]
@@ -123,31 +113,28 @@ impl Cache {
     /// Makes a page of a block that was just cut from the heap, and begins a buffer in it.
     #[inline(always)]
     pub fn begin_in(&mut self, cut: Cut, size: usize, request: Request, served: Count) -> Page {
-        let mut rows = self.counters.rows(request.bucket);
-        // The heap's free blocks are cached bytes of no bucket.
-        rows.total.gauge(Bytes::Cached).lower(size);
-        rows.bucket.gauge(Bytes::Reserved).raise(size);
-        rows.raise(Bytes::Live, request.bytes).count(served);
-        Page { block: Some(cut.block), ..self.policy.new_page(cut.address, size, request.bucket) }
+        let page = self.policy.new_page(cut.address, size, request.bucket);
+        self.begin_buffer(Page { block: Some(cut.block), ..page }, request, Place::Heap, served)
     }
 
-    /// Takes in a page whose epoch refers to this stream, and ends its buffer of `live` bytes. That
-    /// is 0 for a page that has been pending, as its buffer ended earlier.
+    /// Takes in a page whose epoch refers to this stream.
     #[inline(always)]
-    pub fn put(&mut self, page: Page, live: usize) {
-        let mut rows = self.counters.rows(page.bucket);
-        rows.lower(Bytes::Live, live);
+    pub fn put(&mut self, page: Page, from: Place) {
         if page.size > self.policy.max_bucket_page {
-            return free_to_heap(rows, &mut self.heap, page);
+            return self.free_to_heap(page, from);
         }
-        rows.raise(Bytes::Cached, page.size);
+        self.counters.rows(page.bucket).shift(page.size, from, Place::Bucket);
         self.may_have_pages = true;
         self.buckets[usize::from(page.bucket)].put(page);
     }
 
     /// Gives a page of any size to the heap, where it merges with its free neighbours.
-    pub fn free_to_heap(&mut self, page: Page) {
-        free_to_heap(self.counters.rows(page.bucket), &mut self.heap, page);
+    #[inline(always)]
+    pub fn free_to_heap(&mut self, page: Page, from: Place) {
+        if let (Some(heap), Some(block)) = (&mut self.heap, page.block) {
+            self.counters.rows(page.bucket).shift(page.size, from, Place::Heap);
+            heap.take_back(block, page.epoch, page.used);
+        }
     }
 
     /// The last of the stream's work that may still use a free block of its heap.
@@ -175,18 +162,13 @@ impl Cache {
 
     /// Takes out the longest idle of some pages, if its epoch is no later than `latest`.
     pub fn take_idle(&mut self, idle: IdlePages, latest: Option<Epoch>) -> Option<Page> {
-        let page = self.buckets[usize::from(idle.bucket)].take_oldest(idle, latest)?;
-        self.counters.rows(page.bucket).lower(Bytes::Cached, page.size);
-        Some(page)
+        self.buckets[usize::from(idle.bucket)].take_oldest(idle, latest)
     }
 
     /// Ages the idle pages by one sweep, and takes out those that have become too suspect.
     pub fn sweep(&mut self) -> Vec<Page> {
         let (threshold, mut expired) = (self.policy.suspect_threshold, Vec::new());
         self.buckets.iter_mut().for_each(|bucket| bucket.sweep(threshold, &mut expired));
-        for page in &expired {
-            self.counters.rows(page.bucket).lower(Bytes::Cached, page.size).count(Count::Swept);
-        }
         expired
     }
 
@@ -194,14 +176,5 @@ impl Cache {
     #[cfg(any(test, fuzzing))]
     pub fn check_invariants(&self) -> usize {
         self.buckets.iter().map(Bucket::check_invariants).sum()
-    }
-}
-
-#[inline(always)]
-fn free_to_heap(rows: Rows<'_>, heap: &mut Option<Box<Heap>>, page: Page) {
-    if let (Some(heap), Some(block)) = (heap, page.block) {
-        rows.total.gauge(Bytes::Cached).raise(page.size);
-        rows.bucket.gauge(Bytes::Reserved).lower(page.size);
-        heap.take_back(block, page.epoch, page.used);
     }
 }

@@ -10,8 +10,8 @@
 
 use std::sync::Weak;
 
-use super::{Cache, CachePolicy};
-use crate::stats::Totals;
+use super::{Cache, CachePolicy, Page};
+use crate::stats::{Count, Place, Totals};
 use crate::sync::{Arc, AtomicU64, Mutex, Ordering, ShortGuard, ShortLock};
 
 /// The operations that a stream may count out of turn after a race.
@@ -92,6 +92,26 @@ impl SharedCache {
             totals.absorb(&mut cache.counters);
             result
         })
+    }
+
+    /// Counts the move of a page that does not end in a cache.
+    pub fn count_move(self: &Arc<Self>, page: &Page, from: Place, to: Place) {
+        if from != Place::Graph && to != Place::Graph {
+            self.enter().counters.rows(page.bucket).shift(page.size, from, to);
+            return;
+        }
+        // The fall comes before the rise, or the page would count twice in the recent peak.
+        self.aggregator.with(|totals| {
+            let counters = &mut self.lock().counters;
+            totals.take_from_graph(if from == Place::Graph { page.size } else { 0 });
+            let mut rows = counters.rows(page.bucket);
+            rows.shift(page.size, from, to);
+            if let Place::Buffer(_) = to {
+                rows.count(Count::Hits);
+            }
+            totals.absorb(counters);
+            totals.give_to_graph(if to == Place::Graph { page.size } else { 0 });
+        });
     }
 
     /// Reports the stream's allocations to the sweep clock, and gives the pool's allocations since

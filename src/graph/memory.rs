@@ -7,6 +7,7 @@ use super::free_pages::{Fit, FreePages, User};
 use crate::backing::{Backing, Driver, Result, log_failure};
 use crate::cache::{Page, Request};
 use crate::source::Env;
+use crate::stats::Place;
 use crate::stream::{DroppedPage, StreamState};
 use crate::sync::{Arc, Mutex};
 use crate::timeline::{Epoch, Marks};
@@ -88,10 +89,7 @@ impl<B: Backing> Graph<B> {
             ready.for_each(|(user, dropped)| free.put(user, dropped.page));
             page = free.take(user, request, fit);
         }
-        let count = |page: &Page| {
-            env.streams.aggregator.with(|totals| totals.take_from_graph(page.bucket, page.size))
-        };
-        Ok(page.inspect(count))
+        Ok(page)
     }
 
     /// Blocks until the work outside the graph is done with its pages, as far as captures allow.
@@ -150,9 +148,13 @@ impl<B: Backing> Kept<B> {
 }
 
 /// Takes the page of a dropped buffer that the graphs in `claims` may use.
-pub(crate) fn keep<B: Backing>(env: Env<'_, B>, dropped: DroppedPage<B>, mut claims: Claims<B>) {
-    let DroppedPage { page, home, mut marks } = dropped;
-    env.streams.aggregator.with(|totals| totals.give_to_graph(page.bucket, page.size));
+pub(crate) fn keep<B: Backing>(
+    env: Env<'_, B>,
+    DroppedPage { page, home, mut marks }: DroppedPage<B>,
+    mut claims: Claims<B>,
+    from: Place,
+) {
+    home.cache.count_move(&page, from, Place::Graph);
     marks.add(&home.timeline, page.epoch);
     log_failure(marks.fence(env.driver));
     // The CPU writes while a graph is captured, not when it runs, so no order in the graph makes it
@@ -179,6 +181,5 @@ fn pass_on<B: Backing>(env: Env<'_, B>, mut dropped: DroppedPage<B>, mut claims:
     }
     // The marks cover its own stream too, so the page needs no epoch.
     let page = Page { epoch: Epoch::PAST, ..env.pages.attach(&home, page) };
-    env.streams.aggregator.with(|totals| totals.take_from_graph(page.bucket, page.size));
-    env.pending.push(DroppedPage { page, home, marks });
+    env.pending.push(DroppedPage { page, home, marks }, Place::Graph);
 }

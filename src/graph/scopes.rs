@@ -46,10 +46,8 @@ impl<B: Backing> Scopes<B> {
         let scope =
             Arc::new(Scope { graph: Arc::clone(graph), origin: Arc::clone(origin), supply });
         let mut all = self.0.lock();
-        if all
-            .iter()
-            .any(|open| Arc::ptr_eq(&open.graph, graph) || Arc::ptr_eq(&open.origin, origin))
-        {
+        let clashes = |s: &Scope<B>| Arc::ptr_eq(&s.graph, graph) || Arc::ptr_eq(&s.origin, origin);
+        if all.iter().any(|open| clashes(open)) {
             return Err(Error::ScopeOpen);
         }
         all.push(Arc::clone(&scope));
@@ -96,11 +94,8 @@ impl<B: Backing> Scopes<B> {
         let mut unsure = Vec::new();
         for scope in self.all() {
             let origin = &scope.origin.timeline;
-            match if origin.serial == stream.serial {
-                Ok(Some(id))
-            } else {
-                origin.capture_id(driver)
-            } {
+            let is_origin = origin.serial == stream.serial;
+            match if is_origin { Ok(Some(id)) } else { origin.capture_id(driver) } {
                 Ok(theirs) if theirs == Some(id) => return Ok(Some(InCapture { scope, id })),
                 Ok(_) => {}
                 // No other thread can ask about a thread's own default stream.

@@ -4,6 +4,7 @@
 use super::Claims;
 use crate::backing::{Backing, BackingError, Result, unless_capturing};
 use crate::source::Env;
+use crate::stats::Place;
 use crate::stream::DroppedPage;
 use crate::sync::Mutex;
 
@@ -29,8 +30,8 @@ pub(crate) struct Unscoped<B: Backing>(Mutex<Vec<Waiting<B>>>);
 type Waiting<B> = (DroppedPage<B>, Claims<B>, DeviceWait<B>);
 
 impl<B: Backing> Unscoped<B> {
-    pub fn push(&self, dropped: DroppedPage<B>, claims: Claims<B>, wait: DeviceWait<B>) {
-        dropped.count_as_pending(true);
+    pub fn push(&self, (dropped, claims, wait): Waiting<B>, from: Place) {
+        dropped.home.cache.count_move(&dropped.page, from, Place::Pending);
         self.0.lock().push((dropped, claims, wait));
     }
 
@@ -44,11 +45,10 @@ impl<B: Backing> Unscoped<B> {
             return unless_capturing(waited).map(drop);
         }
         for (dropped, claims, _) in all {
-            dropped.count_as_pending(false);
             if claims.is_empty() {
-                env.pending.push(dropped);
+                env.pending.push(dropped, Place::Pending);
             } else {
-                super::keep(env, dropped, claims);
+                super::keep(env, dropped, claims, Place::Pending);
             }
         }
         Ok(())

@@ -12,7 +12,7 @@ use crate::cache::{Page, Request};
 use crate::error::{Error, Result};
 use crate::graph::{Claims, Fit, InCapture};
 use crate::inspect::Caller;
-use crate::stats::Count;
+use crate::stats::Place;
 
 impl<B: Backing> Pool<B> {
     /// `bytes` of uninitialised memory for work on `stream`. Zero bytes give an empty buffer.
@@ -107,9 +107,8 @@ impl<B: Backing> Pool<B> {
         let (core, state, request) = (self.core(), &stream.inner.state, self.request(bytes, 0)?);
         let reuse = |fit| {
             let page = scope.graph.take(core.env(), (state, *id), request, fit)?;
-            Ok(page.inspect(|page| {
-                state.cache.visit(|cache| cache.begin_buffer(page, request, Count::Hits))
-            }))
+            Ok(page
+                .inspect(|page| state.cache.count_move(page, Place::Graph, Place::Buffer(bytes))))
         };
         let page = self.or_reclaim(request, || {
             if let Some(page) = reuse(Fit::Close)? {

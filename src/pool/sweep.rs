@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::{Core, SourceLock};
 use crate::backing::{Backing, BackingError, log_failure};
 use crate::error::{Error, Result};
+use crate::stats::Count;
 use crate::stream::StreamState;
 use crate::sync::Arc;
 use crate::timeline::Epoch;
@@ -61,10 +62,12 @@ impl<B: Backing> SourceLock<'_, B> {
         let caught_up = self.core.unscoped.retry_wait(self.env).and(self.catch_up());
         let mut swept = 0;
         for stream in self.env.streams.all() {
+            let expired = stream.cache.lock().sweep();
+            swept += expired.len();
             stream.cache.visit(|cache| {
-                for page in cache.sweep() {
+                for page in expired {
+                    cache.counters.rows(page.bucket).count(Count::Swept);
                     self.state.source.take_back(page, cache, &stream.timeline);
-                    swept += 1;
                 }
             });
         }

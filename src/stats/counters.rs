@@ -1,18 +1,28 @@
 //! Bytes and events, counted for each bucket and in total.
 //!
-//! Whatever holds pages counts them as they come and go, so no caller has to:
-//!
-//! | Bytes | Counted by |
-//! |---|---|
-//! | Live | A stream's cache, when a buffer begins or ends |
-//! | Cached | A stream's cache, for idle pages; the arena's chunks, for the heaps' free blocks |
-//! | Pending | The lists of pages that wait for the device; the arena's chunks with no address |
-//! | Reserved | The source. A bucket's row has only its pages, without the driver's rounding |
+//! The figures follow from the [`Place`] of each page. A page that is on its way stays counted
+//! where it was, and whatever takes it in counts the whole move, so no snapshot finds it nowhere.
+//! The source counts the total of reserved bytes, as only it knows the driver's rounding.
 //!
 //! `reserved = live + cached + pending + kept for graphs + slack`, where slack is the rounding of
 //! requests to pages and of pages to the driver's blocks.
 
 use super::{Gauge, Usage};
+
+/// Where a page is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// Not yet allocated, or freed.
+    Driver,
+    /// In a buffer of this many live bytes.
+    Buffer(usize),
+    Bucket,
+    /// Merged into a heap's free blocks, which are cached bytes of no bucket.
+    Heap,
+    Pending,
+    /// Kept for a graph, and in no bucket. The totals alone have a gauge for that.
+    Graph,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Bytes {
@@ -80,19 +90,30 @@ pub(crate) struct Rows<'a> {
     pub bucket: &'a mut Row,
 }
 
+type Change = fn(&mut Gauge, usize);
+
 impl Rows<'_> {
+    /// Counts the move of a page. With the places known, it folds to a few additions.
     #[inline(always)]
-    pub fn raise(&mut self, gauge: Bytes, bytes: usize) -> &mut Self {
-        self.total.gauge(gauge).raise(bytes);
-        self.bucket.gauge(gauge).raise(bytes);
+    pub fn shift(&mut self, size: usize, from: Place, to: Place) -> &mut Self {
+        self.change(from, size, Gauge::lower, Gauge::raise);
+        self.change(to, size, Gauge::raise, Gauge::lower);
         self
     }
 
     #[inline(always)]
-    pub fn lower(&mut self, gauge: Bytes, bytes: usize) -> &mut Self {
-        self.total.gauge(gauge).lower(bytes);
-        self.bucket.gauge(gauge).lower(bytes);
-        self
+    fn change(&mut self, place: Place, size: usize, apply: Change, undo: Change) {
+        let (gauge, bytes) = match place {
+            Place::Buffer(bytes) => (Bytes::Live, bytes),
+            Place::Bucket | Place::Heap => (Bytes::Cached, size),
+            Place::Pending => (Bytes::Pending, size),
+            Place::Driver | Place::Graph => return undo(self.bucket.gauge(Bytes::Reserved), size),
+        };
+        apply(self.total.gauge(gauge), bytes);
+        match place {
+            Place::Heap => undo(self.bucket.gauge(Bytes::Reserved), size),
+            _ => apply(self.bucket.gauge(gauge), bytes),
+        }
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ mod totals;
 use std::fmt;
 use std::time::Duration;
 
-pub(crate) use self::counters::{Bytes, Count, Counters, Rows};
+pub(crate) use self::counters::{Bytes, Count, Counters, Place};
 use self::gauge::Gauge;
 pub use self::live_buffer::LiveBuffer;
 pub(crate) use self::totals::Totals;

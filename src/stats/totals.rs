@@ -54,17 +54,14 @@ impl Totals {
         }
     }
 
-    /// Counts a page that goes to a graph. While it is there it belongs to no bucket.
-    pub fn give_to_graph(&mut self, bucket: u16, size: usize) {
-        self.counters.rows(bucket).bucket.gauge(Bytes::Reserved).lower(size);
-        self.kept_for_graphs.raise(size);
-        self.in_use.raise(size);
+    pub fn give_to_graph(&mut self, bytes: usize) {
+        self.kept_for_graphs.raise(bytes);
+        self.in_use.raise(bytes);
     }
 
-    pub fn take_from_graph(&mut self, bucket: u16, size: usize) {
-        self.counters.rows(bucket).bucket.gauge(Bytes::Reserved).raise(size);
-        self.kept_for_graphs.lower(size);
-        self.in_use.lower(size);
+    pub fn take_from_graph(&mut self, bytes: usize) {
+        self.kept_for_graphs.lower(bytes);
+        self.in_use.lower(bytes);
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use super::StreamState;
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::Page;
-use crate::stats::Bytes;
+use crate::stats::Place;
 use crate::sync::{Arc, Mutex};
 use crate::timeline::Marks;
 
@@ -21,16 +21,6 @@ pub(crate) struct DroppedPage<B: Backing> {
 }
 
 impl<B: Backing> DroppedPage<B> {
-    /// Counts the page as pending, or no longer. The list that holds the page calls this.
-    pub fn count_as_pending(&self, is_pending: bool) {
-        let mut cache = self.home.cache.enter();
-        let mut rows = cache.counters.rows(self.page.bucket);
-        match is_pending {
-            true => rows.raise(Bytes::Pending, self.page.size),
-            false => rows.lower(Bytes::Pending, self.page.size),
-        };
-    }
-
     /// Adds all the work that may still use the page, its own stream's included.
     fn add_users_to(&self, users: &mut Marks<B>) {
         users.merge(&self.marks);
@@ -55,9 +45,9 @@ struct Queue<B: Backing> {
 }
 
 impl<B: Backing> Pending<B> {
-    pub fn push(&self, dropped: DroppedPage<B>) {
+    pub fn push(&self, dropped: DroppedPage<B>, from: Place) {
         let mut queue = self.0.lock();
-        dropped.count_as_pending(true);
+        dropped.home.cache.count_move(&dropped.page, from, Place::Pending);
         queue.marks.merge(&dropped.marks);
         if dropped.marks.have_passed() {
             queue.checked_at = None;
@@ -105,9 +95,7 @@ impl<B: Backing> Pending<B> {
     }
 
     pub fn take(&self, index: usize) -> Option<Page> {
-        let dropped = self.0.lock().pages.remove(index)?;
-        dropped.count_as_pending(false);
-        Some(dropped.page)
+        self.0.lock().pages.remove(index).map(|dropped| dropped.page)
     }
 
     /// Takes out the pages that no work uses but what `marks` covers.
@@ -118,7 +106,6 @@ impl<B: Backing> Pending<B> {
         let mut queue = self.0.lock();
         let taken;
         (taken, queue.pages) = queue.pages.drain(..).partition::<VecDeque<_>, _>(is_covered);
-        taken.iter().for_each(|dropped| dropped.count_as_pending(false));
         taken
     }
 
@@ -134,9 +121,7 @@ impl<B: Backing> Pending<B> {
         // Held throughout, so that a thread that is short of memory finds each page here or there.
         let mut queue = self.0.lock();
         for DroppedPage { page, home, .. } in queue.take_passed() {
-            let mut cache = home.cache.enter();
-            cache.counters.rows(page.bucket).lower(Bytes::Pending, page.size);
-            cache.put(page, 0);
+            home.cache.enter().put(page, Place::Pending);
         }
     }
 }

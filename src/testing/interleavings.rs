@@ -10,13 +10,13 @@ use crate::{Buffer, Config, MemoryKind, Pool, Stream};
 const LARGE: usize = 2 * MIB;
 
 #[derive(Clone)]
-struct Lane {
+struct Worker {
     pool: Pool<SimDevice>,
     queue: SimStream,
     stream: Stream<SimDevice>,
 }
 
-impl Lane {
+impl Worker {
     fn new(pool: &Pool<SimDevice>) -> Self {
         let queue = pool.backing().new_stream();
         Self { pool: pool.clone(), stream: pool.stream(queue.clone()).unwrap(), queue }
@@ -61,7 +61,7 @@ fn explore(settings: &str, scenario: fn(Pool<SimDevice>)) {
     }
 }
 
-fn check_books(pool: &Pool<SimDevice>, live: usize, requests: u64) {
+fn check_totals(pool: &Pool<SimDevice>, live: usize, requests: u64) {
     pool.check_invariants();
     let usage = pool.stats().total;
     assert_eq!((usage.live.now, usage.hits + usage.misses), (live, requests));
@@ -71,28 +71,28 @@ fn check_books(pool: &Pool<SimDevice>, live: usize, requests: u64) {
 #[test]
 fn allocate_against_a_drop_from_another_thread() {
     explore("", |pool| {
-        let lane = Lane::new(&pool);
-        let old = [lane.take(KIB), lane.take(LARGE)];
+        let worker = Worker::new(&pool);
+        let old = [worker.take(KIB), worker.take(LARGE)];
         let dropper = spawn(move || drop(old));
-        let new = [lane.take(LARGE), lane.take(KIB)];
+        let new = [worker.take(LARGE), worker.take(KIB)];
         dropper.join().unwrap();
-        let third = lane.take(LARGE);
+        let third = worker.take(LARGE);
         assert_ne!(third.address(), new[0].address());
-        check_books(&pool, 2 * LARGE + KIB, 5);
+        check_totals(&pool, 2 * LARGE + KIB, 5);
     });
 }
 
 fn release_against_reuse(pool: &Pool<SimDevice>, release: fn(&Pool<SimDevice>)) {
-    let (lane, other) = (Lane::new(pool), pool.clone());
-    drop(lane.take(LARGE));
-    lane.queue.synchronize();
+    let (worker, other) = (Worker::new(pool), pool.clone());
+    drop(worker.take(LARGE));
+    worker.queue.synchronize();
     pool.sweep().unwrap();
     let releaser = spawn(move || release(&other));
-    drop(lane.take(LARGE));
-    let kept = lane.take(LARGE);
+    drop(worker.take(LARGE));
+    let kept = worker.take(LARGE);
     releaser.join().unwrap();
-    lane.queue.write(kept.address(), LARGE).unwrap();
-    check_books(pool, LARGE, 3);
+    worker.queue.write(kept.address(), LARGE).unwrap();
+    check_totals(pool, LARGE, 3);
 }
 
 #[test]
@@ -106,23 +106,38 @@ fn trim_against_reuse() {
 }
 
 #[test]
+fn statistics_against_a_page_on_its_way_to_another_stream() {
+    explore("limit=2MiB", |pool| {
+        let (worker, other) = (Worker::new(&pool), Worker::new(&pool));
+        let buffer = worker.take(LARGE);
+        buffer.use_on(&other.stream).unwrap();
+        other.queue.wait_for(&worker.queue).unwrap();
+        let watcher = spawn(move || pool.stats().total);
+        drop(buffer);
+        let _again = other.take(LARGE);
+        let seen = watcher.join().unwrap();
+        assert!(seen.live.now + seen.cached.now + seen.pending.now >= seen.reserved.now);
+    });
+}
+
+#[test]
 fn stream_against_stream() {
-    // At this threshold a reused page returns to the shelf that the other stream has looked at.
+    // At this threshold a reused page returns to the list that the other stream has looked at.
     explore("max_waste=0%, idle_allowance=0, suspect_threshold=1", |pool| {
-        let (first, second) = (Lane::new(&pool), Lane::new(&pool));
+        let (first, second) = (Worker::new(&pool), Worker::new(&pool));
         drop(first.take(LARGE));
         let owner = spawn(move || drop(first.take(LARGE)));
         let _taken = second.take(LARGE);
         owner.join().unwrap();
         let _more = second.take(LARGE);
-        check_books(&pool, 2 * LARGE, 4);
+        check_totals(&pool, 2 * LARGE, 4);
     });
 }
 
 #[test]
 fn a_second_streams_use_against_reuse() {
     explore("max_waste=0%, idle_allowance=0", |pool| {
-        let (home, side) = (Lane::new(&pool), Lane::new(&pool));
+        let (home, side) = (Worker::new(&pool), Worker::new(&pool));
         let buffer = home.take(LARGE);
         side.queue.wait_for(&home.queue).unwrap();
         let reader = spawn(move || {
@@ -131,19 +146,19 @@ fn a_second_streams_use_against_reuse() {
         });
         let _taken = home.take(LARGE);
         reader.join().unwrap();
-        check_books(&pool, LARGE, 2);
+        check_totals(&pool, LARGE, 2);
     });
 }
 
 #[test]
 fn two_threads_at_the_limit_both_get_what_fits() {
     explore("limit=4MiB", |pool| {
-        let (first, second) = (Lane::new(&pool), Lane::new(&pool));
+        let (first, second) = (Worker::new(&pool), Worker::new(&pool));
         drop([first.take(LARGE), first.take(LARGE)]);
         let other = spawn(move || (0..2).for_each(|_| drop(first.take(LARGE))));
         drop(second.take(LARGE));
         other.join().unwrap();
-        check_books(&pool, 0, 5);
+        check_totals(&pool, 0, 5);
         assert_eq!(pool.stats().total.reserved.peak, 2 * LARGE);
     });
 }
@@ -151,22 +166,22 @@ fn two_threads_at_the_limit_both_get_what_fits() {
 #[test]
 fn two_threads_at_the_limit_cannot_both_have_the_last_page() {
     explore("limit=2MiB", |pool| {
-        let (first, second) = (Lane::new(&pool), Lane::new(&pool));
+        let (first, second) = (Worker::new(&pool), Worker::new(&pool));
         drop(first.take(LARGE));
         let other = spawn(move || first.pool.allocate(LARGE, &first.stream).ok());
         let ours = pool.allocate(LARGE, &second.stream).ok();
         let theirs = other.join().unwrap();
         assert_ne!(ours.is_some(), theirs.is_some());
-        check_books(&pool, LARGE, 2);
+        check_totals(&pool, LARGE, 2);
     });
 }
 
 #[test]
 fn the_pool_dropped_before_its_buffers() {
     explore("", |pool| {
-        let lane = Lane::new(&pool);
-        let (gone, last, device) = (lane.take(LARGE), lane.take(LARGE), pool.backing().clone());
-        drop(lane);
+        let worker = Worker::new(&pool);
+        let (gone, last, device) = (worker.take(LARGE), worker.take(LARGE), pool.backing().clone());
+        drop(worker);
         let dropper = spawn(move || drop(gone));
         drop(pool);
         dropper.join().unwrap();
@@ -177,7 +192,7 @@ fn the_pool_dropped_before_its_buffers() {
 #[test]
 fn a_capture_against_another_thread_that_wants_its_memory() {
     explore("max_waste=0%, idle_allowance=0", |pool| {
-        let (origin, other, memory) = (Lane::new(&pool), Lane::new(&pool), pool.graph_memory());
+        let (origin, other, memory) = (Worker::new(&pool), Worker::new(&pool), pool.graph_memory());
         drop(origin.take(LARGE));
         let rival = spawn(move || other.take(LARGE));
         let scope = memory.capture(&origin.stream).unwrap();
@@ -186,15 +201,16 @@ fn a_capture_against_another_thread_that_wants_its_memory() {
         let graph = origin.queue.end_capture().unwrap();
         drop(scope);
         let _theirs = rival.join().unwrap();
-        graph.launch(&Lane::new(&pool).queue).unwrap();
-        check_books(&pool, LARGE, 3);
+        graph.launch(&Worker::new(&pool).queue).unwrap();
+        check_totals(&pool, LARGE, 3);
     });
 }
 
 #[test]
 fn a_graphs_release_against_the_drop_of_its_buffer() {
     explore("max_waste=0%, idle_allowance=0", |pool| {
-        let (origin, launcher, memory) = (Lane::new(&pool), Lane::new(&pool), pool.graph_memory());
+        let (origin, launcher, memory) =
+            (Worker::new(&pool), Worker::new(&pool), pool.graph_memory());
         let scope = memory.capture(&origin.stream).unwrap();
         origin.queue.begin_capture().unwrap();
         let output = origin.take(LARGE);
@@ -204,7 +220,7 @@ fn a_graphs_release_against_the_drop_of_its_buffer() {
         drop(memory);
         dropper.join().unwrap();
         let _next = origin.take(LARGE);
-        check_books(&pool, LARGE, 2);
+        check_totals(&pool, LARGE, 2);
         assert_eq!(pool.stats().kept_for_graphs.now, 0);
     });
 }
@@ -215,14 +231,14 @@ fn a_graphs_release_against_the_drop_of_its_buffer() {
 fn a_streams_only_buffer_dropped_against_its_next() {
     // An empty buffer is made and dropped on the slow way.
     fn race<const OLD: usize, const NEW: usize>(pool: Pool<SimDevice>) {
-        let lane = Lane::new(&pool);
-        drop([lane.take(KIB), lane.take(KIB)]);
-        let old = pool.allocate(OLD, &lane.stream).unwrap();
+        let worker = Worker::new(&pool);
+        drop([worker.take(KIB), worker.take(KIB)]);
+        let old = pool.allocate(OLD, &worker.stream).unwrap();
         let dropper = spawn(move || drop(old));
-        let new = pool.allocate(NEW, &lane.stream).unwrap();
+        let new = pool.allocate(NEW, &worker.stream).unwrap();
         dropper.join().unwrap();
         let (device, addresses) = (pool.backing().clone(), pool.backing().reserved_addresses());
-        drop((lane, pool));
+        drop((worker, pool));
         assert_eq!(device.reserved_addresses(), addresses, "the buffer did not keep its pool");
         drop(new);
     }
@@ -234,12 +250,12 @@ fn a_streams_only_buffer_dropped_against_its_next() {
 #[test]
 fn the_last_two_buffers_of_a_stream_that_has_no_handle() {
     explore("", |pool| {
-        let lane = Lane::new(&pool);
-        let (ours, theirs) = (lane.take(KIB), lane.take(KIB));
-        drop(lane);
+        let worker = Worker::new(&pool);
+        let (ours, theirs) = (worker.take(KIB), worker.take(KIB));
+        drop(worker);
         let dropper = spawn(move || drop(theirs));
         drop(ours);
         dropper.join().unwrap();
-        check_books(&pool, 0, 2);
+        check_totals(&pool, 0, 2);
     });
 }

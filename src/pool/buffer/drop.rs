@@ -9,6 +9,7 @@ use crate::cache::Page;
 use crate::graph;
 use crate::pool::release;
 use crate::pool::stream::StreamInner;
+use crate::stats::Place;
 use crate::stream::DroppedPage;
 use crate::sync::{Arc, Ordering};
 use crate::timeline::Marks;
@@ -28,7 +29,8 @@ impl<B: Backing> Drop for Buffer<B> {
             // Read under the lock: a closing pool then finds the page, or is seen to be closed.
             && !core.closed.load(Ordering::Relaxed)
         {
-            cache.put(Page { epoch: state.timeline.now(), used: true, ..*page }, self.len);
+            let page = Page { epoch: state.timeline.now(), used: true, ..*page };
+            cache.put(page, Place::Buffer(self.len));
             // SAFETY: `cache` is the stream's, and unlocking it is the last use of either.
             unsafe { self.home.leave(&cache) }
         } else {
@@ -57,19 +59,19 @@ impl<B: Backing> Buffer<B> {
             let page = Page { epoch: state.timeline.now(), used: true, ..page };
             let needs_fence = state.fence_at_drop || core.driver.properties.host_visible;
             if extras.is_some() || needs_fence || core.driver.needs_slow_path() {
-                give_back(&home, page, self.len, extras.unwrap_or_default());
+                give_back(&home, page, Place::Buffer(self.len), extras.unwrap_or_default());
             } else {
                 // It only met a busy lock, `max_cached` or a closed pool.
-                state.cache.enter().put(page, self.len);
+                state.cache.enter().put(page, Place::Buffer(self.len));
             }
         }
         release::after_drop(core, self.len);
     }
 }
 
-/// Ends a buffer of `bytes`, and sends its page where its extras say.
+/// Sends the page of a buffer where its extras say.
 #[inline(never)]
-fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, bytes: usize, extras: Extras<B>) {
+fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, extras: Extras<B>) {
     let (StreamInner { state, core, .. }, driver) = (home, &home.core.driver);
     let Extras { other_streams, mut claims, wait_for_graphs, has_unscoped_graph, guards, .. } =
         extras;
@@ -97,11 +99,10 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, bytes: usize, ex
     }
 
     if is_for_graphs {
-        state.cache.visit(|cache| cache.end_buffer(&page, bytes));
         let dropped = DroppedPage { page, home: Arc::clone(state), marks };
         return match failed_wait {
-            Some(wait) => core.unscoped.push(dropped, claims, wait),
-            None => graph::keep(core.env(), dropped, claims),
+            Some(wait) => core.unscoped.push((dropped, claims, wait), from),
+            None => graph::keep(core.env(), dropped, claims, from),
         };
     }
 
@@ -117,8 +118,7 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, bytes: usize, ex
     }
     core.scopes.fence_for_capture(driver, &state.timeline);
     if marks.have_passed() {
-        return state.cache.enter().put(page, bytes);
+        return state.cache.enter().put(page, from);
     }
-    state.cache.enter().end_buffer(&page, bytes);
-    core.pending.push(DroppedPage { page, home: Arc::clone(state), marks });
+    core.pending.push(DroppedPage { page, home: Arc::clone(state), marks }, from);
 }

@@ -58,10 +58,8 @@ pub(super) struct Chunks<B: Backing> {
 }
 
 pub(super) fn mapping<B: Backing>(driver: &Driver<B>) -> Result<&dyn Mapping> {
-    driver
-        .backing
-        .mapping()
-        .ok_or_else(|| BackingError::Failed("the backing has stopped offering mapping".into()))
+    let stopped = || BackingError::Failed("the backing has stopped offering mapping".into());
+    driver.backing.mapping().ok_or_else(stopped)
 }
 
 impl<B: Backing> Chunks<B> {

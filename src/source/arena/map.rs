@@ -46,12 +46,17 @@ impl HeapRef {
 impl<B: Backing> PageMap<B> for SharedMap {
     fn page_at(&self, address: u64) -> Option<Range<u64>> {
         let map = self.lock();
-        let heap = map.heap(*map.owners.get(&(address as usize))?).clone();
+        // A panic in a drop can leave a page behind in a heap that has gone since.
+        let heap = map.heaps[map.owners.get(&(address as usize))?.0].clone()?;
         drop(map);
         loop {
-            if let ControlFlow::Break(block) = heap.with(|heap| heap.seek(address as usize)) {
-                return block.map(|block| block.start as u64..block.end as u64);
+            for _ in 0..8 {
+                if let ControlFlow::Break(block) = heap.with(|heap| heap.seek(address as usize)) {
+                    return block.map(|block| block.start as u64..block.end as u64);
+                }
             }
+            // The lock is not fair, so hits on that stream need a gap in a long search.
+            std::thread::yield_now();
         }
     }
 

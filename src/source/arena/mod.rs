@@ -34,6 +34,7 @@ use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Cache, Page};
 use crate::config::{Config, Source};
 use crate::heap::Touched;
+use crate::stats::Place;
 use crate::stream::StreamState;
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
@@ -86,7 +87,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
     }
 
     fn take_back(&mut self, page: Page, cache: &mut Cache, _: &Arc<Timeline<B>>) {
-        cache.free_to_heap(page);
+        cache.free_to_heap(page, Place::Bucket);
     }
 
     fn release_idle(&mut self, env: Env<'_, B>, bytes: usize, effort: Effort) -> Result<()> {
@@ -117,7 +118,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         stream.cache.visit(|cache| {
             for idle in cache.idle().collect::<Vec<_>>() {
                 while let Some(page) = cache.take_idle(idle, None) {
-                    cache.free_to_heap(page);
+                    cache.free_to_heap(page, Place::Bucket);
                 }
             }
             cache.latest_heap_epoch()

@@ -8,6 +8,7 @@ use super::policy::Growth;
 use crate::backing::{Backing, Result};
 use crate::cache::Page;
 use crate::source::{Borrow, Effort, Miss, Outcome, PageSource, Rung};
+use crate::stats::Place;
 use crate::stream::DroppedPage;
 
 /// About as long as the driver takes to map a few hundred MiB.
@@ -106,7 +107,8 @@ fn adopt_pending<B: Backing>(miss: &Miss<'_, B>, least: usize) -> Result<()> {
     let awaited = users.awaited_by(&stream.timeline);
     for DroppedPage { page, home, .. } in env.pending.take_covered_by(&awaited) {
         let page = env.pages.attach(stream, env.pages.detach(&home, page));
-        stream.cache.enter().free_to_heap(Page { epoch: stream.timeline.now(), ..page });
+        let page = Page { epoch: stream.timeline.now(), ..page };
+        stream.cache.enter().free_to_heap(page, Place::Pending);
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use crate::backing::Backing;
 use crate::cache::Page;
 use crate::source::PageMap;
-use crate::stats::{Bytes, Count, Counters};
+use crate::stats::{Bytes, Count, Counters, Place};
 use crate::sync::Mutex;
 
 /// What the driver handed out, which for a padded page starts before the page.
@@ -70,7 +70,6 @@ impl Allocations {
         }
         let mut rows = counters.rows(page.bucket);
         rows.count(Count::DriverAllocations).total.gauge(Bytes::Reserved).raise(cost);
-        rows.bucket.gauge(Bytes::Reserved).raise(page.size);
         cost
     }
 
@@ -83,7 +82,7 @@ impl Allocations {
         Some((allocation.base, allocation.bytes))
     }
 
-    /// Records that the allocation under a page has been freed.
+    /// Records that the allocation under a pending page has been freed.
     pub fn remove(&self, page: &Page, counters: &mut Counters) {
         let (granule, mut records) = (self.granule, self.records.lock());
         let Some(Allocation { base, bytes, .. }) = records.all.remove(&page.address) else {
@@ -98,7 +97,7 @@ impl Allocations {
         }
         let mut rows = counters.rows(page.bucket);
         rows.count(Count::DriverFrees).total.gauge(Bytes::Reserved).lower(returned);
-        rows.bucket.gauge(Bytes::Reserved).lower(page.size);
+        rows.shift(page.size, Place::Pending, Place::Driver);
     }
 }
 

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use crate::backing::{Backing, Result, unless_capturing};
 use crate::cache::{IdlePages, Page};
 use crate::source::{Borrow, Miss};
+use crate::stats::Place;
 
 /// Serves a miss with an idle or pending page of its bucket, from any stream.
 pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Option<Page>> {
@@ -13,7 +14,7 @@ pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Op
     if let Some(page) = stream.cache.enter().reuse_idle(request) {
         return Ok(Some(page));
     }
-    let reuse = |page| stream.cache.enter().reuse_borrowed(page, request);
+    let reuse = |page, from| stream.cache.enter().reuse(page, request, from);
     for other in env.streams.others(stream) {
         let (theirs, ours) = (&other.timeline, &stream.timeline);
         let fitting: SmallVec<[_; 8]> = other.cache.lock().idle_for(request).collect();
@@ -24,8 +25,9 @@ pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Op
                 epoch <= theirs.latest_before(ours) || theirs.has_passed(env.driver, epoch)?
             };
             // Its stream may have reused the page meanwhile, and dropped it with a later epoch.
-            if is_safe && let Some(page) = other.cache.visit(|c| c.take_idle(idle, Some(epoch))) {
-                return Ok(Some(reuse(page)));
+            let taken = is_safe.then(|| other.cache.lock().take_idle(idle, Some(epoch)));
+            if let Some(page) = taken.flatten() {
+                return Ok(Some(reuse(page, Place::Bucket)));
             }
         }
     }
@@ -33,7 +35,7 @@ pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Op
     if env.driver.properties.host_visible {
         return Ok(None);
     }
-    Ok(take_pending(miss, terms)?.map(reuse))
+    Ok(take_pending(miss, terms)?.map(|page| reuse(page, Place::Pending)))
 }
 
 fn take_pending<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Option<Page>> {

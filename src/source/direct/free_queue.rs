@@ -2,9 +2,9 @@
 
 use super::Allocations;
 use crate::backing::{Backing, Driver, Result, unless_capturing};
-use crate::cache::Page;
+use crate::cache::{Cache, Page};
 use crate::source::Env;
-use crate::stats::{Bytes, Counters};
+use crate::stats::Place;
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Marks, Timeline};
 
@@ -22,8 +22,8 @@ impl<B: Backing> FreeQueue<B> {
         Self { pages: Vec::new(), stream_ordered: Marks::default(), allocations }
     }
 
-    pub fn push(&mut self, page: Page, counters: &mut Counters, user: &Arc<Timeline<B>>) {
-        counters.rows(page.bucket).raise(Bytes::Pending, page.size);
+    pub fn push(&mut self, page: Page, from: Place, cache: &mut Cache, user: &Arc<Timeline<B>>) {
+        cache.counters.rows(page.bucket).shift(page.size, from, Place::Pending);
         self.pages.push((page, Arc::clone(user)));
     }
 
@@ -122,7 +122,6 @@ impl<B: Backing> FreeQueue<B> {
             let Some((base, bytes)) = self.allocations.hide(&page) else { continue };
             match env.driver.timed(|| free(base, bytes)) {
                 Ok(()) => env.streams.aggregator.with(|totals| {
-                    totals.counters.rows(page.bucket).lower(Bytes::Pending, page.size);
                     self.allocations.remove(&page, &mut totals.counters);
                 }),
                 Err(error) => {

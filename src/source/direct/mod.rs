@@ -14,7 +14,7 @@ use super::{Borrow, Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
 use crate::backing::{Backing, BackingError, Properties, Result, if_room};
 use crate::cache::{Cache, Page, Request};
 use crate::config::Source;
-use crate::stats::{Count, Totals};
+use crate::stats::{Count, Place, Totals};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
 
@@ -54,7 +54,7 @@ impl<B: Backing> PageSource<B> for Direct<B> {
     }
 
     fn take_back(&mut self, page: Page, cache: &mut Cache, timeline: &Arc<Timeline<B>>) {
-        self.free_queue.push(page, &mut cache.counters, timeline);
+        self.free_queue.push(page, Place::Bucket, cache, timeline);
     }
 
     fn release_idle(&mut self, env: Env<'_, B>, bytes: usize, effort: Effort) -> Result<()> {
@@ -138,12 +138,14 @@ impl<B: Backing> Direct<B> {
             |totals: &mut Totals| self.allocations.add(&page, base, bytes, &mut totals.counters);
         let cost = env.streams.aggregator.with(add);
         if cost <= headroom && !misaligned {
-            stream.cache.enter().begin_buffer(&page, miss.request, Count::Misses);
-            return Ok(Some(page));
+            let mut cache = stream.cache.enter();
+            return Ok(Some(cache.begin_buffer(page, miss.request, Place::Driver, Count::Misses)));
         }
 
         // The driver did not pack or align it as it usually does, so it goes straight back.
-        stream.cache.visit(|cache| self.take_back(Page { epoch, ..page }, cache, &stream.timeline));
+        let page = Page { epoch, ..page };
+        let (queue, user) = (&mut self.free_queue, &stream.timeline);
+        stream.cache.visit(|cache| queue.push(page, Place::Driver, cache, user));
         self.free_queue.free_all(env)?;
         if !misaligned {
             return Ok(None);
