@@ -48,8 +48,7 @@ impl SizeClasses {
     pub fn request(&self, bytes: usize) -> Request {
         let size = self.round(bytes.max(self.min_page));
         // Doublings above the smallest page, and steps in the last of them. The smallest page
-        // itself comes out as the last step of doubling -1, which is bucket 0, so it needs no
-        // branch.
+        // itself comes out as the last step of doubling -1, which is bucket 0, with no branch.
         let (last, log) = (size - 1, (size - 1).ilog2() as usize);
         let steps = log * self.per_doubling + ((last * self.per_doubling) >> log);
         Request { bytes, size, bucket: (steps - self.steps_below) as u16 }

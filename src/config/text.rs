@@ -1,5 +1,7 @@
 //! Settings as text: single keys, lists, TOML and the environment.
 
+use toml_writer::{ToTomlValue, TomlStringBuilder};
+
 use super::keys::{self, KEYS};
 use super::{Config, ConfigError, PRESETS};
 
@@ -67,7 +69,8 @@ impl Config {
             let value = (key.show)(self);
             let small_number = value.parse::<f64>().is_ok_and(|number| number.abs() < 1e15);
             let is_bare = key.name != "record" && (small_number || value.parse::<bool>().is_ok());
-            format!("{} = {}\n", key.name, if is_bare { value } else { quoted(&value) })
+            let quoted = TomlStringBuilder::new(&value).as_basic().to_toml_value();
+            format!("{} = {}\n", key.name, if is_bare { value } else { quoted })
         };
         KEYS.iter().map(line).collect()
     }
@@ -112,16 +115,6 @@ fn name(text: &str) -> String {
 
 fn unquoted(value: &str) -> &str {
     value.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\'')
-}
-
-/// A TOML string.
-fn quoted(value: &str) -> String {
-    let escape = |c: char| match c {
-        '"' | '\\' => format!("\\{c}"),
-        _ if c.is_control() => format!("\\u{:04X}", u32::from(c)),
-        _ => c.into(),
-    };
-    format!("\"{}\"", value.chars().map(escape).collect::<String>())
 }
 
 fn unknown(key: &str) -> ConfigError {

@@ -283,9 +283,7 @@ impl Heap {
         assert!(self.free_blocks(0).all(|id| is_listed(self.blocks[id])));
         let free = blocks().filter(|(block, _)| block.epoch().is_some());
         assert_eq!(self.free_blocks(0).count(), free.count());
-        blocks()
-            .map(|(block, _)| block)
-            .filter(|block| block.state != BlockState::Foreign)
-            .collect()
+        let own = blocks().filter(|(block, _)| block.state != BlockState::Foreign);
+        own.map(|(block, _)| block).collect()
     }
 }

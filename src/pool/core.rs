@@ -63,11 +63,12 @@ impl<B: Backing> Core<B> {
         };
         let prefetch = config.prefetch && properties.kind == MemoryKind::Managed;
         driver.slow_path_reasons.add((prefetch || tracker.is_some() || recorder.is_some()).into());
+        let (contention, backoff) = Default::default();
         Ok(Self {
             config: Config { source: opened.kind, prefetch, ..config.clone() },
             max_cached: config.max_cached.map(|size| size.of(properties.capacity)),
             pages: opened.pages,
-            source: Mutex::new(SourceState::new(opened.source)),
+            source: Mutex::new(SourceState { source: opened.source, contention, backoff }),
             pending: Pending::default(),
             streams: Streams::new(policy),
             budget: Budget::new(config, properties.capacity, opened.max_waste),

@@ -21,9 +21,7 @@ impl<B: Backing> Pool<B> {
         assert_eq!(buckets().map(|usage| usage.live.now).sum::<usize>(), stats.total.live.now);
         for usage in buckets().chain([stats.total]) {
             assert!(usage.live.now + usage.cached.now + usage.pending.now <= usage.reserved.now);
-            assert!(
-                usage.cached.peak <= usage.reserved.peak && usage.live.peak <= usage.reserved.peak
-            );
+            assert!(usage.cached.peak.max(usage.live.peak) <= usage.reserved.peak);
         }
     }
 }

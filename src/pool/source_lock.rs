@@ -13,12 +13,6 @@ pub(super) struct SourceState<B: Backing> {
     pub backoff: Backoff,
 }
 
-impl<B: Backing> SourceState<B> {
-    pub fn new(source: Box<dyn PageSource<B>>) -> Self {
-        Self { source, contention: Contention::default(), backoff: Backoff::default() }
-    }
-}
-
 /// The pool with its source locked. Its three jobs have a file each: [`miss`](super::miss),
 /// [`release`](super::release) and [`sweep`](super::sweep).
 pub(super) struct SourceLock<'a, B: Backing> {

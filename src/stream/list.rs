@@ -37,11 +37,8 @@ struct List<B: Backing> {
 
 impl<B: Backing> Streams<B> {
     pub fn new(policy: CachePolicy) -> Self {
-        Self {
-            policy,
-            aggregator: Arc::new(Aggregator::new(policy.buckets)),
-            list: Mutex::default(),
-        }
+        let aggregator = Arc::new(Aggregator::new(policy.buckets));
+        Self { policy, aggregator, list: Mutex::default() }
     }
 
     pub fn all(&self) -> Snapshot<B> {

@@ -51,14 +51,10 @@ impl<T: ?Sized> Mutex<T> {
 }
 
 /// It ignores poison too, and guards no data.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct RwLock(inner::RwLock<()>);
 
 impl RwLock {
-    pub fn new() -> Self {
-        Self(inner::RwLock::new(()))
-    }
-
     pub fn read(&self) -> inner::RwLockReadGuard<'_, ()> {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
     }

@@ -56,14 +56,8 @@ struct Recorded<B: Backing> {
 impl<B: Backing> Timeline<B> {
     pub fn new(serial: u64, stream: Option<B::Stream>) -> Self {
         let (current, passed) = (AtomicU64::new(stream.is_some().into()), AtomicU64::new(0));
-        Self {
-            serial,
-            stream,
-            current,
-            passed,
-            fences: Mutex::default(),
-            in_service: RwLock::new(),
-        }
+        let (fences, in_service) = Default::default();
+        Self { serial, stream, current, passed, fences, in_service }
     }
 
     pub fn stream(&self) -> Result<&B::Stream> {

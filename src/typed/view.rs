@@ -8,8 +8,7 @@ use super::span::ElementSpan;
 #[derive_where::derive_where(Clone, Copy)]
 pub struct View<'a, T>(pub(super) ElementSpan<'a, T>);
 
-/// Some elements of a [`TypedBuffer`](crate::TypedBuffer), to read and write. It works as that
-/// does.
+/// Some elements of a [`TypedBuffer`](crate::TypedBuffer), to read and write in the same ways.
 pub struct ViewMut<'a, T>(ElementSpan<'a, T>, PhantomData<&'a mut T>);
 
 impl<'a, T> View<'a, T> {

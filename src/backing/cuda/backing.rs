@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::driver::context::{CudarcRef, call, within};
-use super::driver::lifetime::Permit;
-use super::driver::{capture, library};
+use super::driver::{CudarcRef, Permit, call, capture, library, within};
 use super::memory::driver_pool::DriverPool;
 use super::memory::mapping::Mapper;
 use super::memory::pinned::{self, Pinned};
@@ -196,12 +194,12 @@ impl Backing for Cuda {
         })
     }
 
-    unsafe fn free(&self, address: u64, _bytes: usize) -> Result<()> {
+    unsafe fn free(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller promises that this is a live allocation of ours, which nothing uses.
         within(self.context(), || unsafe {
             match &self.0.method {
                 AllocMethod::Device | AllocMethod::Managed => device::free(address),
-                AllocMethod::Pinned(pinned) => pinned.free(address),
+                AllocMethod::Pinned(pinned) => pinned.free(address, bytes),
                 AllocMethod::Pool(pool) => pool.free(address),
             }
         })
@@ -271,8 +269,7 @@ impl Backing for Cuda {
 
     fn prefetch(&self, address: u64, bytes: usize, to: Location, queue: &CudaQueue) -> Result<()> {
         let own = self.context().cu_device();
-        // SAFETY: `queue` keeps the stream alive. The driver checks the range, and changes no
-        // bytes.
+        // SAFETY: `queue` keeps the stream alive. The driver checks the range, and writes nothing.
         let prefetch = |stream| unsafe {
             library::cuMemPrefetchAsync(address, bytes, managed::processor(to, own)?, stream)
         };
@@ -306,10 +303,7 @@ unsafe impl HostMemory for Cuda {
     fn wait_for_devices(&self) -> Result<()> {
         // SAFETY: it takes no arguments, and the context is current.
         let wait = || unsafe { call!(cuCtxSynchronize()) };
-        self.0
-            .peers
-            .all()
-            .iter()
-            .try_for_each(|context| within(context, || capture::unless_expected(context, wait)))
+        let wait_in = |context: &_| within(context, || capture::unless_expected(context, wait));
+        self.0.peers.all().iter().try_for_each(|context| wait_in(context))
     }
 }

@@ -8,8 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUevent_flags};
 use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut};
 
-use super::driver::capture;
-use super::driver::context::{CudarcRef, call, failure, within};
+use super::driver::{CudarcRef, call, capture, failure, within};
 use super::streams::queue::CudaQueue;
 use crate::backing::{BackingError, Result};
 
@@ -57,8 +56,7 @@ impl CudaQueue {
         })
     }
 
-    /// Copies `bytes`, above zero, behind the stream's work, and waits. It refuses to touch a
-    /// capture.
+    /// Copies `bytes`, above zero, behind the stream's work, and waits. It refuses in a capture.
     ///
     /// # Safety
     ///

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 
 use super::Cuda;
-use super::driver::context;
-use super::driver::library::{self, MemLocation};
+use super::driver::{MemLocation, context, library};
 use super::system::{self, Attribute, DeviceInfo};
 use crate::backing::{BackingError, MemoryKind, Result};
 

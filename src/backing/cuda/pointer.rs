@@ -7,9 +7,7 @@ use std::ptr;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUcontext, CUmemorytype, CUpointer_attribute, CUresult};
 
-use super::driver::context::{self, CudarcRef, call, check, within_handle};
-use super::driver::library;
-use super::driver::lifetime::Permit;
+use super::driver::{CudarcRef, Permit, call, check, context, library, within_handle};
 use super::{Cuda, system};
 use crate::backing::{MemoryKind, Result};
 
@@ -25,8 +23,7 @@ pub struct PointerInfo {
     /// That device's, such as `0000:3B:00.0`.
     pub pci_bus_id: Option<String>,
     /// The start of the page or allocation around the address. For memory that another library has
-    /// mapped it is that of the unbroken run of mappings, and for pageable memory the address
-    /// itself.
+    /// mapped it is that of the unbroken run of mappings; for pageable memory, the address itself.
     pub base: u64,
     /// The bytes from `base` on; 0 for pageable memory.
     pub size: usize,

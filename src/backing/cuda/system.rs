@@ -5,8 +5,7 @@ use std::ffi::CStr;
 use cudarc::driver::result;
 use cudarc::driver::sys::CUdevice;
 
-use super::driver::context::{call, failure};
-use super::driver::library::{self, MemLocation};
+use super::driver::{MemLocation, call, failure, library};
 use super::memory::mapping;
 use crate::backing::Result;
 

@@ -5,7 +5,7 @@ use std::ptr;
 
 use cudarc::driver::sys::{CUfunction, CUmodule};
 
-use super::driver::context::{call, failure, within};
+use super::driver::{call, failure, within};
 use super::{Cuda, CudaQueue};
 use crate::backing::{Backing, HostMemory, Result};
 

@@ -98,9 +98,7 @@ impl DeviceState {
         let managed = self.options.memory == MemoryKind::Managed;
         match self.allocation(at, bytes) {
             Some((_, region)) if managed => Ok(region),
-            _ => {
-                breach!("a hint for {bytes} bytes at {at:#x}, which are not managed memory")
-            }
+            _ => breach!("a hint for {bytes} bytes at {at:#x}, which are not managed memory"),
         }
     }
 
@@ -170,11 +168,8 @@ impl Machine {
         stream: Option<usize>,
     ) -> Result<()> {
         let device = &mut self.devices[ordinal];
-        let Some(region) = device
-            .regions
-            .get(&address)
-            .filter(|region| region.bytes == bytes && region.chunk.is_none())
-        else {
+        let is_whole = |region: &&Region| region.bytes == bytes && region.chunk.is_none();
+        let Some(region) = device.regions.get(&address).filter(is_whole) else {
             return breach!("free of {bytes} bytes at {address:#x}, which is no allocation");
         };
         let in_time = match stream {

@@ -84,15 +84,10 @@ impl Mapping for SimDevice {
     unsafe fn release_chunk(&self, chunk: u64, bytes: usize) -> Result<()> {
         self.call(Call::ReleaseChunk, |machine| {
             let device = &mut machine.devices[self.ordinal];
-            if !device
-                .mapped
-                .chunks
-                .get(&chunk)
-                .is_some_and(|c| c.bytes == bytes && c.mappings == 0)
-            {
-                return breach!(
-                    "release of chunk {chunk:#x}, which is mapped, gone or of another size"
-                );
+            let known = device.mapped.chunks.get(&chunk);
+            if !known.is_some_and(|known| known.bytes == bytes && known.mappings == 0) {
+                let problem = "is mapped, gone or of another size";
+                return breach!("release of chunk {chunk:#x}, which {problem}");
             }
             device.mapped.chunks.remove(&chunk);
             device.memory.free(chunk, bytes);

@@ -1,5 +1,4 @@
-//! A program that keeps the pool's rules and no more, checked against a model and the strict
-//! device.
+//! A program that keeps the pool's rules and no more, checked by a model and the strict device.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -25,7 +24,7 @@ pub(super) struct Model {
     faulted: bool,
 }
 
-/// Any steps keep buffers apart and the books exact, and leave nothing behind.
+/// Any steps keep buffers apart and the statistics exact, and leave nothing behind.
 pub fn program(bytes: &[u8]) {
     let Program { device, config, pool_goes_first, steps } = Program::read(bytes);
     let device = SimDevice::with_options(&device);

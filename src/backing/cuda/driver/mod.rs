@@ -5,3 +5,7 @@ pub mod capture;
 pub mod context;
 pub mod library;
 pub mod lifetime;
+
+pub(super) use self::context::{CudarcRef, call, check, failure, within, within_handle};
+pub(super) use self::library::{AccessDesc, MemLocation, PoolProperties};
+pub(super) use self::lifetime::Permit;

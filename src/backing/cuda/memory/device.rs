@@ -3,7 +3,7 @@
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::backing::cuda::driver::context::{call, check, within};
+use crate::backing::cuda::driver::{call, check, within};
 use crate::backing::{BackingError, Result};
 
 /// Allocates device memory. A context must be current, here and for [`free`].

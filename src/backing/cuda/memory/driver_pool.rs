@@ -8,8 +8,9 @@ use std::ptr;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice, CUmemoryPool};
 
-use crate::backing::cuda::driver::context::{CudarcRef, call, within};
-use crate::backing::cuda::driver::library::{self, AccessDesc, MemLocation, PoolProperties};
+use crate::backing::cuda::driver::{
+    AccessDesc, CudarcRef, MemLocation, PoolProperties, call, library, within,
+};
 use crate::backing::cuda::streams::own_stream::OwnStream;
 use crate::backing::cuda::streams::queue::CudaQueue;
 use crate::backing::{BackingError, MemoryKind, Result, StreamOrder};

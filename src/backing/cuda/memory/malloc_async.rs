@@ -2,8 +2,7 @@
 //! programs that care for speed set it.
 
 use super::driver_pool::DriverPool;
-use crate::backing::cuda::driver::context::{CudarcRef, within};
-use crate::backing::cuda::driver::library;
+use crate::backing::cuda::driver::{CudarcRef, library, within};
 use crate::backing::cuda::{Cuda, CudaOptions, CudaQueue};
 use crate::backing::{BackingError, Result};
 

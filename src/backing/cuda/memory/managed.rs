@@ -2,8 +2,7 @@
 
 use cudarc::driver::sys::{CUdevice, CUmemAttach_flags};
 
-use crate::backing::cuda::driver::context::call;
-use crate::backing::cuda::driver::library;
+use crate::backing::cuda::driver::{call, library};
 use crate::backing::{Advice, Location, Result};
 
 const CPU: CUdevice = -1;

@@ -9,8 +9,7 @@ use cudarc::driver::sys::{
 };
 
 use crate::backing::cuda::Cuda;
-use crate::backing::cuda::driver::context::{CudarcRef, call, within};
-use crate::backing::cuda::driver::library::{self, AccessDesc, MemLocation};
+use crate::backing::cuda::driver::{AccessDesc, CudarcRef, MemLocation, call, library, within};
 use crate::backing::cuda::system::Attribute;
 use crate::backing::{Mapping, Result};
 use crate::sync::Mutex;

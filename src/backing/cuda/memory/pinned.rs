@@ -1,12 +1,12 @@
 //! Pinned host memory, by the plain calls.
 
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
 
 use cudarc::driver::sys;
+use rangemap::RangeMap;
 
-use crate::backing::cuda::driver::context::call;
+use crate::backing::cuda::driver::call;
 use crate::backing::{BackingError, Result};
 use crate::size::MIB;
 use crate::sync::Mutex;
@@ -18,28 +18,23 @@ const CHECKED_SIZE: usize = 2 * MIB;
 #[derive(Debug)]
 pub(crate) struct Pinned {
     flags: u32,
-    aliases: Mutex<Aliases>,
+    /// The device may see write-combined memory at another address than the CPU does.
+    to_host: Offsets,
+    to_device: Offsets,
 }
 
-/// The allocations that the device sees at another address than the CPU does, as it may
-/// write-combined ones. Each map gives the other address and the size.
-#[derive(Debug, Default)]
-struct Aliases {
-    by_device: BTreeMap<u64, (u64, usize)>,
-    by_host: BTreeMap<u64, (u64, usize)>,
-}
+/// What to add to an address to get its alias, with wrapping.
+type Offsets = Mutex<RangeMap<u64, u64>>;
 
-fn translate(aliases: &BTreeMap<u64, (u64, usize)>, address: u64) -> u64 {
-    let below = aliases.range(..=address).next_back();
-    let alias = below.filter(|(start, (_, bytes))| address - **start < *bytes as u64);
-    alias.map_or(address, |(start, (other, _))| other + (address - start))
+fn translate(offsets: &Offsets, address: u64) -> u64 {
+    offsets.lock().get(&address).map_or(address, |offset| address.wrapping_add(*offset))
 }
 
 impl Pinned {
     pub fn new(write_combined: bool) -> Self {
         let mode = if write_combined { sys::CU_MEMHOSTALLOC_WRITECOMBINED } else { 0 };
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP | mode;
-        Self { flags, aliases: Mutex::default() }
+        Self { flags, to_host: Mutex::default(), to_device: Mutex::default() }
     }
 
     /// The device's address of new memory. A context must be current, here and for the free.
@@ -52,44 +47,38 @@ impl Pinned {
                 sys::cuMemFreeHost(pointer);
             })?;
         }
-        let host = pointer.expose_provenance() as u64;
-        if host != address {
-            self.add_alias(address, host, bytes);
-        }
+        self.note_alias(address, pointer.expose_provenance() as u64, bytes);
         Ok(address)
     }
 
-    fn add_alias(&self, on_device: u64, on_host: u64, bytes: usize) {
-        let mut aliases = self.aliases.lock();
-        aliases.by_device.insert(on_device, (on_host, bytes));
-        aliases.by_host.insert(on_host, (on_device, bytes));
+    fn note_alias(&self, device: u64, host: u64, bytes: usize) {
+        if host != device && bytes > 0 {
+            self.to_host.lock().insert(device..device + bytes as u64, host.wrapping_sub(device));
+            self.to_device.lock().insert(host..host + bytes as u64, device.wrapping_sub(host));
+        }
     }
 
     /// # Safety
     ///
-    /// `address` is a live allocation of ours, which nothing uses.
-    pub unsafe fn free(&self, address: u64) -> Result<()> {
+    /// `address` is a live allocation of ours, of these `bytes`, which nothing uses.
+    pub unsafe fn free(&self, address: u64, bytes: usize) -> Result<()> {
         // Remove the alias first: once the memory is free, another thread may get either address.
-        let mut aliases = self.aliases.lock();
-        let alias = aliases.by_device.remove(&address);
-        let host = alias.map_or(address, |(host, _)| host);
-        aliases.by_host.remove(&host);
-        drop(aliases);
-        // SAFETY: the caller's promise is passed on.
-        let freed =
-            unsafe { call!(cuMemFreeHost(ptr::with_exposed_provenance_mut(host as usize))) };
-        if let (Err(_), Some((_, bytes))) = (&freed, alias) {
-            self.add_alias(address, host, bytes);
+        let host = self.host_address(address);
+        if host != address && bytes > 0 {
+            self.to_host.lock().remove(address..address + bytes as u64);
+            self.to_device.lock().remove(host..host + bytes as u64);
         }
-        freed
+        // SAFETY: the caller's promise is passed on.
+        unsafe { call!(cuMemFreeHost(ptr::with_exposed_provenance_mut(host as usize))) }
+            .inspect_err(|_| self.note_alias(address, host, bytes))
     }
 
     pub fn host_address(&self, on_device: u64) -> u64 {
-        translate(&self.aliases.lock().by_device, on_device)
+        translate(&self.to_host, on_device)
     }
 
     pub fn device_address(&self, on_host: u64) -> u64 {
-        translate(&self.aliases.lock().by_host, on_host)
+        translate(&self.to_device, on_host)
     }
 }
 

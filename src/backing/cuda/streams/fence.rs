@@ -8,8 +8,7 @@ use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
 
 use super::own_stream::OwnStream;
 use super::queue::CudaQueue;
-use crate::backing::cuda::driver::context::{CudarcRef, call, check, within};
-use crate::backing::cuda::driver::{capture, lifetime};
+use crate::backing::cuda::driver::{CudarcRef, call, capture, check, lifetime, within};
 use crate::backing::{BackingError, Result};
 use crate::sync::Mutex;
 

@@ -6,7 +6,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
 use crate::backing::Result;
-use crate::backing::cuda::driver::context::{CudarcRef, call, within};
+use crate::backing::cuda::driver::{CudarcRef, call, within};
 use crate::sync::Mutex;
 
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 
 use super::fence::EventPool;
-use crate::backing::cuda::driver::context::CudarcRef;
+use crate::backing::cuda::driver::CudarcRef;
 use crate::sync::Mutex;
 
 /// The backing's own context and its peers. Each has its own pool of events, as an event can be

@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 
-use crate::backing::cuda::driver::capture;
-use crate::backing::cuda::driver::context::{CudarcRef, within};
+use crate::backing::cuda::driver::{CudarcRef, capture, within};
 use crate::backing::{Result, StreamInfo};
 
 const LEGACY: usize = 0x1;

@@ -32,9 +32,8 @@ struct ValueLimit<'a, R> {
 impl<R: Read> Read for ValueLimit<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.pending.get() > MAX_STRING_MIB << 20 {
-            return Err(io::Error::other(format!(
-                "a string may have at most {MAX_STRING_MIB} MiB"
-            )));
+            let problem = format!("a string may have at most {MAX_STRING_MIB} MiB");
+            return Err(io::Error::other(problem));
         }
         self.text.read(buffer).inspect(|read| self.pending.update(|pending| pending + read))
     }
