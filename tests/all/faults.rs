@@ -17,7 +17,7 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    /// Notes an error, and checks the books either way.
+    /// Notes an error, and checks the statistics either way.
     fn step<T>(&mut self, outcome: Result<T, Error>, more_live: impl Fn(&T) -> usize) -> Option<T> {
         let value = outcome.map_err(|error| self.errors.push(error)).ok();
         let live: usize = self.live.iter().map(Buffer::len).sum();

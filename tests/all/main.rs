@@ -19,6 +19,7 @@ mod host_memory;
 mod imports;
 mod imports_rmm;
 mod imports_snapshot;
+mod layers;
 mod lookup;
 mod managed;
 mod migration;

@@ -40,7 +40,7 @@ fn the_pool_waits_for_queued_work_before_a_free_that_would_not() {
 }
 
 #[test]
-fn memory_that_the_driver_fails_to_take_back_stays_on_the_books() {
+fn memory_that_the_driver_fails_to_take_back_stays_counted() {
     for (source, call) in
         [("direct", Call::Free), ("arena", Call::Unmap), ("arena", Call::ReleaseChunk)]
     {
