@@ -53,6 +53,23 @@ fn peaks_are_exact_across_streams_when_every_request_hits() {
 }
 
 #[test]
+fn a_page_swept_within_a_request_does_not_add_to_its_buckets_peak() {
+    let mut coincided = false;
+    for others in 0..8 {
+        let bench = Bench::new("suspect_threshold=1, sweep_period=2");
+        let (side, reserved) = (bench.lane(), || bench.pool.stats().buckets[0].usage.reserved);
+        let _room = bench.main.take(MIB / 2);
+        side.touch(4 * KIB);
+        (0..others).for_each(|_| _ = bench.main.touch(MIB / 2));
+        let before = reserved().now;
+        let _new = bench.main.take(4 * KIB);
+        assert_eq!(reserved().peak, reserved().now);
+        coincided |= reserved().now == before;
+    }
+    assert!(coincided, "no request met the sweep that released the idle page");
+}
+
+#[test]
 fn growth_does_not_count_as_cache() {
     Bench::for_each_source("", |bench| {
         let _held = bench.main.take(4 * GIB);
