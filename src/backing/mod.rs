@@ -94,9 +94,16 @@ pub trait Backing: Send + Sync + 'static {
 
     /// The number of the graph capture that `stream` is in, if any. Streams that have joined a
     /// capture share its number. A backing that cannot tell answers [`BackingError::Capturing`].
+    /// No other thread may end the capture during the call, as that can crash CUDA's driver.
     fn capture_id(&self, stream: &Self::Stream) -> Result<Option<u64>> {
         let _ = stream;
         Ok(None)
+    }
+
+    /// Whether `stream` is in a capture, which another thread may be ending.
+    #[doc(hidden)]
+    fn is_capturing(&self, stream: &Self::Stream) -> Result<bool> {
+        Ok(self.capture_id(stream)?.is_some())
     }
 
     /// Says that a capture may begin on `stream` at any moment, or with `expected` false takes one

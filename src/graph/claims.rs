@@ -31,6 +31,10 @@ impl<B: Backing> Claims<B> {
         self.made_in = self.made_in.filter(|made_in| Some(*made_in) == capture);
     }
 
+    pub(super) fn were_made_by(&self, graph: &Arc<Graph<B>>) -> bool {
+        self.made_in.and(self.graphs.first()).is_some_and(|first| Arc::ptr_eq(first, graph))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.graphs.is_empty()
     }

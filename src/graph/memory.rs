@@ -4,7 +4,7 @@
 
 use super::Claims;
 use super::free_pages::{Fit, FreePages, User};
-use crate::backing::{Backing, Driver, Result, log_failure};
+use crate::backing::{Backing, Result, log_failure};
 use crate::cache::{Page, Request};
 use crate::source::Env;
 use crate::stats::Place;
@@ -92,12 +92,8 @@ impl<B: Backing> Graph<B> {
         Ok(page)
     }
 
-    /// Blocks until the work outside the graph is done with its pages, as far as captures allow.
-    pub fn wait_for_outside_work(&self, driver: &Driver<B>) -> Result<()> {
-        self.outside_work().wait_for_reachable(driver).map(drop)
-    }
-
-    fn outside_work(&self) -> Marks<B> {
+    /// The work outside the graph that its waiting pages are behind.
+    pub fn outside_work(&self) -> Marks<B> {
         let mut work = Marks::default();
         self.0.lock().waiting.iter().for_each(|(_, dropped)| work.merge(&dropped.marks));
         work

@@ -8,7 +8,7 @@ use crate::backing::{Backing, BackingError, Driver, Result, log_failure};
 use crate::error::Error;
 use crate::source::Env;
 use crate::stream::StreamState;
-use crate::sync::{Arc, Mutex};
+use crate::sync::{Arc, Mutex, this_thread};
 use crate::timeline::Timeline;
 
 /// The user's notice that a capture on one stream is for one graph.
@@ -18,6 +18,8 @@ pub(crate) struct Scope<B: Backing> {
     pub origin: Arc<StreamState<B>>,
     /// Stands in for a stream when the graph asks the pool for memory that it lacks.
     pub supply: Arc<StreamState<B>>,
+    /// The thread that opened it, and so the one that will end its capture.
+    thread: u64,
 }
 
 /// A running capture that has a scope.
@@ -42,9 +44,9 @@ impl<B: Backing> Scopes<B> {
         origin: &Arc<StreamState<B>>,
     ) -> Result<Arc<Scope<B>>, Error> {
         let (queue, before) = (origin.timeline.stream()?, origin.timeline.now());
-        let supply = env.streams.for_graphs();
+        let (supply, thread) = (env.streams.for_graphs(), this_thread());
         let scope =
-            Arc::new(Scope { graph: Arc::clone(graph), origin: Arc::clone(origin), supply });
+            Arc::new(Scope { graph: graph.clone(), origin: origin.clone(), supply, thread });
         let mut all = self.0.lock();
         let clashes = |s: &Scope<B>| Arc::ptr_eq(&s.graph, graph) || Arc::ptr_eq(&s.origin, origin);
         if all.iter().any(|open| clashes(open)) {
@@ -91,8 +93,10 @@ impl<B: Backing> Scopes<B> {
     ) -> Result<Option<InCapture<B>>> {
         let asked = self.is_any_open(driver).then(|| stream.capture_id(driver));
         let Some(id) = asked.transpose()?.flatten() else { return Ok(None) };
-        let mut unsure = Vec::new();
-        for scope in self.all() {
+        let (mut all, mut unsure) = (self.all(), Vec::new());
+        // The captures that other threads may be ending come last, and so are seldom asked about.
+        all.sort_by_key(|s| s.thread != this_thread() && s.origin.serial() != stream.serial);
+        for scope in all {
             let origin = &scope.origin.timeline;
             let is_origin = origin.serial == stream.serial;
             match if is_origin { Ok(Some(id)) } else { origin.capture_id(driver) } {
@@ -112,23 +116,35 @@ impl<B: Backing> Scopes<B> {
         if !self.is_any_open(driver) {
             return Ok(None);
         }
-        if let Some(InCapture { scope, id }) = self.capture_on(driver, stream)? {
-            return Ok(Some((Arc::clone(&scope.graph), Some(id))));
-        }
+        let running = self.capture_on(driver, stream)?;
+        Ok(running.map(|c| (Arc::clone(&c.scope.graph), Some(c.id))).or_else(|| self.own(stream)))
+    }
+
+    /// The graph of the scope that `stream` is the origin of.
+    fn own(&self, stream: &Timeline<B>) -> Option<Claim<B>> {
         let own = self.all().into_iter().find(|scope| scope.origin.serial() == stream.serial);
-        Ok(own.map(|scope| (Arc::clone(&scope.graph), None)))
+        own.map(|scope| (Arc::clone(&scope.graph), None))
     }
 
     /// At the drop of a buffer, adds the graphs that are being captured on any of its `streams`.
     pub fn add_claims(&self, driver: &Driver<B>, claims: &mut Claims<B>, streams: &[&Timeline<B>]) {
+        // Another thread may be ending its capture. Only a buffer that it may reuse needs the id.
+        let all = self.all();
+        let may_ask = all.iter().all(|s| s.thread == this_thread())
+            || all.iter().any(|s| claims.were_made_by(&s.graph));
         for stream in streams {
-            match self.graph_on(driver, stream) {
+            let graph = match self.own(stream) {
+                _ if may_ask => self.graph_on(driver, stream),
+                None if stream.is_capturing(driver) != Ok(false) => Err(BackingError::Capturing),
+                own => Ok(own),
+            };
+            match graph {
                 Ok(None) => {}
                 Ok(Some((graph, capture))) => {
                     claims.add(&graph);
                     claims.dropped_in = capture.filter(|_| streams.len() == 1);
                 }
-                // If the driver will not say, keeping the page is the safe side.
+                // If the graph is not known, keeping the page is the safe side.
                 Err(_) => self.all().iter().for_each(|scope| claims.add(&scope.graph)),
             }
         }

@@ -58,10 +58,6 @@ impl<B: HostMemory> InFlight<B> {
         self.buffer.driver()
     }
 
-    fn is_capturing(&self, stream: &Timeline<B>) -> Result<bool> {
-        Ok(stream.capture_id(self.driver())?.is_some())
-    }
-
     pub fn use_on<R>(
         &self,
         access: Access,
@@ -71,7 +67,7 @@ impl<B: HostMemory> InFlight<B> {
         self.buffer.use_on(stream)?;
         let timeline = stream.timeline();
         // Asked before and after, since `queue_work` may begin or end the capture.
-        if self.is_capturing(timeline)? {
+        if timeline.is_capturing(self.driver())? {
             self.note_graph(timeline);
         }
         let _queuing = Queuing(self, access, timeline);
@@ -84,7 +80,7 @@ impl<B: HostMemory> InFlight<B> {
         let Some(stream) = stream else { return self.finish(access, IfBusy::Wait).map(drop) };
         self.buffer.use_on(stream)?;
         let timeline = stream.timeline();
-        let is_capturing = self.is_capturing(timeline)?;
+        let is_capturing = timeline.is_capturing(self.driver())?;
         // A capture touches no memory, and would not survive the wait for an earlier graph.
         if !(is_capturing && self.is_in_graph()) {
             self.finish(access, IfBusy::Wait)?;
@@ -103,7 +99,7 @@ impl<B: HostMemory> InFlight<B> {
 
     fn note(&self, access: Access, stream: &Arc<Timeline<B>>) {
         // If the driver will not say, the longer wait is the safe one.
-        if self.is_capturing(stream).unwrap_or(true) {
+        if stream.is_capturing(self.driver()).unwrap_or(true) {
             self.note_graph(stream);
         }
         if !self.is_in_graph() && !self.buffer.is_empty() {

@@ -117,7 +117,7 @@ impl<B: Backing> Pool<B> {
             if let Some(page) = find_page(core, &scope.supply, request)? {
                 return Ok(Some(core.pages.detach(&scope.supply, page)));
             }
-            scope.graph.wait_for_outside_work(&core.driver)?;
+            scope.graph.outside_work().wait_for_reachable(&core.driver)?;
             reuse(Fit::Any)
         })?;
         let buffer =

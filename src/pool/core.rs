@@ -5,7 +5,7 @@
 //! across a driver call, and a hit never blocks on it. Every other lock comes after them all.
 
 use super::source_lock::{SourceLock, SourceState};
-use crate::backing::{Backing, BackingError, CallCounts, Counter, Driver, MemoryKind, log_failure};
+use crate::backing::{Backing, BackingError, Counter, Driver, MemoryKind, log_failure};
 use crate::cache::{CachePolicy, SizeClasses};
 use crate::config::Config;
 use crate::error::{OutOfMemory, Result};
@@ -13,7 +13,6 @@ use crate::graph::{Scopes, Unscoped};
 use crate::inspect::{Recorder, Tracker};
 use crate::size::MIB;
 use crate::source::{self, Budget, Ceiling, Effort, Env, PageMap};
-use crate::stats::{Stats, Totals};
 use crate::stream::{Pending, Streams};
 use crate::sync::{Arc, AtomicBool, Mutex};
 
@@ -94,14 +93,6 @@ impl<B: Backing> Core<B> {
         self.unscoped.retry_wait(self.env())?;
         self.pending.marks().wait_for_reachable(&self.driver)?;
         self.pending.poll(&self.driver)
-    }
-
-    pub(super) fn stats(&self) -> Stats {
-        let (source, top) = (self.config.source, |bucket| self.streams.policy.classes.top(bucket));
-        if self.driver.is_in_child() {
-            return Totals::new(0).stats(source, top, &CallCounts::default());
-        }
-        self.streams.totals(|totals| totals.stats(source, top, &self.driver.counts))
     }
 
     /// The report for a request that does not fit.

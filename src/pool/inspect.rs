@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::Pool;
-use crate::backing::Backing;
+use super::{Core, Pool};
+use crate::backing::{Backing, CallCounts};
 use crate::config::ConfigError;
 use crate::error::Result;
-use crate::stats::{LiveBuffer, Stats};
+use crate::stats::{LiveBuffer, Stats, Totals};
 
 impl<B: Backing> Pool<B> {
     /// The page that `address` lies in, if it is this pool's. It never waits for the driver, except
@@ -23,7 +23,12 @@ impl<B: Backing> Pool<B> {
 
     /// The figures of the pool and of each bucket. It never waits for the driver.
     pub fn stats(&self) -> Stats {
-        self.core().stats()
+        let Core { config, streams, driver, .. } = self.core();
+        let top = |bucket| streams.policy.classes.top(bucket);
+        if driver.is_in_child() {
+            return Totals::new(0).stats(config.source, top, &CallCounts::default());
+        }
+        streams.totals(|totals| totals.stats(config.source, top, &driver.counts))
     }
 
     /// Marks the end of a training step or a request in the [recording](crate::Config::record), and

@@ -174,9 +174,8 @@ impl<B: Backing> SourceLock<'_, B> {
     /// The report for a request that has just found no room, with the causes that a miss can find.
     pub fn out_of_memory(&self, requested: usize) -> OutOfMemory {
         let report = self.core.out_of_memory(requested);
-        let is_capturing = |stream: &Arc<StreamState<B>>| {
-            stream.timeline.capture_id(self.env.driver).is_ok_and(|id| id.is_some())
-        };
+        let is_capturing =
+            |of: &Arc<StreamState<B>>| of.timeline.is_capturing(self.env.driver) == Ok(true);
         let has_idle = report.cached + report.pending > 0;
         let in_capture = has_idle && self.env.streams.all().iter().any(is_capturing);
         OutOfMemory { lacks_addresses: self.state.source.lacks_addresses(), in_capture, ..report }

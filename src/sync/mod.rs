@@ -20,6 +20,13 @@ pub(crate) use self::short_lock::{ShortGuard, ShortLock};
 #[cfg(all(test, feature = "loom"))]
 pub(crate) use self::{Mutex as ShortLock, MutexGuard as ShortGuard};
 
+/// A number for this thread that no other thread will ever have, nor any stream as its handle.
+pub(crate) fn this_thread() -> u64 {
+    static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1 << 63);
+    thread_local!(static THREAD: u64 = NEXT.fetch_add(1, Ordering::Relaxed));
+    THREAD.try_with(|thread| *thread).unwrap_or(0)
+}
+
 /// A mutex that ignores poison: buffers are dropped while threads unwind, and must still get home.
 #[derive(Debug, Default)]
 pub(crate) struct Mutex<T: ?Sized>(inner::Mutex<T>);

@@ -14,17 +14,6 @@ struct Mark<B: Backing> {
     epoch: Epoch,
 }
 
-impl<B: Backing> Mark<B> {
-    fn new(timeline: &Arc<Timeline<B>>, epoch: Epoch) -> Self {
-        Self { timeline: Arc::clone(timeline), epoch }
-    }
-
-    /// It goes by what is known already, and does not ask the driver.
-    fn has_passed(&self) -> bool {
-        self.epoch <= self.timeline.passed()
-    }
-}
-
 /// The latest of many marks for each stream, so that each stream is asked only once.
 #[derive_where(Clone, Default)]
 pub(crate) struct Marks<B: Backing>(SmallVec<[Mark<B>; 2]>);
@@ -33,7 +22,7 @@ impl<B: Backing> Marks<B> {
     pub fn add(&mut self, timeline: &Arc<Timeline<B>>, epoch: Epoch) {
         match self.0.iter_mut().find(|mark| Arc::ptr_eq(&mark.timeline, timeline)) {
             Some(mark) => mark.epoch = mark.epoch.max(epoch),
-            None => self.0.push(Mark::new(timeline, epoch)),
+            None => self.0.push(Mark { timeline: Arc::clone(timeline), epoch }),
         }
     }
 
@@ -50,8 +39,9 @@ impl<B: Backing> Marks<B> {
         self.0.iter().map(|mark| u128::from(mark.timeline.passed().0)).sum()
     }
 
+    /// It goes by what is known already, and does not ask the driver.
     pub fn have_passed(&self) -> bool {
-        self.0.iter().all(Mark::has_passed)
+        self.0.iter().all(|mark| mark.epoch <= mark.timeline.passed())
     }
 
     /// The work that these streams have queued so far.
@@ -87,9 +77,9 @@ impl<B: Backing> Marks<B> {
 
     /// The part of the marked work that new work on `waiter` is sure to come after.
     pub fn awaited_by(&self, waiter: &Timeline<B>) -> Self {
-        let awaited =
-            |m: &Mark<B>| Mark::new(&m.timeline, m.epoch.min(m.timeline.latest_before(waiter)));
-        Self(self.0.iter().map(awaited).collect())
+        let mut awaited = self.clone();
+        awaited.0.iter_mut().for_each(|m| m.epoch = m.epoch.min(m.timeline.latest_before(waiter)));
+        awaited
     }
 
     pub fn covers(&self, other: &Self) -> bool {

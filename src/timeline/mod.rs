@@ -86,8 +86,7 @@ impl<B: Backing> Timeline<B> {
 
     /// A fence for the caller alone, behind the work queued so far; `None` on a retired stream.
     pub fn own_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>> {
-        let _in_service = self.in_service.read();
-        (!self.is_retired()).then(|| self.record(driver)).transpose()
+        self.while_in_service(|_| self.record(driver)).transpose()
     }
 
     /// Calls `action` with the stream, which is not retired meanwhile; `None` if it is already.
@@ -96,13 +95,15 @@ impl<B: Backing> Timeline<B> {
         self.stream.as_ref().filter(|_| !self.is_retired()).map(action)
     }
 
-    /// The capture that the stream is in, if any.
+    /// The capture that the stream is in, if any. Another thread must not end it meanwhile.
     pub fn capture_id(&self, driver: &Driver<B>) -> Result<Option<u64>> {
-        let _in_service = self.in_service.read();
-        match &self.stream {
-            Some(stream) if !self.is_retired() => driver.call(|| driver.backing.capture_id(stream)),
-            _ => Ok(None),
-        }
+        let ask = |stream: &_| driver.call(|| driver.backing.capture_id(stream));
+        self.while_in_service(ask).unwrap_or(Ok(None))
+    }
+
+    pub fn is_capturing(&self, driver: &Driver<B>) -> Result<bool> {
+        let ask = |stream: &_| driver.call(|| driver.backing.is_capturing(stream));
+        self.while_in_service(ask).unwrap_or(Ok(false))
     }
 
     /// Whether `epoch` has passed, by the driver's word. If not, a fence now covers it if one can.

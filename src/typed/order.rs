@@ -202,7 +202,7 @@ impl Ordered {
 
         let stranger = Timeline::new(NEXT_SERIAL.fetch_add(1, Ordering::Relaxed), Some(queue));
         let (mut log, queue) = (self.log(), stranger.stream()?);
-        if stranger.capture_id(driver)?.is_some() {
+        if stranger.is_capturing(driver)? {
             return Err(BackingError::Capturing.into());
         }
         self.order(&log, usage.access, &stranger, None)?;

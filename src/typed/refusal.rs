@@ -44,7 +44,7 @@ fn explain(earlier: DriverError) -> Error {
 /// Fails unless cudarc can safely wait for `queue` on the host. cudarc does not switch to relaxed
 /// capture mode for that wait, so it would break any capture in the context.
 pub(super) fn may_block_on(queue: &CudaQueue) -> Result<()> {
-    if queue.expects_capture() || queue.capture_id()?.is_some() {
+    if queue.expects_capture() || queue.is_capturing(None)? {
         return Err(BackingError::Capturing.into());
     }
     check_record(queue.stream())

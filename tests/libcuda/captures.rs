@@ -23,7 +23,11 @@ const UNSAFE_CALLS: [&str; 12] = [
     "cuStreamSynchronize",
 ];
 
-thread_local!(static MODE: Cell<i32> = const { Cell::new(0) });
+thread_local! {
+    static MODE: Cell<i32> = const { Cell::new(0) };
+    /// The capture that this thread began last.
+    static BEGUN: Cell<u64> = const { Cell::new(0) };
+}
 
 impl Machine {
     pub fn check_capture_mode(&self, call: &str) {
@@ -55,15 +59,26 @@ driver_calls! { machine;
 
     fn cuStreamBeginCapture_v2(stream: u64, _mode: i32) {
         let id = machine.addresses(1);
+        BEGUN.set(id);
         machine.captures.insert(id, Vec::new());
         machine.stream_mut(stream).capture = Some(id);
         Ok(())
+    }
+
+    fn cuStreamIsCapturing(stream: u64, status: &mut i32) {
+        let key = machine.stream(stream);
+        *status = machine.streams[&key].capture.is_some().into();
+        if machine.depends_on_capture(key) { Err(CAPTURE_IMPLICIT) } else { Ok(()) }
     }
 
     fn cuStreamGetCaptureInfo(stream: u64, status: &mut i32, id: &mut u64) {
         let key = machine.stream(stream);
         let capture = machine.streams[&key].capture;
         (*status, *id) = (capture.is_some().into(), capture.unwrap_or(0));
+        // The real driver crashes if the capture ends during this.
+        if capture.is_some_and(|capture| capture != BEGUN.get()) {
+            machine.count("id of another thread's capture");
+        }
         if machine.depends_on_capture(key) { Err(CAPTURE_IMPLICIT) } else { Ok(()) }
     }
 

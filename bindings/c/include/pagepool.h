@@ -1,7 +1,8 @@
 // pagepool, a caching pool allocator for CUDA memory. The manual is docs/c.md.
 //
 // Any thread may make any call. One that fails writes no result, and `pagepool_last_error` says
-// why. A null pointer where an object is needed is an error; any other must be valid.
+// why. A null pointer where an object is needed is an error; any other must be valid. See
+// docs/guarantees.md for the calls that must not overlap the end of a graph capture.
 //
 // A `stream` is a `cudaStream_t` or `CUstream` in the primary context of the pool's device. It must
 // outlive the pool, or be given to `pagepool_retire_stream` before it is destroyed. On the

@@ -249,7 +249,12 @@ impl Backing for Cuda {
     }
 
     fn capture_id(&self, queue: &CudaQueue) -> Result<Option<u64>> {
-        queue.capture_id()
+        let mut id = 0;
+        Ok(queue.is_capturing(Some(&mut id))?.then_some(id))
+    }
+
+    fn is_capturing(&self, queue: &CudaQueue) -> Result<bool> {
+        queue.is_capturing(None)
     }
 
     fn expect_capture(&self, queue: &CudaQueue, expected: bool) {

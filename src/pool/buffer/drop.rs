@@ -54,7 +54,8 @@ impl<B: Backing> Buffer<B> {
         drop(cache);
         let StreamInner { state, core, .. } = &*home;
         let extras = self.extras.take().map(|mut extras| std::mem::take(extras.get_mut()));
-        extras.iter().for_each(|extras| self.withdraw_advice(&extras.advice));
+        let advice = extras.iter().flat_map(|extras| &extras.advice);
+        advice.for_each(|&advice| log_failure(self.set_advice(advice, false)));
         if let Some(page) = self.page.take() {
             let page = Page { epoch: state.timeline.now(), used: true, ..page };
             let needs_fence = state.fence_at_drop || core.driver.properties.host_visible;

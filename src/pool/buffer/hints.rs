@@ -1,7 +1,7 @@
 //! Prefetches and advice for buffers of managed memory.
 
 use super::Buffer;
-use crate::backing::{Advice, Backing, BackingError, Location, MemoryKind, log_failure};
+use crate::backing::{Advice, Backing, BackingError, Location, MemoryKind};
 use crate::error::Result;
 use crate::pool::Stream;
 
@@ -47,15 +47,11 @@ impl<B: Backing> Buffer<B> {
         Ok(())
     }
 
-    pub(super) fn withdraw_advice(&self, given: &[Advice]) {
-        given.iter().for_each(|&advice| log_failure(self.set_advice(advice, false)));
-    }
-
     fn takes_hints(&self) -> bool {
         !self.is_empty() && self.driver().properties.kind == MemoryKind::Managed
     }
 
-    fn set_advice(&self, advice: Advice, holds: bool) -> Result<(), BackingError> {
+    pub(super) fn set_advice(&self, advice: Advice, holds: bool) -> Result<(), BackingError> {
         let driver = self.driver();
         driver.call(|| driver.backing.advise(self.address(), self.len(), advice, holds))
     }

@@ -37,7 +37,7 @@ impl<B: Backing<Stream: Clone>> Buffer<B> {
         let (core, driver, queue) = (self.core(), self.driver(), stream.timeline().stream()?);
         // The same stream, as the buffer's present pool knows it.
         let here = Stream::register(&self.home.core, queue.clone())?;
-        if here.timeline().capture_id(driver)?.is_some() {
+        if here.timeline().is_capturing(driver)? {
             return Err(BackingError::Capturing.into());
         }
         if let Some(wait) = self.extra(|extras| extras.wait_for_graphs) {

@@ -150,6 +150,30 @@ fn a_threads_default_stream_captures_while_another_thread_drops_its_buffers() {
     }
 }
 
+/// The driver crashes if it is asked for a capture's id just as another thread ends the capture.
+#[test]
+#[ignore = "needs a GPU"]
+fn captures_end_while_another_thread_drops_older_buffers_of_their_stream() {
+    let gpu = Gpu::take();
+    let (pool, origin) = (gpu.pool(""), gpu.queue());
+    let (stream, result) = (pool.stream(&origin).unwrap(), take(&pool, &origin, KIB));
+    for _ in 0..1000 {
+        let older: Vec<_> = (0..2000).map(|_| pool.allocate(KIB, &stream).unwrap()).collect();
+        let memory = pool.graph_memory();
+        let _scope = memory.capture(&stream).unwrap();
+        thread::scope(|threads| {
+            let work = || {
+                fill(&origin, &result, 7);
+                threads.spawn(|| drop(older));
+                thread::sleep(LONG / 1000);
+            };
+            capture(&origin, work).unwrap().launch(&origin);
+        });
+        assert!(memory.kept_bytes() >= 2000 * KIB);
+    }
+    assert!(holds(&result, 7));
+}
+
 fn released_memory_waits_for_the_last_launch(gpu: &Gpu) {
     let (device, main, launcher) = (gpu.pool(""), gpu.queue(), gpu.queue());
     let [busywork, result] = [(); 2].map(|()| take(&device, &main, SIZE));

@@ -1,5 +1,6 @@
 //! The real CUDA code against a stand-in driver, for set-ups that one GPU cannot show.
 
+mod captures;
 mod compare;
 mod doctor;
 pub mod driver;

@@ -76,6 +76,9 @@ impl<B: Backing> Backing for Quirky<B> {
     fn stream_order(&self) -> Option<&dyn StreamOrder<B::Stream>> {
         self.0.stream_order().filter(|_| self.1 == Quirk::Careless)
     }
+    fn is_capturing(&self, stream: &B::Stream) -> Result<bool, BackingError> {
+        Ok(self.1 == Quirk::Careless && self.0.is_capturing(stream)?)
+    }
     fn capture_id(&self, stream: &B::Stream) -> Result<Option<u64>, BackingError> {
         if self.1 == Quirk::Careless { self.0.capture_id(stream) } else { Ok(None) }
     }

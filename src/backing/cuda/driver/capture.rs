@@ -40,27 +40,32 @@ pub(crate) fn relaxed<T>(action: impl FnOnce() -> Result<T>) -> Result<T> {
     outcome
 }
 
-/// The capture that `stream` is in. For the legacy stream while a blocking one is capturing, the
-/// answer is [`BackingError::Capturing`].
+/// Whether `stream` is in a capture, and if asked its `id`. For the legacy stream while a blocking
+/// one is capturing, the answer is [`BackingError::Capturing`].
 ///
 /// # Safety
 ///
-/// `stream` is live, and its context is current.
-pub(crate) unsafe fn id(stream: CUstream) -> Result<Option<u64>> {
-    let (mut status, mut id) = (0, 0);
-    // SAFETY: both are valid for a write, and the caller promises the rest.
-    unsafe { library::cuStreamGetCaptureInfo(stream, &mut status, &mut id) }?;
-    Ok((status != 0).then_some(id))
+/// `stream` is live, and its context is current. With `id`, no thread ends the capture meanwhile.
+pub(crate) unsafe fn is_on(stream: CUstream, id: Option<&mut u64>) -> Result<bool> {
+    let mut status = 0;
+    // SAFETY: the outputs are valid for a write, and the caller promises the rest.
+    unsafe {
+        match id {
+            Some(id) => library::cuStreamGetCaptureInfo(stream, &mut status, id)?,
+            None => library::cuStreamIsCapturing(stream, &mut status)?,
+        }
+    }
+    Ok(status != 0)
 }
 
 /// Fails if work on `stream` would go into a capture or break one.
 ///
 /// # Safety
 ///
-/// As for [`id`].
+/// As for [`is_on`].
 pub(crate) unsafe fn refuse(stream: CUstream) -> Result<()> {
     // SAFETY: the caller's promise is passed on.
-    unsafe { id(stream) }?.map_or(Ok(()), |_| Err(BackingError::Capturing))
+    if unsafe { is_on(stream, None) }? { Err(BackingError::Capturing) } else { Ok(()) }
 }
 
 /// Counts a capture scope as opened or closed. Opening one waits until no call is in progress that

@@ -102,6 +102,7 @@ calls! {
     fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: CUmemoryPool, on: CUstream);
     fn cuMemFreeAsync(address: u64, stream: CUstream);
     fn cuStreamGetCaptureInfo(stream: CUstream, status: *mut i32, id: *mut u64);
+    fn cuStreamIsCapturing(stream: CUstream, status: *mut i32);
     fn cuMemSetAccess(address: u64, bytes: usize, access: *const AccessDesc, count: usize);
 }
 

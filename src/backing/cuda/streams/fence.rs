@@ -66,8 +66,6 @@ impl EventPool {
     ///
     /// `stream` is live, and of our context, which is current.
     unsafe fn record_on(self: &Arc<Self>, stream: CUstream) -> Result<CudaFence> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { capture::refuse(stream) }?;
         let spare = self.spare.lock().pop();
         let mut event = spare.unwrap_or(EventHandle(ptr::null_mut()));
         if spare.is_none() {
@@ -76,11 +74,12 @@ impl EventPool {
             unsafe { call!(cuEventCreate(&mut event.0, flags)) }?;
         }
         let mut fence = CudaFence { event, home: Arc::clone(self), passed: false };
-        // Another thread may have put the stream into a capture since the check above. Recording is
-        // harmless then, but the event is no fence, and querying it would break the capture. So
-        // check again. If that capture has already ended, the query's error reveals it.
+        // Another thread may put the stream into a capture after the first check. The event is no
+        // fence then, and querying it would break the capture. So check again. If that capture has
+        // already ended, the query's error reveals it.
         // SAFETY: the fence owns the event, and the caller promises the stream.
         fence.passed = unsafe {
+            capture::refuse(stream)?;
             call!(cuEventRecord(event.0, stream))?;
             capture::refuse(stream)?;
             match sys::cuEventQuery(event.0) {

@@ -2,13 +2,13 @@
 //! different stream in each context or thread.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 
 use crate::backing::cuda::driver::{CudarcRef, capture, within};
 use crate::backing::{Result, StreamInfo};
+use crate::sync::this_thread;
 
 const LEGACY: usize = 0x1;
 const PER_THREAD: usize = 0x2;
@@ -22,13 +22,6 @@ pub struct CudaQueue {
     stream: CudarcRef<CudaStream>,
     /// The thread whose default stream this is, if it is one.
     thread: Option<u64>,
-}
-
-/// A number for this thread that no other thread will ever have, nor any stream as its handle.
-fn this_thread() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
-    thread_local!(static THREAD: u64 = NEXT.fetch_add(1, Ordering::Relaxed));
-    THREAD.try_with(|thread| *thread).unwrap_or(0)
 }
 
 impl From<Arc<CudaStream>> for CudaQueue {
@@ -81,12 +74,12 @@ impl CudaQueue {
         matches!(self.handle().addr(), 0 | LEGACY)
     }
 
-    pub(crate) fn capture_id(&self) -> Result<Option<u64>> {
+    pub(crate) fn is_capturing(&self, id: Option<&mut u64>) -> Result<bool> {
         if self.goes_by_legacy() && !self.is_another_threads() {
-            return Ok(None);
+            return Ok(false);
         }
-        // SAFETY: `self` keeps the stream alive.
-        within(self.stream.context(), || unsafe { capture::id(self.handle()) })
+        // SAFETY: `self` keeps the stream alive, and `Backing::capture_id` rules out a racing end.
+        within(self.stream.context(), || unsafe { capture::is_on(self.handle(), id) })
     }
 
     /// Calls `queue_work` with the handle and in its context, unless that would touch a capture. It
