@@ -76,7 +76,7 @@ pub struct DeviceInfo {
 }
 
 impl System {
-    /// Asks the driver. Without one the error is [`BackingError::Unavailable`].
+    /// Asks the driver. Without one it fails as [`Unavailable`](crate::BackingError::Unavailable).
     pub fn probe() -> Result<Self> {
         let devices = (0..library::start()?).map(DeviceInfo::of).collect::<Result<_, _>>()?;
         Ok(Self { driver_version: driver_version()?, devices })
