@@ -1,5 +1,6 @@
 //! Where memory comes from: the [`Backing`] trait, and the backings that ship with the crate.
 
+mod all_streams;
 pub mod conformance;
 pub mod cuda;
 mod driver;
@@ -11,7 +12,9 @@ pub mod sim;
 mod stream_order;
 
 use std::fmt;
+use std::time::{Duration, Instant};
 
+pub use self::all_streams::AllStreams;
 pub(crate) use self::driver::{CallCounts, Counter, Driver};
 pub(crate) use self::error::{BackingError, Result, if_room, log_failure, unless_capturing};
 pub use self::hints::{Advice, Location};
@@ -68,6 +71,30 @@ pub trait Backing: Send + Sync + 'static {
     /// Blocks until `fence` has passed.
     fn host_wait(&self, fence: &Self::Fence) -> Result<()>;
 
+    /// Blocks until `fence` has passed, and gives the time that took; `None` if it has not passed
+    /// after `patience`. Unless a backing knows better, it asks again and again.
+    fn host_wait_within(
+        &self,
+        fence: &Self::Fence,
+        patience: Duration,
+    ) -> Result<Option<Duration>> {
+        let start = Instant::now();
+        while !self.has_passed(fence)? {
+            match start.elapsed() {
+                waited if waited >= patience => return Ok(None),
+                // The device may run dry while the host oversleeps, so sleeps stay a small share.
+                waited if waited < Duration::from_millis(20) => std::thread::yield_now(),
+                waited => std::thread::sleep(waited / 200),
+            }
+        }
+        Ok(Some(start.elapsed()))
+    }
+
+    /// The calls that cover every stream, if there are any. The answer must not change.
+    fn all_streams(&self) -> Option<&dyn AllStreams<Self::Fence>> {
+        None
+    }
+
     /// The virtual memory calls, if this memory has them. The answer must not change.
     fn mapping(&self) -> Option<&dyn Mapping> {
         None
@@ -100,8 +127,8 @@ pub trait Backing: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Whether `stream` is in a capture, which another thread may be ending.
-    #[doc(hidden)]
+    /// Whether `stream` is in a capture, which another thread may be ending. A backing that wraps
+    /// another should forward this too.
     fn is_capturing(&self, stream: &Self::Stream) -> Result<bool> {
         Ok(self.capture_id(stream)?.is_some())
     }
@@ -254,6 +281,10 @@ pub struct StreamInfo {
     /// does. The pool then records a fence at each drop, instead of when it first needs one. It
     /// also calls [`Backing::identify`] again at each allocation and use, which may refuse the
     /// calling thread.
+    ///
+    /// If the backing can [record on all streams](AllStreams::record_all), the pool does without
+    /// both on the thread that made the handle. It asks `identify` when it needs a fence, and after
+    /// a refusal records on all streams.
     pub fence_at_drop: bool,
 }
 

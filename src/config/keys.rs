@@ -43,6 +43,8 @@ pub(super) const KEYS: &[Key] = &[
     key!(max_waste),
     key!(idle_allowance),
     key!(cross_stream),
+    key!(patience),
+    key!(undeclared_use),
     key!(alignment),
     key!(min_page),
     key!(buckets_per_doubling or "auto"),
@@ -108,7 +110,7 @@ macro_rules! words {
 }
 
 words!(Source: "auto" => Auto, "direct" => Direct, "arena" => Arena);
-words!(CrossStream: "wait" => Wait, "grow" => Grow, "poll" => Poll);
+words!(CrossStream: "wait" => Wait, "grow" => Grow, "poll" => Poll, "throttle" => Throttle);
 
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

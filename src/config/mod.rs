@@ -43,8 +43,16 @@ pub struct Config {
     pub idle_allowance: Size,
     /// What to do when the budget is spent and the memory that would serve is still in use by
     /// another stream's queued work, or for host-visible memory by any. Default:
-    /// [`CrossStream::Wait`].
+    /// [`CrossStream::Throttle`].
     pub cross_stream: CrossStream,
+    /// How long [`CrossStream::Throttle`] waits for queued work that does not finish, before the
+    /// pool grows instead. Default: 250 ms.
+    pub patience: Duration,
+    /// Whether any stream may use a buffer without [`use_on`](crate::Buffer::use_on), as under
+    /// PyTorch's allocator. Memory then leaves its stream or its address only when every stream has
+    /// finished what it had queued at the drop. The buffer's own stream still reuses it at once, so
+    /// make that wait for the other before its next allocation is used. Default: false.
+    pub undeclared_use: bool,
     /// Every address is a multiple of this: a power of two from 256 to 1 GiB. Default: 256.
     pub alignment: usize,
     /// The smallest page, which tops the first bucket: a power of two, 256 to 1 GiB. Default: 512.
@@ -131,6 +139,10 @@ pub enum CrossStream {
     Grow,
     /// Like `Grow`, but an arena first gives the other streams a millisecond to finish their work.
     Poll,
+    /// Make the asking thread wait for the oldest work that holds memory, and reserve more if that
+    /// takes longer than [`Config::patience`]. Unlike `Wait`, it cannot hang a program whose queued
+    /// work depends on work that is yet to be queued.
+    Throttle,
 }
 
 impl Default for Config {
@@ -141,7 +153,9 @@ impl Default for Config {
             max_cached: None,
             max_waste: WasteBudget::Auto,
             idle_allowance: Size::Bytes(64 * MIB),
-            cross_stream: CrossStream::Wait,
+            cross_stream: CrossStream::Throttle,
+            patience: Duration::from_millis(250),
+            undeclared_use: false,
             alignment: 256,
             min_page: 512,
             buckets_per_doubling: None,

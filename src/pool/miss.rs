@@ -152,7 +152,7 @@ impl<B: Backing> SourceLock<'_, B> {
                 (Rung::GrowApart, _) => Rung::Reuse,
                 (Rung::Reuse, _) => Rung::Grow,
                 (Rung::Grow, Outcome::NeedsMore(n)) => match self.env.budget.cross_stream {
-                    CrossStream::Wait => Rung::Wait(n),
+                    CrossStream::Wait | CrossStream::Throttle => Rung::Wait(n),
                     CrossStream::Poll => Rung::Poll(n),
                     CrossStream::Grow => Rung::GrowPastBudget(n),
                 },

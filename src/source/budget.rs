@@ -43,6 +43,6 @@ impl Budget {
     }
 
     pub fn may_wait(&self) -> bool {
-        self.cross_stream == CrossStream::Wait
+        matches!(self.cross_stream, CrossStream::Wait | CrossStream::Throttle)
     }
 }
