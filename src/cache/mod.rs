@@ -4,6 +4,7 @@
 //! pages by its [`ExpectedSize`], and sweeps age its idle pages by their [`Suspicion`]. With the
 //! arena the cache also has a [`Heap`], which serves what the buckets do not.
 
+mod active;
 mod bucket;
 mod expected_size;
 mod page;
@@ -12,6 +13,7 @@ mod shared;
 mod size_class;
 mod suspicion;
 
+pub(crate) use self::active::{Active, Caches};
 use self::bucket::Bucket;
 pub(crate) use self::bucket::IdlePages;
 use self::expected_size::ExpectedSize;
@@ -20,14 +22,15 @@ pub(crate) use self::policy::CachePolicy;
 pub(crate) use self::shared::{Aggregator, CacheGuard, SharedCache};
 pub(crate) use self::size_class::{MAX_REQUEST, Request, SizeClasses};
 pub(crate) use self::suspicion::Suspicion;
-use crate::heap::{Cut, Heap};
+use crate::heap::{Cut, Heap, Idle};
 use crate::stats::{Count, Counters, Place};
 use crate::timeline::Epoch;
 
 /// Every method that takes a page in, or begins a buffer, counts that move.
 pub(crate) struct Cache {
     policy: CachePolicy,
-    buckets: Box<[Bucket]>,
+    /// Only as far as the highest that has been used, since a pool may have many streams.
+    buckets: Vec<Bucket>,
     /// False only if no bucket has a page, which saves a look through them all.
     may_have_pages: bool,
     /// The arena makes it when it first gives the stream memory.
@@ -36,13 +39,41 @@ pub(crate) struct Cache {
     pub counters: Counters,
     /// The allocations that are left before the stream must stop for the pool's upkeep.
     pub until_upkeep: u64,
+    /// Pending pages of host-visible memory that share one fence, oldest first.
+    pub batch: Vec<Page>,
+    /// Whether it is in the set of [active](active) caches.
+    is_active: bool,
 }
 
 impl Cache {
     fn new(policy: CachePolicy) -> Self {
-        let buckets = (0..policy.buckets).map(|_| Bucket::default()).collect();
-        let counters = Counters::new(policy.buckets);
-        Self { policy, buckets, may_have_pages: false, heap: None, counters, until_upkeep: 0 }
+        let (buckets, may_have_pages, heap, counters, batch) = Default::default();
+        let (until_upkeep, is_active) = (0, false);
+        Self { policy, buckets, may_have_pages, heap, counters, until_upkeep, batch, is_active }
+    }
+
+    #[inline(always)]
+    fn bucket(&mut self, bucket: u16) -> &mut Bucket {
+        if usize::from(bucket) >= self.buckets.len() {
+            std::hint::cold_path();
+            self.buckets.resize_with(usize::from(bucket) + 1, Bucket::default);
+        }
+        &mut self.buckets[usize::from(bucket)]
+    }
+
+    /// Whether it has no memory that another stream, a sweep or a trim could take.
+    fn is_empty(&mut self) -> bool {
+        self.idle_blocks().bytes == 0 && !self.has_pages()
+    }
+
+    pub fn has_pages(&mut self) -> bool {
+        !self.batch.is_empty() || self.has_idle_pages()
+    }
+
+    /// Gives the host back the tables of a cache that is empty, and has reported its counts.
+    fn shrink(&mut self) {
+        (self.buckets, self.counters, self.batch) = Default::default();
+        self.heap.iter_mut().for_each(|heap| heap.shrink());
     }
 
     /// The page for a new buffer, from its bucket or else the heap. If there is none, or upkeep is
@@ -53,15 +84,16 @@ impl Cache {
         let page = if request.size > self.policy.max_bucket_page {
             self.cut_from_heap(request, request.size)?
         } else {
-            let bucket = &mut self.buckets[usize::from(request.bucket)];
-            let expected = bucket.expected_size.with(request.bytes, self.policy.average_weight);
+            let weight = self.policy.average_weight;
+            let bucket = self.bucket(request.bucket);
+            let expected = bucket.expected_size.with(request.bytes, weight);
             if let Some(page) = bucket.take(request.size) {
                 bucket.expected_size = expected;
                 self.reuse(page, request, Place::Bucket)
             } else {
                 std::hint::cold_path();
                 let page = self.cut_from_heap(request, self.policy.page_size(request, expected))?;
-                self.buckets[usize::from(request.bucket)].expected_size = expected;
+                self.bucket(request.bucket).expected_size = expected;
                 page
             }
         };
@@ -73,19 +105,22 @@ impl Cache {
     pub fn note_miss(&mut self, request: Request) {
         self.until_upkeep -= 1;
         if request.size <= self.policy.max_bucket_page {
-            let expected = &mut self.buckets[usize::from(request.bucket)].expected_size;
-            *expected = expected.with(request.bytes, self.policy.average_weight);
+            let weight = self.policy.average_weight;
+            let expected = &mut self.bucket(request.bucket).expected_size;
+            *expected = expected.with(request.bytes, weight);
         }
     }
 
     /// The size that a new page for `request` should have.
     pub fn new_page_size(&self, request: Request) -> usize {
-        self.policy.page_size(request, self.buckets[usize::from(request.bucket)].expected_size)
+        let bucket = self.buckets.get(usize::from(request.bucket));
+        self.policy
+            .page_size(request, bucket.map(|bucket| bucket.expected_size).unwrap_or_default())
     }
 
     /// A second look in the bucket, for a request whose miss has been noted.
     pub fn reuse_idle(&mut self, request: Request) -> Option<Page> {
-        let page = self.buckets[usize::from(request.bucket)].take(request.size)?;
+        let page = self.buckets.get_mut(usize::from(request.bucket))?.take(request.size)?;
         Some(self.reuse(page, request, Place::Bucket))
     }
 
@@ -125,7 +160,7 @@ impl Cache {
         }
         self.counters.rows(page.bucket).shift(page.size, from, Place::Bucket);
         self.may_have_pages = true;
-        self.buckets[usize::from(page.bucket)].put(page);
+        self.bucket(page.bucket).put(page);
     }
 
     /// Gives a page of any size to the heap, where it merges with its free neighbours.
@@ -137,9 +172,18 @@ impl Cache {
         }
     }
 
-    /// The last of the stream's work that may still use a free block of its heap.
-    pub fn latest_heap_epoch(&self) -> Epoch {
-        self.heap.as_ref().map_or(Epoch::PAST, |heap| heap.latest_epoch())
+    /// The free blocks of its heap.
+    pub fn idle_blocks(&self) -> Idle {
+        self.heap.as_ref().map(|heap| heap.idle).filter(|idle| idle.bytes > 0).unwrap_or(Idle::NONE)
+    }
+
+    /// The memory that another stream could use for `request`, once its work has passed.
+    pub fn offer(&self, request: Request) -> Idle {
+        let mut offer = self.idle_blocks();
+        if self.heap.is_none() {
+            self.idle_for(request).for_each(|pages| offer.add(pages.size, pages.epoch));
+        }
+        offer
     }
 
     pub fn has_idle_pages(&mut self) -> bool {
@@ -156,13 +200,13 @@ impl Cache {
 
     /// The idle pages that could serve `request`, in order of preference.
     pub fn idle_for(&self, request: Request) -> impl Iterator<Item = IdlePages> {
-        let idle = self.buckets[usize::from(request.bucket)].idle();
+        let idle = self.buckets.get(usize::from(request.bucket)).into_iter().flat_map(Bucket::idle);
         idle.filter(move |idle| idle.could_serve(request))
     }
 
     /// Takes out the longest idle of some pages, if its epoch is no later than `latest`.
     pub fn take_idle(&mut self, idle: IdlePages, latest: Option<Epoch>) -> Option<Page> {
-        self.buckets[usize::from(idle.bucket)].take_oldest(idle, latest)
+        self.buckets.get_mut(usize::from(idle.bucket))?.take_oldest(idle, latest)
     }
 
     /// Ages the idle pages by one sweep, and takes out those that have become too suspect.
@@ -174,7 +218,8 @@ impl Cache {
 
     /// The bytes in idle pages, after checking the buckets.
     #[cfg(any(test, fuzzing))]
-    pub fn check_invariants(&self) -> usize {
+    pub fn check_invariants(&mut self) -> usize {
+        assert!(self.is_active || self.is_empty());
         self.buckets.iter().map(Bucket::check_invariants).sum()
     }
 }

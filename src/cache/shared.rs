@@ -10,7 +10,9 @@
 
 use std::sync::Weak;
 
+use super::active::Active;
 use super::{Cache, CachePolicy, Page};
+use crate::heap::HeapId;
 use crate::stats::{Count, Place, Totals};
 use crate::sync::{Arc, AtomicU64, Mutex, Ordering, ShortGuard, ShortLock};
 
@@ -28,11 +30,16 @@ pub(crate) struct SharedCache {
     /// `HAS_TURN`, or else how many more operations it may count out of turn.
     turn: AtomicU64,
     aggregator: Arc<Aggregator>,
+    /// The number that its heap has, or would have, in an arena.
+    pub id: HeapId,
 }
 
 /// Keeps the pool's totals. It is locked before any cache.
 #[repr(align(128))]
-pub(crate) struct Aggregator(Mutex<Turns>);
+pub(crate) struct Aggregator {
+    turns: Mutex<Turns>,
+    pub active: Active,
+}
 
 struct Turns {
     totals: Totals,
@@ -50,19 +57,20 @@ impl Turns {
 }
 
 impl Aggregator {
-    pub fn new(buckets: usize) -> Self {
-        Self(Mutex::new(Turns { totals: Totals::new(buckets), has_turn: Weak::new() }))
+    pub fn new() -> Self {
+        let turns = Mutex::new(Turns { totals: Totals::new(), has_turn: Weak::new() });
+        Self { turns, active: Active::default() }
     }
 
     /// Reads or changes the totals. They may lack the changes of streams that are racing.
     pub fn with<T>(&self, action: impl FnOnce(&mut Totals) -> T) -> T {
-        action(self.0.lock().collect())
+        action(self.turns.lock().collect())
     }
 }
 
 impl SharedCache {
-    pub fn new(policy: CachePolicy, aggregator: Arc<Aggregator>) -> Self {
-        Self { cache: ShortLock::new(Cache::new(policy)), turn: AtomicU64::new(0), aggregator }
+    pub fn new(id: HeapId, policy: CachePolicy, aggregator: Arc<Aggregator>) -> Self {
+        Self { cache: ShortLock::new(Cache::new(policy)), turn: AtomicU64::new(0), aggregator, id }
     }
 
     /// Locks the cache for anything that changes no counter.
@@ -74,14 +82,43 @@ impl SharedCache {
     /// Takes the turn and locks the cache, for a change that its own stream makes.
     pub fn enter(self: &Arc<Self>) -> CacheGuard<'_> {
         self.get_turn();
-        self.lock()
+        self.activate(self.lock())
     }
 
-    /// Like [`enter`](Self::enter), but it gives up if another thread has the lock.
+    /// Like [`enter`](Self::enter), but it gives up if the cache is locked or not active.
     #[inline(always)]
     pub fn try_enter(self: &Arc<Self>) -> Option<CacheGuard<'_>> {
         self.get_turn();
-        self.cache.try_lock()
+        self.cache.try_lock().filter(|cache| cache.is_active)
+    }
+
+    /// Puts the cache, which must be this one, in the set of active ones.
+    pub fn activate<'a>(self: &Arc<Self>, mut cache: CacheGuard<'a>) -> CacheGuard<'a> {
+        if !std::mem::replace(&mut cache.is_active, true) {
+            self.aggregator.active.insert(self);
+        }
+        cache
+    }
+
+    /// Takes the cache out of that set if it is empty, and says whether it is. With `shrink` it
+    /// also gives up its tables, which the stream's next use must then make again.
+    pub fn deactivate_if_empty(&self, shrink: bool) -> bool {
+        let deactivate = |totals: &mut Totals| {
+            let mut cache = self.lock();
+            let is_empty = cache.is_empty();
+            if is_empty {
+                totals.absorb(&mut cache.counters);
+                if std::mem::take(&mut cache.is_active) {
+                    self.aggregator.active.remove(self);
+                }
+                if shrink {
+                    cache.shrink();
+                }
+            }
+            is_empty
+        };
+        let is_empty = self.lock().is_empty();
+        is_empty && self.aggregator.with(deactivate)
     }
 
     /// For a change from outside, such as a sweep: it is reported at once, and the turn stays put.
@@ -117,7 +154,7 @@ impl SharedCache {
     /// Reports the stream's allocations to the sweep clock, and gives the pool's allocations since
     /// the last sweep; `None` if another thread has the totals.
     pub fn report_allocations(&self) -> Option<u64> {
-        let mut turns = self.aggregator.0.try_lock()?;
+        let mut turns = self.aggregator.turns.try_lock()?;
         let turn = self.turn.load(Ordering::Relaxed);
         if turn == HAS_TURN {
             turns.totals.absorb_allocations(&mut self.lock().counters);
@@ -143,7 +180,7 @@ impl SharedCache {
     #[cold]
     fn take_turn(self: &Arc<Self>) {
         let take = || {
-            let mut turns = self.aggregator.0.try_lock()?;
+            let mut turns = self.aggregator.turns.try_lock()?;
             if let Some(last) = turns.has_turn.upgrade() {
                 turns.totals.absorb(&mut last.cache.try_lock()?.counters);
                 last.turn.store(0, Ordering::Relaxed);

@@ -135,7 +135,7 @@ impl<B: Backing> Kept<B> {
             // An earlier capture made it, and work from before this scope may have used it since.
             Some(capture) if on_origin && *scope.capture.get_or_insert(capture) == capture => {
                 dropped.marks = Marks::default();
-                dropped.marks.add(&dropped.home.timeline, scope.before);
+                dropped.marks.add(&dropped.home.users, scope.before);
                 self.waiting.push((user, dropped));
             }
             _ => self.held_back.push(dropped),
@@ -151,7 +151,7 @@ pub(crate) fn keep<B: Backing>(
     from: Place,
 ) {
     home.cache.count_move(&page, from, Place::Graph);
-    marks.add(&home.timeline, page.epoch);
+    marks.add(&home.users, page.epoch);
     log_failure(marks.fence(env.driver));
     // The CPU writes while a graph is captured, not when it runs, so no order in the graph makes it
     // safe to reuse host-visible memory.

@@ -43,7 +43,9 @@ impl<B: Backing> Scopes<B> {
         graph: &Arc<Graph<B>>,
         origin: &Arc<StreamState<B>>,
     ) -> Result<Arc<Scope<B>>, Error> {
-        let (queue, before) = (origin.timeline.stream()?, origin.timeline.now());
+        let (queue, before) = (origin.timeline.stream()?, origin.users.now());
+        // No context fence can be recorded while the scope is open.
+        env.streams.work_for_context_fence().fence(env.driver)?;
         let (supply, thread) = (env.streams.for_graphs(), this_thread());
         let scope =
             Arc::new(Scope { graph: graph.clone(), origin: origin.clone(), supply, thread });
@@ -79,9 +81,9 @@ impl<B: Backing> Scopes<B> {
 
     /// While a scope is open any stream may join its capture, and can then take no fence. So a
     /// stream that has gained idle memory is fenced at once, or others could not have that memory.
-    pub fn fence_for_capture(&self, driver: &Driver<B>, stream: &Timeline<B>) {
+    pub fn fence_for_capture(&self, driver: &Driver<B>, stream: &StreamState<B>) {
         if self.is_any_open(driver) {
-            log_failure(stream.fence(driver, stream.now()));
+            log_failure(stream.users.fence(driver, stream.users.now()));
         }
     }
 
@@ -134,6 +136,8 @@ impl<B: Backing> Scopes<B> {
             || all.iter().any(|s| claims.were_made_by(&s.graph));
         for stream in streams {
             let graph = match self.own(stream) {
+                // A use in the capture has made its claim already.
+                None if stream.may_be_destroyed() => Ok(None),
                 _ if may_ask => self.graph_on(driver, stream),
                 None if stream.is_capturing(driver) != Ok(false) => Err(BackingError::Capturing),
                 own => Ok(own),

@@ -16,7 +16,7 @@ pub(crate) type DeviceWait<B> = fn(&B) -> Result<()>;
 pub(crate) fn wait_for_device<B: Backing>(env: Env<'_, B>, wait: DeviceWait<B>) -> Result<()> {
     // The backing knows of capture scopes, but not of a capture that has none.
     for stream in env.streams.all() {
-        if stream.timeline.is_capturing(env.driver)? {
+        if stream.timeline.is_known_to_capture(env.driver)? {
             return Err(BackingError::Capturing);
         }
     }

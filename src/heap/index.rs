@@ -37,17 +37,18 @@ pub(super) struct Index {
     /// The words of `filled` that are not zero.
     words: u64,
     filled: [u64; BINS / WORD],
-    heads: [Option<BlockId>; BINS],
+    /// Only as long as the bins in use need, so that a heap with no free block can be small.
+    heads: Vec<Option<BlockId>>,
 }
 
 impl Index {
     pub fn new() -> Self {
-        Self { words: 0, filled: [0; _], heads: [None; _] }
+        Self { words: 0, filled: [0; _], heads: Vec::new() }
     }
 
     #[inline(always)]
     pub fn head(&self, bin: Bin) -> Option<BlockId> {
-        self.heads[bin.index()]
+        *self.heads.get(bin.index())?
     }
 
     /// Makes `id` the head of a bin, and gives the one before.
@@ -56,7 +57,15 @@ impl Index {
         let index = bin.index();
         self.filled[index / WORD] |= 1 << (index % WORD);
         self.words |= 1 << (index / WORD);
+        if index >= self.heads.len() {
+            self.lengthen(index);
+        }
         self.heads[index].replace(id)
+    }
+
+    #[cold]
+    fn lengthen(&mut self, index: usize) {
+        self.heads.resize((index + 1).next_multiple_of(4 * WORD), None);
     }
 
     /// Replaces the head of a bin that has one with the next in its list.
@@ -81,6 +90,18 @@ impl Index {
             (above, *self.filled.get(above)?)
         };
         Some(Bin((word * WORD) as u16 + bits.trailing_zeros() as u16))
+    }
+
+    /// The bins that have a block, from the highest down.
+    pub fn descending(&self) -> impl Iterator<Item = Bin> {
+        let ones = |bits: u64| {
+            let without_top = |bits: &u64| Some(bits ^ 1 << bits.checked_ilog2()?);
+            let rests = std::iter::successors(Some(bits), without_top);
+            rests.map_while(|bits| Some(bits.checked_ilog2()? as usize))
+        };
+        let bins =
+            move |word| ones(self.filled[word]).map(move |bit| Bin((word * WORD + bit) as u16));
+        ones(self.words).flat_map(bins)
     }
 }
 

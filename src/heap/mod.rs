@@ -10,6 +10,8 @@ mod touched;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use self::blocks::Blocks;
 pub(crate) use self::blocks::{Block, BlockId, BlockState};
 pub(crate) use self::index::Bin;
@@ -21,12 +23,12 @@ use crate::timeline::Epoch;
 const CANDIDATES: usize = 6;
 
 /// The number of a heap in its arena. It is used again once the heap's stream is forgotten.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct HeapId(pub usize);
 
 impl HeapId {
-    /// The heap with the free blocks of forgotten streams. All their work has passed.
-    pub const ABANDONED: Self = Self(0);
+    /// The heap of no stream. All the work on its blocks has passed, so any stream may take them.
+    pub const COMMON: Self = Self(0);
 }
 
 /// The block that was taken for a page.
@@ -51,6 +53,26 @@ pub(crate) struct Heap {
     signposts: BTreeMap<usize, BlockId>,
     /// Where pages were returned since the last sweep.
     pub touched: Touched,
+    pub idle: Idle,
+}
+
+/// What a heap's free blocks come to, so that another stream's miss need not look at each.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Idle {
+    pub bytes: usize,
+    /// No free block has an epoch outside these bounds. Reuse does not tighten them.
+    pub earliest: Epoch,
+    pub latest: Epoch,
+}
+
+impl Idle {
+    pub const NONE: Self = Self { bytes: 0, earliest: Epoch::LAST, latest: Epoch::PAST };
+
+    #[inline(always)]
+    pub fn add(&mut self, bytes: usize, epoch: Epoch) {
+        self.bytes += bytes;
+        (self.earliest, self.latest) = (self.earliest.min(epoch), self.latest.max(epoch));
+    }
 }
 
 impl Heap {
@@ -59,7 +81,14 @@ impl Heap {
         let all = blocks.add();
         blocks[all] = Block { len: usize::MAX, state: BlockState::Foreign, ..Block::default() };
         let foreign = BTreeMap::from([(0, all)]);
-        Self { blocks, free: Index::new(), foreign, signposts: BTreeMap::new(), touched }
+        let signposts = BTreeMap::new();
+        Self { blocks, free: Index::new(), foreign, signposts, touched, idle: Idle::NONE }
+    }
+
+    /// Gives the host back the tables of a heap that has no free block.
+    pub fn shrink(&mut self) {
+        self.free = Index::new();
+        self.touched.shrink();
     }
 
     #[inline]
@@ -83,9 +112,19 @@ impl Heap {
         self.put(block, epoch);
     }
 
-    /// The latest epoch of any free block.
-    pub fn latest_epoch(&self) -> Epoch {
-        self.free_blocks(0).map(|id| self.blocks[id].used_until).max().unwrap_or(Epoch::PAST)
+    /// Makes the free blocks up to `epoch` foreign, and hands their addresses to `receive`.
+    pub fn surrender_up_to(&mut self, epoch: Epoch, mut receive: impl FnMut(Range<usize>)) {
+        let mut kept = Idle::NONE;
+        for id in self.free_blocks(0).collect::<SmallVec<[_; 16]>>() {
+            let Block { len, used_until, .. } = self.blocks[id];
+            if used_until <= epoch {
+                self.unlist(id);
+                receive(self.surrender(id));
+            } else {
+                kept.add(len, used_until);
+            }
+        }
+        self.idle = kept;
     }
 
     /// Makes foreign addresses a taken block.
@@ -122,6 +161,7 @@ impl Heap {
     pub fn cut_front(&mut self, id: BlockId, len: usize) -> Cut {
         let address = self.blocks[id].start as u64;
         self.unlist(id);
+        self.idle.bytes -= len;
         let block = &mut self.blocks[id];
         block.state = BlockState::Taken;
         if len < block.len {
@@ -187,7 +227,8 @@ impl Heap {
     /// Frees a taken block, and gives the id of the block that it is then part of.
     #[inline(always)]
     pub fn put(&mut self, mut id: BlockId, mut epoch: Epoch) -> BlockId {
-        let Block { left, right, .. } = self.blocks[id];
+        let Block { left, right, len, .. } = self.blocks[id];
+        self.idle.add(len, epoch);
         if let Some(right) = right
             && let Some(theirs) = self.blocks[right].epoch()
         {
@@ -210,6 +251,12 @@ impl Heap {
     pub fn free_blocks(&self, min_len: usize) -> impl Iterator<Item = BlockId> {
         let first = self.free.first_from(Bin::of(min_len));
         let bins = std::iter::successors(first, |bin| self.free.first_from(bin.next()));
+        bins.flat_map(|bin| self.list(self.free.head(bin)))
+    }
+
+    /// The same, from about the largest down.
+    pub fn largest_free_blocks(&self, min_len: usize) -> impl Iterator<Item = BlockId> {
+        let bins = self.free.descending().take_while(move |bin| *bin >= Bin::of(min_len));
         bins.flat_map(|bin| self.list(self.free.head(bin)))
     }
 
@@ -282,7 +329,11 @@ impl Heap {
             |block: Block| block.state == BlockState::Free && block.bin == Bin::of(block.len);
         assert!(self.free_blocks(0).all(|id| is_listed(self.blocks[id])));
         let free = blocks().filter(|(block, _)| block.epoch().is_some());
-        assert_eq!(self.free_blocks(0).count(), free.count());
+        assert_eq!(self.free_blocks(0).count(), free.clone().count());
+        assert_eq!(self.largest_free_blocks(0).count(), free.clone().count());
+        let Idle { bytes, earliest, latest } = self.idle;
+        assert_eq!(free.clone().map(|(block, _)| block.len).sum::<usize>(), bytes);
+        assert!(free.into_iter().all(|(block, _)| (earliest..=latest).contains(&block.used_until)));
         let own = blocks().filter(|(block, _)| block.state != BlockState::Foreign);
         own.map(|(block, _)| block).collect()
     }

@@ -85,6 +85,13 @@ impl Touched {
         self.bits.fill(0);
     }
 
+    /// Keeps the marks in as little memory as can be.
+    pub fn shrink(&mut self) {
+        let mut marks = Self { bits: Vec::new(), reach: Vec::new(), ..*self };
+        marks.take_from(self);
+        *self = marks;
+    }
+
     /// Adds the marks of another bitmap of the same arena, and clears them there.
     pub fn take_from(&mut self, other: &mut Self) {
         self.bits.resize(self.bits.len().max(other.bits.len()), 0);

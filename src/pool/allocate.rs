@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::graph::{Claims, Fit, InCapture};
 use crate::inspect::Caller;
 use crate::stats::Place;
+use crate::sync::this_thread;
 
 impl<B: Backing> Pool<B> {
     /// `bytes` of uninitialised memory for work on `stream`. Zero bytes give an empty buffer.
@@ -33,12 +34,13 @@ impl<B: Backing> Pool<B> {
 
     #[inline(always)]
     fn allocate_fast(&self, bytes: usize, stream: &Stream<B>) -> Option<Buffer<B>> {
-        let (StreamInner { cache, core, max_fast_request, .. }, ours) =
+        let (StreamInner { cache, core, max_fast_request, thread, .. }, ours) =
             (&*stream.inner, self.core());
         // Zero bytes wrap around, so one comparison also sends empty buffers to the slow path.
         if !std::ptr::eq(&**core, ours)
             || bytes.wrapping_sub(1) >= *max_fast_request
             || ours.driver.needs_slow_path()
+            || thread.is_some_and(|thread| thread != this_thread())
         {
             return None;
         }
@@ -58,6 +60,8 @@ impl<B: Backing> Pool<B> {
         if bytes == 0 {
             return Ok(Buffer::new(StreamRef::new(stream), None, 0));
         }
+        let context = core.streams.context_for_all();
+        let _pause = context.and_then(|context| context.protect(&core.driver, stream.timeline()));
         if core.ceiling.is_exceeded() {
             SourceLock::new(core).enforce_limit()?;
         }

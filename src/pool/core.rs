@@ -4,17 +4,19 @@
 //! streams, the totals, the arena's map, a stream's cache. Of these only the source lock is held
 //! across a driver call, and a hit never blocks on it. Every other lock comes after them all.
 
+use super::host_visible::Crowding;
 use super::source_lock::{SourceLock, SourceState};
 use crate::backing::{Backing, BackingError, Counter, Driver, MemoryKind, log_failure};
 use crate::cache::{CachePolicy, SizeClasses};
-use crate::config::Config;
+use crate::config::{Config, ConfigError};
 use crate::error::{OutOfMemory, Result};
 use crate::graph::{Scopes, Unscoped};
 use crate::inspect::{Recorder, Tracker};
 use crate::size::MIB;
-use crate::source::{self, Budget, Ceiling, Effort, Env, PageMap};
+use crate::source::{self, Budget, Ceiling, Effort, Env, PageMap, Throttle};
 use crate::stream::{Pending, Streams};
 use crate::sync::{Arc, AtomicBool, Mutex};
+use crate::timeline::Context;
 
 pub(crate) struct Core<B: Backing> {
     /// As the pool was made. Its `source` is the one in use, never `Auto`.
@@ -27,6 +29,8 @@ pub(crate) struct Core<B: Backing> {
     pub streams: Streams<B>,
     pub budget: Budget,
     pub ceiling: Ceiling,
+    pub throttle: Throttle<B>,
+    pub(super) crowding: Crowding,
     pub scopes: Scopes<B>,
     pub unscoped: Unscoped<B>,
     /// How many values of graph memory there are, without their clones.
@@ -45,7 +49,12 @@ pub(crate) struct Core<B: Backing> {
 
 impl<B: Backing> Core<B> {
     pub(super) fn new(driver: Driver<B>, config: &Config) -> Result<Self> {
-        let properties = &driver.properties;
+        let (properties, context) = (&driver.properties, Context::new(&driver));
+        if config.undeclared_use && context.is_none() {
+            let problem =
+                format!("{} cannot wait for streams that it is not told of", properties.name);
+            return Err(ConfigError::new("undeclared_use", problem).into());
+        }
         let recorder = config.record.as_deref().map(|path| Recorder::start(path, properties));
         let (recorder, tracker) = (recorder.transpose()?, Tracker::new(config));
         let (opened, ceiling) = (source::open(&driver, config)?, Ceiling::new(config, properties));
@@ -69,9 +78,11 @@ impl<B: Backing> Core<B> {
             pages: opened.pages,
             source: Mutex::new(SourceState { source: opened.source, contention, backoff }),
             pending: Pending::default(),
-            streams: Streams::new(policy),
+            streams: Streams::new(policy, context, config.undeclared_use),
             budget: Budget::new(config, properties.capacity, opened.max_waste),
             ceiling,
+            throttle: Throttle::new(config),
+            crowding: Crowding::default(),
             scopes: Scopes::default(),
             unscoped: Unscoped::default(),
             graphs: Counter::default(),
@@ -84,13 +95,14 @@ impl<B: Backing> Core<B> {
     }
 
     pub fn env(&self) -> Env<'_, B> {
-        let Self { driver, streams, pending, pages, budget, ceiling, .. } = self;
-        Env { driver, streams, pending, pages: &**pages, budget, ceiling }
+        let Self { driver, streams, pending, pages, budget, ceiling, throttle, .. } = self;
+        Env { driver, streams, pending, pages: &**pages, budget, ceiling, throttle }
     }
 
     /// Blocks until the pages that are pending now are idle, unless a capture prevents that.
     pub(super) fn wait_for_pending(&self) -> Result<(), BackingError> {
         self.unscoped.retry_wait(self.env())?;
+        self.env().take_batches();
         self.pending.marks().wait_for_reachable(&self.driver)?;
         self.pending.poll(&self.driver)
     }

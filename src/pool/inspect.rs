@@ -26,7 +26,7 @@ impl<B: Backing> Pool<B> {
         let Core { config, streams, driver, .. } = self.core();
         let top = |bucket| streams.policy.classes.top(bucket);
         if driver.is_in_child() {
-            return Totals::new(0).stats(config.source, top, &CallCounts::default());
+            return Totals::new().stats(config.source, top, &CallCounts::default());
         }
         streams.totals(|totals| totals.stats(config.source, top, &driver.counts))
     }

@@ -2,6 +2,8 @@
 
 use super::{Pool, SourceLock};
 use crate::backing::Backing;
+use crate::stream::StreamState;
+use crate::sync::Arc;
 
 impl<B: Backing> Pool<B> {
     pub(crate) fn check_invariants(&self) {
@@ -14,7 +16,10 @@ impl<B: Backing> Pool<B> {
 
         let total = stats.total;
         assert_eq!(total.cached.now, idle + free);
-        assert_eq!(total.pending.now, core.pending.bytes() + core.unscoped.bytes() + leaving);
+        let batch =
+            |s: &Arc<StreamState<B>>| s.cache.lock().batch.iter().map(|p| p.size).sum::<usize>();
+        let waiting = core.pending.bytes() + core.streams.all().iter().map(batch).sum::<usize>();
+        assert_eq!(total.pending.now, waiting + core.unscoped.bytes() + leaving);
         assert!(total.live.now + total.cached.now + total.pending.now + kept <= total.reserved.now);
         let buckets = || stats.buckets.iter().map(|bucket| bucket.usage);
         assert_eq!(buckets().map(|usage| usage.cached.now).sum::<usize>(), idle);

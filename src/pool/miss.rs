@@ -4,19 +4,22 @@
 //! request that its stream's cache cannot serve. The statistics count it as one only if it then
 //! takes new or moved memory from the driver.
 
-use super::{Core, SourceLock, sweep};
+use super::{Core, SourceLock, host_visible, sweep};
 use crate::backing::{Backing, Result};
 use crate::cache::{Page, Request};
 use crate::config::CrossStream;
 use crate::error::{Error, OutOfMemory};
-use crate::source::{Miss, Outcome, Rung};
+use crate::source::{Holder, Miss, Outcome, Rung};
 use crate::stream::StreamState;
 use crate::sync::Arc;
-use crate::timeline::Epoch;
+use crate::timeline::Waited;
 
 /// The most climbs for one request. There may seem to be bytes enough when rounding rules the
 /// request out, and with other threads busy it would then be tried for ever.
 const MAX_CLIMBS: usize = 100;
+
+/// The most waits of one request under a throttle. Other threads may take what each wait frees.
+const MAX_WAITS: usize = 100;
 
 /// The misses that must have queued for the source lock before it counts as contended. A few may
 /// just have met a sweep or some growth.
@@ -62,55 +65,41 @@ pub(super) fn find_page<B: Backing>(
         sweep::upkeep(core, stream)?;
     }
     if core.driver.properties.host_visible
-        && let Some(page) = reuse_pending(core, stream, request)?
+        && let Some(page) = host_visible::reuse(core, stream, request)?
     {
         return Ok(Some(page));
     }
-    let mut lock = SourceLock::try_new(core).unwrap_or_else(|| {
-        let mut lock = SourceLock::new(core);
-        let queued = &mut lock.state.contention.this_sweep_period;
-        *queued = queued.saturating_add(1);
-        lock
-    });
-    let page = lock.serve(stream, request)?;
-    drop(lock);
-    core.scopes.fence_for_capture(&core.driver, &stream.timeline);
+    let mut waits_left =
+        if core.budget.cross_stream == CrossStream::Throttle { MAX_WAITS } else { 0 };
+    let page = loop {
+        let mut lock = SourceLock::try_new(core).unwrap_or_else(|| {
+            let mut lock = SourceLock::new(core);
+            let queued = &mut lock.state.contention.this_sweep_period;
+            *queued = queued.saturating_add(1);
+            lock
+        });
+        let holder = match lock.serve(stream, request, waits_left > 0)? {
+            Climb::Served(page) => break Some(page),
+            Climb::NoRoom => break None,
+            Climb::WaitFor(holder) => holder,
+        };
+        // The work may depend on another thread, which may need the lock to get on.
+        drop(lock);
+        waits_left = match core.throttle.wait(&core.driver, &holder)? {
+            Waited::No | Waited::For(_) => waits_left - 1,
+            Waited::OutOfReach | Waited::InVain => 0,
+        };
+    };
+    core.scopes.fence_for_capture(&core.driver, stream);
     Ok(page)
 }
 
-/// Every dropped page of host-visible memory is pending at first, so this is its usual way to be
-/// reused. That is why it does without the source lock.
-fn reuse_pending<B: Backing>(
-    core: &Core<B>,
-    stream: &StreamState<B>,
-    request: Request,
-) -> Result<Option<Page>> {
-    let Core { driver, pending, budget, .. } = core;
-    let reuse = || stream.cache.enter().reuse_idle(request);
-    // The stream's own pages first: the rest take calls on streams that other threads are using.
-    let own = pending.marks().epoch_of(&stream.timeline);
-    stream.timeline.has_passed(driver, own)?;
-    pending.return_passed();
-    let mut page = reuse();
-    let waits_for_others = || pending.marks().streams() > usize::from(own > Epoch::PAST);
-    if page.is_none() && waits_for_others() {
-        pending.poll(driver)?;
-        page = reuse();
-    }
-    if page.is_some() || !budget.may_wait() {
-        return Ok(page);
-    }
-    // A CPU that runs ahead of the device would take memory without end, so it waits once the pending
-    // bytes alone exceed the budget. It can still fill some while the device reads others.
-    let (peak, usage) = core.streams.totals(|t| (t.recent_peak_with(request.bytes), t.usage()));
-    let allowed = budget.for_peak(peak).max(budget.idle_allowance);
-    if usage.pending.now <= allowed {
-        return Ok(None);
-    }
-    core.unscoped.retry_wait(core.env())?;
-    pending.marks_beyond(allowed).wait_for_reachable(driver)?;
-    pending.poll(driver)?;
-    Ok(reuse())
+/// How a climb ends.
+enum Climb<B: Backing> {
+    Served(Page),
+    NoRoom,
+    /// The thread is to wait for this work, and climb again.
+    WaitFor(Holder<B>),
 }
 
 impl<B: Backing> SourceLock<'_, B> {
@@ -119,11 +108,17 @@ impl<B: Backing> SourceLock<'_, B> {
     /// Other threads take and drop pages meanwhile, so a climb can find each page in use just when
     /// it looks. It is repeated while there are bytes enough, until two climbs in a row end with
     /// the same hits and live bytes. Without the source lock, other threads change only those.
-    fn serve(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
+    fn serve(
+        &mut self,
+        stream: &StreamState<B>,
+        request: Request,
+        may_wait: bool,
+    ) -> Result<Climb<B>> {
         let (env, mut last_seen) = (self.env, None);
         for _ in 0..MAX_CLIMBS {
-            if let Some(page) = self.climb(stream, request)? {
-                return Ok(Some(page));
+            match self.climb(stream, request, may_wait)? {
+                Climb::NoRoom => {}
+                other => return Ok(other),
             }
             let (usage, kept) =
                 env.streams.totals(|totals| (totals.usage(), totals.kept_for_graphs()));
@@ -134,27 +129,38 @@ impl<B: Backing> SourceLock<'_, B> {
                 break;
             }
         }
-        Ok(None)
+        Ok(Climb::NoRoom)
     }
 
     /// The ladder: it has the source try one [`Rung`] after another until one serves.
-    fn climb(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
+    fn climb(
+        &mut self,
+        stream: &StreamState<B>,
+        request: Request,
+        may_wait: bool,
+    ) -> Result<Climb<B>> {
         // Pending pages whose work has passed go back to their caches, maybe to this stream's.
-        self.env.pending.poll(self.env.driver)?;
+        self.env.poll_pending()?;
         if let Some(page) = stream.cache.enter().reuse_idle(request) {
-            return Ok(Some(page));
+            return Ok(Climb::Served(page));
         }
+        self.env.streams.next_sample(stream);
         let (miss, bytes) = (Miss::new(self.env, stream, request), request.bytes);
         let mut rung = if self.state.contention.is_high() { Rung::GrowApart } else { Rung::Reuse };
         loop {
             rung = match (rung, self.state.source.try_rung(rung, &miss)?) {
-                (_, Outcome::Served(page)) => return Ok(Some(page)),
+                (_, Outcome::Served(page)) => return Ok(Climb::Served(page)),
                 (Rung::GrowApart, _) => Rung::Reuse,
                 (Rung::Reuse, _) => Rung::Grow,
                 (Rung::Grow, Outcome::NeedsMore(n)) => match self.env.budget.cross_stream {
-                    CrossStream::Wait | CrossStream::Throttle => Rung::Wait(n),
+                    CrossStream::Throttle
+                        if may_wait && let Some(holder) = self.env.throttle.choose(&miss, n) =>
+                    {
+                        return Ok(Climb::WaitFor(holder));
+                    }
+                    CrossStream::Wait => Rung::Wait(n),
                     CrossStream::Poll => Rung::Poll(n),
-                    CrossStream::Grow => Rung::GrowPastBudget(n),
+                    CrossStream::Grow | CrossStream::Throttle => Rung::GrowPastBudget(n),
                 },
                 (Rung::Wait(_) | Rung::Poll(_), Outcome::NeedsMore(n)) => Rung::GrowPastBudget(n),
                 // The ceiling or the device had no room, so more of the budget would not help.
@@ -166,7 +172,7 @@ impl<B: Backing> SourceLock<'_, B> {
                     self.core.wait_for_pending()?;
                     Rung::LastResort
                 }
-                (Rung::LastResort, _) => return Ok(None),
+                (Rung::LastResort, _) => return Ok(Climb::NoRoom),
             };
         }
     }
@@ -175,7 +181,7 @@ impl<B: Backing> SourceLock<'_, B> {
     pub fn out_of_memory(&self, requested: usize) -> OutOfMemory {
         let report = self.core.out_of_memory(requested);
         let is_capturing =
-            |of: &Arc<StreamState<B>>| of.timeline.is_capturing(self.env.driver) == Ok(true);
+            |of: &Arc<StreamState<B>>| of.timeline.is_known_to_capture(self.env.driver) == Ok(true);
         let has_idle = report.cached + report.pending > 0;
         let in_capture = has_idle && self.env.streams.all().iter().any(is_capturing);
         OutOfMemory { lacks_addresses: self.state.source.lacks_addresses(), in_capture, ..report }

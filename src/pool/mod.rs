@@ -7,6 +7,7 @@ mod allocate;
 mod buffer;
 mod capture;
 mod core;
+mod host_visible;
 mod inspect;
 #[cfg(any(test, fuzzing))]
 mod invariants;

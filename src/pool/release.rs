@@ -39,7 +39,7 @@ pub(super) fn after_drop<B: Backing>(core: &Core<B>, bytes: usize) {
 impl<B: Backing> SourceLock<'_, B> {
     /// Releases memory until at most `target` bytes are reserved, or all that is left is in use.
     pub fn trim_to(&mut self, target: usize, effort: Effort) -> Result<()> {
-        self.env.pending.poll(self.env.driver)?;
+        self.env.poll_pending()?;
         self.trim_idle_to(target, effort)?;
         if self.env.streams.reserved() > target {
             self.core.wait_for_pending()?;

@@ -4,12 +4,12 @@ use std::fmt;
 
 use super::buffer::BufferCount;
 use super::{Core, SourceLock};
-use crate::backing::Backing;
+use crate::backing::{Backing, BackingError};
 use crate::cache::SharedCache;
 use crate::error::{Error, Result};
 use crate::stream::StreamState;
-use crate::sync::Arc;
-use crate::timeline::Timeline;
+use crate::sync::{Arc, this_thread};
+use crate::timeline::{Clock, Timeline};
 
 /// A stream as one pool knows it, from [`Pool::stream`](crate::Pool::stream). Clones are cheap.
 #[derive_where::derive_where(Clone)]
@@ -24,11 +24,15 @@ pub(super) struct StreamInner<B: Backing> {
     pub state: Arc<StreamState<B>>,
     /// The cache of `state`, kept here too so that a hit follows one pointer less.
     pub cache: Arc<SharedCache>,
+    /// Likewise the clock of its `users`, for a drop.
+    pub clock: Arc<Clock<B>>,
     pub core: Arc<Core<B>>,
     pub buffers: BufferCount,
     /// The largest request that may take the fast path: zero if none may.
     pub max_fast_request: usize,
     pub has_fast_drops: bool,
+    /// For a stream that can vanish, the only thread whose requests may take the fast path.
+    pub thread: Option<u64>,
 }
 
 impl<B: Backing> Stream<B> {
@@ -48,7 +52,17 @@ impl<B: Backing> Stream<B> {
             && core.max_cached.is_none();
         let (cache, core, buffers) =
             (Arc::clone(&state.cache), Arc::clone(core), Default::default());
-        let inner = StreamInner { state, cache, core, buffers, max_fast_request, has_fast_drops };
+        let (clock, thread) = (Arc::clone(&state.users.clock), state.can_vanish.then(this_thread));
+        let inner = StreamInner {
+            state,
+            cache,
+            clock,
+            core,
+            buffers,
+            max_fast_request,
+            has_fast_drops,
+            thread,
+        };
         Self { inner: Arc::new(inner) }
     }
 
@@ -64,7 +78,7 @@ impl<B: Backing> Stream<B> {
             return Err(Error::ForeignStream);
         }
         core.driver.check()?;
-        if self.inner.state.fence_at_drop {
+        if self.inner.state.can_vanish {
             self.check_not_retired()?;
             core.driver.call(|| core.driver.backing.identify(self.timeline().stream()?))?;
         }
@@ -87,6 +101,24 @@ impl<B: Backing> Stream<B> {
         let Core { driver, scopes, .. } = &*self.inner.core;
         driver.check()?;
         Ok(scopes.capture_on(driver, self.timeline())?.is_some())
+    }
+
+    /// Says that the stream's owner may destroy it at any time, with no call of
+    /// [`retire`](Self::retire). The pool then touches it only within the calls that name it.
+    ///
+    /// It takes [`undeclared_use`](crate::Config::undeclared_use) and a driver of CUDA 12.5 or
+    /// later; otherwise the error is [`BackingError::Unavailable`]. Give each capture on such a
+    /// stream a [scope](crate::Capture), since the pool cannot look for it.
+    pub fn allow_destruction(&self) -> Result<()> {
+        let StreamInner { state, core, .. } = &*self.inner;
+        core.driver.check()?;
+        if core.streams.context_for_all().is_none_or(|context| !context.has_fences) {
+            let problem = "only with undeclared_use, and CUDA 12.5 or later, can the pool do \
+                without a stream; retire it before it is destroyed";
+            return Err(BackingError::Unavailable(problem.into()).into());
+        }
+        state.timeline.allow_destruction();
+        Ok(())
     }
 
     /// Ends the pool's use of a stream that its owner is about to destroy.

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::stats::Count;
 use crate::stream::StreamState;
 use crate::sync::Arc;
-use crate::timeline::Epoch;
+use crate::timeline::{Epoch, Marks};
 
 /// The most allocations that a stream makes between two stops for upkeep.
 const UPKEEP_EVERY: u64 = 1024;
@@ -50,7 +50,7 @@ pub(super) fn until_due<B: Backing>(core: &Core<B>) -> Duration {
 impl<B: Backing> SourceLock<'_, B> {
     /// Moves along whatever was waiting for a fence.
     fn catch_up(&mut self) -> Result<(), BackingError> {
-        self.env.pending.poll(self.env.driver)?;
+        self.env.poll_pending()?;
         self.state.source.release_passed(self.env)?;
         self.enforce_cap()
     }
@@ -59,15 +59,16 @@ impl<B: Backing> SourceLock<'_, B> {
     pub fn sweep(&mut self) -> Result<(), BackingError> {
         self.env.streams.totals(|totals| totals.start_sweep_period());
         self.state.contention.start_sweep_period();
+        self.env.throttle.sweep(self.env.streams.reserved());
         let caught_up = self.core.unscoped.retry_wait(self.env).and(self.catch_up());
         let mut swept = 0;
-        for stream in self.env.streams.all() {
+        for stream in self.env.streams.active() {
             let expired = stream.cache.lock().sweep();
             swept += expired.len();
             stream.cache.visit(|cache| {
                 for page in expired {
                     cache.counters.rows(page.bucket).count(Count::Swept);
-                    self.state.source.take_back(page, cache, &stream.timeline);
+                    self.state.source.take_back(page, cache, self.env.streams.last_users(&stream));
                 }
             });
         }
@@ -88,11 +89,12 @@ impl<B: Backing> SourceLock<'_, B> {
         };
         // The driver is asked first, so that no call is made under the lock of the list.
         for stream in env.streams.unused() {
-            let work = source.wind_down(&stream).max(launches(&stream).unwrap_or(Epoch::PAST));
-            log_failure(stream.timeline.has_passed(env.driver, work));
+            let mut work = Marks::one(&stream.users, source.wind_down(&stream));
+            work.add(&stream.timeline, launches(&stream).unwrap_or(Epoch::PAST));
+            log_failure(work.poll(env.driver));
         }
         env.streams.prune(|stream| {
-            let has_pages = stream.cache.lock().has_idle_pages();
+            let has_pages = stream.cache.lock().has_pages();
             !has_pages
                 && launches(stream).is_some_and(|work| work <= stream.timeline.passed())
                 && source.forget(env, stream)

@@ -43,6 +43,6 @@ impl Budget {
     }
 
     pub fn may_wait(&self) -> bool {
-        matches!(self.cross_stream, CrossStream::Wait | CrossStream::Throttle)
+        self.cross_stream == CrossStream::Wait
     }
 }

@@ -8,6 +8,7 @@ mod budget;
 mod ceiling;
 mod direct;
 mod rung;
+mod throttle;
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -17,12 +18,13 @@ use self::arena::Arena;
 pub(crate) use self::budget::Budget;
 pub(crate) use self::ceiling::Ceiling;
 use self::direct::Direct;
-pub(crate) use self::rung::{Borrow, Miss, Outcome, Rung};
+pub(crate) use self::rung::{Borrow, Excess, Miss, Outcome, Rung};
+pub(crate) use self::throttle::{Holder, Throttle};
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Cache, Page, Request};
 use crate::config::{Config, ConfigError, Source};
 use crate::error::Error;
-use crate::stream::{Pending, StreamState, Streams};
+use crate::stream::{Pending, Snapshot, StreamState, Streams};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
 
@@ -62,8 +64,9 @@ pub(crate) trait PageSource<B: Backing>: Send {
     /// Tries one rung of the ladder for a miss. A page that it serves is counted as live already.
     fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome>;
 
-    /// Takes back a page that has just left the buckets of `cache`. It makes no driver call.
-    fn take_back(&mut self, page: Page, cache: &mut Cache, timeline: &Arc<Timeline<B>>);
+    /// Takes back a page that has just left the buckets of `cache`, and whose epoch refers to
+    /// `users`. It makes no driver call.
+    fn take_back(&mut self, page: Page, cache: &mut Cache, users: &Arc<Timeline<B>>);
 
     /// Gives the driver `bytes` of idle memory, or as much as there is.
     fn release_idle(&mut self, env: Env<'_, B>, bytes: usize, effort: Effort) -> Result<()>;
@@ -109,10 +112,16 @@ pub(crate) trait PageSource<B: Backing>: Send {
     #[cfg(any(test, fuzzing))]
     fn check_invariants(&self, detached: usize) -> (usize, usize);
 
-    /// Takes back idle pages of `bytes` in all, or as many as there are, from the buckets of every
-    /// stream. It leaves those that could serve `sparing`.
-    fn empty_buckets(&mut self, env: Env<'_, B>, mut bytes: usize, sparing: Option<Request>) {
-        let (streams, mut found) = (env.streams.all(), Vec::new());
+    /// Takes back idle pages of `bytes` in all, or as many as there are, from the buckets of
+    /// `streams`. It leaves those that could serve `sparing`.
+    fn empty_buckets(
+        &mut self,
+        env: Env<'_, B>,
+        streams: Snapshot<B>,
+        mut bytes: usize,
+        sparing: Option<Request>,
+    ) {
+        let mut found = Vec::new();
         for stream in &streams {
             let mut cache = stream.cache.lock();
             if cache.has_idle_pages() {
@@ -133,7 +142,7 @@ pub(crate) trait PageSource<B: Backing>: Send {
                     && let Some(page) = cache.take_idle(idle, None)
                 {
                     bytes = bytes.saturating_sub(page.size);
-                    self.take_back(page, cache, &stream.timeline);
+                    self.take_back(page, cache, env.streams.last_users(stream));
                 }
             });
         }
@@ -170,9 +179,23 @@ pub(crate) struct Env<'a, B: Backing> {
     pub pages: &'a dyn PageMap<B>,
     pub budget: &'a Budget,
     pub ceiling: &'a Ceiling,
+    pub throttle: &'a Throttle<B>,
 }
 
 impl<B: Backing> Env<'_, B> {
+    /// Makes the pending pages whose work has passed idle, those in streams' batches included.
+    pub fn poll_pending(&self) -> Result<()> {
+        self.take_batches();
+        self.pending.poll(self.driver)
+    }
+
+    /// Moves the pages in streams' batches to the other pending ones.
+    pub fn take_batches(&self) {
+        if self.driver.properties.host_visible {
+            self.streams.active().iter().for_each(|stream| self.pending.take_batch(stream));
+        }
+    }
+
     /// The bytes by which the pool may grow before it meets its ceiling.
     pub fn headroom(&self) -> Result<usize> {
         self.ceiling.headroom(self.driver, self.streams.reserved())

@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use super::Env;
 use crate::backing::Backing;
 use crate::cache::{Page, Request};
-use crate::stream::StreamState;
+use crate::stream::{Snapshot, StreamState};
 
 /// The ways to serve a miss. From `Reuse` on, each costs more than those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,10 +75,17 @@ impl<'a, B: Backing> Miss<'a, B> {
     }
 
     /// The recent peak of live bytes, with this request. Budgets are shares of it. It is worked out
-    /// only when first asked for, as that locks every stream's cache.
+    /// only when first asked for, as that locks several caches.
     pub fn peak(&self) -> usize {
         let bytes = self.request.bytes;
-        *self.peak.get_or_init(|| self.env.streams.totals(|totals| totals.recent_peak_with(bytes)))
+        *self
+            .peak
+            .get_or_init(|| self.env.streams.recent_totals(|totals| totals.recent_peak_with(bytes)))
+    }
+
+    /// The stream itself, and a bounded number of others that may have idle memory.
+    pub fn streams(&self) -> Snapshot<B> {
+        self.env.streams.sample_with(self.stream)
     }
 
     /// The bytes by which [`Rung::GrowApart`] may grow the pool.

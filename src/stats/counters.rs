@@ -125,44 +125,48 @@ impl Rows<'_> {
 }
 
 /// Either the pool's totals, or the changes that one stream has yet to report to them.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Counters {
     pub total: Row,
-    buckets: Box<[Row]>,
+    /// Only as far as the highest that has been used, since a pool may have many streams.
+    buckets: Vec<Row>,
     /// The buckets that have changed, so that a report need not visit them all.
     changed: Vec<u16>,
 }
 
 impl Counters {
-    pub fn new(buckets: usize) -> Self {
-        let changed = Vec::with_capacity(buckets);
-        Self { total: Row::default(), buckets: vec![Row::default(); buckets].into(), changed }
-    }
-
     pub fn buckets(&self) -> &[Row] {
         &self.buckets
     }
 
     #[inline(always)]
     pub fn rows(&mut self, bucket: u16) -> Rows<'_> {
-        #[cold]
-        fn note_change(row: &mut Row, changed: &mut Vec<u16>, bucket: u16) {
-            row.is_changed = true;
-            changed.push(bucket);
+        if !self.buckets.get(usize::from(bucket)).is_some_and(|row| row.is_changed) {
+            self.note_change(bucket);
         }
+        Rows { total: &mut self.total, bucket: &mut self.buckets[usize::from(bucket)] }
+    }
 
-        let row = &mut self.buckets[usize::from(bucket)];
-        if !row.is_changed {
-            note_change(row, &mut self.changed, bucket);
+    #[cold]
+    fn note_change(&mut self, bucket: u16) {
+        self.row(bucket).is_changed = true;
+        self.changed.push(bucket);
+    }
+
+    fn row(&mut self, bucket: u16) -> &mut Row {
+        let index = usize::from(bucket);
+        if index >= self.buckets.len() {
+            self.buckets.resize(index + 1, Row::default());
+            self.changed.reserve(index + 1);
         }
-        Rows { total: &mut self.total, bucket: row }
+        &mut self.buckets[index]
     }
 
     /// Adds `changes` to these counters, and clears them.
     pub(super) fn absorb(&mut self, changes: &mut Self) {
         self.total.absorb(std::mem::take(&mut changes.total));
-        for bucket in changes.changed.drain(..).map(usize::from) {
-            self.buckets[bucket].absorb(std::mem::take(&mut changes.buckets[bucket]));
+        for bucket in changes.changed.drain(..) {
+            self.row(bucket).absorb(std::mem::take(&mut changes.buckets[usize::from(bucket)]));
         }
     }
 

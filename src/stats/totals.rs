@@ -33,10 +33,10 @@ struct LastSweep {
 }
 
 impl Totals {
-    pub fn new(buckets: usize) -> Self {
+    pub fn new() -> Self {
         let (chunk_moves, kept_for_graphs, in_use, sweeps, racers) = Default::default();
         let last_sweep = LastSweep { time: Instant::now(), allocations: 0, peak: 0 };
-        let counters = Counters::new(buckets);
+        let counters = Counters::default();
         Self { counters, chunk_moves, kept_for_graphs, in_use, sweeps, last_sweep, racers }
     }
 

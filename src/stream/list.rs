@@ -9,23 +9,30 @@ use smallvec::SmallVec;
 
 use super::StreamState;
 use crate::backing::{Backing, StreamInfo};
-use crate::cache::{Aggregator, CachePolicy, SharedCache};
+use crate::cache::{Active, Aggregator, CachePolicy, Caches, SharedCache};
 use crate::heap::HeapId;
 use crate::stats::{Totals, Usage};
 use crate::sync::{Arc, Mutex, ShortLock};
-use crate::timeline::{Marks, Timeline};
+use crate::timeline::{Context, Marks, Timeline};
 
-type Snapshot<B> = SmallVec<[Arc<StreamState<B>>; 16]>;
+/// With more streams than this, a cache that is found empty gives up its tables.
+const MANY_STREAMS: usize = 256;
+
+pub(crate) type Snapshot<B> = SmallVec<[Arc<StreamState<B>>; 16]>;
 
 pub(crate) struct Streams<B: Backing> {
     pub policy: CachePolicy,
     pub aggregator: Arc<Aggregator>,
+    /// `None` if the backing has no calls for all streams.
+    context: Option<Arc<Context<B>>>,
+    /// Only with undeclared use: the work of all streams, which none counts as coming after.
+    everyone: Option<Arc<Timeline<B>>>,
     list: Mutex<List<B>>,
 }
 
 #[derive_where(Default)]
 struct List<B: Backing> {
-    /// A stream's `heap_id` is its key plus one.
+    /// The id of a stream's cache is its key plus one.
     all: Slab<Arc<StreamState<B>>>,
     /// The latest stream with each of the backing's ids. A retired stream's id may come again.
     by_id: HashMap<u64, Weak<StreamState<B>>>,
@@ -36,26 +43,75 @@ struct List<B: Backing> {
 }
 
 impl<B: Backing> Streams<B> {
-    pub fn new(policy: CachePolicy) -> Self {
-        let aggregator = Arc::new(Aggregator::new(policy.buckets));
-        Self { policy, aggregator, list: Mutex::default() }
+    /// `undeclared_use` needs a `context`.
+    pub fn new(
+        policy: CachePolicy,
+        context: Option<Arc<Context<B>>>,
+        undeclared_use: bool,
+    ) -> Self {
+        let everyone = context.as_ref().filter(|_| undeclared_use);
+        let everyone = everyone.map(|context| Arc::new(Timeline::of_context(context, u64::MAX)));
+        let aggregator = Arc::new(Aggregator::new());
+        Self { policy, aggregator, context, everyone, list: Mutex::default() }
+    }
+
+    /// The context, if with undeclared use its work counts for every stream's drops.
+    pub fn context_for_all(&self) -> Option<&Arc<Context<B>>> {
+        self.context.as_ref().filter(|_| self.everyone.is_some())
     }
 
     pub fn all(&self) -> Snapshot<B> {
         self.list.lock().all.iter().map(|(_, stream)| Arc::clone(stream)).collect()
     }
 
-    pub fn others(&self, stream: &StreamState<B>) -> impl Iterator<Item = Arc<StreamState<B>>> {
-        self.all().into_iter().filter(|other| other.serial() != stream.serial())
+    /// Every stream that may have idle memory.
+    pub fn active(&self) -> Snapshot<B> {
+        self.owners(self.aggregator.active.all())
+    }
+
+    /// A bounded number of those, which stay the same until the [next](Self::next_sample).
+    pub fn sample(&self) -> Snapshot<B> {
+        self.owners(self.aggregator.active.sample())
+    }
+
+    pub fn sample_with(&self, stream: &StreamState<B>) -> Snapshot<B> {
+        let mut caches = self.aggregator.active.sample();
+        if caches.iter().all(|cache| cache.id != stream.cache.id) {
+            caches.push(Arc::clone(&stream.cache));
+        }
+        self.owners(caches)
+    }
+
+    /// Lets other streams into the sample, and drops those from it that have no idle memory left.
+    /// The caller has the source lock, and the stream that is `asking` is about to get some.
+    pub fn next_sample(&self, asking: &StreamState<B>) {
+        let active = &self.aggregator.active;
+        if active.is_crowded() {
+            let shrink = self.list.lock().all.len() > MANY_STREAMS;
+            for cache in active.sample().iter().filter(|cache| cache.id != asking.cache.id) {
+                cache.deactivate_if_empty(shrink);
+            }
+        }
+        active.rotate();
+    }
+
+    fn owners(&self, caches: Caches) -> Snapshot<B> {
+        let list = self.list.lock();
+        caches.iter().filter_map(|cache| list.get(cache.id).cloned()).collect()
     }
 
     pub fn has_several(&self) -> bool {
         self.list.lock().all.len() > 1
     }
 
-    /// The timeline that the epochs in a heap refer to; `None` for the abandoned heap.
-    pub fn timeline_of(&self, heap: HeapId) -> Option<Arc<Timeline<B>>> {
-        Some(Arc::clone(&self.list.lock().all.get(heap.0.checked_sub(1)?)?.timeline))
+    /// The timeline that the epochs in a heap refer to; `None` for the common heap.
+    pub fn users_of(&self, heap: HeapId) -> Option<Arc<Timeline<B>>> {
+        Some(Arc::clone(&self.list.lock().get(heap)?.users))
+    }
+
+    /// The same for a page on its way back to the driver, which its stream will not use again.
+    pub fn last_users<'a>(&'a self, stream: &'a StreamState<B>) -> &'a Arc<Timeline<B>> {
+        self.everyone.as_ref().unwrap_or(&stream.timeline)
     }
 
     /// The stream with the backing's `id`, unless it is unknown or retired.
@@ -70,7 +126,7 @@ impl<B: Backing> Streams<B> {
         if let Some(known) = list.find(info.id) {
             return (known, false);
         }
-        let new = list.add(Some(stream), info.fence_at_drop, self.new_cache());
+        let new = self.add(&mut list, Some(stream), info.fence_at_drop);
         list.by_id.insert(info.id, Arc::downgrade(&new));
         (new, list.all.len() > 2 * list.survivors + 8)
     }
@@ -80,20 +136,60 @@ impl<B: Backing> Streams<B> {
     pub fn for_graphs(&self) -> Arc<StreamState<B>> {
         let mut list = self.list.lock();
         let state = list.for_graphs.upgrade();
-        let state = state.unwrap_or_else(|| list.add(None, false, self.new_cache()));
+        let state = state.unwrap_or_else(|| self.add(&mut list, None, false));
         list.for_graphs = Arc::downgrade(&state);
         state
     }
 
-    pub fn new_cache(&self) -> Arc<SharedCache> {
-        Arc::new(SharedCache::new(self.policy, Arc::clone(&self.aggregator)))
+    fn add(
+        &self,
+        list: &mut List<B>,
+        stream: Option<B::Stream>,
+        can_vanish: bool,
+    ) -> Arc<StreamState<B>> {
+        let (serial, context) =
+            (list.next_serial, self.context.as_ref().filter(|_| stream.is_some()));
+        list.next_serial += 1;
+        let stand_in = context.filter(|context| context.has_fences).cloned();
+        let fence_at_drop = can_vanish && stand_in.is_none();
+        let timeline = Arc::new(Timeline::new(serial, stream, stand_in, can_vanish));
+        context.iter().for_each(|context| context.watch(&timeline));
+        let users = match context.filter(|_| self.everyone.is_some()) {
+            Some(context) => Arc::new(Timeline::of_context(context, serial)),
+            None => Arc::clone(&timeline),
+        };
+        let (cache, last_work) =
+            (self.new_cache(HeapId(list.all.vacant_key() + 1)), ShortLock::new(None));
+        drop(cache.activate(cache.lock()));
+        let new =
+            Arc::new(StreamState { timeline, users, cache, can_vanish, fence_at_drop, last_work });
+        list.all.insert(Arc::clone(&new));
+        new
+    }
+
+    pub fn new_cache(&self, id: HeapId) -> Arc<SharedCache> {
+        Arc::new(SharedCache::new(id, self.policy, Arc::clone(&self.aggregator)))
     }
 
     /// Reads or changes the totals, with every stream's changes in.
     pub fn totals<T>(&self, action: impl FnOnce(&mut Totals) -> T) -> T {
-        let streams = self.all();
+        self.totals_of(Active::all, action)
+    }
+
+    /// The same in bounded time. With many threads at work it may lack their latest changes.
+    pub fn recent_totals<T>(&self, action: impl FnOnce(&mut Totals) -> T) -> T {
+        self.totals_of(Active::sample, action)
+    }
+
+    fn totals_of<T>(
+        &self,
+        caches: fn(&Active) -> Caches,
+        action: impl FnOnce(&mut Totals) -> T,
+    ) -> T {
         self.aggregator.with(|totals| {
-            streams.iter().for_each(|stream| totals.absorb(&mut stream.cache.lock().counters));
+            for cache in caches(&self.aggregator.active) {
+                totals.absorb(&mut cache.lock().counters);
+            }
             action(totals)
         })
     }
@@ -110,15 +206,27 @@ impl<B: Backing> Streams<B> {
     /// What every stream has queued so far. A stream that the user has let go of gets no more work
     /// on the pool's memory, so it drops out once its last work has passed.
     pub fn all_work(&self) -> Marks<B> {
-        let mut marks = Marks::default();
-        for (_, stream) in &self.list.lock().all {
-            let is_held = Arc::strong_count(stream) > 1;
-            let epoch = if is_held { stream.timeline.now() } else { stream.note_unused() };
-            if epoch > stream.timeline.passed() {
-                marks.add(&stream.timeline, epoch);
-            }
+        if let Some(everyone) = &self.everyone {
+            return Marks::now([everyone]);
         }
-        marks
+        let list = self.list.lock();
+        let work = list.all.iter().map(|(_, stream)| {
+            let is_held = Arc::strong_count(stream) > 1;
+            (&stream.timeline, if is_held { stream.timeline.now() } else { stream.note_unused() })
+        });
+        work.filter(|(timeline, epoch)| *epoch > timeline.passed()).collect()
+    }
+
+    /// The part of that work for which a fence may have to be a context fence.
+    pub fn work_for_context_fence(&self) -> Marks<B> {
+        let streams = self.active().into_iter().filter(|s| s.can_vanish && !s.fence_at_drop);
+        let vanishing: Vec<_> = streams.map(|stream| Arc::clone(&stream.users)).collect();
+        Marks::now(vanishing.iter().chain(&self.everyone))
+    }
+
+    /// Like [`all_work`](Self::all_work) in bounded time. With many streams it leaves some out.
+    pub fn sampled_work(&self) -> Marks<B> {
+        Marks::now(self.sample().iter().map(|stream| self.last_users(stream)))
     }
 
     /// The streams that no handle, buffer or mark refers to, each with its last work noted.
@@ -132,7 +240,9 @@ impl<B: Backing> Streams<B> {
     pub fn prune(&self, mut can_go: impl FnMut(&StreamState<B>) -> bool) {
         let (mut list, mut gone) = (self.list.lock(), Vec::new());
         list.all.retain(|_, stream| {
-            let goes = !is_referred_to(stream) && can_go(stream);
+            let goes = !is_referred_to(stream)
+                && can_go(stream)
+                && stream.cache.deactivate_if_empty(false);
             gone.extend(goes.then(|| Arc::clone(stream)));
             !goes
         });
@@ -146,9 +256,6 @@ impl<B: Backing> Streams<B> {
         list.survivors = list.all.len();
         // Unlocked first: dropping a state may destroy its stream, which is a driver call.
         drop(list);
-        for stream in gone {
-            stream.cache.visit(|_| ());
-        }
     }
 }
 
@@ -159,21 +266,13 @@ impl<B: Backing> List<B> {
         Some(stream)
     }
 
-    fn add(
-        &mut self,
-        stream: Option<B::Stream>,
-        fence_at_drop: bool,
-        cache: Arc<SharedCache>,
-    ) -> Arc<StreamState<B>> {
-        let timeline = Arc::new(Timeline::new(self.next_serial, stream));
-        self.next_serial += 1;
-        let (heap_id, last_work) = (HeapId(self.all.vacant_key() + 1), ShortLock::new(None));
-        let new = Arc::new(StreamState { timeline, cache, heap_id, fence_at_drop, last_work });
-        self.all.insert(Arc::clone(&new));
-        new
+    fn get(&self, id: HeapId) -> Option<&Arc<StreamState<B>>> {
+        self.all.get(id.0.checked_sub(1)?)
     }
 }
 
 fn is_referred_to<B: Backing>(stream: &Arc<StreamState<B>>) -> bool {
-    Arc::strong_count(stream) > 1 || Arc::strong_count(&stream.timeline) > 1
+    // Without undeclared use, the state has two references to one timeline.
+    let own = 1 + usize::from(Arc::ptr_eq(&stream.timeline, &stream.users));
+    Arc::strong_count(stream) > 1 || Arc::strong_count(&stream.timeline) > own
 }

@@ -3,27 +3,29 @@
 mod list;
 mod pending;
 
-pub(crate) use self::list::Streams;
+pub(crate) use self::list::{Snapshot, Streams};
 pub(crate) use self::pending::{DroppedPage, Pending};
 use crate::backing::Backing;
 use crate::cache::SharedCache;
-use crate::heap::HeapId;
 use crate::sync::{Arc, ShortLock};
 use crate::timeline::{Epoch, Timeline};
 
 pub(crate) struct StreamState<B: Backing> {
     pub timeline: Arc<Timeline<B>>,
+    /// The work that may still use what the stream has dropped, which the epochs of its pages and
+    /// blocks refer to. It is `timeline`, or with undeclared use the work of all streams.
+    pub users: Arc<Timeline<B>>,
     pub cache: Arc<SharedCache>,
-    /// The number that the cache's heap has, or would have, in an arena.
-    pub heap_id: HeapId,
     /// See [`StreamInfo::fence_at_drop`](crate::backing::StreamInfo::fence_at_drop).
+    pub can_vanish: bool,
+    /// Whether it can vanish, and no context fence can stand in for it then.
     pub fence_at_drop: bool,
     /// Set while the user has let go of the stream: the end of its work, which may launch a graph.
     last_work: ShortLock<Option<Epoch>>,
 }
 
 impl<B: Backing> StreamState<B> {
-    /// Tells the pool's streams apart. Unlike `heap_id` it is never used again.
+    /// Tells the pool's streams apart. Unlike the id of its cache it is never used again.
     pub fn serial(&self) -> u64 {
         self.timeline.serial
     }

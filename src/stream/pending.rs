@@ -24,7 +24,7 @@ impl<B: Backing> DroppedPage<B> {
     /// Adds all the work that may still use the page, its own stream's included.
     fn add_users_to(&self, users: &mut Marks<B>) {
         users.merge(&self.marks);
-        users.add(&self.home.timeline, self.page.epoch);
+        users.add(&self.home.users, self.page.epoch);
     }
 }
 
@@ -48,11 +48,7 @@ impl<B: Backing> Pending<B> {
     pub fn push(&self, dropped: DroppedPage<B>, from: Place) {
         let mut queue = self.0.lock();
         dropped.home.cache.count_move(&dropped.page, from, Place::Pending);
-        queue.marks.merge(&dropped.marks);
-        if dropped.marks.have_passed() {
-            queue.checked_at = None;
-        }
-        queue.pages.push_back(dropped);
+        queue.push(dropped);
     }
 
     pub fn bytes(&self) -> usize {
@@ -78,6 +74,29 @@ impl<B: Backing> Pending<B> {
         marks
     }
 
+    /// The work that must pass for the oldest `bytes` to become idle, of the pages whose marks are
+    /// `wanted`; `None` if there are fewer.
+    pub fn oldest(&self, mut bytes: usize, wanted: impl Fn(&Marks<B>) -> bool) -> Option<Marks<B>> {
+        let (queue, mut marks) = (self.0.lock(), Marks::default());
+        for dropped in queue.pages.iter().filter(|dropped| wanted(&dropped.marks)) {
+            marks.merge(&dropped.marks);
+            bytes = bytes.saturating_sub(dropped.page.size);
+            if bytes == 0 {
+                return Some(marks);
+            }
+        }
+        None
+    }
+
+    /// Takes in a stream's [batch](crate::cache::Cache::batch), which counts as pending already.
+    pub fn take_batch(&self, home: &Arc<StreamState<B>>) {
+        let mut queue = self.0.lock();
+        for page in home.cache.lock().batch.drain(..) {
+            let marks = Marks::one(&home.users, page.epoch);
+            queue.push(DroppedPage { page, home: Arc::clone(home), marks });
+        }
+    }
+
     /// The work that another stream must come after to use all the pages.
     pub fn users(&self) -> Marks<B> {
         let mut users = Marks::default();
@@ -101,7 +120,7 @@ impl<B: Backing> Pending<B> {
     /// Takes out the pages that no work uses but what `marks` covers.
     pub fn take_covered_by(&self, marks: &Marks<B>) -> VecDeque<DroppedPage<B>> {
         let is_covered = |DroppedPage { page, home, marks: others }: &DroppedPage<B>| {
-            marks.covers(others) && page.epoch <= marks.epoch_of(&home.timeline)
+            marks.covers(others) && page.epoch <= marks.epoch_of(&home.users)
         };
         let mut queue = self.0.lock();
         let taken;
@@ -127,6 +146,14 @@ impl<B: Backing> Pending<B> {
 }
 
 impl<B: Backing> Queue<B> {
+    fn push(&mut self, dropped: DroppedPage<B>) {
+        self.marks.merge(&dropped.marks);
+        if dropped.marks.have_passed() {
+            self.checked_at = None;
+        }
+        self.pages.push_back(dropped);
+    }
+
     fn bytes(&self) -> usize {
         self.pages.iter().map(|dropped| dropped.page.size).sum()
     }

@@ -61,8 +61,10 @@ impl<T: ?Sized> Mutex<T> {
 #[derive(Debug, Default)]
 pub(crate) struct RwLock(inner::RwLock<()>);
 
+pub(crate) type ReadGuard<'a> = inner::RwLockReadGuard<'a, ()>;
+
 impl RwLock {
-    pub fn read(&self) -> inner::RwLockReadGuard<'_, ()> {
+    pub fn read(&self) -> ReadGuard<'_> {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 

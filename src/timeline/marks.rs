@@ -1,5 +1,7 @@
 //! Work on several streams, to be asked about or waited for as one.
 
+use std::time::Duration;
+
 use derive_where::derive_where;
 use smallvec::SmallVec;
 
@@ -14,6 +16,19 @@ struct Mark<B: Backing> {
     epoch: Epoch,
 }
 
+/// How a wait with a time limit has ended. Of several, the greatest counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Waited {
+    /// The work had passed already.
+    No,
+    /// It passed after this long.
+    For(Duration),
+    /// No fence can cover it now.
+    OutOfReach,
+    /// It made no progress.
+    InVain,
+}
+
 /// The latest of many marks for each stream, so that each stream is asked only once.
 #[derive_where(Clone, Default)]
 pub(crate) struct Marks<B: Backing>(SmallVec<[Mark<B>; 2]>);
@@ -24,6 +39,10 @@ impl<B: Backing> Marks<B> {
             Some(mark) => mark.epoch = mark.epoch.max(epoch),
             None => self.0.push(Mark { timeline: Arc::clone(timeline), epoch }),
         }
+    }
+
+    pub fn one(timeline: &Arc<Timeline<B>>, epoch: Epoch) -> Self {
+        Self::from_iter([(timeline, epoch)])
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -66,7 +85,7 @@ impl<B: Backing> Marks<B> {
 
     /// The epoch that is marked on `timeline`, or one that has passed if there is no mark.
     pub fn epoch_of(&self, timeline: &Timeline<B>) -> Epoch {
-        let mark = self.0.iter().find(|mark| mark.timeline.serial == timeline.serial);
+        let mark = self.0.iter().find(|mark| std::ptr::eq(&*mark.timeline, timeline));
         mark.map_or(Epoch::PAST, |mark| mark.epoch)
     }
 
@@ -100,7 +119,48 @@ impl<B: Backing> Marks<B> {
     /// a wait. Look at what [has passed](Self::have_passed) afterwards.
     pub fn wait_for_reachable(&self, driver: &Driver<B>) -> Result<bool> {
         self.0.iter().try_fold(false, |waited, Mark { timeline, epoch }| {
-            Ok(timeline.host_wait(driver, timeline.fence(driver, *epoch)?)? | waited)
+            Ok(timeline.wait_for_reachable(driver, *epoch)? | waited)
         })
+    }
+
+    /// Blocks until all have passed that are within reach, or one has stood still for `patience`.
+    /// That one is then added to `stalled`.
+    pub fn wait_within(
+        &self,
+        driver: &Driver<B>,
+        patience: Duration,
+        stalled: &mut Self,
+    ) -> Result<Waited> {
+        let mut waited = Waited::No;
+        for Mark { timeline, epoch } in &self.0 {
+            waited = waited.max(timeline.wait_within(driver, *epoch, patience)?);
+            if waited == Waited::InVain {
+                stalled.add(timeline, Epoch(timeline.passed().0 + 1));
+                break;
+            }
+        }
+        Ok(waited)
+    }
+
+    /// Whether any of the work comes after some of `other` that has not passed.
+    pub fn are_behind(&self, other: &Self) -> bool {
+        let mut unfinished = other.0.iter().filter(|mark| mark.epoch > mark.timeline.passed());
+        unfinished.any(|first| {
+            let shares_clock =
+                |mark: &&Mark<B>| Arc::ptr_eq(&mark.timeline.clock, &first.timeline.clock);
+            self.0.iter().filter(shares_clock).any(|mark| mark.epoch >= first.epoch)
+        })
+    }
+
+    pub fn forget_passed(&mut self) {
+        self.0.retain(|mark| mark.epoch > mark.timeline.passed());
+    }
+}
+
+/// For timelines that all differ.
+impl<'a, B: Backing> FromIterator<(&'a Arc<Timeline<B>>, Epoch)> for Marks<B> {
+    fn from_iter<I: IntoIterator<Item = (&'a Arc<Timeline<B>>, Epoch)>>(marks: I) -> Self {
+        let mark = |(timeline, epoch)| Mark { timeline: Arc::clone(timeline), epoch };
+        Self(marks.into_iter().map(mark).collect())
     }
 }

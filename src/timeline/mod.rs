@@ -3,61 +3,56 @@
 //! Recording a fence costs several times a whole allocation, so a drop only notes the stream's
 //! *epoch*. Recording a fence ends the epoch, and that fence covers every note up to it.
 //!
-//! A stream that is capturing a graph takes no fence, so its latest epochs may be out of reach for
-//! a while. A wait for those is [`BackingError::Capturing`].
+//! A stream that is capturing a graph takes no fence, so its latest epochs may be *out of reach*
+//! for a while. A wait for those is [`BackingError::Capturing`].
 
+mod clock;
+mod context;
 mod marks;
 
-use std::collections::VecDeque;
+use std::time::Duration;
 
-use smallvec::SmallVec;
-
-pub(crate) use self::marks::Marks;
+pub(crate) use self::clock::{Clock, Epoch};
+pub(crate) use self::context::Context;
+pub(crate) use self::marks::{Marks, Waited};
 use crate::backing::{Backing, BackingError, Driver, Result, unless_capturing};
-use crate::sync::{Arc, AtomicU64, Mutex, Ordering, RwLock};
-
-/// Stands for all the work that was queued on a stream when the epoch was read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Epoch(u64);
-
-impl Epoch {
-    /// Has passed on every stream.
-    pub const PAST: Self = Self(0);
-    /// Ends with a retired stream's last fence.
-    const LAST: Self = Self(u64::MAX);
-}
-
-/// A stalled stream must not collect fences without end. A later fence can stand in for any.
-const MAX_FENCES: usize = 64;
+use crate::sync::{Arc, AtomicBool, Ordering, ReadGuard, RwLock};
 
 pub(crate) struct Timeline<B: Backing> {
-    /// Never used twice in a pool.
+    /// The stream whose new work comes after all the epochs. No two streams of a pool share one.
     pub serial: u64,
-    /// `None` for a graph, which runs on any stream at any time. The pool queues nothing for it, so
-    /// it gets only memory whose work has passed.
+    /// `None` for the whole context, and for a graph, which runs on any stream at any time. The
+    /// pool queues nothing for a graph, so it gets only memory whose work has passed.
     stream: Option<B::Stream>,
-    current: AtomicU64,
-    passed: AtomicU64,
-    /// The fences not yet seen to pass, by epoch. No driver call is made under this lock, so a
-    /// slow one on this stream holds no other thread up.
-    fences: Mutex<VecDeque<Recorded<B>>>,
+    pub clock: Arc<Clock<B>>,
+    /// Takes the fences that the stream cannot.
+    context: Option<Arc<Context<B>>>,
+    /// Whether the backing must be asked, before each fence, if the stream is within reach.
+    can_vanish: bool,
+    may_be_destroyed: AtomicBool,
     /// Read during the calls that any thread may make on the stream, so that it is not retired, and
     /// then destroyed, under it.
     in_service: RwLock,
 }
 
-struct Recorded<B: Backing> {
-    ends: Epoch,
-    fence: Arc<B::Fence>,
-    /// The serials of the streams that already wait for it.
-    waiters: SmallVec<[u64; 2]>,
-}
-
 impl<B: Backing> Timeline<B> {
-    pub fn new(serial: u64, stream: Option<B::Stream>) -> Self {
-        let (current, passed) = (AtomicU64::new(stream.is_some().into()), AtomicU64::new(0));
-        let (fences, in_service) = Default::default();
-        Self { serial, stream, current, passed, fences, in_service }
+    /// A stream's timeline, or without a stream a graph's.
+    pub fn new(
+        serial: u64,
+        stream: Option<B::Stream>,
+        context: Option<Arc<Context<B>>>,
+        can_vanish: bool,
+    ) -> Self {
+        let (clock, may_be_destroyed) = (Clock::new(stream.is_some()), AtomicBool::new(false));
+        let in_service = RwLock::default();
+        Self { serial, stream, clock, context, can_vanish, may_be_destroyed, in_service }
+    }
+
+    /// The work of all streams. The stream with `serial` counts as coming after it: its user makes
+    /// it wait for any other stream that has used its memory.
+    pub fn of_context(context: &Arc<Context<B>>, serial: u64) -> Self {
+        let clock = Arc::clone(&context.clock);
+        Self { clock, ..Self::new(serial, None, Some(Arc::clone(context)), false) }
     }
 
     pub fn stream(&self) -> Result<&B::Stream> {
@@ -66,27 +61,38 @@ impl<B: Backing> Timeline<B> {
 
     #[inline]
     pub fn now(&self) -> Epoch {
-        Epoch(self.current.load(Ordering::SeqCst))
+        self.clock.now()
     }
 
     /// The latest epoch known to have passed. It does not ask the driver.
     pub fn passed(&self) -> Epoch {
-        Epoch(self.passed.load(Ordering::Acquire))
+        self.clock.passed()
     }
 
     pub fn is_retired(&self) -> bool {
         self.now() == Epoch::LAST
     }
 
+    /// From now on only a call that names the stream may touch it. The context takes its fences.
+    pub fn allow_destruction(&self) {
+        let _in_service = self.in_service.write();
+        self.may_be_destroyed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn may_be_destroyed(&self) -> bool {
+        self.may_be_destroyed.load(Ordering::Relaxed)
+    }
+
     /// Tries to cover `epoch` with a fence, and gives the latest epoch up to it that is covered.
     pub fn fence(&self, driver: &Driver<B>, epoch: Epoch) -> Result<Epoch> {
         let covered = unless_capturing(self.cover(driver, epoch))?;
-        Ok(covered.map_or_else(|| self.covered().min(epoch), |()| epoch))
+        Ok(covered.map_or_else(|| self.clock.covered().min(epoch), |()| epoch))
     }
 
     /// A fence for the caller alone, behind the work queued so far; `None` on a retired stream.
     pub fn own_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>> {
-        self.while_in_service(|_| self.record(driver)).transpose()
+        let (_in_service, context) = self.choose_recorder(driver);
+        (!self.is_retired()).then(|| self.record(driver, context)).transpose()
     }
 
     /// Calls `action` with the stream, which is not retired meanwhile; `None` if it is already.
@@ -101,8 +107,17 @@ impl<B: Backing> Timeline<B> {
         self.while_in_service(ask).unwrap_or(Ok(None))
     }
 
+    /// For a stream that the pool's caller has named, and that therefore still exists.
     pub fn is_capturing(&self, driver: &Driver<B>) -> Result<bool> {
         let ask = |stream: &_| driver.call(|| driver.backing.is_capturing(stream));
+        self.while_in_service(ask).unwrap_or(Ok(false))
+    }
+
+    /// For any other stream. One that may have been destroyed is not asked.
+    pub fn is_known_to_capture(&self, driver: &Driver<B>) -> Result<bool> {
+        let ask = |stream: &_| {
+            Ok(!self.may_be_destroyed() && driver.call(|| driver.backing.is_capturing(stream))?)
+        };
         self.while_in_service(ask).unwrap_or(Ok(false))
     }
 
@@ -111,12 +126,12 @@ impl<B: Backing> Timeline<B> {
         if epoch > self.passed() {
             unless_capturing(self.cover(driver, epoch))?;
             // Other threads may record fences faster than we can ask about them.
-            let latest = self.covered();
-            while let Some((ends, oldest)) = self.fence_for(Epoch::PAST)
+            let latest = self.clock.covered();
+            while let Some((ends, oldest)) = self.clock.fence_for(Epoch::PAST)
                 && ends <= latest
                 && driver.call(|| driver.backing.has_passed(&oldest))?
             {
-                self.note_passed(ends);
+                self.clock.note_passed(ends);
             }
         }
         Ok(epoch <= self.passed())
@@ -125,11 +140,10 @@ impl<B: Backing> Timeline<B> {
     /// The latest epoch that new work on `waiter` is already sure to come after.
     pub fn latest_before(&self, waiter: &Self) -> Epoch {
         if waiter.serial == self.serial {
-            return Epoch::LAST;
+            Epoch::LAST
+        } else {
+            self.clock.awaited_by(waiter.serial)
         }
-        let fences = self.fences.lock();
-        let awaited = fences.iter().rfind(|fence| fence.waiters.contains(&waiter.serial));
-        awaited.map_or(Epoch::PAST, |fence| fence.ends).max(self.passed())
     }
 
     /// Puts new work on `waiter` after `epoch`, with a wait on the device if it takes one. A wait
@@ -139,14 +153,12 @@ impl<B: Backing> Timeline<B> {
             return Ok(());
         }
         self.cover(driver, epoch)?;
-        let Some((ends, fence)) = self.fence_for(epoch) else { return Ok(()) };
+        let Some((ends, fence)) = self.clock.fence_for(epoch) else { return Ok(()) };
         let wait = || driver.backing.stream_wait(waiter.stream()?, &fence);
         if unless_capturing(driver.call(wait))?.is_none() {
             return self.host_wait(driver, epoch).map(drop);
         }
-        if let Some(recorded) = self.fences.lock().iter_mut().find(|known| known.ends == ends) {
-            recorded.waiters.push(waiter.serial);
-        }
+        self.clock.note_waiter(ends, waiter.serial);
         driver.counts.stream_waits.add(1);
         tracing::debug!(stream = waiter.serial, on = self.serial, "stream wait");
         Ok(())
@@ -157,71 +169,101 @@ impl<B: Backing> Timeline<B> {
         if self.has_passed(driver, epoch)? {
             return Ok(false);
         }
-        self.cover(driver, epoch)?;
-        let Some((ends, fence)) = self.fence_for(epoch) else { return Ok(false) };
         tracing::debug!(on = self.serial, "host wait");
+        if let Some(context) = self.context_without_fences() {
+            return context.wait(driver).map(|()| true);
+        }
+        self.cover(driver, epoch)?;
+        let Some((ends, fence)) = self.clock.fence_for(epoch) else { return Ok(false) };
         driver.host_wait(|| driver.backing.host_wait(&fence))?;
-        self.note_passed(ends);
+        self.clock.note_passed(ends);
         Ok(true)
+    }
+
+    /// Like [`host_wait`](Self::host_wait), but only for as much as is within reach.
+    fn wait_for_reachable(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool> {
+        if self.context_without_fences().is_some() {
+            return Ok(unless_capturing(self.host_wait(driver, epoch))?.unwrap_or(false));
+        }
+        self.host_wait(driver, self.fence(driver, epoch)?)
+    }
+
+    /// Blocks until `epoch` has passed, or until no fence has for as long as `patience`.
+    fn wait_within(&self, driver: &Driver<B>, epoch: Epoch, patience: Duration) -> Result<Waited> {
+        if self.has_passed(driver, epoch)? {
+            return Ok(Waited::No);
+        }
+        if epoch > self.clock.covered() {
+            return Ok(Waited::OutOfReach);
+        }
+        tracing::debug!(on = self.serial, "host wait");
+        driver.counts.host_waits.add(1);
+        let mut total = Duration::ZERO;
+        while let Some((ends, oldest)) = self.clock.fence_for(Epoch::PAST)
+            && epoch > self.passed()
+        {
+            let waited = driver.timed(|| driver.backing.host_wait_within(&oldest, patience))?;
+            let Some(time) = waited else { return Ok(Waited::InVain) };
+            self.clock.note_passed(ends);
+            total += time;
+        }
+        Ok(Waited::For(total))
     }
 
     /// Records a last fence that covers every epoch, so that the stream is never touched again.
     pub fn retire(&self, driver: &Driver<B>) -> Result<()> {
+        let (in_service, context) = self.choose_recorder(driver);
+        drop(in_service);
+        let context = context.filter(|_| !self.is_retired());
+        let by_context = context.map(|_| self.record(driver, context)).transpose()?;
         let _in_service = self.in_service.write();
         if !self.is_retired() {
-            self.note_fence(Epoch::LAST, self.record(driver)?);
-            self.current.store(Epoch::LAST.0, Ordering::SeqCst);
+            let last = by_context.map_or_else(|| self.record(driver, None), Ok)?;
+            self.clock.stop(last);
         }
         Ok(())
-    }
-
-    /// The latest epoch that has a fence, or has passed.
-    fn covered(&self) -> Epoch {
-        let fences = self.fences.lock();
-        fences.back().map_or_else(|| self.passed(), |last| last.ends)
     }
 
     /// Records a fence, unless `epoch` is covered. Two threads may both do so, in either order.
     fn cover(&self, driver: &Driver<B>, epoch: Epoch) -> Result<()> {
-        if epoch <= self.passed() || epoch <= self.covered() {
+        if epoch <= self.passed() || epoch <= self.clock.covered() {
             return Ok(());
         }
-        let _in_service = self.in_service.read();
-        if !self.is_retired() {
-            // The epoch ends first: a drop that races with the record must fall in the next one.
-            let ends = Epoch(self.current.fetch_add(1, Ordering::SeqCst));
-            self.note_fence(ends, self.record(driver)?);
-        }
-        Ok(())
-    }
-
-    /// The first fence for an epoch that is covered, and the epoch that it ends. If there is none,
-    /// the epoch has passed.
-    fn fence_for(&self, epoch: Epoch) -> Option<(Epoch, Arc<B::Fence>)> {
-        let fences = self.fences.lock();
-        let first = fences.iter().find(|recorded| recorded.ends >= epoch)?;
-        Some((first.ends, Arc::clone(&first.fence)))
-    }
-
-    fn note_fence(&self, ends: Epoch, fence: Arc<B::Fence>) {
-        let mut fences = self.fences.lock();
-        if fences.len() >= MAX_FENCES {
-            fences.remove(MAX_FENCES / 2);
-        }
-        // Another thread's fence may have come first, and cover more.
-        if ends > fences.back().map_or_else(|| self.passed(), |last| last.ends) {
-            fences.push_back(Recorded { ends, fence, waiters: SmallVec::new() });
+        let (_in_service, context) = self.choose_recorder(driver);
+        if self.is_retired() {
+            Ok(())
+        } else {
+            self.clock.end_with(|| self.record(driver, context))
         }
     }
 
-    fn note_passed(&self, epoch: Epoch) {
-        let mut fences = self.fences.lock();
-        self.passed.fetch_max(epoch.0, Ordering::Release);
-        while fences.pop_front_if(|oldest| oldest.ends <= epoch).is_some() {}
+    fn context_without_fences(&self) -> Option<&Context<B>> {
+        self.context.as_deref().filter(|context| !context.has_fences && self.stream.is_none())
     }
 
-    fn record(&self, driver: &Driver<B>) -> Result<Arc<B::Fence>> {
-        let fence = driver.call(|| driver.backing.record(self.stream()?))?;
+    /// Where a fence must be recorded now: on the stream, which stays in service for as long as the
+    /// guard lasts, or else on the context. That asks the stream itself, and so comes with no guard.
+    fn choose_recorder(&self, driver: &Driver<B>) -> (Option<ReadGuard<'_>>, Option<&Context<B>>) {
+        let in_service = self.in_service.read();
+        let is_within_reach = |stream| {
+            !self.may_be_destroyed()
+                && (!self.can_vanish
+                    || self.is_retired()
+                    || driver.backing.identify(stream).is_ok())
+        };
+        match self.context.as_deref() {
+            Some(context) if !self.stream.as_ref().is_some_and(is_within_reach) => {
+                (None, Some(context))
+            }
+            _ => (Some(in_service), None),
+        }
+    }
+
+    fn record(&self, driver: &Driver<B>, context: Option<&Context<B>>) -> Result<Arc<B::Fence>> {
+        let fence = match context {
+            Some(context) => context.record(driver)?,
+            None => driver.call(|| driver.backing.record(self.stream()?))?,
+        };
         driver.counts.fences.add(1);
         Ok(Arc::new(fence))
     }

@@ -200,7 +200,8 @@ impl Ordered {
             return self.use_on(usage, &known).map(|()| SyncOnDrop::Sync(None));
         }
 
-        let stranger = Timeline::new(NEXT_SERIAL.fetch_add(1, Ordering::Relaxed), Some(queue));
+        let serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
+        let stranger = Timeline::new(serial, Some(queue), None, false);
         let (mut log, queue) = (self.log(), stranger.stream()?);
         if stranger.is_capturing(driver)? {
             return Err(BackingError::Capturing.into());

@@ -17,8 +17,8 @@ use crate::timeline::Marks;
 impl<B: Backing> Drop for Buffer<B> {
     #[inline(never)]
     fn drop(&mut self) {
-        let StreamInner { state, cache, core, has_fast_drops, .. } = &*self.home;
-        let (state, core) = (&**state, &**core);
+        let StreamInner { cache, clock, core, has_fast_drops, .. } = &*self.home;
+        let (clock, core) = (&**clock, &**core);
         // Another thread may free the cache as soon as it is unlocked. So the guard ends with its
         // scope: moved into a function, it would have to stay valid until that returns.
         let _last_reference = if *has_fast_drops
@@ -29,7 +29,7 @@ impl<B: Backing> Drop for Buffer<B> {
             // Read under the lock: a closing pool then finds the page, or is seen to be closed.
             && !core.closed.load(Ordering::Relaxed)
         {
-            let page = Page { epoch: state.timeline.now(), used: true, ..*page };
+            let page = Page { epoch: clock.now(), used: true, ..*page };
             cache.put(page, Place::Buffer(self.len));
             // SAFETY: `cache` is the stream's, and unlocking it is the last use of either.
             unsafe { self.home.leave(&cache) }
@@ -57,7 +57,7 @@ impl<B: Backing> Buffer<B> {
         let advice = extras.iter().flat_map(|extras| &extras.advice);
         advice.for_each(|&advice| log_failure(self.set_advice(advice, false)));
         if let Some(page) = self.page.take() {
-            let page = Page { epoch: state.timeline.now(), used: true, ..page };
+            let page = Page { epoch: state.users.now(), used: true, ..page };
             let needs_fence = state.fence_at_drop || core.driver.properties.host_visible;
             if extras.is_some() || needs_fence || core.driver.needs_slow_path() {
                 give_back(&home, page, Place::Buffer(self.len), extras.unwrap_or_default());
@@ -92,7 +92,7 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, ext
             page = guards.remove(page);
             if let Some(tracked) = tracked.filter(|_| !is_for_graphs) {
                 let mut users = marks.clone();
-                users.add(&state.timeline, page.epoch);
+                users.add(&state.users, page.epoch);
                 // SAFETY: this is that buffer's page. No graph uses it, so these are all its users.
                 log_failure(unsafe { tracker.check_dropped(driver, &tracked, &page, &users) });
             }
@@ -109,15 +109,19 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, ext
 
     // The CPU is not ordered by any stream, so host-visible memory waits for its own stream too.
     if driver.properties.host_visible {
-        marks.add(&state.timeline, page.epoch);
+        if marks.streams() == 0 && !core.scopes.is_any_open(driver) {
+            let Some(refused) = core.crowding.batch(state, page, from) else { return };
+            page = refused;
+        }
+        marks.add(&state.users, page.epoch);
     }
     // Fenced now, as a later fence would wait for later work too, and a stream may be gone by then.
     // After a failure the marks stand, so whoever needs the page next records the fence.
-    log_failure(marks.fence(driver));
+    log_failure(core.crowding.watch(|| marks.fence(driver)));
     if state.fence_at_drop {
-        log_failure(state.timeline.fence(driver, page.epoch));
+        log_failure(state.users.fence(driver, page.epoch));
     }
-    core.scopes.fence_for_capture(driver, &state.timeline);
+    core.scopes.fence_for_capture(driver, state);
     if marks.have_passed() {
         return state.cache.enter().put(page, from);
     }

@@ -5,10 +5,10 @@ use std::ops::Range;
 use super::Arena;
 use super::plan::{self, Donor, Plan, Span, SpanState};
 use super::policy::Growth;
-use super::scan::Pieces;
+use super::scan::{Pieces, Search};
 use crate::backing::{Backing, Result, if_room};
 use crate::cache::Suspicion;
-use crate::heap::{Cut, HeapId};
+use crate::heap::Cut;
 use crate::source::{Borrow, Miss, Outcome};
 use crate::stats::Count;
 use crate::timeline::{Epoch, Marks};
@@ -25,7 +25,14 @@ pub(super) struct Attempt<'a, B: Backing> {
 
 impl<B: Backing> Attempt<'_, B> {
     pub fn run(mut self) -> Result<Outcome> {
-        let outcome = self.cut_page();
+        let search = if self.is_exact() {
+            Search { min_len: 0, enough: None }
+        } else {
+            // Not all of a free block is whole chunks, so it looks for more than it needs.
+            let enough = Some(self.len.saturating_mul(4));
+            Search { min_len: self.len.min(self.arena.policy.unit), enough }
+        };
+        let outcome = self.cut_page(search);
         // An attempt that fails may have changed chunks too.
         self.arena.chunks.report_to(self.miss.env.streams, Some(self.miss.request.bucket));
         outcome
@@ -45,33 +52,35 @@ impl<B: Backing> Attempt<'_, B> {
         })
     }
 
-    fn cut_page(&mut self) -> Result<Outcome> {
-        let ours = self.miss.stream.heap_id;
+    fn cut_page(&mut self, search: Search) -> Result<Outcome> {
+        let ours = self.miss.stream.cache.id;
         self.arena.lacks_addresses = false;
-        self.arena.map.lock().admit(ours, &self.miss.stream.cache);
+        let mut map = self.arena.map.lock();
+        map.admit_common(|id| self.miss.env.streams.new_cache(id));
+        map.admit(&self.miss.stream.cache);
+        drop(map);
         if self.growth.is_none()
             && let Some(cut) = self.take_one_block()?
         {
             return Ok(self.make_page(cut));
         }
         // These two ask the driver, so they come before the map is locked.
-        let (safe, unplaced) = (self.prepare_to_borrow()?, self.usable_unplaced()?);
-        let (borrow, min_len) = (self.borrow, self.least_useful());
+        let (lenders, unplaced) = (self.lenders()?, self.usable_unplaced()?);
         let is_usable = |span: &Span| match span.state {
-            SpanState::Free(heap, epoch) if heap != ours && heap != HeapId::ABANDONED => {
-                let is_safe = |(of, safe): &(HeapId, Epoch)| *of == heap && epoch <= *safe;
-                borrow != Borrow::Never && (epoch == Epoch::PAST || safe.iter().any(is_safe))
-            }
-            _ => true,
+            SpanState::Free(heap, epoch) => lenders
+                .binary_search_by_key(&heap, |(id, _)| *id)
+                .is_ok_and(|index| epoch <= lenders[index].1),
+            SpanState::Gap => true,
         };
+        let ids = || lenders.iter().map(|(id, _)| *id);
 
         let mut map = self.arena.map.lock();
-        let mut heaps = map.lock_heaps();
-        // The stream's own free blocks have merged, and a hit has looked among them already.
-        if self.growth.is_none() && heaps.with_free_blocks().all(|heap| heap == ours) {
+        let mut heaps = map.lock_heaps(ids());
+        // One heap's free blocks have merged, and each heap has been searched for one that fits.
+        if self.growth.is_none() && heaps.with_free_blocks().nth(1).is_none() {
             return Ok(Outcome::NotServed);
         }
-        heaps.scan(min_len, &mut self.arena.spans);
+        heaps.scan(search, &mut self.arena.spans);
         self.arena.spans.retain(is_usable);
         let plan = match (self.plan(unplaced), self.growth) {
             (Some(plan), Some(growth)) if plan.growth > growth.most => {
@@ -82,8 +91,9 @@ impl<B: Backing> Attempt<'_, B> {
             (None, Some(_)) => {
                 drop(heaps);
                 drop(map);
-                let has_more = self.add_addresses()?;
-                return if has_more { self.cut_page() } else { Ok(Outcome::NotServed) };
+                let has_more = search.enough.is_some() || self.add_addresses()?;
+                let search = Search { enough: None, ..search };
+                return if has_more { self.cut_page(search) } else { Ok(Outcome::NotServed) };
             }
         };
         let claimed = heaps.claim(&self.arena.spans, &plan.parts());
@@ -98,7 +108,7 @@ impl<B: Backing> Attempt<'_, B> {
         // After a failure too, each piece goes back as what it has become. After a success they are
         // all free blocks of this stream, and merge into one.
         let mut map = self.arena.map.lock();
-        let (mut heaps, mut whole) = (map.lock_heaps(), None);
+        let (mut heaps, mut whole) = (map.lock_heaps(ids()), None);
         for run in window.chunk_by(|a, b| a.state == b.state) {
             whole = heaps.restore(&Span { end: run[run.len() - 1].end, ..run[0] });
         }
@@ -109,10 +119,9 @@ impl<B: Backing> Attempt<'_, B> {
         Ok(self.make_page(cut))
     }
 
-    /// The size below which a free block is worth a look only beside a larger one.
-    pub(super) fn least_useful(&self) -> usize {
-        let exact = self.growth.is_some_and(|growth| growth.exact);
-        if exact { 0 } else { self.len.min(self.arena.policy.unit) }
+    /// Whether it must look at everything, since the request may fail after it.
+    pub(super) fn is_exact(&self) -> bool {
+        self.growth.is_some_and(|growth| growth.exact)
     }
 
     /// Reserves more addresses, for when live pages have cut the rest into pieces that are too
@@ -162,8 +171,8 @@ impl<B: Backing> Attempt<'_, B> {
         moving.iter().for_each(|donor| chunks.add_users(donor.chunk, &mut users));
         users.order_before(env.driver, &stream.timeline)?;
         // Read after the waits were queued, so that it stands for what they wait for.
-        let epoch = if users.have_passed() { Epoch::PAST } else { stream.timeline.now() };
-        let ours = SpanState::Free(stream.heap_id, epoch);
+        let epoch = if users.have_passed() { Epoch::PAST } else { stream.users.now() };
+        let ours = SpanState::Free(stream.cache.id, epoch);
         let (gaps, mapped): (Vec<_>, Vec<_>) =
             window.iter_mut().partition(|piece| piece.state == SpanState::Gap);
         mapped.into_iter().for_each(|piece| piece.state = ours);

@@ -1,108 +1,112 @@
-//! Which memory of other streams an attempt may use, and the short cut for when one block will do.
+//! How an attempt comes by memory that other streams have dropped.
+//!
+//! Their free blocks are *collected* once their work has passed: they go to the common heap, where
+//! they merge. A block is collected at most once for each drop, so a miss need not look through the
+//! other heaps, and its cost does not grow with them.
 
 use smallvec::SmallVec;
 
 use super::attempt::Attempt;
-use super::map::HeapRef;
-use super::plan::{Donor, SpanState};
+use super::plan::Donor;
 use crate::backing::{Backing, Result};
 use crate::heap::{Cut, Heap, HeapId};
 use crate::source::{Borrow, Miss};
+use crate::stream::{Snapshot, StreamState};
 use crate::timeline::Epoch;
 
-/// From this many spans on, a scan of the map costs more than a worse choice of block.
-const MANY_SPANS: usize = 200;
+/// From this many misses of one stream in a row, it takes blocks of the common heap whole.
+const HUNGRY: u32 = 16;
+
+/// The heaps that an attempt may use, each with the latest epoch that it may take.
+pub(super) type Lenders = SmallVec<[(HeapId, Epoch); 4]>;
 
 impl<B: Backing> Attempt<'_, B> {
-    /// Cuts the page from a single free block of any heap, if that needs no wait. It takes no scan,
-    /// so a stream can use up the memory that another has left at a constant cost for each page.
-    pub(super) fn take_one_block(&self) -> Result<Option<Cut>> {
-        let (&Miss { env, stream, .. }, map, len) = (self.miss, &self.arena.map, self.len);
-        let best_fit = |heap: &HeapRef| {
-            let block = heap.with(|heap| heap.find(len).map(|id| *heap.block(id)))?;
-            Some((block, heap.clone()))
-        };
-        let mut fits: SmallVec<[_; 4]> = map.lock().heaps().filter_map(best_fit).collect();
-        fits.sort_by_key(|(block, _)| block.len);
-        for (best, heap) in fits {
-            let (is_ours, mut safe) = (heap.id == stream.heap_id, best.used_until);
-            if !is_ours
-                && let Some(timeline) = env.streams.timeline_of(heap.id)
-                && !timeline.has_passed(env.driver, safe)?
-            {
-                if self.arena.spans.len() < MANY_SPANS {
-                    continue;
-                }
-                // Rather than scan, look among some of the heap's other blocks for an older one.
-                safe = timeline.passed();
-            }
-            let take = |heap: &mut Heap| {
-                let others = if safe < best.used_until { MANY_SPANS } else { 0 };
-                let candidates =
-                    heap.find(len).into_iter().chain(heap.free_blocks(len).take(others));
-                let mut candidates = candidates.map(|id| (id, *heap.block(id)));
-                let (id, block) = candidates.find(|(_, b)| b.len >= len && b.used_until <= safe)?;
-                drop(candidates);
-                // Blocks of different heaps never merge, so a small rest comes along. Left behind,
-                // such rests would cut the arena into ever shorter pieces.
-                let taken = if !is_ours && block.len <= 2 * len { block.len } else { len };
-                Some(heap.cut_front(id, taken))
-            };
-            let Some(mut cut) = heap.with(take) else { continue };
-            if !is_ours {
-                let mut map = map.lock();
-                let range = map.detach(heap.id, cut.block);
-                cut.block = map.attach(stream.heap_id, range);
-                map.heap(stream.heap_id).with(|ours| ours.shorten(cut.block, len));
-            }
+    /// Cuts the page from a single free block, collecting from one stream after another until there
+    /// is one. It takes no scan.
+    pub(super) fn take_one_block(&mut self) -> Result<Option<Cut>> {
+        if let Some(cut) = self.take_own_or_common() {
             return Ok(Some(cut));
+        }
+        for other in self.others() {
+            if self.collect(&other)?
+                && let Some(cut) = self.take_own_or_common()
+            {
+                return Ok(Some(cut));
+            }
         }
         Ok(None)
     }
 
-    /// For each other heap with useful free blocks, the latest epoch that the attempt may take. It
-    /// records the fences for that, and takes over the blocks that the stream waits for already.
-    pub(super) fn prepare_to_borrow(&mut self) -> Result<Vec<(HeapId, Epoch)>> {
-        let (&Miss { env, stream, .. }, min_len) = (self.miss, self.least_useful());
-        let mut latest: Vec<(HeapId, Epoch)> = Vec::new();
-        if self.borrow == Borrow::Never {
-            return Ok(latest);
+    fn take_own_or_common(&mut self) -> Option<Cut> {
+        let (ours, len, mut map) = (self.miss.stream.cache.id, self.len, self.arena.map.lock());
+        if let Some(cut) = map.heap(ours).with(|heap| heap.take(len)) {
+            return Some(cut);
         }
-        let mut map = self.arena.map.lock();
-        let heaps = map.lock_heaps();
-        if heaps.with_free_blocks().all(|heap| heap == stream.heap_id) {
-            return Ok(latest);
+        let (last, row) = &mut self.arena.last_borrower;
+        let is_hungry = *last == ours && *row >= HUNGRY;
+        let take = |common: &mut Heap| {
+            let id = common.find(len)?;
+            // Blocks of different heaps never merge, so a small rest comes along. Left behind, such
+            // rests would cut the arena into ever shorter pieces.
+            let whole = common.block(id).len;
+            Some(common.cut_front(id, if is_hungry || whole <= 2 * len { whole } else { len }))
+        };
+        let cut = map.heap(HeapId::COMMON).with(take)?;
+        (*row, *last) = (if *last == ours { row.saturating_add(1) } else { 1 }, ours);
+        let range = map.heap(HeapId::COMMON).with(|common| common.surrender(cut.block));
+        let block = map.attach(ours, range);
+        map.heap(ours).with(|ours| ours.shorten(block, len));
+        Some(Cut { block, ..cut })
+    }
+
+    /// The other streams to look at: all that matter for an attempt that must not fail.
+    fn others(&self) -> Snapshot<B> {
+        let Miss { env, stream, .. } = self.miss;
+        let mut others = match self.borrow {
+            Borrow::Never => Snapshot::new(),
+            _ if self.is_exact() => env.streams.active(),
+            _ => env.streams.sample(),
+        };
+        others.retain(|other| other.serial() != stream.serial());
+        others
+    }
+
+    /// Collects what needs no wait from `other`, and says whether there may have been any. It
+    /// records the fence that the rest needs.
+    fn collect(&self, other: &StreamState<B>) -> Result<bool> {
+        let (&Miss { env, stream, .. }, idle) = (self.miss, other.cache.lock().idle_blocks());
+        if idle.bytes == 0 {
+            return Ok(false);
         }
-        heaps.scan(min_len, &mut self.arena.spans);
-        drop(heaps);
-        drop(map);
-        for span in &self.arena.spans {
-            if let SpanState::Free(heap, epoch) = span.state
-                && heap != stream.heap_id
-            {
-                match latest.iter_mut().find(|(known, _)| *known == heap) {
-                    Some((_, known)) => *known = epoch.max(*known),
-                    None => latest.push((heap, epoch)),
-                }
-            }
+        other.users.has_passed(env.driver, idle.latest)?;
+        let (passed, awaited) = (other.users.passed(), other.users.latest_before(&stream.timeline));
+        if idle.earliest <= passed {
+            self.arena.map.lock().hand_over(other.cache.id, passed, HeapId::COMMON, Epoch::PAST);
         }
-        for (heap, epoch) in &mut latest {
-            let Some(timeline) = env.streams.timeline_of(*heap) else { continue };
-            if self.borrow == Borrow::AfterWait {
+        if awaited > passed && idle.earliest <= awaited {
+            // The stream waits for that epoch already, so it takes all that the wait covers.
+            let (ours, now) = (stream.cache.id, stream.users.now());
+            self.arena.map.lock().hand_over(other.cache.id, awaited, ours, now);
+        }
+        Ok(idle.earliest <= awaited)
+    }
+
+    /// Gets the heaps ready that a plan may use, with the fences that a wait for them needs.
+    pub(super) fn lenders(&self) -> Result<Lenders> {
+        let ours = self.miss.stream.cache.id;
+        let mut lenders = Lenders::from_iter([HeapId::COMMON, ours].map(|id| (id, Epoch::LAST)));
+        // Without growth, the search for one block has just collected from them all.
+        for other in self.others().iter().filter(|_| self.growth.is_some()) {
+            self.collect(other)?;
+            let idle = other.cache.lock().idle_blocks();
+            if self.borrow == Borrow::AfterWait && idle.bytes > 0 {
                 // Any epoch can be waited for, unless a capture keeps a fence from covering it.
-                *epoch = timeline.fence(env.driver, *epoch)?;
-                continue;
-            }
-            timeline.has_passed(env.driver, *epoch)?;
-            *epoch = timeline.latest_before(&stream.timeline);
-            if *epoch > timeline.passed() {
-                // The stream waits for that epoch already, so it takes all that the wait covers. In
-                // its own heap the blocks can merge, and serve hits.
-                let ours = SpanState::Free(stream.heap_id, stream.timeline.now());
-                self.arena.map.lock().lock_heaps().hand_over(*heap, *epoch, ours);
+                lenders
+                    .push((other.cache.id, other.users.fence(self.miss.env.driver, idle.latest)?));
             }
         }
-        Ok(latest)
+        lenders.sort_unstable();
+        Ok(lenders)
     }
 
     /// The chunks that have no address and that the attempt may map.

@@ -32,14 +32,11 @@ pub(super) struct Map {
 
 /// A heap, by way of the cache whose lock it shares.
 #[derive(Clone)]
-pub(super) struct HeapRef {
-    pub id: HeapId,
-    cache: Arc<SharedCache>,
-}
+pub(super) struct HeapRef(Arc<SharedCache>);
 
 impl HeapRef {
     pub fn with<T>(&self, action: impl FnOnce(&mut Heap) -> T) -> T {
-        action(self.cache.lock().heap.as_mut().expect(ADMITTED))
+        action(self.0.lock().heap.as_mut().expect(ADMITTED))
     }
 }
 
@@ -66,15 +63,15 @@ impl<B: Backing> PageMap<B> for SharedMap {
 
     fn detach(&self, stream: &StreamState<B>, mut page: Page) -> Page {
         if let Some(block) = page.block.take() {
-            self.lock().detach(stream.heap_id, block);
+            self.lock().detach(stream.cache.id, block);
         }
         page
     }
 
     fn attach(&self, stream: &StreamState<B>, page: Page) -> Page {
         let (mut map, start) = (self.lock(), page.address as usize);
-        map.admit(stream.heap_id, &stream.cache);
-        Page { block: Some(map.attach(stream.heap_id, start..start + page.size)), ..page }
+        map.admit(&stream.cache);
+        Page { block: Some(map.attach(stream.cache.id, start..start + page.size)), ..page }
     }
 }
 
@@ -84,36 +81,46 @@ impl Map {
         Self { heaps: Vec::new(), owners: RangeMap::new(), gaps, untouched }
     }
 
-    /// Gives `cache` an empty heap with this id, unless the map has that heap already.
-    pub fn admit(&mut self, id: HeapId, cache: &Arc<SharedCache>) {
+    /// Makes the common heap, in a cache from `new_cache`, unless the map has it already.
+    pub fn admit_common(&mut self, new_cache: impl FnOnce(HeapId) -> Arc<SharedCache>) {
+        if self.heaps.first().is_none_or(Option::is_none) {
+            self.admit(&new_cache(HeapId::COMMON));
+        }
+    }
+
+    /// Gives `cache` an empty heap, unless it has one.
+    pub fn admit(&mut self, cache: &Arc<SharedCache>) {
+        let id = cache.id;
         self.heaps.resize(self.heaps.len().max(id.0 + 1), None);
         self.heaps[id.0].get_or_insert_with(|| {
             let heap = Box::new(Heap::new(self.untouched.clone()));
             cache.lock().heap = Some(heap);
-            HeapRef { id, cache: Arc::clone(cache) }
+            HeapRef(Arc::clone(cache))
         });
     }
 
-    /// Frees the id of a heap whose blocks are all free, with no work on them. They go to the
-    /// abandoned heap, for which `new_cache` makes a cache the first time.
-    pub fn abandon(&mut self, id: HeapId, new_cache: impl FnOnce() -> Arc<SharedCache>) {
-        if self.heaps.get(id.0).is_none_or(Option::is_none) {
-            return;
+    /// Frees the id of a heap whose blocks are all free, with no work on them.
+    pub fn forget(&mut self, id: HeapId) {
+        if self.heaps.get(id.0).is_some_and(Option::is_some) {
+            self.hand_over(id, Epoch::LAST, HeapId::COMMON, Epoch::PAST);
+            let (gone, common) = (self.heaps[id.0].take(), self.heap(HeapId::COMMON));
+            let keep_marks =
+                |gone: &mut Heap| common.with(|c| c.touched.take_from(&mut gone.touched));
+            gone.expect(ADMITTED).with(keep_marks);
         }
-        if self.heaps[HeapId::ABANDONED.0].is_none() {
-            self.admit(HeapId::ABANDONED, &new_cache());
-        }
-        let (gone, abandoned) = (self.heaps[id.0].take(), self.heap(HeapId::ABANDONED).clone());
-        gone.expect(ADMITTED).with(|theirs| {
-            abandoned.with(|abandoned| {
-                for block in theirs.free_blocks(0).collect::<Vec<_>>() {
-                    let range = theirs.block(block).range();
-                    theirs.surrender_part(block, range.clone());
-                    let received = abandoned.receive(range.clone());
-                    abandoned.put(received, Epoch::PAST);
-                    self.owners.insert(range, HeapId::ABANDONED);
-                }
-                abandoned.touched.take_from(&mut theirs.touched);
+    }
+
+    /// Moves the free blocks of one heap, up to an epoch, to another, where they get `epoch`.
+    pub fn hand_over(&mut self, from: HeapId, up_to: Epoch, to: HeapId, epoch: Epoch) {
+        let Self { heaps, owners, .. } = self;
+        let [giver, taker] = [from, to].map(|id| heaps[id.0].as_ref().expect(ADMITTED));
+        giver.with(|giver| {
+            taker.with(|taker| {
+                giver.surrender_up_to(up_to, |range| {
+                    owners.insert(range.clone(), to);
+                    let received = taker.receive(range);
+                    taker.put(received, epoch);
+                });
             });
         });
     }
@@ -140,10 +147,11 @@ impl Map {
         self.heap(heap).with(|heap| heap.receive(range))
     }
 
-    /// Only a thread that has the map locks more than one heap, so their order does not matter.
-    pub fn lock_heaps(&mut self) -> LockedHeaps<'_> {
+    /// Locks those of these heaps that exist. Their ids are in order. Only a thread that has the
+    /// map locks more than one heap, so the order of the locks does not matter.
+    pub fn lock_heaps(&mut self, ids: impl Iterator<Item = HeapId>) -> LockedHeaps<'_> {
         let Self { heaps, owners, gaps, .. } = self;
-        let caches = heaps.iter().map(|heap| Some(heap.as_ref()?.cache.lock())).collect();
+        let caches = ids.filter_map(|id| Some((id, heaps.get(id.0)?.as_ref()?.0.lock()))).collect();
         LockedHeaps { caches, owners, gaps }
     }
 
@@ -154,7 +162,7 @@ impl Map {
         for heap in self.heaps() {
             for block in heap.with(|heap| heap.check_invariants()) {
                 assert!(!owners.overlaps(&block.range()) && !self.gaps.overlaps(&block.range()));
-                owners.insert(block.range(), heap.id);
+                owners.insert(block.range(), heap.0.id);
                 all.push(block);
             }
         }

@@ -9,7 +9,7 @@
 //! ```
 //!
 //! A hit or a drop touches only its stream's own [heap](crate::heap). On a miss an [`attempt`]
-//! looks at the whole [`map`], makes a [`plan`] and has the [`chunks`] mapped. The second chunk
+//! looks at the [`map`], makes a [`plan`] and has the [`chunks`] mapped. The second chunk
 //! above is wholly idle, so it could be moved into the gap. No driver call is made under the lock
 //! of a heap or of the map.
 
@@ -33,7 +33,7 @@ use super::{Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Cache, Page};
 use crate::config::{Config, Source};
-use crate::heap::Touched;
+use crate::heap::{HeapId, Touched};
 use crate::stats::Place;
 use crate::stream::StreamState;
 use crate::sync::Arc;
@@ -48,6 +48,8 @@ pub(super) struct Arena<B: Backing> {
     spans: Vec<Span>,
     touched: Touched,
     lacks_addresses: bool,
+    /// The heap that took from the common one last, and how many times in a row.
+    last_borrower: (HeapId, u32),
 }
 
 impl<B: Backing> Arena<B> {
@@ -70,6 +72,7 @@ impl<B: Backing> Arena<B> {
                 spans,
                 touched,
                 lacks_addresses,
+                last_borrower: (HeapId::COMMON, 0),
             }),
             kind: Source::Arena,
             granule: 1,
@@ -95,7 +98,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
             return Ok(());
         }
         // Any small page may be what keeps a chunk from being idle.
-        self.empty_buckets(env, usize::MAX, None);
+        self.empty_buckets(env, env.streams.active(), usize::MAX, None);
         let waited = self.unplace_idle(env, bytes, effort);
         let released = waited.and_then(|()| self.release_unplaced(env.driver));
         self.chunks.report_to(env.streams, None);
@@ -121,14 +124,16 @@ impl<B: Backing> PageSource<B> for Arena<B> {
                     cache.free_to_heap(page, Place::Bucket);
                 }
             }
-            cache.latest_heap_epoch()
+            cache.idle_blocks().latest
         })
     }
 
     fn forget(&mut self, env: Env<'_, B>, stream: &StreamState<B>) -> bool {
-        let has_passed = stream.cache.lock().latest_heap_epoch() <= stream.timeline.passed();
+        let has_passed = stream.cache.lock().idle_blocks().latest <= stream.users.passed();
         if has_passed {
-            self.map.lock().abandon(stream.heap_id, || env.streams.new_cache());
+            let mut map = self.map.lock();
+            map.admit_common(|id| env.streams.new_cache(id));
+            map.forget(stream.cache.id);
         }
         has_passed
     }

@@ -96,7 +96,7 @@ pub(super) fn users<B: Backing>(spans: &[Span], streams: &Streams<B>) -> Marks<B
     let mut users = Marks::default();
     for span in spans {
         if let SpanState::Free(heap, epoch) = span.state
-            && let Some(timeline) = streams.timeline_of(heap)
+            && let Some(timeline) = streams.users_of(heap)
         {
             users.add(&timeline, epoch);
         }

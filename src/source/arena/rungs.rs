@@ -26,7 +26,7 @@ impl<B: Backing> Arena<B> {
             Rung::Reuse => (Borrow::IfPassed, None),
             Rung::Grow => {
                 // Idle small pages may be all that keeps two free blocks apart.
-                self.empty_buckets(env, usize::MAX, None);
+                self.empty_buckets(env, miss.streams(), usize::MAX, None);
                 self.unmap_passed(env.driver)?;
                 (Borrow::IfPassed, Some(self.within_budget(miss, env.headroom()?)))
             }
@@ -69,7 +69,7 @@ impl<B: Backing> Arena<B> {
     /// every idle chunk that helps, and makes chunks no larger than what is lacking.
     #[cold]
     fn smallest_page(&mut self, miss: &Miss<'_, B>) -> Result<Outcome> {
-        self.empty_buckets(miss.env, usize::MAX, None);
+        self.empty_buckets(miss.env, miss.env.streams.active(), usize::MAX, None);
         let most = miss.env.headroom()?;
         let growth = Some(Growth { most, exact: true, ..self.policy.growth(miss.peak(), 0) });
         Attempt { arena: self, miss, len: miss.request.size, borrow: Borrow::AfterWait, growth }
@@ -82,8 +82,8 @@ impl<B: Backing> Arena<B> {
 fn poll_others<B: Backing>(&Miss { env, stream, .. }: &Miss<'_, B>) -> Result<()> {
     // Only work that holds memory back: a fence on any other would be for nothing.
     let mut work = env.pending.users();
-    for other in env.streams.others(stream) {
-        work.add(&other.timeline, other.cache.lock().latest_heap_epoch());
+    for other in env.streams.sample().iter().filter(|other| other.serial() != stream.serial()) {
+        work.add(&other.users, other.cache.lock().idle_blocks().latest);
     }
     let start = Instant::now();
     loop {
@@ -107,7 +107,7 @@ fn adopt_pending<B: Backing>(miss: &Miss<'_, B>, least: usize) -> Result<()> {
     let awaited = users.awaited_by(&stream.timeline);
     for DroppedPage { page, home, .. } in env.pending.take_covered_by(&awaited) {
         let page = env.pages.attach(stream, env.pages.detach(&home, page));
-        let page = Page { epoch: stream.timeline.now(), ..page };
+        let page = Page { epoch: stream.users.now(), ..page };
         stream.cache.enter().free_to_heap(page, Place::Pending);
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Scanning all heaps for free addresses, and claiming some of them.
+//! Scanning heaps for free addresses, and claiming some of them.
 
 use std::ops::Range;
 
@@ -8,57 +8,87 @@ use smallvec::SmallVec;
 use super::map::ADMITTED;
 use super::plan::{self, Span, SpanState};
 use crate::cache::CacheGuard;
-use crate::heap::{Bin, BlockId, Heap, HeapId, Touched};
-use crate::timeline::Epoch;
+use crate::heap::{BlockId, Heap, HeapId, Touched};
 
 /// What was claimed for one part of the addresses.
 pub(super) type Pieces = SmallVec<[Span; 1]>;
 
-/// The map with every heap locked, so that no hit or drop comes between a scan and a claim.
+/// A bounded scan looks at this many of each heap's largest free blocks, and twice as many gaps.
+const LARGEST: usize = 64;
+
+/// What a scan must find.
+#[derive(Clone, Copy)]
+pub(super) struct Search {
+    /// Smaller free blocks count only beside a larger one or a gap.
+    pub min_len: usize,
+    /// With a bound, a heap's [`LARGEST`] blocks will do once they come to this many bytes.
+    pub enough: Option<usize>,
+}
+
+/// The map with some heaps locked, so that no hit or drop comes between a scan and a claim.
 pub(super) struct LockedHeaps<'a> {
-    /// By the ids of their heaps.
-    pub caches: SmallVec<[Option<CacheGuard<'a>>; 16]>,
+    /// In the order of their ids.
+    pub caches: SmallVec<[(HeapId, CacheGuard<'a>); 4]>,
     pub owners: &'a mut RangeMap<usize, HeapId>,
     pub gaps: &'a mut RangeSet<usize>,
 }
 
 impl LockedHeaps<'_> {
     pub fn heap(&mut self, id: HeapId) -> &mut Heap {
-        self.caches[id.0].as_mut().and_then(|cache| cache.heap.as_mut()).expect(ADMITTED)
+        let index = self.caches.binary_search_by_key(&id, |(id, _)| *id).ok();
+        index.and_then(|index| self.caches[index].1.heap.as_mut()).expect(ADMITTED)
     }
 
     fn get(&self, id: HeapId) -> Option<&Heap> {
-        self.caches[id.0].as_ref()?.heap.as_deref()
+        let index = self.caches.binary_search_by_key(&id, |(id, _)| *id).ok()?;
+        self.caches[index].1.heap.as_deref()
     }
 
     fn all(&self) -> impl Iterator<Item = (HeapId, &Heap)> {
-        (0..self.caches.len()).map(HeapId).filter_map(|id| Some((id, self.get(id)?)))
+        self.caches.iter().filter_map(|(id, cache)| Some((*id, cache.heap.as_deref()?)))
     }
 
     pub fn with_free_blocks(&self) -> impl Iterator<Item = HeapId> {
-        self.all().filter_map(|(id, heap)| heap.free_blocks(0).next().map(|_| id))
+        self.all().filter_map(|(id, heap)| (heap.idle.bytes > 0).then_some(id))
     }
 
-    /// Fills `spans`, in address order, with every stretch of gaps and free blocks in which one has
-    /// about `min_len` bytes or more. Small blocks between live pages are thus never visited.
-    pub fn scan(&self, min_len: usize, spans: &mut Vec<Span>) {
+    /// Fills `spans`, in address order, with the stretches of gaps and free blocks that `search`
+    /// asks for. Small blocks between live pages are thus never visited.
+    pub fn scan(&self, Search { min_len, enough }: Search, spans: &mut Vec<Span>) {
         spans.clear();
-        spans.extend(self.gaps.iter().map(Span::gap));
         for (owner, heap) in self.all() {
-            spans.extend(heap.free_blocks(min_len).filter_map(|id| free_span(owner, heap, id)));
+            let (mut bytes, blocks) = (0, heap.largest_free_blocks(min_len));
+            for (count, span) in blocks.filter_map(|id| free_span(owner, heap, id)).enumerate() {
+                if count >= LARGEST && enough.is_some_and(|enough| bytes >= enough) {
+                    break;
+                }
+                bytes += span.end - span.start;
+                spans.push(span);
+            }
+        }
+        if enough.is_some() && self.gaps.len() > 2 * LARGEST {
+            // Those beside the blocks, some for a page with no block in it, and the one at the end.
+            let beside = spans.iter().flat_map(|span| [span.start - 1, span.end]);
+            let beside: Vec<_> =
+                beside.filter_map(|at| self.gaps.get(&at)).map(Span::gap).collect();
+            spans.extend(self.gaps.iter().take(LARGEST).chain(self.gaps.last()).map(Span::gap));
+            spans.extend(beside);
+        } else {
+            spans.extend(self.gaps.iter().map(Span::gap));
         }
         spans.sort_unstable_by_key(|span| span.start);
+        spans.dedup_by_key(|span| span.start);
         // Each of those seeds a walk through the smaller free blocks on either side of it.
-        let seeds = spans.len();
-        for seed in 0..if min_len == 0 { 0 } else { seeds } {
-            let touches =
-                |below: usize| below + 1 < seeds && spans[below].end == spans[below + 1].start;
+        let seeds: Vec<_> = spans.iter().map(|span| span.start).collect();
+        for seed in 0..if min_len == 0 && enough.is_none() { 0 } else { seeds.len() } {
+            let touches = |below: usize| {
+                below + 1 < seeds.len() && spans[below].end == spans[below + 1].start
+            };
             let is_open = [seed == 0 || !touches(seed - 1), !touches(seed)];
             for upwards in [false, true].into_iter().filter(|up| is_open[usize::from(*up)]) {
                 let beside = |span: &Span| {
-                    let neighbour = self.free_neighbour(span, upwards)?;
-                    let bin = Bin::of(neighbour.end - neighbour.start);
-                    (bin < Bin::of(min_len)).then_some(neighbour)
+                    let is_seed = |next: &Span| seeds.binary_search(&next.start).is_ok();
+                    self.free_neighbour(span, upwards).filter(|next| !is_seed(next))
                 };
                 let first = beside(&spans[seed]);
                 spans.extend(std::iter::successors(first, beside));
@@ -117,20 +147,9 @@ impl LockedHeaps<'_> {
         Some(heap.put(received, epoch))
     }
 
-    /// Moves a heap's free blocks, up to `epoch`, to the heap that `state` names.
-    pub fn hand_over(&mut self, owner: HeapId, epoch: Epoch, state: SpanState) {
-        let heap = self.heap(owner);
-        let spans = heap.free_blocks(0).filter_map(|id| free_span(owner, heap, id));
-        for span in spans.filter(|span| span.epoch() <= epoch).collect::<Vec<_>>() {
-            self.take(&span, span.start..span.end);
-            self.restore(&Span { state, ..span });
-        }
-    }
-
-    /// Sets `all` to where any page was returned since the last call.
+    /// Adds where any page was returned to these heaps since the last call.
     pub fn take_touched(&mut self, all: &mut Touched) {
-        all.clear();
-        let heaps = self.caches.iter_mut().flatten().filter_map(|cache| cache.heap.as_mut());
+        let heaps = self.caches.iter_mut().filter_map(|(_, cache)| cache.heap.as_mut());
         heaps.for_each(|heap| all.take_from(&mut heap.touched));
     }
 }

@@ -6,8 +6,9 @@ use std::ops::Range;
 use super::Arena;
 use super::chunks::Chunks;
 use super::plan::{self, Span};
+use super::scan::Search;
 use crate::backing::{Backing, Driver, Result};
-use crate::heap::Touched;
+use crate::heap::{HeapId, Touched};
 use crate::source::{Effort, Env};
 
 impl<B: Backing> Arena<B> {
@@ -65,11 +66,19 @@ impl<B: Backing> Arena<B> {
         is_sweep: bool,
         choose: impl FnOnce(&mut Chunks<B>, &[Span], &Touched) -> Vec<Range<usize>>,
     ) {
-        let mut map = self.map.lock();
-        let mut heaps = map.lock_heaps();
+        let (active, mut map) = (env.streams.aggregator.active.all(), self.map.lock());
+        if is_sweep {
+            // A heap that has been emptied still knows where its pages were.
+            self.touched.clear();
+            map.heaps()
+                .for_each(|heap| heap.with(|heap| self.touched.take_from(&mut heap.touched)));
+        }
+        let ids = active.iter().map(|cache| cache.id);
+        let mut heaps = map.lock_heaps([HeapId::COMMON].into_iter().chain(ids));
         // One heap's free blocks merge, so only several heaps can hide a chunk among small blocks.
         let every_block = effort == Effort::Thorough && heaps.with_free_blocks().nth(1).is_some();
-        heaps.scan(if every_block { 0 } else { self.policy.unit }, &mut self.spans);
+        let min_len = if every_block { 0 } else { self.policy.unit };
+        heaps.scan(Search { min_len, enough: None }, &mut self.spans);
         if is_sweep {
             heaps.take_touched(&mut self.touched);
         }

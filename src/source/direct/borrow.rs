@@ -6,17 +6,22 @@ use crate::backing::{Backing, Result, unless_capturing};
 use crate::cache::{IdlePages, Page};
 use crate::source::{Borrow, Miss};
 use crate::stats::Place;
+use crate::stream::Snapshot;
 
-/// Serves a miss with an idle or pending page of its bucket, from any stream.
-pub(super) fn borrow<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Option<Page>> {
+/// Serves a miss with a page of its bucket: a pending one, or an idle one of `others`.
+pub(super) fn borrow<B: Backing>(
+    miss: &Miss<'_, B>,
+    others: Snapshot<B>,
+    terms: Borrow,
+) -> Result<Option<Page>> {
     let &Miss { env, stream, request, .. } = miss;
     // Drops go on during a miss, so the stream's own bucket may have a page by now.
     if let Some(page) = stream.cache.enter().reuse_idle(request) {
         return Ok(Some(page));
     }
     let reuse = |page, from| stream.cache.enter().reuse(page, request, from);
-    for other in env.streams.others(stream) {
-        let (theirs, ours) = (&other.timeline, &stream.timeline);
+    for other in others.iter().filter(|other| other.serial() != stream.serial()) {
+        let (theirs, ours) = (&other.users, &stream.timeline);
         let fitting: SmallVec<[_; 8]> = other.cache.lock().idle_for(request).collect();
         for idle @ IdlePages { epoch, .. } in fitting {
             let is_safe = if terms == Borrow::AfterWait {

@@ -3,10 +3,11 @@
 use super::Allocations;
 use crate::backing::{Backing, Driver, Result, unless_capturing};
 use crate::cache::{Cache, Page};
+use crate::config::CrossStream;
 use crate::source::Env;
 use crate::stats::Place;
 use crate::sync::Arc;
-use crate::timeline::{Epoch, Marks, Timeline};
+use crate::timeline::{Epoch, Marks, Timeline, Waited};
 
 /// Its pages count as pending. One stays here until its work has passed and its free has succeeded.
 pub(super) struct FreeQueue<B: Backing> {
@@ -54,19 +55,39 @@ impl<B: Backing> FreeQueue<B> {
     /// not block, pages whose work has not passed are left for a later call.
     pub fn free_in_background(&mut self, env: Env<'_, B>) -> Result<()> {
         if !env.driver.frees_without_blocking() {
-            return self.free_all(env);
+            return self.free_unless_stalled(env);
         }
         self.users().poll(env.driver)?;
         self.free_passed(env)
+    }
+
+    /// Like [`free_all`](Self::free_all), but under a throttle it leaves the pages for later if the
+    /// work that it would block on makes no progress.
+    fn free_unless_stalled(&mut self, env: Env<'_, B>) -> Result<()> {
+        if self.pages.is_empty() || env.budget.cross_stream != CrossStream::Throttle {
+            return self.free_all(env);
+        }
+        let mut work = self.users();
+        if env.driver.properties.free_waits {
+            work.merge(&env.streams.sampled_work());
+        }
+        match env.throttle.wait_unless_conceded(env, work, self.bytes())? {
+            Waited::InVain => Ok(()),
+            Waited::For(_) => self.free_passed(env),
+            Waited::No | Waited::OutOfReach => self.free_all(env),
+        }
     }
 
     /// Frees the pages to make room for an allocation on `timeline`'s stream. With a stream-ordered
     /// backing that allocation can have their memory at once, and the host does not wait.
     pub fn free_for(&mut self, env: Env<'_, B>, timeline: &Arc<Timeline<B>>) -> Result<()> {
         let Some(ordered) = env.driver.stream_order().filter(|_| !self.pages.is_empty()) else {
-            return self.free_all(env);
+            return self.free_unless_stalled(env);
         };
         let users = self.users();
+        if env.budget.cross_stream == CrossStream::Throttle && !users.are_before(timeline) {
+            env.throttle.wait_unless_conceded(env, users.clone(), self.bytes())?;
+        }
         if !env.budget.may_wait() && !users.are_before(timeline) {
             return self.free_in_background(env);
         }

@@ -30,20 +30,19 @@ impl<B: Backing> PageSource<B> for Direct<B> {
         Ok(match rung {
             Rung::GrowApart if miss.page_size > miss.room_apart() => Outcome::NotServed,
             Rung::GrowApart => self.grow(miss, miss.page_size)?.into(),
-            Rung::Reuse => borrow(miss, Borrow::IfPassed)?.into(),
+            Rung::Reuse => borrow(miss, miss.streams(), Borrow::IfPassed)?.into(),
             Rung::Grow => match excess(miss) {
                 0 => self.grow(miss, affordable_size(miss))?.into(),
                 bytes => Outcome::NeedsMore(bytes),
             },
-            Rung::Wait(bytes) => {
-                borrow(miss, Borrow::AfterWait)?.map_or(Outcome::NeedsMore(bytes), Outcome::Served)
-            }
+            Rung::Wait(bytes) => borrow(miss, miss.streams(), Borrow::AfterWait)?
+                .map_or(Outcome::NeedsMore(bytes), Outcome::Served),
             // The next rung frees other streams' idle pages whether or not their work has passed.
             Rung::Poll(bytes) => Outcome::NeedsMore(bytes),
             Rung::GrowPastBudget(bytes) => {
                 tracing::debug!(excess = bytes, "over the waste budget");
                 let more = bytes.saturating_sub(self.free_queue.bytes());
-                self.empty_buckets(miss.env, more, Some(miss.request));
+                self.empty_buckets(miss.env, miss.streams(), more, Some(miss.request));
                 self.free_queue.free_for(miss.env, &miss.stream.timeline)?;
                 self.grow(miss, affordable_size(miss))?.into()
             }
@@ -53,12 +52,12 @@ impl<B: Backing> PageSource<B> for Direct<B> {
         })
     }
 
-    fn take_back(&mut self, page: Page, cache: &mut Cache, timeline: &Arc<Timeline<B>>) {
-        self.free_queue.push(page, Place::Bucket, cache, timeline);
+    fn take_back(&mut self, page: Page, cache: &mut Cache, users: &Arc<Timeline<B>>) {
+        self.free_queue.push(page, Place::Bucket, cache, users);
     }
 
     fn release_idle(&mut self, env: Env<'_, B>, bytes: usize, effort: Effort) -> Result<()> {
-        self.empty_buckets(env, bytes, None);
+        self.empty_buckets(env, env.streams.active(), bytes, None);
         match effort {
             Effort::Background => self.free_queue.free_in_background(env),
             Effort::Quick | Effort::Thorough => self.free_queue.free_all(env),
@@ -107,9 +106,9 @@ impl<B: Backing> Direct<B> {
     #[cold]
     fn free_and_retry(&mut self, miss: &Miss<'_, B>, amounts: &[usize]) -> Result<Option<Page>> {
         for &bytes in amounts {
-            self.empty_buckets(miss.env, bytes, Some(miss.request));
+            self.empty_buckets(miss.env, miss.env.streams.active(), bytes, Some(miss.request));
             self.free_queue.free_all(miss.env)?;
-            if let Some(page) = borrow(miss, Borrow::AfterWait)? {
+            if let Some(page) = borrow(miss, miss.env.streams.active(), Borrow::AfterWait)? {
                 return Ok(Some(page));
             }
             if let Some(page) = self.grow(miss, miss.request.size)? {
@@ -144,7 +143,7 @@ impl<B: Backing> Direct<B> {
 
         // The driver did not pack or align it as it usually does, so it goes straight back.
         let page = Page { epoch, ..page };
-        let (queue, user) = (&mut self.free_queue, &stream.timeline);
+        let (queue, user) = (&mut self.free_queue, env.streams.last_users(stream));
         stream.cache.visit(|cache| queue.push(page, Place::Driver, cache, user));
         self.free_queue.free_all(env)?;
         if !misaligned {
@@ -173,14 +172,15 @@ fn allocate<B: Backing>(miss: &Miss<'_, B>, bytes: usize) -> Result<(u64, Epoch)
         None | Some(Err(BackingError::Capturing)) => {
             Ok((driver.backing.allocate(bytes)?, Epoch::PAST))
         }
-        Some(base) => Ok((base?, timeline.now())),
+        Some(base) => Ok((base?, miss.stream.users.now())),
     }
 }
 
 /// The idle bytes that would have to go for a new page to stay within the waste budget. With no
 /// more idle than the allowance it is 0, even past the budget.
 fn excess<B: Backing>(miss: &Miss<'_, B>) -> usize {
-    let (budget, usage) = (miss.env.budget, miss.env.streams.usage());
+    let (budget, usage) =
+        (miss.env.budget, miss.env.streams.recent_totals(|totals| totals.usage()));
     let spare = (usage.cached.now + usage.pending.now).saturating_sub(budget.idle_allowance);
     (usage.reserved.now + miss.page_size).saturating_sub(budget.for_peak(miss.peak())).min(spare)
 }

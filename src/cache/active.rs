@@ -1,0 +1,66 @@
+//! The active caches: all that may have idle memory, or counts that the totals lack.
+//!
+//! Misses, sweeps and statistics look only at these, so streams that lie unused cost them nothing.
+//! A cache joins at its first change, and leaves when a miss finds it empty.
+
+use std::collections::BTreeMap;
+use std::sync::Weak;
+
+use smallvec::SmallVec;
+
+use super::SharedCache;
+use crate::sync::{Arc, Mutex};
+
+/// The most caches that one step of a miss looks at. With no more than this, none ever leaves.
+pub(crate) const AT_ONCE: usize = 16;
+
+pub(crate) type Caches = SmallVec<[Arc<SharedCache>; AT_ONCE]>;
+
+/// Its lock comes after that of any cache.
+#[derive(Default)]
+pub(crate) struct Active(Mutex<Set>);
+
+#[derive(Default)]
+struct Set {
+    by_id: BTreeMap<usize, Weak<SharedCache>>,
+    /// The id at which the next sample starts.
+    next: usize,
+}
+
+impl Active {
+    pub(super) fn insert(&self, cache: &Arc<SharedCache>) {
+        self.0.lock().by_id.insert(cache.id.0, Arc::downgrade(cache));
+    }
+
+    pub(super) fn remove(&self, cache: &SharedCache) {
+        self.0.lock().by_id.remove(&cache.id.0);
+    }
+
+    /// Whether a [sample](Self::sample) leaves some out.
+    pub fn is_crowded(&self) -> bool {
+        self.0.lock().by_id.len() > AT_ONCE
+    }
+
+    pub fn all(&self) -> Caches {
+        self.0.lock().by_id.values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Up to [`AT_ONCE`] of them, the same until the next [rotation](Self::rotate).
+    pub fn sample(&self) -> Caches {
+        self.0.lock().sampled().filter_map(|(_, cache)| cache.upgrade()).collect()
+    }
+
+    /// Moves the sample on to the next caches, or by one if it has them all.
+    pub fn rotate(&self) {
+        let mut set = self.0.lock();
+        let step = if set.by_id.len() > AT_ONCE { AT_ONCE } else { 1 };
+        let last = set.sampled().take(step).last().map(|(id, _)| *id);
+        set.next = last.map_or(0, |id| id + 1);
+    }
+}
+
+impl Set {
+    fn sampled(&self) -> impl Iterator<Item = (&usize, &Weak<SharedCache>)> {
+        self.by_id.range(self.next..).chain(self.by_id.range(..self.next)).take(AT_ONCE)
+    }
+}
