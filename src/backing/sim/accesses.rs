@@ -5,27 +5,23 @@ use std::ops::Range;
 use rangemap::RangeMap;
 use smallvec::{SmallVec, smallvec};
 
-use super::queues::{WorkItem, WorkQueues};
+use super::order::Past;
+use super::queues::{Step, WorkQueues};
 
 /// For each range of bytes, the last write and the reads since, each with whether it writes.
 #[derive(Default)]
-pub(super) struct Accesses(RangeMap<u64, SmallVec<[(WorkItem, bool); 1]>>);
+pub(super) struct Accesses(RangeMap<u64, SmallVec<[(Step, bool); 1]>>);
 
 impl Accesses {
     pub fn clear(&mut self) {
         self.0.clear();
     }
 
-    /// Some pending work that an access by `stream` would race with.
-    pub fn clash(
-        &self,
-        queues: &WorkQueues,
-        bytes: Range<u64>,
-        stream: usize,
-        writes: bool,
-    ) -> Option<WorkItem> {
-        let races = |(work, wrote): &&_| (writes || *wrote) && !queues.precedes(*work, stream);
-        let clashes = self.0.overlapping(bytes).filter_map(|(_, work)| work.iter().find(races));
+    /// Some pending work that an access after `past` would race with.
+    pub fn clash(&self, past: &mut Past<'_>, bytes: Range<u64>, writes: bool) -> Option<Step> {
+        let mut races = |(work, wrote): &&_| (writes || *wrote) && !past.includes(*work);
+        let clashes =
+            self.0.overlapping(bytes).filter_map(|(_, work)| work.iter().find(&mut races));
         clashes.fold(None, |_, (work, _)| Some(*work))
     }
 
@@ -35,7 +31,7 @@ impl Accesses {
     }
 
     /// Records an access that has no [`clash`](Self::clash).
-    pub fn note(&mut self, bytes: Range<u64>, work: WorkItem, writes: bool) {
+    pub fn note(&mut self, bytes: Range<u64>, work: Step, writes: bool) {
         // A write comes after all the earlier work, so it replaces that. A read is added to it.
         let earlier = self.0.overlapping(&bytes).take_while(|_| !writes);
         let earlier: Vec<_> = earlier.map(|(range, all)| (range.clone(), all.clone())).collect();

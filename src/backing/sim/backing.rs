@@ -1,12 +1,13 @@
 //! The simulated device as a pool sees it.
 
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use super::memory::ALIGNMENT;
 use super::{Call, GRANULE, SimDevice, SimFence, SimStream, prices};
 use crate::backing::{
-    Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties, Result,
-    StreamInfo, StreamOrder,
+    Advice, AllStreams, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind,
+    Properties, Result, StreamInfo, StreamOrder,
 };
 use crate::size::rounded;
 
@@ -55,27 +56,45 @@ impl Backing for SimDevice {
     fn record(&self, stream: &SimStream) -> Result<SimFence> {
         self.call(Call::Record, |machine| {
             self.check_eager(machine, stream)?;
-            Ok(SimFence { device: self.clone(), clock: machine.queues.clock(stream.id) })
+            Ok(SimFence { device: self.clone(), step: machine.queues.end(stream.id) })
         })
     }
 
     fn has_passed(&self, fence: &SimFence) -> Result<bool> {
         self.call(Call::HasPassed, |machine| {
-            self.check_machine(&fence.device).map(|()| machine.queues.has_passed(&fence.clock))
+            self.check_machine(&fence.device).map(|()| machine.queues.is_done(fence.step))
         })
     }
 
     fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<()> {
         self.call(Call::StreamWait, |machine| {
             self.check_eager(machine, stream)?;
-            self.check_machine(&fence.device).map(|()| machine.queues.wait(stream.id, &fence.clock))
+            self.check_machine(&fence.device).map(|()| machine.queues.wait(stream.id, fence.step))
         })
     }
 
     fn host_wait(&self, fence: &SimFence) -> Result<()> {
         self.call(Call::HostWait, |machine| {
-            self.check_machine(&fence.device).map(|()| machine.queues.finish(&fence.clock))
+            self.check_machine(&fence.device)?;
+            machine.queues.stalls.check_host_wait(fence.step)?;
+            machine.queues.finish(fence.step);
+            Ok(())
         })
+    }
+
+    fn host_wait_within(&self, fence: &SimFence, _: Duration) -> Result<Option<Duration>> {
+        self.call(Call::HostWait, |machine| {
+            self.check_machine(&fence.device)?;
+            if machine.queues.stalls.hold(fence.step) {
+                return Ok(None);
+            }
+            machine.queues.finish(fence.step);
+            Ok(Some(Duration::ZERO))
+        })
+    }
+
+    fn all_streams(&self) -> Option<&dyn AllStreams<SimFence>> {
+        Some(self)
     }
 
     fn mapping(&self) -> Option<&dyn Mapping> {
@@ -175,8 +194,7 @@ unsafe impl HostMemory for SimDevice {
             if machine.captures.are_in_the_way() {
                 return Err(BackingError::Capturing);
             }
-            machine.synchronize(self.ordinal);
-            Ok(())
+            machine.wait_for_all(self.ordinal)
         })
     }
 }

@@ -6,7 +6,7 @@ use super::accesses::Accesses;
 use super::machine::{Extents, breach};
 use super::queues::WorkQueues;
 use super::{SimDevice, SimStream};
-use crate::backing::Result;
+use crate::backing::{BackingError, Result};
 
 /// The work of a finished capture, from [`SimStream::end_capture`].
 #[derive(Clone, Debug)]
@@ -68,6 +68,17 @@ impl Captures {
         self.expected > 0 || !self.running.is_empty()
     }
 
+    /// Refuses a call on all streams. CUDA can refuse one only if it was told of the capture.
+    pub fn check_none(&self) -> Result<()> {
+        if self.expected > 0 {
+            return Err(BackingError::Capturing);
+        }
+        if !self.running.is_empty() {
+            return breach!("a call on all streams breaks a capture that was not expected");
+        }
+        Ok(())
+    }
+
     /// Orders `waiter` after `other` in a capture, and says whether either stream is in one.
     pub fn wait(&mut self, waiter: usize, other: usize) -> Result<bool> {
         let (capture, waiter, other) = match (self.find(waiter), self.find(other)) {
@@ -77,7 +88,7 @@ impl Captures {
             _ => return breach!("stream {waiter} waits for work outside its capture"),
         };
         let queues = &mut self.running[capture].queues;
-        queues.wait(waiter, &queues.clock(other));
+        queues.wait(waiter, queues.end(other));
         Ok(true)
     }
 
@@ -85,8 +96,9 @@ impl Captures {
     pub fn add(&mut self, stream: usize, node: GraphNode) -> Result<()> {
         let Some((index, member)) = self.find(stream) else { return Ok(()) };
         let OpenCapture { queues, accesses, nodes, .. } = &mut self.running[index];
+        let mut past = queues.past(member);
         let clashes = |(_, physical): &(u64, Range<u64>)| {
-            accesses.clash(queues, physical.clone(), member, node.writes).is_some()
+            accesses.clash(&mut past, physical.clone(), node.writes).is_some()
         };
         if node.extents.iter().any(clashes) {
             return breach!("a graph races with itself for the memory at {:#x}", node.address);

@@ -31,6 +31,7 @@ pub enum Call {
     CaptureId,
     Fill,
     Read,
+    RecordAll,
 }
 
 /// A failure for [`SimDevice::inject`](super::SimDevice::inject). Unless changed, it strikes the

@@ -14,7 +14,7 @@ use super::contents::Contents;
 use super::fault::{Call, Fault};
 use super::mapping::VirtualMemory;
 use super::memory::PhysicalMemory;
-use super::queues::{VectorClock, WorkQueues};
+use super::queues::{Step, WorkQueues};
 use super::{MAX_CAPACITY, SimOptions, SimStream, prices};
 use crate::backing::{Advice, BackingError, Location, MemoryKind, Result};
 use crate::sync::Arc;
@@ -59,11 +59,25 @@ pub(super) struct Region {
     /// The handle of the chunk behind it; `None` for an allocation.
     pub chunk: Option<u64>,
     /// The work that has used these addresses.
-    pub users: VectorClock,
+    pub users: Users,
     pub touched: bool,
     pub contents: Contents,
     pub prefetched: Option<Location>,
     pub advice: Vec<Advice>,
+}
+
+/// The last work of each stream on a region.
+#[derive(Default)]
+pub(super) struct Users(BTreeMap<usize, u64>);
+
+impl Users {
+    pub fn add(&mut self, work: Step) {
+        self.0.insert(work.stream, work.tick);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Step> {
+        self.0.iter().map(|(&stream, &tick)| Step { stream, tick })
+    }
 }
 
 /// The error for a broken rule: for what would be undefined behaviour on a GPU.
@@ -144,7 +158,31 @@ impl Machine {
                 self.queues.finish_device(user);
             }
         }
-        self.devices[ordinal].accesses.clear();
+        if !self.queues.stalls.any() {
+            self.devices[ordinal].accesses.clear();
+        }
+    }
+
+    /// Refuses a host wait for all the streams that reach this memory, if it would never end.
+    pub fn check_unstalled(&self, ordinal: usize) -> Result<()> {
+        if !self.queues.stalls.any() {
+            return Ok(());
+        }
+        let users = (0..self.devices.len()).filter(|user| self.reaches(*user, ordinal));
+        let mut ends = users.flat_map(|user| self.queues.ends(user));
+        ends.try_for_each(|end| self.queues.stalls.check_host_wait(end))
+    }
+
+    /// Like `synchronize`, for a call that cannot return before all the work is done.
+    pub fn wait_for_all(&mut self, ordinal: usize) -> Result<()> {
+        self.check_unstalled(ordinal).map(|()| self.synchronize(ordinal))
+    }
+
+    /// A step behind the work of all the streams that reach this memory.
+    pub fn end_of_all(&mut self, ordinal: usize) -> Step {
+        let users = (0..self.devices.len()).filter(|user| self.reaches(*user, ordinal));
+        let users: SmallVec<[usize; 8]> = users.collect();
+        self.queues.end_of_all(ordinal, users.into_iter())
     }
 
     pub fn allocate(&mut self, ordinal: usize, bytes: usize) -> Result<u64> {
@@ -167,14 +205,23 @@ impl Machine {
         bytes: usize,
         stream: Option<usize>,
     ) -> Result<()> {
+        if self.devices[ordinal].options.free_waits {
+            self.check_unstalled(ordinal)?;
+        }
         let device = &mut self.devices[ordinal];
         let is_whole = |region: &&Region| region.bytes == bytes && region.chunk.is_none();
         let Some(region) = device.regions.get(&address).filter(is_whole) else {
             return breach!("free of {bytes} bytes at {address:#x}, which is no allocation");
         };
         let in_time = match stream {
-            Some(stream) => self.queues.all_precede(&region.users, stream),
-            None => device.options.free_waits || self.queues.has_passed(&region.users),
+            Some(stream) => {
+                let mut past = self.queues.past(stream);
+                region.users.iter().all(|work| past.includes(work))
+            }
+            None => {
+                device.options.free_waits
+                    || region.users.iter().all(|work| self.queues.is_done(work))
+            }
         };
         if !in_time {
             return breach!("free of {address:#x} while queued work uses it");
@@ -242,8 +289,9 @@ impl Machine {
         }
         let owner = self.owner(ordinal, address);
         let DeviceState { regions, accesses, touched, filled, .. } = &mut self.devices[owner];
+        let mut past = self.queues.past(stream);
         for (_, physical) in &extents {
-            if let Some(other) = accesses.clash(&self.queues, physical.clone(), stream, writes) {
+            if let Some(other) = accesses.clash(&mut past, physical.clone(), writes) {
                 let other = other.stream;
                 return breach!("streams {stream} and {other} race for the memory at {address:#x}");
             }

@@ -128,7 +128,7 @@ impl Mapping for SimDevice {
             let Some(Region { chunk: Some(chunk), users, .. }) = region else {
                 return breach!("unmapping of {bytes} bytes at {address:#x}, which is no mapping");
             };
-            if !queues.has_passed(users) {
+            if !users.iter().all(|work| queues.is_done(work)) {
                 return breach!("unmapping of {address:#x} while queued work uses it");
             }
             device.mapped.chunks.entry(*chunk).and_modify(|chunk| chunk.mappings -= 1);

@@ -20,6 +20,7 @@
 //! ```
 
 mod accesses;
+mod all_streams;
 mod backing;
 mod capture;
 mod contents;
@@ -27,8 +28,10 @@ mod fault;
 mod machine;
 mod mapping;
 mod memory;
+mod order;
 mod prices;
 mod queues;
+mod stall;
 
 use std::fmt;
 use std::time::Duration;
@@ -36,7 +39,8 @@ use std::time::Duration;
 pub use self::capture::SimGraph;
 pub use self::fault::{Call, Fault};
 use self::machine::Machine;
-use self::queues::VectorClock;
+use self::queues::Step;
+pub use self::stall::SimStall;
 use super::{Advice, BackingError, Location, MemoryKind, Result};
 use crate::size::{GIB, MIB};
 use crate::sync::{Arc, Mutex, MutexGuard};
@@ -68,6 +72,9 @@ pub struct SimOptions {
     /// [`StreamOrder`](super::StreamOrder) in place of mapping, and whose frees never wait.
     /// Default: false.
     pub stream_ordered: bool,
+    /// Whether it can [record a fence on all streams](super::AllStreams::record_all), as drivers
+    /// since CUDA 12.5 can. If not, that call is a breach. Default: true.
+    pub context_fence: bool,
 }
 
 impl Default for SimOptions {
@@ -79,6 +86,7 @@ impl Default for SimOptions {
             host_visible: false,
             memory: MemoryKind::Device,
             stream_ordered: false,
+            context_fence: true,
         }
     }
 }
@@ -101,7 +109,7 @@ pub struct SimStream {
 #[derive(Debug)]
 pub struct SimFence {
     device: SimDevice,
-    clock: VectorClock,
+    step: Step,
 }
 
 impl Default for SimDevice {
@@ -132,7 +140,8 @@ impl SimDevice {
         SimStream { device: self.clone(), id: self.machine().queues.add(self.ordinal) }
     }
 
-    /// Finishes the work on all the streams that can use this memory.
+    /// Finishes the work on all the streams that can use this memory, but for what a
+    /// [stall](SimStream::stall) holds.
     pub fn synchronize(&self) {
         self.machine().synchronize(self.ordinal);
     }
@@ -258,17 +267,18 @@ impl SimStream {
             let Machine { queues, captures, .. } = &mut *machine;
             queues.check_alive(self.id).and(queues.check_alive(other.id))?;
             if !captures.wait(self.id, other.id)? {
-                queues.wait(self.id, &queues.clock(other.id));
+                queues.wait(self.id, queues.end(other.id));
             }
             Ok(())
         });
         machine.devices[self.device.ordinal].note(outcome)
     }
 
-    /// Finishes this stream's work, and the work that it waits for.
+    /// Finishes this stream's work, and the work that it waits for, but for what a
+    /// [stall](Self::stall) holds.
     pub fn synchronize(&self) {
         let queues = &mut self.device.machine().queues;
-        queues.finish(&queues.clock(self.id));
+        queues.finish(queues.end(self.id));
     }
 
     /// Makes later work, fences and waits on this stream a breach. Its queued work stays pending.
