@@ -122,8 +122,7 @@ fn statistics_against_a_page_on_its_way_to_another_stream() {
 
 #[test]
 fn stream_against_stream() {
-    // At this threshold a reused page returns to the list that the other stream has looked at.
-    explore("max_waste=0%, idle_allowance=0, suspect_threshold=1", |pool| {
+    fn race(pool: Pool<SimDevice>) {
         let (first, second) = (Worker::new(&pool), Worker::new(&pool));
         drop(first.take(LARGE));
         let owner = spawn(move || drop(first.take(LARGE)));
@@ -131,7 +130,12 @@ fn stream_against_stream() {
         owner.join().unwrap();
         let _more = second.take(LARGE);
         check_totals(&pool, 2 * LARGE, 4);
-    });
+    }
+
+    // At this threshold a reused page returns to the list that the other stream has looked at.
+    let settings = "max_waste=0%, idle_allowance=0, suspect_threshold=1";
+    explore(settings, race);
+    explore(&format!("{settings}, cross_stream=wait"), race);
 }
 
 #[test]
@@ -146,6 +150,58 @@ fn a_second_streams_use_against_reuse() {
         });
         let _taken = home.take(LARGE);
         reader.join().unwrap();
+        check_totals(&pool, LARGE, 2);
+    });
+}
+
+#[test]
+fn an_undeclared_use_against_another_streams_request_and_a_trim() {
+    fn race(pool: &Pool<SimDevice>, rival: fn(&Worker)) {
+        let (home, other) = (Worker::new(pool), Worker::new(pool));
+        let (buffer, older) = (home.take(LARGE), home.take(LARGE));
+        // The rival's fence for this page may be recorded before the read below, or after it.
+        drop(older);
+        let reader = spawn(move || {
+            let unknown = home.pool.backing().new_stream();
+            unknown.wait_for(&home.queue).unwrap();
+            unknown.read(buffer.address(), LARGE).unwrap();
+        });
+        rival(&other);
+        reader.join().unwrap();
+        let _both = [other.take(LARGE), other.take(LARGE)];
+        pool.check_invariants();
+    }
+
+    let settings = "undeclared_use=true, max_waste=0%, idle_allowance=0";
+    explore(settings, |pool| race(&pool, |worker| drop(worker.take(LARGE))));
+    explore(settings, |pool| race(&pool, |worker| _ = worker.pool.trim().unwrap()));
+}
+
+#[test]
+fn a_scope_opens_against_a_context_fence() {
+    explore("undeclared_use=true, max_waste=0%, idle_allowance=0", |pool| {
+        let (origin, other, memory) = (Worker::new(&pool), Worker::new(&pool), pool.graph_memory());
+        drop(origin.take(LARGE));
+        let rival = spawn(move || other.take(LARGE));
+        let scope = memory.capture(&origin.stream).unwrap();
+        origin.queue.begin_capture().unwrap();
+        origin.queue.end_capture().unwrap();
+        drop(scope);
+        let _theirs = rival.join().unwrap();
+        check_totals(&pool, LARGE, 2);
+    });
+}
+
+#[test]
+fn a_throttled_request_against_a_send_that_another_thread_ends() {
+    explore("max_waste=0%, idle_allowance=0", |pool| {
+        let (send, receive) = (Worker::new(&pool), Worker::new(&pool));
+        let (outgoing, stall) = (send.take(LARGE), send.queue.stall());
+        send.queue.read(outgoing.address(), LARGE).unwrap();
+        drop(outgoing);
+        let peer = spawn(move || drop(stall));
+        let _incoming = receive.take(LARGE);
+        peer.join().unwrap();
         check_totals(&pool, LARGE, 2);
     });
 }

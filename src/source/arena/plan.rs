@@ -38,13 +38,6 @@ impl Span {
     pub fn piece(&self, part: Range<usize>) -> Self {
         Self { block: None, start: part.start, end: part.end, state: self.state }
     }
-
-    pub fn epoch(&self) -> Epoch {
-        match self.state {
-            SpanState::Free(_, epoch) => epoch,
-            SpanState::Gap => Epoch::PAST,
-        }
-    }
 }
 
 /// A chunk that could be mapped somewhere new.

@@ -10,8 +10,11 @@ use crate::{Buffer, Capture, GraphMemory, Pool};
 
 /// Where a buffer was first written.
 pub(super) enum Origin {
-    /// With a stream that is ordered after that write.
-    Eager(SimStream),
+    Eager {
+        /// A stream that is ordered after that write.
+        written: SimStream,
+        home: usize,
+    },
     Captured {
         number: usize,
         memory: usize,
@@ -111,7 +114,7 @@ impl Model {
                 self.graphs.note(memory, &buffer);
                 Origin::Captured { number, memory, stream }
             }
-            None => Origin::Eager(self.token(queue)),
+            None => Origin::Eager { written: self.token(queue), home: stream },
         };
         self.live.push((buffer, origin));
     }
@@ -131,8 +134,8 @@ impl Model {
         let needs = capture.and_then(|index| Some(&mut running[index].scope.as_mut()?.1));
         let own_memory = needs.as_ref().map(|needs| needs.memories[0]);
         match (origin, needs) {
-            (Origin::Eager(written), None) => queue.wait_for(written).unwrap(),
-            (Origin::Eager(written), Some(needs)) => needs.after.wait_for(written).unwrap(),
+            (Origin::Eager { written, .. }, None) => queue.wait_for(written).unwrap(),
+            (Origin::Eager { written, .. }, Some(needs)) => needs.after.wait_for(written).unwrap(),
             (Origin::Captured { memory, .. }, None) => {
                 queue.wait_for(&memories[*memory].launched).unwrap();
             }
@@ -151,7 +154,7 @@ impl Model {
                     needs.after.wait_for(queue).unwrap();
                 }
             }
-            (Origin::Eager(_), None) => {}
+            (Origin::Eager { .. }, None) => {}
         }
     }
 

@@ -16,6 +16,8 @@ pub(super) struct Model {
     pub streams: Vec<(SimStream, Stream<SimDevice>)>,
     pub live: Vec<(Buffer<SimDevice>, Origin)>,
     pub graphs: Graphs,
+    /// The undeclared reads that a stream must wait for before it allocates again.
+    late_waits: Vec<(usize, SimStream)>,
     peak_live: usize,
     calls: Arc<AtomicU64>,
     /// The count of calls by which every fault will have struck.
@@ -29,7 +31,7 @@ pub fn program(bytes: &[u8]) {
     let Program { device, config, pool_goes_first, steps } = Program::read(bytes);
     let device = SimDevice::with_options(&device);
     let pool = Pool::new(device.clone(), &config).unwrap();
-    let (streams, live, peak_live, calls, faults_until, faulted) = Default::default();
+    let (streams, live, late_waits, peak_live, calls, faults_until, faulted) = Default::default();
     let (graphs, counter) = (Graphs::new(&pool), Arc::<AtomicU64>::clone(&calls));
     device.set_call_hook(move |_| _ = counter.fetch_add(1, Ordering::Relaxed));
     let mut model = Model {
@@ -39,6 +41,7 @@ pub fn program(bytes: &[u8]) {
         streams,
         live,
         graphs,
+        late_waits,
         peak_live,
         calls,
         faults_until,
@@ -96,7 +99,10 @@ impl Model {
         match step {
             Step::Use { .. } | Step::Migrate { .. } | Step::Drop(_) if count == 0 => {}
             Step::Allocate { stream, bytes } => self.allocate(stream, bytes),
-            Step::Use { buffer, stream } => self.read(buffer % count, stream),
+            Step::Use { buffer, stream, declared: false } if self.config.undeclared_use => {
+                self.read_undeclared(buffer % count, stream);
+            }
+            Step::Use { buffer, stream, .. } => self.read(buffer % count, stream),
             Step::Migrate { buffer, stream } => self.migrate(buffer % count, stream),
             Step::Drop(buffer) => drop(self.live.swap_remove(buffer % count)),
             Step::FinishStream(stream) => self.streams[stream].0.synchronize(),
@@ -125,7 +131,27 @@ impl Model {
         }
     }
 
+    fn read_undeclared(&mut self, index: usize, stream: usize) {
+        let ((buffer, origin), queue) = (&self.live[index], &self.streams[stream].0);
+        if let Origin::Eager { written, home } = origin
+            && !self.graphs.is_capturing(stream)
+        {
+            queue.wait_for(written).unwrap();
+            queue.read(buffer.address(), buffer.len()).unwrap();
+            self.late_waits.push((*home, self.token(queue)));
+        }
+    }
+
+    /// A capture gets no memory of its streams, so there the waits can be put off.
+    fn wait_late(&mut self, stream: usize) {
+        if !self.graphs.is_capturing(stream) {
+            let reads = self.late_waits.extract_if(.., |(home, _)| *home == stream);
+            reads.for_each(|(_, read)| self.streams[stream].0.wait_for(&read).unwrap());
+        }
+    }
+
     fn allocate(&mut self, stream: usize, bytes: usize) {
+        self.wait_late(stream);
         let outcome = self.pool.allocate(bytes, &self.streams[stream].1);
         let alone = self.live.is_empty() && self.graphs.is_idle() && bytes < 150 * MIB;
         assert!(outcome.is_ok() || self.faulted || !alone, "{outcome:?}");
@@ -136,11 +162,13 @@ impl Model {
     }
 
     fn migrate(&mut self, index: usize, stream: usize) {
+        self.wait_late(stream);
         let ((queue, handle), (buffer, origin)) = (&self.streams[stream], &mut self.live[index]);
-        let Origin::Eager(written) = origin else { return };
+        let Origin::Eager { written, home } = origin else { return };
         let outcome = buffer.migrate(&self.pool, handle);
         if outcome.is_ok() {
             written.wait_for(queue).unwrap();
+            *home = stream;
         }
         let refused = matches!(outcome, Err(Error::Backing(BackingError::Capturing)));
         if !(refused && (0..STREAMS).any(|stream| self.graphs.is_capturing(stream))) {

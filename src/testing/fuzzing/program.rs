@@ -12,7 +12,14 @@ const SETTINGS: [&[&str]; 13] = [
     &["", "", "limit=200MiB"],
     &["", "", "max_cached=30MiB"],
     &["", "max_waste=0%, idle_allowance=0", "max_waste=none"],
-    &["", "", "cross_stream=grow"],
+    &[
+        "cross_stream=wait",
+        "",
+        "cross_stream=grow",
+        "cross_stream=wait, undeclared_use=true",
+        "undeclared_use=true",
+        "cross_stream=grow, undeclared_use=true",
+    ],
     &["", "", "alignment=4096", "alignment=4MiB"],
     &["", "buckets_per_doubling=3, average_weight=0.5"],
     &["", "suspect_threshold=1", "suspect_threshold=2, sweep_period=7"],
@@ -30,9 +37,11 @@ pub(super) enum Step {
         stream: usize,
         bytes: usize,
     },
+    /// Where the settings allow, a use that is not `declared` is kept from the pool.
     Use {
         buffer: usize,
         stream: usize,
+        declared: bool,
     },
     Migrate {
         buffer: usize,
@@ -115,7 +124,7 @@ impl Reader<'_> {
         let (kind, stream) = (self.below(85), self.below(STREAMS));
         match kind {
             0..30 => Step::Allocate { stream, bytes: self.size() },
-            30..36 => Step::Use { buffer: self.below(256), stream },
+            30..36 => Step::Use { buffer: self.below(256), stream, declared: kind < 32 },
             36..38 => Step::Migrate { buffer: self.below(256), stream },
             38..64 => Step::Drop(self.below(256)),
             64..66 => Step::FinishStream(stream),
@@ -141,8 +150,10 @@ impl Program {
         use MemoryKind::{Device, Managed, Pinned};
 
         let mut reader = Reader(bytes.iter());
+        let model = reader.below(8);
         let device = SimOptions {
-            capacity: reader.pick(&[256 * MIB, 4096 * MIB]),
+            capacity: [256 * MIB, 4096 * MIB][model % 2],
+            context_fence: model < 6,
             free_waits: reader.one_in(2),
             host_visible: reader.one_in(5),
             memory: reader.pick(&[Device, Device, Device, Device, Managed, Pinned]),

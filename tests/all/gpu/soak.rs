@@ -38,6 +38,8 @@ struct Worker<'a, B: Backing> {
     pool: &'a Pool<B>,
     queue: Arc<CudaStream>,
     stream: Stream<B>,
+    /// With undeclared use, a stream that the pool is never told of.
+    unknown: Option<Arc<CudaStream>>,
     /// The bits of the largest size.
     bits: usize,
     random: Box<dyn FnMut(usize) -> usize>,
@@ -73,6 +75,20 @@ impl<B: Backing<Stream = CudaQueue>> Worker<'_, B> {
     fn pick(&mut self) -> Option<Marked<B>> {
         let count = self.held.len();
         (count > 0).then(|| self.held.swap_remove((self.random)(count)))
+    }
+
+    /// Has the unknown stream check a buffer late, and waits for that only after the drop.
+    fn check_undeclared(&mut self, busywork: (u64, usize)) {
+        let (Some((buffer, seed)), Some(unknown)) = (self.pick(), &self.unknown) else { return };
+        unknown.join(&self.queue).unwrap();
+        self.gpu.slow_fill(unknown, busywork, 0, Duration::from_millis(1));
+        let arguments = [buffer.address(), buffer.len() as u64, seed, self.patterns.errors];
+        // SAFETY: it stays within the buffer and the count.
+        unsafe { launch(self.patterns.kernel, unknown, arguments) };
+        drop(buffer);
+        // Other threads get their chance at the memory.
+        thread::sleep(Duration::from_micros(500));
+        self.queue.join(unknown).unwrap();
     }
 
     fn run_a_graph(&mut self) {
@@ -111,6 +127,7 @@ impl<B: Backing<Stream = CudaQueue>> Worker<'_, B> {
                     self.pick().map(|marked| (marked, self.queue.record_event(None).unwrap()));
                 parcel.into_iter().for_each(|parcel| _ = post.try_send(parcel));
             }
+            130..180 if self.unknown.is_some() => self.check_undeclared(busywork),
             _ => {
                 let made = self.make();
                 let surplus = made.is_none() || self.held.len() > 12;
@@ -154,8 +171,19 @@ where
             let (queue, random) = (gpu.queue(), Box::new(random(seed)));
             let (stream, bits) = (pool.stream(&queue).unwrap(), (limit / 32).ilog2() as usize);
             let (held, refusals) = Default::default();
-            let mut worker =
-                Worker { gpu, patterns, pool, queue, stream, bits, random, held, refusals };
+            let unknown = source.contains("undeclared_use").then(|| gpu.queue());
+            let mut worker = Worker {
+                gpu,
+                patterns,
+                pool,
+                queue,
+                stream,
+                unknown,
+                bits,
+                random,
+                held,
+                refusals,
+            };
             while start.elapsed() < time {
                 worker.step(busywork, &post, &mail);
             }
@@ -231,6 +259,7 @@ macro_rules! soaks {
 
 soaks! {
     arena: CudaOptions::device(), "source=arena", GIB;
+    undeclared_use: CudaOptions::device(), "source=arena, undeclared_use=true", GIB;
     direct: CudaOptions::device(), "source=direct", GIB;
     stream_ordered: CudaOptions::device().stream_ordered(true), "source=direct", GIB;
     pinned: CudaOptions::pinned(), "source=direct", 64 * MIB;

@@ -21,7 +21,7 @@ const AXES: [(&str, &[&str]); 12] = [
     ("average_weight", &["0.01", "0.1", "1"]),
     ("buckets_per_doubling", &["auto", "2", "4", "32"]),
     ("min_page", &["256", "512", "4KiB"]),
-    ("cross_stream", &["wait", "grow"]),
+    ("cross_stream", &["throttle", "grow"]),
     ("move_chunks", &["true", "false"]),
     ("source", &["auto", "direct"]),
 ];

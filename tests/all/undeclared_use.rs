@@ -1,0 +1,210 @@
+//! Use on a stream that the pool is not told of. The device fails any reuse or release under it.
+
+use pagepool::backing::sim::{Call, SimDevice, SimStream};
+use pagepool::{BackingError, Error, MemoryKind, Pool};
+
+use crate::support::quirky::{Quirk, Quirky};
+use crate::support::{Bench, GIB, KIB, MIB, SOURCES, config, device_with, pool_on, setups};
+
+const ON: &str = "undeclared_use=true";
+
+/// Every kind of memory and source, with context fences and without.
+fn for_each_driver(settings: &str, test: impl Fn(Bench)) {
+    for (mut options, source) in setups(4 * GIB) {
+        for context_fence in [true, false] {
+            (options.context_fence, options.free_waits) = (context_fence, false);
+            test(Bench::on(
+                SimDevice::with_options(&options),
+                &format!("{source}, {ON}, {settings}"),
+            ));
+        }
+    }
+}
+
+/// Drops a buffer of the main stream that a stream unknown to the pool has yet to read.
+fn drop_while_read(bench: &Bench, bytes: usize) -> (u64, SimStream) {
+    let (buffer, reader) = (bench.main.take(bytes), bench.device.new_stream());
+    bench.main.queue.synchronize();
+    reader.read(buffer.address(), bytes).unwrap();
+    (buffer.address(), reader)
+}
+
+#[test]
+fn without_the_setting_another_stream_overwrites_what_is_being_read() {
+    for source in SOURCES {
+        let device = SimDevice::default();
+        let (pool, [home, reader, next]) =
+            (pool_on(device.clone(), source), [(); 3].map(|()| device.new_stream()));
+        let address = pool.allocate(GIB, &pool.stream(home).unwrap()).unwrap().address();
+        reader.read(address, GIB).unwrap();
+        let second = pool.allocate(GIB, &pool.stream(next.clone()).unwrap()).unwrap();
+        assert!(next.write(second.address(), GIB).unwrap_err().to_string().contains("race"));
+    }
+}
+
+#[test]
+fn another_stream_gets_the_memory_only_behind_the_reader() {
+    for policy in ["throttle", "wait", "poll", "grow"] {
+        for_each_driver(&format!("cross_stream={policy}, limit=1GiB"), |bench| {
+            drop_while_read(&bench, GIB);
+            assert_eq!(bench.lane().take(GIB).len(), GIB);
+        });
+    }
+}
+
+#[test]
+fn a_trim_waits_for_the_reader() {
+    for_each_driver("", |bench| {
+        drop_while_read(&bench, GIB);
+        bench.pool.trim().unwrap();
+        assert_eq!(bench.reserved(), 0);
+    });
+}
+
+#[test]
+fn sweeps_keep_the_memory_mapped_until_the_reader_is_done() {
+    let bench = Bench::new(&format!("{ON}, suspect_threshold=1"));
+    let (_, reader) = drop_while_read(&bench, GIB);
+    assert_eq!((0..5).map(|_| bench.pool.sweep().unwrap()).sum::<usize>(), 0);
+    reader.synchronize();
+    assert!(bench.pool.sweep().unwrap() >= GIB);
+}
+
+#[test]
+fn without_context_fences_memory_stays_with_its_stream_and_nothing_waits() {
+    let old = device_with(|options| options.context_fence = false);
+    let bench = Bench::on(old, &format!("{ON}, suspect_threshold=1"));
+    let (address, _) = drop_while_read(&bench, GIB);
+    assert_ne!(bench.lane().touch(GIB), address);
+    assert_eq!((0..5).map(|_| bench.pool.sweep().unwrap()).sum::<usize>(), 0);
+    assert_eq!((bench.waits(), bench.device.calls(Call::WaitForDevices)), ((0, 0), 0));
+}
+
+#[test]
+fn a_stream_reuses_and_moves_its_own_memory_with_no_wait() {
+    let bench = Bench::new(ON);
+    assert_eq!(bench.main.touch(KIB), bench.main.touch(KIB));
+    assert_eq!(bench.main.touch(GIB), bench.main.touch(GIB));
+    assert_eq!(bench.pool.stats().fences, 0);
+    let (hole, _after) = (bench.main.take(GIB), bench.main.take(GIB));
+    drop(hole);
+    bench.main.touch(GIB + 100 * MIB);
+    assert!(bench.pool.stats().chunk_moves > 0);
+    assert_eq!(bench.waits(), (0, 0));
+}
+
+#[test]
+fn a_declared_use_waits_for_its_own_stream_alone() {
+    Bench::for_each_source(ON, |bench| {
+        let (side, buffer) = (bench.lane(), bench.main.take(GIB));
+        let (address, _stall) = (buffer.address(), bench.device.new_stream().stall());
+        side.read(&buffer, &bench.main);
+        drop(buffer);
+        assert_eq!(bench.main.touch(GIB), address);
+    });
+}
+
+#[test]
+fn the_cpu_gets_pinned_memory_only_after_the_reader() {
+    let bench = Bench::of(MemoryKind::Pinned, &format!("{ON}, max_waste=none"));
+    let (address, reader) = drop_while_read(&bench, MIB);
+    let other = bench.main.take(MIB);
+    assert_ne!(other.address(), address);
+    reader.synchronize();
+    assert_eq!(bench.main.touch(MIB), address);
+}
+
+#[test]
+fn a_capture_with_or_without_a_scope_gets_no_context_fence() {
+    for has_scope in [true, false] {
+        Bench::for_each_source(&format!("{ON}, suspect_threshold=1"), |bench| {
+            let (origin, memory) = (bench.lane(), bench.pool.graph_memory());
+            let scope = has_scope.then(|| memory.capture(&origin.stream).unwrap());
+            origin.queue.begin_capture().unwrap();
+            let address = bench.main.touch(GIB);
+            bench.main.queue.synchronize();
+            assert_ne!(bench.lane().touch(GIB), address);
+            (0..3).for_each(|_| _ = bench.pool.sweep().unwrap());
+            assert_eq!(bench.pool.trim().unwrap(), 0);
+            origin.queue.end_capture().unwrap();
+            drop(scope);
+            bench.pool.trim().unwrap();
+            assert_eq!(bench.reserved(), 0);
+        });
+    }
+}
+
+#[test]
+fn a_capture_gets_what_was_dropped_before_its_scope_once_the_reader_is_done() {
+    Bench::for_each_source(ON, |bench| {
+        let (address, _) = drop_while_read(&bench, GIB);
+        let (origin, memory) = (bench.lane(), bench.pool.graph_memory());
+        let scope = memory.capture(&origin.stream).unwrap();
+        origin.queue.begin_capture().unwrap();
+        assert_eq!(origin.touch(GIB), address);
+        origin.queue.end_capture().unwrap().launch(&origin.queue).unwrap();
+        drop(scope);
+    });
+}
+
+#[test]
+fn a_graphs_memory_waits_for_a_launch_on_an_unknown_stream() {
+    Bench::for_each_source(ON, |bench| {
+        let memory = bench.pool.graph_memory();
+        let scope = memory.capture(&bench.main.stream).unwrap();
+        bench.main.queue.begin_capture().unwrap();
+        let address = bench.main.touch(GIB);
+        let graph = bench.main.queue.end_capture().unwrap();
+        drop(scope);
+        graph.launch(&bench.device.new_stream()).unwrap();
+        drop(memory);
+        assert_eq!(bench.main.touch(GIB), address);
+    });
+}
+
+#[test]
+fn a_stream_that_may_be_destroyed_is_never_touched_and_its_work_is_still_respected() {
+    Bench::for_each_source(ON, |bench| {
+        let side = bench.lane();
+        side.stream.allow_destruction().unwrap();
+        let (own, lent, late) = (side.take(GIB), bench.main.take(GIB), side.take(KIB));
+        side.read(&lent, &bench.main);
+        side.queue.destroy();
+        drop((own, lent));
+        let next = [bench.main.take(GIB), bench.main.take(GIB)];
+        assert!(bench.reserved() < 3 * GIB);
+
+        let memory = bench.pool.graph_memory();
+        let scope = memory.capture(&bench.main.stream).unwrap();
+        drop((late, scope, memory, next));
+        bench.pool.trim().unwrap();
+        assert_eq!(bench.reserved(), 0);
+    });
+}
+
+#[test]
+fn a_request_on_such_a_stream_spares_its_capture() {
+    let bench = Bench::new(ON);
+    let queue = bench.device.new_stream();
+    let stream = bench.pool.stream(queue.clone()).unwrap();
+    stream.allow_destruction().unwrap();
+    let address = bench.main.touch(GIB);
+    queue.begin_capture().unwrap();
+    assert_ne!(bench.pool.allocate(GIB, &stream).unwrap().address(), address);
+    queue.end_capture().unwrap();
+}
+
+#[test]
+fn destruction_is_refused_where_the_pool_needs_the_stream() {
+    let old = Bench::on(device_with(|options| options.context_fence = false), ON);
+    for bench in [old, Bench::new("")] {
+        let refusal = bench.main.stream.allow_destruction();
+        assert!(matches!(refusal, Err(Error::Backing(BackingError::Unavailable(_)))));
+    }
+}
+
+#[test]
+fn a_backing_that_cannot_cover_all_streams_refuses_the_setting() {
+    let refusal = Pool::new(Quirky(SimDevice::default(), Quirk::OneId), &config(ON)).unwrap_err();
+    assert!(refusal.to_string().contains("`undeclared_use`"), "{refusal}");
+}
