@@ -9,8 +9,9 @@
 //! ```
 
 use std::fmt;
+use std::time::Duration;
 
-use super::{Advice, Backing, HostMemory, Location, Mapping, MemoryKind, StreamOrder};
+use super::{Advice, AllStreams, Backing, HostMemory, Location, Mapping, MemoryKind, StreamOrder};
 use crate::size::MIB;
 use crate::{BackingError, Config, Error, HostBuffer, Pool, Source};
 
@@ -27,6 +28,10 @@ type Stall<B> = Box<dyn Fn(&<B as Backing>::Stream) -> Box<dyn FnOnce()>>;
 
 /// The sizes to allocate. They are small enough that the suite never holds more than 48 MiB.
 const SIZES: [usize; 8] = [1, 255, 256, 513, 70_000, MIB, MIB + 1, 5 * MIB + 3];
+
+/// The patience of a wait that should succeed, and of one that should give up.
+const LONG_WAIT: Duration = Duration::from_secs(60);
+const SHORT_WAIT: Duration = Duration::from_millis(2);
 
 fn ensure(holds: bool, problem: &str) -> CheckResult {
     if holds { Ok(()) } else { Err(problem.into()) }
@@ -69,7 +74,8 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         Self { host_memory: Some(Self::host_access), ..self }
     }
 
-    /// Runs the checks, up to the first that fails.
+    /// Runs the checks, up to the first that fails. If the backing has [`AllStreams`], they wait for
+    /// all its streams, and no other thread may capture a graph or expect to meanwhile.
     pub fn run(&self) -> Result<(), Failure> {
         let check = |check, outcome: CheckResult| {
             outcome.map_err(|problem| Failure { check, problem: problem.to_string() })
@@ -80,6 +86,11 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         check("fences on idle streams", self.idle_fences())?;
         if let Some(stall) = &self.stall {
             check("fences behind work", self.pending_fences(stall))?;
+        }
+        check("bounded waits", self.bounded_waits())?;
+        if let Some(all) = self.backing.all_streams() {
+            check("all streams", self.all_streams(all))?;
+            check("all streams, with a capture expected", self.all_streams_refuse(all))?;
         }
         if let Some(mapping) = self.backing.mapping() {
             check("mapping", self.mappings(mapping))?;
@@ -158,6 +169,84 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         let behind = behind?;
         backing.host_wait(&behind)?;
         ensure(backing.has_passed(&behind)?, "a fence has not passed after a host wait")
+    }
+
+    /// Runs `action` with work pending on `stream`, if the suite can stall one.
+    fn while_stalled<T>(&self, stream: &B::Stream, action: impl FnOnce() -> T) -> T {
+        let resume = self.stall.as_ref().map(|stall| stall(stream));
+        let outcome = action();
+        resume.into_iter().for_each(|resume| resume());
+        outcome
+    }
+
+    fn bounded_waits(&self) -> CheckResult {
+        let (backing, stream) = (&self.backing, &self.streams[0]);
+        let wait = |fence: &B::Fence, patience| {
+            let ended = backing.host_wait_within(fence, patience)?.is_some();
+            ensure(!ended || backing.has_passed(fence)?, "a wait ended ahead of its fence")
+                .map(|()| ended)
+        };
+        // Either answer is right here: the wait itself may be what finishes simulated work.
+        let fence = self.while_stalled(stream, || {
+            let fence = backing.record(stream)?;
+            wait(&fence, SHORT_WAIT).map(|_| fence)
+        })?;
+        ensure(wait(&fence, LONG_WAIT)?, "a wait gave up on work that can finish")?;
+        ensure(wait(&fence, Duration::ZERO)?, "a wait gave up on a fence that has passed")
+    }
+
+    fn all_streams(&self, all: &dyn AllStreams<B::Fence>) -> CheckResult {
+        let (backing, [first, second]) = (&self.backing, &self.streams);
+        let can_record = all.can_record_all();
+        for (busy, idle) in [(first, second), (second, first)] {
+            let fence = self.while_stalled(busy, || backing.record(busy))?;
+            all.wait_for_all()?;
+            ensure(backing.has_passed(&fence)?, "a wait for all streams left work pending")?;
+            if can_record {
+                self.fence_on_all(all, busy, idle)?;
+            }
+        }
+        ensure(can_record == all.can_record_all(), "`can_record_all` changes between calls")
+    }
+
+    fn fence_on_all(
+        &self,
+        all: &dyn AllStreams<B::Fence>,
+        busy: &B::Stream,
+        idle: &B::Stream,
+    ) -> CheckResult {
+        let backing = &self.backing;
+        let earlier = all.record_all()?;
+        backing.host_wait(&earlier)?;
+        let (own, fence) =
+            self.while_stalled(busy, || -> Result<_, Box<dyn std::error::Error>> {
+                let (own, fence) = (backing.record(busy)?, all.record_all()?);
+                ensure(backing.has_passed(&earlier)?, "later work held an earlier fence back")?;
+                if self.stall.is_some() {
+                    ensure(
+                        !backing.has_passed(&fence)?,
+                        "a fence on all streams missed some work",
+                    )?;
+                    backing.stream_wait(idle, &fence)?;
+                    ensure(!backing.has_passed(&backing.record(idle)?)?, "a stream did not wait")?;
+                }
+                Ok((own, fence))
+            })?;
+        backing.host_wait(&fence)?;
+        ensure(backing.has_passed(&fence)?, "a fence has not passed after a host wait")?;
+        ensure(backing.has_passed(&own)?, "a fence on all streams missed some work")?;
+        Ok(self.finish(idle)?)
+    }
+
+    fn all_streams_refuse(&self, all: &dyn AllStreams<B::Fence>) -> CheckResult {
+        let (backing, stream) = (&self.backing, &self.streams[0]);
+        let refusal = Some(BackingError::Capturing);
+        backing.expect_capture(stream, true);
+        let refused = all.wait_for_all().err() == refusal
+            && (!all.can_record_all() || all.record_all().err() == refusal);
+        backing.expect_capture(stream, false);
+        ensure(refused, "a call did not answer `Capturing`")?;
+        Ok(all.wait_for_all()?)
     }
 
     fn mappings(&self, mapping: &dyn Mapping) -> CheckResult {

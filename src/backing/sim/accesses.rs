@@ -3,14 +3,27 @@
 use std::ops::Range;
 
 use rangemap::RangeMap;
-use smallvec::{SmallVec, smallvec};
 
 use super::order::Past;
 use super::queues::{Step, WorkQueues};
+use super::readers::Readers;
 
-/// For each range of bytes, the last write and the reads since, each with whether it writes.
 #[derive(Default)]
-pub(super) struct Accesses(RangeMap<u64, SmallVec<[(Step, bool); 1]>>);
+pub(super) struct Accesses(RangeMap<u64, Access>);
+
+/// The last write of a range of bytes, and the reads since.
+#[derive(Clone, Default, PartialEq, Eq)]
+struct Access {
+    write: Option<Step>,
+    reads: Readers,
+}
+
+impl Access {
+    /// The work that a write must come after, or with `writes` false a read.
+    fn rivals(&self, writes: bool) -> impl Iterator<Item = Step> {
+        self.write.into_iter().chain(self.reads.iter().take_while(move |_| writes))
+    }
+}
 
 impl Accesses {
     pub fn clear(&mut self) {
@@ -19,27 +32,27 @@ impl Accesses {
 
     /// Some pending work that an access after `past` would race with.
     pub fn clash(&self, past: &mut Past<'_>, bytes: Range<u64>, writes: bool) -> Option<Step> {
-        let mut races = |(work, wrote): &&_| (writes || *wrote) && !past.includes(*work);
-        let clashes =
-            self.0.overlapping(bytes).filter_map(|(_, work)| work.iter().find(&mut races));
-        clashes.fold(None, |_, (work, _)| Some(*work))
+        let mut rivals = self.0.overlapping(bytes).flat_map(|(_, access)| access.rivals(writes));
+        rivals.find(|work| !past.includes(*work))
     }
 
     /// Whether any pending work touches these bytes.
     pub fn is_busy(&self, queues: &WorkQueues, bytes: Range<u64>) -> bool {
-        self.0.overlapping(bytes).flat_map(|(_, work)| work).any(|(work, _)| !queues.is_done(*work))
+        let mut all = self.0.overlapping(bytes).flat_map(|(_, access)| access.rivals(true));
+        all.any(|work| !queues.is_done(work))
     }
 
     /// Records an access that has no [`clash`](Self::clash).
-    pub fn note(&mut self, bytes: Range<u64>, work: Step, writes: bool) {
+    pub fn note(&mut self, queues: &WorkQueues, bytes: Range<u64>, work: Step, writes: bool) {
         // A write comes after all the earlier work, so it replaces that. A read is added to it.
-        let earlier = self.0.overlapping(&bytes).take_while(|_| !writes);
-        let earlier: Vec<_> = earlier.map(|(range, all)| (range.clone(), all.clone())).collect();
-        self.0.insert(bytes.clone(), smallvec![(work, writes)]);
-        for (range, mut all) in earlier {
-            all.retain(|(other, wrote)| *wrote || other.stream != work.stream);
-            all.push((work, writes));
-            self.0.insert(range.start.max(bytes.start)..range.end.min(bytes.end), all);
+        if writes {
+            return self.0.insert(bytes, Access { write: Some(work), ..Access::default() });
+        }
+        let clip = |range: &Range<u64>| range.start.max(bytes.start)..range.end.min(bytes.end);
+        let known = self.0.overlapping(&bytes).map(|(range, access)| (clip(range), access.clone()));
+        let untouched = self.0.gaps(&bytes).map(|range| (range, Access::default()));
+        for (range, Access { write, reads }) in known.chain(untouched).collect::<Vec<_>>() {
+            self.0.insert(range, Access { write, reads: reads.with(work, queues) });
         }
     }
 

@@ -16,7 +16,7 @@ impl Backing for SimDevice {
     type Fence = SimFence;
 
     fn properties(&self) -> Properties {
-        let options = self.machine().devices[self.ordinal].options.clone();
+        let options = &self.options;
         Properties {
             name: format!("sim:{} (simulated, {})", self.ordinal, rounded(options.capacity)),
             capacity: options.capacity,
@@ -25,7 +25,7 @@ impl Backing for SimDevice {
             free_waits: options.free_waits,
             host_visible: options.host_visible,
             kind: options.memory,
-            lost_at_fork: false,
+            lost_at_fork: true,
         }
     }
 
@@ -49,33 +49,33 @@ impl Backing for SimDevice {
     }
 
     fn identify(&self, stream: &SimStream) -> Result<StreamInfo> {
-        self.check_stream(&self.machine(), stream)?;
+        self.check_stream(&*self.machine()?, stream)?;
         Ok(StreamInfo::new(stream.id as u64))
     }
 
     fn record(&self, stream: &SimStream) -> Result<SimFence> {
         self.call(Call::Record, |machine| {
             self.check_eager(machine, stream)?;
-            Ok(SimFence { device: self.clone(), step: machine.queues.end(stream.id) })
+            Ok(self.fence(machine.queues.end(stream.id)))
         })
     }
 
     fn has_passed(&self, fence: &SimFence) -> Result<bool> {
         self.call(Call::HasPassed, |machine| {
-            self.check_machine(&fence.device).map(|()| machine.queues.is_done(fence.step))
+            self.check_machine(&fence.machine).map(|()| machine.queues.is_done(fence.step))
         })
     }
 
     fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<()> {
         self.call(Call::StreamWait, |machine| {
             self.check_eager(machine, stream)?;
-            self.check_machine(&fence.device).map(|()| machine.queues.wait(stream.id, fence.step))
+            self.check_machine(&fence.machine).map(|()| machine.queues.wait(stream.id, fence.step))
         })
     }
 
     fn host_wait(&self, fence: &SimFence) -> Result<()> {
         self.call(Call::HostWait, |machine| {
-            self.check_machine(&fence.device)?;
+            self.check_machine(&fence.machine)?;
             machine.queues.stalls.check_host_wait(fence.step)?;
             machine.queues.finish(fence.step);
             Ok(())
@@ -84,7 +84,7 @@ impl Backing for SimDevice {
 
     fn host_wait_within(&self, fence: &SimFence, _: Duration) -> Result<Option<Duration>> {
         self.call(Call::HostWait, |machine| {
-            self.check_machine(&fence.device)?;
+            self.check_machine(&fence.machine)?;
             if machine.queues.stalls.hold(fence.step) {
                 return Ok(None);
             }
@@ -98,11 +98,11 @@ impl Backing for SimDevice {
     }
 
     fn mapping(&self) -> Option<&dyn Mapping> {
-        self.machine().devices[self.ordinal].options.mapping.then_some(self)
+        self.options.mapping.then_some(self)
     }
 
     fn stream_order(&self) -> Option<&dyn StreamOrder<SimStream>> {
-        self.machine().devices[self.ordinal].options.stream_ordered.then_some(self)
+        self.options.stream_ordered.then_some(self)
     }
 
     unsafe fn copy(&self, from: u64, to: u64, bytes: usize, stream: &SimStream) -> Result<()> {
@@ -120,7 +120,8 @@ impl Backing for SimDevice {
     }
 
     fn expect_capture(&self, _: &SimStream, expected: bool) {
-        let count = &mut self.machine().captures.expected;
+        let Ok(mut machine) = self.machine() else { return };
+        let count = &mut machine.captures.expected;
         *count = if expected { *count + 1 } else { count.saturating_sub(1) };
     }
 
@@ -186,7 +187,7 @@ impl StreamOrder<SimStream> for SimDevice {
 // until its free. Simulated work never touches them, so no fence can be too early.
 unsafe impl HostMemory for SimDevice {
     fn host_pointer(&self, address: u64, bytes: usize) -> Result<NonNull<u8>> {
-        self.machine().devices[self.ordinal].host_pointer(address, bytes)
+        self.machine()?.devices[self.ordinal].host_pointer(address, bytes)
     }
 
     fn wait_for_devices(&self) -> Result<()> {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use hashbrown::HashMap;
+
 use super::accesses::Accesses;
 use super::machine::{Extents, breach};
 use super::queues::WorkQueues;
@@ -26,7 +28,10 @@ pub(super) struct GraphNode {
 
 #[derive(Default)]
 pub(super) struct Captures {
-    running: Vec<OpenCapture>,
+    /// By number.
+    running: HashMap<u64, OpenCapture>,
+    /// For each captured stream, the number of its capture and its own number there.
+    places: HashMap<usize, (u64, usize)>,
     begun: u64,
     /// The capture scopes that are open.
     pub expected: usize,
@@ -36,7 +41,6 @@ pub(super) struct Captures {
 /// work on private streams, on which nothing ever finishes.
 #[derive(Default)]
 struct OpenCapture {
-    id: u64,
     /// The captured streams, starting with the one that began the capture. A stream's index here is
     /// its number in `queues`.
     members: Vec<usize>,
@@ -45,23 +49,31 @@ struct OpenCapture {
     nodes: Vec<GraphNode>,
 }
 
-impl OpenCapture {
-    fn join(&mut self, stream: usize) -> usize {
-        self.members.push(stream);
-        self.queues.add(0)
-    }
-}
-
 impl Captures {
-    /// The index of the stream's capture, and its number there.
-    fn find(&self, stream: usize) -> Option<(usize, usize)> {
-        let place =
-            |capture: &OpenCapture| capture.members.iter().position(|member| *member == stream);
-        self.running.iter().enumerate().find_map(|(index, capture)| Some((index, place(capture)?)))
+    fn find(&self, stream: usize) -> Option<(u64, usize)> {
+        self.places.get(&stream).copied()
     }
 
     pub fn id(&self, stream: usize) -> Option<u64> {
-        self.find(stream).map(|(index, _)| self.running[index].id)
+        self.find(stream).map(|(id, _)| id)
+    }
+
+    fn capture(&mut self, id: u64) -> &mut OpenCapture {
+        self.running.entry(id).or_default()
+    }
+
+    fn join(&mut self, id: u64, stream: usize) -> usize {
+        let capture = self.capture(id);
+        capture.members.push(stream);
+        let member = capture.queues.add(0);
+        self.places.insert(stream, (id, member));
+        member
+    }
+
+    fn end(&mut self, id: u64) -> Vec<GraphNode> {
+        let capture = self.running.remove(&id).unwrap_or_default();
+        capture.members.iter().for_each(|stream| _ = self.places.remove(stream));
+        capture.nodes
     }
 
     pub fn are_in_the_way(&self) -> bool {
@@ -83,19 +95,19 @@ impl Captures {
     pub fn wait(&mut self, waiter: usize, other: usize) -> Result<bool> {
         let (capture, waiter, other) = match (self.find(waiter), self.find(other)) {
             (None, None) => return Ok(false),
-            (None, Some((index, other))) => (index, self.running[index].join(waiter), other),
-            (Some((index, waiter)), Some((same, other))) if index == same => (index, waiter, other),
+            (None, Some((id, other))) => (id, self.join(id, waiter), other),
+            (Some((id, waiter)), Some((same, other))) if id == same => (id, waiter, other),
             _ => return breach!("stream {waiter} waits for work outside its capture"),
         };
-        let queues = &mut self.running[capture].queues;
+        let queues = &mut self.capture(capture).queues;
         queues.wait(waiter, queues.end(other));
         Ok(true)
     }
 
     /// Adds work to the capture that `stream` is in.
     pub fn add(&mut self, stream: usize, node: GraphNode) -> Result<()> {
-        let Some((index, member)) = self.find(stream) else { return Ok(()) };
-        let OpenCapture { queues, accesses, nodes, .. } = &mut self.running[index];
+        let Some((id, member)) = self.find(stream) else { return Ok(()) };
+        let OpenCapture { queues, accesses, nodes, .. } = self.capture(id);
         let mut past = queues.past(member);
         let clashes = |(_, physical): &(u64, Range<u64>)| {
             accesses.clash(&mut past, physical.clone(), node.writes).is_some()
@@ -104,7 +116,9 @@ impl Captures {
             return breach!("a graph races with itself for the memory at {:#x}", node.address);
         }
         let work = queues.enqueue(member);
-        node.extents.iter().for_each(|(_, bytes)| accesses.note(bytes.clone(), work, node.writes));
+        node.extents
+            .iter()
+            .for_each(|(_, bytes)| accesses.note(queues, bytes.clone(), work, node.writes));
         nodes.push(node);
         Ok(())
     }
@@ -114,16 +128,14 @@ impl SimStream {
     /// Makes this stream's later work, and that of the streams that come to wait for it, part of a
     /// graph instead of queuing it. A race within the graph is a breach.
     pub fn begin_capture(&self) -> Result<()> {
-        let mut machine = self.device.machine();
+        let mut machine = self.device.machine()?;
         let outcome = machine.queues.check_alive(self.id).and_then(|()| {
             let captures = &mut machine.captures;
             if captures.id(self.id).is_some() {
                 return breach!("stream {} is capturing already", self.id);
             }
             captures.begun += 1;
-            let mut capture = OpenCapture { id: captures.begun, ..OpenCapture::default() };
-            capture.join(self.id);
-            captures.running.push(capture);
+            captures.join(captures.begun, self.id);
             Ok(())
         });
         machine.devices[self.device.ordinal].note(outcome)
@@ -131,9 +143,9 @@ impl SimStream {
 
     /// Ends the capture that began on this stream.
     pub fn end_capture(&self) -> Result<SimGraph> {
-        let mut machine = self.device.machine();
+        let mut machine = self.device.machine()?;
         let outcome = match machine.captures.find(self.id) {
-            Some((index, 0)) => Ok(machine.captures.running.remove(index).nodes),
+            Some((id, 0)) => Ok(machine.captures.end(id)),
             _ => breach!("no capture began on stream {}", self.id),
         };
         let nodes = machine.devices[self.device.ordinal].note(outcome)?;
@@ -145,7 +157,7 @@ impl SimGraph {
     /// Queues the graph's work on `stream`. Besides what [`SimStream::write`] refuses, it is a
     /// breach if other memory has come to lie at one of the graph's addresses.
     pub fn launch(&self, stream: &SimStream) -> Result<()> {
-        let (mut machine, ordinal) = (stream.device.machine(), stream.device.ordinal);
+        let (mut machine, ordinal) = (stream.device.machine()?, stream.device.ordinal);
         let launch = |node: &GraphNode| {
             let GraphNode { address, bytes, writes, .. } = *node;
             if machine.extents(ordinal, address, bytes)? != node.extents {
@@ -153,7 +165,7 @@ impl SimGraph {
             }
             machine.launch(stream, address, bytes, writes)
         };
-        let outcome = stream.device.check_machine(&self.device);
+        let outcome = stream.device.check_machine(&self.device.machine);
         let outcome = outcome.and_then(|()| self.nodes.iter().try_for_each(launch));
         machine.devices[ordinal].note(outcome)
     }

@@ -128,16 +128,8 @@ impl DeviceState {
 }
 
 impl Machine {
-    pub fn add_device(&mut self, options: &SimOptions) -> usize {
+    pub fn add_device(&mut self, options: SimOptions) -> usize {
         let ordinal = self.devices.len();
-        let on_device = options.memory == MemoryKind::Device;
-        let options = SimOptions {
-            capacity: options.capacity.min(MAX_CAPACITY),
-            free_waits: options.free_waits && !options.stream_ordered,
-            mapping: options.mapping && on_device && !options.stream_ordered,
-            host_visible: options.host_visible || !on_device,
-            ..options.clone()
-        };
         let room = match options.memory {
             MemoryKind::Managed => MAX_CAPACITY,
             _ => options.capacity,
@@ -307,7 +299,7 @@ impl Machine {
             if writes && !filled.is_empty() {
                 filled.remove(physical.clone());
             }
-            accesses.note(physical, work, writes);
+            accesses.note(&self.queues, physical, work, writes);
         }
         Ok(())
     }

@@ -31,6 +31,9 @@ mod memory;
 mod order;
 mod prices;
 mod queues;
+mod readers;
+mod shared;
+mod shortcuts;
 mod stall;
 
 use std::fmt;
@@ -38,12 +41,13 @@ use std::time::Duration;
 
 pub use self::capture::SimGraph;
 pub use self::fault::{Call, Fault};
-use self::machine::Machine;
+use self::machine::{DeviceState, Machine};
 use self::queues::Step;
+use self::shared::SharedMachine;
 pub use self::stall::SimStall;
 use super::{Advice, BackingError, Location, MemoryKind, Result};
 use crate::size::{GIB, MIB};
-use crate::sync::{Arc, Mutex, MutexGuard};
+use crate::sync::{Arc, MutexGuard};
 
 /// The unit in which the driver hands out physical memory.
 pub(crate) const GRANULE: usize = 2 * MIB;
@@ -91,11 +95,31 @@ impl Default for SimOptions {
     }
 }
 
+impl SimOptions {
+    /// These options, less what the kind of memory rules out.
+    fn in_effect(&self) -> Self {
+        let on_device = self.memory == MemoryKind::Device;
+        Self {
+            capacity: self.capacity.min(MAX_CAPACITY),
+            free_waits: self.free_waits && !self.stream_ordered,
+            mapping: self.mapping && on_device && !self.stream_ordered,
+            host_visible: self.host_visible || !on_device,
+            ..self.clone()
+        }
+    }
+}
+
 /// A simulated device. Clones refer to the same one, so a test can watch what a pool does with it.
+///
+/// As with CUDA, a forked child cannot use its parent's machine. There the calls that can fail give
+/// [`BackingError::Lost`], counts and lists are empty, and the other calls do nothing. A machine
+/// that the child makes for itself works.
 #[derive(Clone)]
 pub struct SimDevice {
-    machine: Arc<Mutex<Machine>>,
+    machine: Arc<SharedMachine>,
     ordinal: usize,
+    /// A copy of the machine's, to read without the lock.
+    options: SimOptions,
 }
 
 /// A stream of a [`SimDevice`]. Its work stays pending until something waits for it.
@@ -106,9 +130,8 @@ pub struct SimStream {
 }
 
 /// A point in a [`SimStream`]. One recorded on an idle stream has passed at once.
-#[derive(Debug)]
 pub struct SimFence {
-    device: SimDevice,
+    machine: Arc<SharedMachine>,
     step: Step,
 }
 
@@ -126,98 +149,122 @@ impl SimDevice {
 
     /// The first device of a new machine.
     pub fn with_options(options: &SimOptions) -> Self {
-        Self { machine: Arc::default(), ordinal: 0 }.add_device(options)
+        Self::in_machine(Arc::new(SharedMachine::new()), options)
     }
 
     /// One more device in the same machine. It has its own memory and streams, and its streams may
     /// wait for the fences of the others.
     pub fn add_device(&self, options: &SimOptions) -> Self {
-        Self { machine: Arc::clone(&self.machine), ordinal: self.machine().add_device(options) }
+        Self::in_machine(Arc::clone(&self.machine), options)
+    }
+
+    fn in_machine(machine: Arc<SharedMachine>, options: &SimOptions) -> Self {
+        let options = options.in_effect();
+        let ordinal = machine.lock().map_or(0, |mut machine| machine.add_device(options.clone()));
+        Self { machine, ordinal, options }
     }
 
     /// A new stream, with no work.
     pub fn new_stream(&self) -> SimStream {
-        SimStream { device: self.clone(), id: self.machine().queues.add(self.ordinal) }
+        let id = self.with_machine(|machine| machine.queues.add(self.ordinal));
+        SimStream { device: self.clone(), id }
     }
 
     /// Finishes the work on all the streams that can use this memory, but for what a
     /// [stall](SimStream::stall) holds.
     pub fn synchronize(&self) {
-        self.machine().synchronize(self.ordinal);
+        self.with_machine(|machine| machine.synchronize(self.ordinal));
     }
 
     /// Arranges for calls to fail. A failed call changes nothing.
     pub fn inject(&self, fault: Fault) {
-        self.machine().devices[self.ordinal].faults.push(fault);
+        self.with_state(|device| device.faults.push(fault));
     }
 
     /// Has each later call run `hook` first, on the calling thread and with no lock held, in place
     /// of any other hook. One that blocks makes the call slow.
     pub fn set_call_hook(&self, hook: impl Fn(Call) + Send + Sync + 'static) {
-        let old = self.machine().devices[self.ordinal].hook.replace(Arc::new(hook));
+        let old = self.with_state(|device| device.hook.replace(Arc::new(hook)));
         // The lock is released by now, since the old hook may call the device when it is dropped.
         drop(old);
     }
 
     /// Removes the faults that have yet to strike.
     pub fn clear_faults(&self) {
-        self.machine().devices[self.ordinal].faults.clear();
+        self.with_state(|device| device.faults.clear());
     }
 
     /// The bytes in use, with the driver's rounding.
     pub fn used_bytes(&self) -> usize {
-        self.machine().devices[self.ordinal].memory.used()
+        self.with_state(|device| device.memory.used())
     }
 
     /// The number of addresses at which chunks are mapped.
     pub fn mappings(&self) -> usize {
-        self.machine().devices[self.ordinal].mapped.mappings()
+        self.with_state(|device| device.mapped.mappings())
     }
 
     /// The bytes of address space that are reserved for mappings.
     pub fn reserved_addresses(&self) -> usize {
-        self.machine().devices[self.ordinal].mapped.reserved_addresses()
+        self.with_state(|device| device.mapped.reserved_addresses())
     }
 
     /// How often a call has been made, whether or not it failed.
     pub fn calls(&self, call: Call) -> u64 {
-        self.machine().devices[self.ordinal].calls.get(&call).copied().unwrap_or(0)
+        self.with_state(|device| device.calls.get(&call).copied().unwrap_or(0))
     }
 
     /// What the memory calls so far would have cost on an idle H200. Waits are not priced.
     pub fn driver_time(&self) -> Duration {
-        self.machine().devices[self.ordinal].driver_time
+        self.with_state(|device| device.driver_time)
     }
 
     /// Where the allocation at `address` was last prefetched to.
     pub fn prefetched(&self, address: u64) -> Option<Location> {
-        self.machine().devices[self.ordinal].region_at(address)?.prefetched
+        self.with_state(|device| device.region_at(address)?.prefetched)
     }
 
     /// The advice that holds on some part of the allocation at `address`.
     pub fn advice(&self, address: u64) -> Vec<Advice> {
-        let mut machine = self.machine();
-        let region = machine.devices[self.ordinal].region_at(address);
-        region.map(|region| region.advice.clone()).unwrap_or_default()
+        self.with_state(|device| Some(device.region_at(address)?.advice.clone()))
+            .unwrap_or_default()
     }
 
     /// The rules broken on this device so far, up to the first hundred.
     pub fn breaches(&self) -> Vec<String> {
-        self.machine().devices[self.ordinal].breaches.clone()
+        self.with_state(|device| device.breaches.clone())
     }
 
-    fn machine(&self) -> MutexGuard<'_, Machine> {
+    /// Fails in a forked child. It is no [`Call`], so it is neither counted nor priced.
+    pub(super) fn check_process(&self) -> Result<()> {
+        self.machine.check_process()
+    }
+
+    fn machine(&self) -> Result<MutexGuard<'_, Machine>> {
         self.machine.lock()
+    }
+
+    /// For methods that cannot fail. In a forked child it skips `action` and gives the default.
+    fn with_machine<T: Default>(&self, action: impl FnOnce(&mut Machine) -> T) -> T {
+        self.machine().map(|mut machine| action(&mut machine)).unwrap_or_default()
+    }
+
+    fn with_state<T: Default>(&self, action: impl FnOnce(&mut DeviceState) -> T) -> T {
+        self.with_machine(|machine| action(&mut machine.devices[self.ordinal]))
+    }
+
+    fn fence(&self, step: Step) -> SimFence {
+        SimFence { machine: Arc::clone(&self.machine), step }
     }
 
     /// Counts a call and lets faults strike it, then runs it. `action` returns breaches as errors.
     fn call<T>(&self, call: Call, action: impl FnOnce(&mut Machine) -> Result<T>) -> Result<T> {
-        let mut machine = self.machine();
+        let mut machine = self.machine()?;
         if let Some(hook) = machine.devices[self.ordinal].hook.clone() {
             drop(machine);
             hook(call);
             drop(hook);
-            machine = self.machine();
+            machine = self.machine()?;
         }
         machine.devices[self.ordinal].begin(call)?;
         let outcome = action(&mut machine);
@@ -239,8 +286,8 @@ impl SimDevice {
         machine.captures.id(stream.id).map_or(Ok(()), |_| Err(BackingError::Capturing))
     }
 
-    fn check_machine(&self, other: &Self) -> Result<()> {
-        if Arc::ptr_eq(&self.machine, &other.machine) {
+    fn check_machine(&self, other: &Arc<SharedMachine>) -> Result<()> {
+        if Arc::ptr_eq(&self.machine, other) {
             return Ok(());
         }
         Err(BackingError::Failed("the fence or stream belongs to another machine".into()))
@@ -262,8 +309,8 @@ impl SimStream {
     /// Puts this stream's later work after what `other` has queued, as an application would with an
     /// event of its own. If `other` is capturing, this stream joins the capture.
     pub fn wait_for(&self, other: &Self) -> Result<()> {
-        let mut machine = self.device.machine();
-        let outcome = self.device.check_machine(&other.device).and_then(|()| {
+        let mut machine = self.device.machine()?;
+        let outcome = self.device.check_machine(&other.device.machine).and_then(|()| {
             let Machine { queues, captures, .. } = &mut *machine;
             queues.check_alive(self.id).and(queues.check_alive(other.id))?;
             if !captures.wait(self.id, other.id)? {
@@ -277,19 +324,24 @@ impl SimStream {
     /// Finishes this stream's work, and the work that it waits for, but for what a
     /// [stall](Self::stall) holds.
     pub fn synchronize(&self) {
-        let queues = &mut self.device.machine().queues;
-        queues.finish(queues.end(self.id));
+        self.device.with_machine(|Machine { queues, .. }| queues.finish(queues.end(self.id)));
     }
 
     /// Makes later work, fences and waits on this stream a breach. Its queued work stays pending.
     pub fn destroy(&self) {
-        self.device.machine().queues.destroy(self.id);
+        self.device.with_machine(|machine| machine.queues.destroy(self.id));
     }
 
     fn launch(&self, address: u64, bytes: usize, writes: bool) -> Result<()> {
-        let mut machine = self.device.machine();
+        let mut machine = self.device.machine()?;
         let outcome = machine.launch(self, address, bytes, writes);
         machine.devices[self.device.ordinal].note(outcome)
+    }
+}
+
+impl fmt::Debug for SimFence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SimFence").field(&self.step).finish()
     }
 }
 

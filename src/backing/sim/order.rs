@@ -81,18 +81,6 @@ impl Walk {
     }
 }
 
-/// What searches have found, so that later ones stop early: by an earlier and a later stream, a
-/// tick of the first that comes before a tick of the second.
-#[derive(Default)]
-pub(super) struct Proofs(HashMap<(usize, usize), (u64, u64)>);
-
-impl Proofs {
-    fn show(&self, earlier: Step, later: Step) -> bool {
-        let proof = self.0.get(&(earlier.stream, later.stream));
-        proof.is_some_and(|&(first, second)| earlier.tick <= first && second <= later.tick)
-    }
-}
-
 /// The steps that are over by the time that a stream's next step starts. Its questions share one
 /// walk back, so that many of them cost no more than a walk of the whole graph.
 pub(super) struct Past<'a> {
@@ -110,14 +98,14 @@ impl WorkQueues {
 impl Past<'_> {
     pub fn includes(&mut self, step: Step) -> bool {
         let Self { queues, end, back } = self;
-        if step.stream == end.stream || queues.is_done(step) || queues.proofs.show(step, *end) {
+        if step.stream == end.stream || queues.is_done(step) || queues.shortcuts.show(step, *end) {
             return true;
         }
         let back = back.get_or_insert_with(|| Walk::new(Direction::Back, [*end]));
         if back.covers(step) {
             return true;
         }
-        // From both ends at once: the walks meet at a stream that many wait for, within a few steps.
+        // From both ends at once, so that the walks meet at a hub without trying all its waits.
         let mut forward = Walk::new(Direction::Forward, [step]);
         loop {
             let Some(later) = forward.advance(queues) else { return false };
@@ -125,11 +113,11 @@ impl Past<'_> {
                 break;
             }
             let Some(earlier) = back.advance(queues) else { return false };
-            if forward.covers(earlier) || queues.proofs.show(step, earlier) {
+            if forward.covers(earlier) || queues.shortcuts.show(step, earlier) {
                 break;
             }
         }
-        queues.proofs.0.insert((step.stream, end.stream), (step.tick, end.tick));
+        queues.shortcuts.note_found(step, *end);
         true
     }
 }

@@ -9,7 +9,8 @@ use std::collections::VecDeque;
 use smallvec::{SmallVec, smallvec};
 
 use super::machine::breach;
-use super::order::{Direction, Proofs, Walk};
+use super::order::{Direction, Walk};
+use super::shortcuts::Shortcuts;
 use super::stall::Stalls;
 use crate::backing::Result;
 
@@ -56,7 +57,7 @@ pub(super) struct WorkQueues {
     pub all: Vec<WorkQueue>,
     devices: Vec<DeviceQueues>,
     pub stalls: Stalls,
-    pub proofs: Proofs,
+    pub shortcuts: Shortcuts,
 }
 
 impl WorkQueues {
@@ -67,6 +68,7 @@ impl WorkQueues {
 
     fn push(&mut self, device: Option<usize>) -> usize {
         self.all.push(WorkQueue { device, ..WorkQueue::default() });
+        self.shortcuts.add_stream();
         self.all.len() - 1
     }
 
@@ -132,6 +134,10 @@ impl WorkQueues {
         if step.stream != stream && !self.is_done(step) && !is_repeat {
             let wait = self.enqueue(stream);
             self.link(wait, step);
+            // A fence on all streams would take the one next place in the chain of each.
+            if self.all[stream].device.is_some() {
+                self.shortcuts.note_wait(wait, step);
+            }
         }
     }
 
@@ -206,6 +212,5 @@ impl WorkQueues {
         if let Some(gathered) = self.devices[device].gathered {
             self.finish_unstalled(self.end(gathered));
         }
-        self.proofs = Proofs::default();
     }
 }

@@ -13,7 +13,7 @@ use crate::backing::Result;
 #[must_use = "a drop ends the stall"]
 pub struct SimStall {
     stream: SimStream,
-    /// `None` if the stream refused the work.
+    /// `None` once it has ended, or if the stream refused the work.
     step: Option<Step>,
 }
 
@@ -103,7 +103,9 @@ impl SimStream {
     /// once. A host wait with no bound, or a free that waits, is a deadlock and so a breach. It is
     /// also a breach to stall a stream that is destroyed or capturing.
     pub fn stall(&self) -> SimStall {
-        let mut machine = self.device.machine();
+        let Ok(mut machine) = self.device.machine() else {
+            return SimStall { stream: self.clone(), step: None };
+        };
         let step = machine.check_outside_capture(self.id).map(|()| machine.queues.stall(self.id));
         SimStall {
             stream: self.clone(),
@@ -115,20 +117,26 @@ impl SimStream {
 impl SimStall {
     /// Makes the stalled work wait for what `other` has queued so far instead. If that is itself
     /// behind the stall it is a deadlock, and so a breach; the stall then ends as at a drop.
-    pub fn end_after(self, other: &SimStream) -> Result<()> {
+    pub fn end_after(mut self, other: &SimStream) -> Result<()> {
         let device = &self.stream.device;
-        let mut machine = device.machine();
-        let outcome = device.check_machine(&other.device).and_then(|()| {
+        let mut machine = device.machine()?;
+        let outcome = device.check_machine(&other.device.machine).and_then(|()| {
             self.step.map_or(Ok(()), |stall| machine.make_stall_wait(stall, other.id))
         });
+        // Under the same lock, so that no thread sees a stall that both waits and holds.
+        if let Some(stall) = self.step.take() {
+            machine.queues.end_stall(stall);
+        }
         machine.devices[device.ordinal].note(outcome)
     }
 }
 
 impl Drop for SimStall {
     fn drop(&mut self) {
-        if let Some(stall) = self.step {
-            self.stream.device.machine().queues.end_stall(stall);
+        if let Some(stall) = self.step
+            && let Ok(mut machine) = self.stream.device.machine()
+        {
+            machine.queues.end_stall(stall);
         }
     }
 }
