@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use pagepool::backing::Mapping;
 use pagepool::backing::conformance::Suite;
 use pagepool::backing::cuda::Cuda;
-use pagepool::backing::sim::{Call, Fault, SimDevice, SimOptions, SimStream};
+use pagepool::backing::sim::{Call, Fault, SimDevice, SimFence, SimOptions, SimStream};
+use pagepool::backing::{AllStreams, Mapping, Properties, StreamInfo};
 use pagepool::{Backing, BackingError, MemoryKind};
 
 use crate::support::quirky::{Quirk, Quirky};
@@ -20,12 +20,13 @@ fn suite<B: Backing<Stream = SimStream> + Clone>(backing: B, device: &SimDevice)
 
 #[test]
 fn the_simulated_device_conforms_within_48_mib() {
-    let variants: [fn(&mut SimOptions); 5] = [
+    let variants: [fn(&mut SimOptions); 6] = [
         |_| (),
         |o| o.mapping = false,
         |o| o.free_waits = false,
         |o| o.host_visible = true,
         |o| o.stream_ordered = true,
+        |o| o.context_fence = false,
     ];
     for memory in [MemoryKind::Device, MemoryKind::Managed, MemoryKind::Pinned] {
         for variant in variants {
@@ -51,6 +52,112 @@ fn the_suite_names_what_a_backing_gets_wrong() {
     ] {
         let device = SimDevice::default();
         let failure = suite(Quirky(device.clone(), quirk), &device).run().unwrap_err();
+        assert!(failure.to_string().contains(problem), "{failure}");
+    }
+}
+
+#[test]
+fn the_simulated_device_conforms_with_work_that_cannot_finish() {
+    let device = SimDevice::default();
+    let suite = Suite::new(device.clone(), [device.new_stream(), device.new_stream()]);
+    let suite = suite.with_stall(|stream| {
+        let stall = stream.stall();
+        || drop(stall)
+    });
+    suite.run().unwrap();
+    assert_eq!(device.breaches(), [""; 0]);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flaw {
+    EndsWaitsEarly,
+    GivesUpWaits,
+    SkipsWaitsForAll,
+    FencesOneStream,
+    IgnoresCaptures,
+}
+
+/// A backing with a flaw in its bounded wait or its calls on all streams.
+#[derive(Clone)]
+struct Flawed(SimDevice, Flaw);
+
+impl Backing for Flawed {
+    type Stream = SimStream;
+    type Fence = SimFence;
+
+    fn properties(&self) -> Properties {
+        self.0.properties()
+    }
+    fn free_bytes(&self) -> Result<usize, BackingError> {
+        self.0.free_bytes()
+    }
+    fn allocate(&self, bytes: usize) -> Result<u64, BackingError> {
+        self.0.allocate(bytes)
+    }
+    unsafe fn free(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+        // SAFETY: the caller's promises are passed on.
+        unsafe { self.0.free(address, bytes) }
+    }
+    fn identify(&self, stream: &SimStream) -> Result<StreamInfo, BackingError> {
+        self.0.identify(stream)
+    }
+    fn record(&self, stream: &SimStream) -> Result<SimFence, BackingError> {
+        self.0.record(stream)
+    }
+    fn has_passed(&self, fence: &SimFence) -> Result<bool, BackingError> {
+        self.0.has_passed(fence)
+    }
+    fn stream_wait(&self, stream: &SimStream, fence: &SimFence) -> Result<(), BackingError> {
+        self.0.stream_wait(stream, fence)
+    }
+    fn host_wait(&self, fence: &SimFence) -> Result<(), BackingError> {
+        self.0.host_wait(fence)
+    }
+    fn host_wait_within(
+        &self,
+        fence: &SimFence,
+        patience: Duration,
+    ) -> Result<Option<Duration>, BackingError> {
+        match self.1 {
+            Flaw::EndsWaitsEarly => Ok(Some(Duration::ZERO)),
+            Flaw::GivesUpWaits => Ok(None),
+            _ => self.0.host_wait_within(fence, patience),
+        }
+    }
+    fn expect_capture(&self, stream: &SimStream, expected: bool) {
+        self.0.expect_capture(stream, expected && self.1 != Flaw::IgnoresCaptures);
+    }
+    fn all_streams(&self) -> Option<&dyn AllStreams<SimFence>> {
+        Some(self)
+    }
+}
+
+impl AllStreams<SimFence> for Flawed {
+    fn can_record_all(&self) -> bool {
+        true
+    }
+    fn record_all(&self) -> Result<SimFence, BackingError> {
+        match self.1 {
+            Flaw::FencesOneStream => self.0.record(&self.0.new_stream()),
+            _ => self.0.record_all(),
+        }
+    }
+    fn wait_for_all(&self) -> Result<(), BackingError> {
+        if self.1 == Flaw::SkipsWaitsForAll { Ok(()) } else { self.0.wait_for_all() }
+    }
+}
+
+#[test]
+fn the_suite_names_flaws_in_bounded_waits_and_calls_on_all_streams() {
+    for (flaw, problem) in [
+        (Flaw::EndsWaitsEarly, "ended ahead of its fence"),
+        (Flaw::GivesUpWaits, "gave up on work that can finish"),
+        (Flaw::SkipsWaitsForAll, "left work pending"),
+        (Flaw::FencesOneStream, "missed some work"),
+        (Flaw::IgnoresCaptures, "did not answer `Capturing`"),
+    ] {
+        let device = SimDevice::default();
+        let failure = suite(Flawed(device.clone(), flaw), &device).run().unwrap_err();
         assert!(failure.to_string().contains(problem), "{failure}");
     }
 }

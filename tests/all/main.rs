@@ -27,6 +27,11 @@ mod pinned;
 mod recording;
 mod release;
 mod running_out;
+#[cfg(unix)]
+mod sim_fork;
+mod sim_order;
+mod sim_scale;
+mod sim_waits;
 #[cfg(target_os = "linux")]
 mod stand_in;
 mod stats;
