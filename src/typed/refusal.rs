@@ -6,6 +6,7 @@ use cudarc::driver::{CudaStream, DriverError};
 
 use crate::backing::BackingError;
 use crate::backing::cuda::CudaQueue;
+use crate::backing::cuda::calls::describe_earlier;
 use crate::error::{Error, Result};
 
 /// Leaves `error` for cudarc's next call in the stream's context to return. Only a code fits there,
@@ -38,7 +39,7 @@ pub(super) fn take_record(stream: &CudaStream) -> Result<()> {
 }
 
 fn explain(earlier: DriverError) -> Error {
-    BackingError::Failed(format!("an earlier call of cudarc failed ({:?})", earlier.0)).into()
+    BackingError::Failed(describe_earlier(earlier)).into()
 }
 
 /// Fails unless cudarc can safely wait for `queue` on the host. cudarc does not switch to relaxed

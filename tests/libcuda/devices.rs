@@ -1,6 +1,6 @@
 //! Devices and contexts.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 
 use crate::machine::{
     CAPACITY, CONTEXTS, DEVICES, INVALID_VALUE, Machine, NOT_INITIALIZED, Status, context_of,
@@ -30,6 +30,15 @@ fn attribute(machine: &Machine, attribute: i32, device: i32) -> Option<i32> {
     })
 }
 
+fn error_name(error: i32) -> Option<&'static CStr> {
+    match error {
+        226 => Some(c"CUDA_ERROR_CONTAINED"),
+        999 => Some(c"CUDA_ERROR_UNKNOWN"),
+        ..999 => Some(c"CUDA_ERROR_OF_THE_STAND_IN"),
+        _ => None,
+    }
+}
+
 driver_calls! { machine;
     fn cuInit(_flags: u32) {
         if machine.is("broken") {
@@ -45,8 +54,13 @@ driver_calls! { machine;
         Ok(())
     }
 
-    fn cuGetErrorString(_error: i32, text: &mut *const c_char) {
-        *text = c"the stand-in refuses".as_ptr();
+    fn cuGetErrorName(error: i32, text: &mut *const c_char) {
+        *text = error_name(error).ok_or(INVALID_VALUE)?.as_ptr();
+        Ok(())
+    }
+
+    fn cuGetErrorString(error: i32, text: &mut *const c_char) {
+        *text = error_name(error).map(|_| c"the stand-in refuses").ok_or(INVALID_VALUE)?.as_ptr();
         Ok(())
     }
 

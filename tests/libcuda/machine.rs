@@ -36,6 +36,8 @@ pub struct Machine {
     words: Vec<String>,
     counts: HashMap<String, u64>,
     failing: Option<String>,
+    /// The status of the failure that was asked for.
+    failure: i32,
     /// The calls left before one fails.
     countdown: Option<u64>,
     /// Once a kernel has faulted.
@@ -93,7 +95,7 @@ impl Machine {
         self.countdown = self.countdown.and_then(|left| left.checked_sub(1));
         if is_due || self.failing.take_if(|name| name == call).is_some() {
             self.count("failure");
-            return Err(999);
+            return Err(self.failure);
         }
         Ok(())
     }
@@ -133,11 +135,13 @@ extern "C" fn stand_in_count(name: *const c_char) -> u64 {
     }
 }
 
-/// Makes the next call of this name fail, or for a number, the call after that many.
+/// Makes the next call of this name fail, or for a number, the call after that many. The status
+/// is 999, unless another follows a space.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_fail(name: *const c_char) -> u64 {
     let (mut machine, name) = (MACHINE.lock().unwrap(), text(name));
+    let (name, status) = name.split_once(' ').unwrap_or((&name, "999"));
     machine.countdown = name.parse().ok();
-    machine.failing = Some(name);
+    (machine.failing, machine.failure) = (Some(name.into()), status.parse().unwrap());
     0
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::driver::{CudarcRef, Permit, call, capture, library, within};
+use super::driver::{CudarcRef, Permit, api, capture, within};
 use super::memory::driver_pool::DriverPool;
 use super::memory::mapping::Mapper;
 use super::memory::pinned::{self, Pinned};
@@ -244,7 +244,7 @@ impl Backing for Cuda {
 
     unsafe fn copy(&self, from: u64, to: u64, bytes: usize, queue: &CudaQueue) -> Result<()> {
         // SAFETY: `queue` keeps the stream alive, and the caller vouches for both ranges.
-        let copy = || unsafe { call!(cuMemcpyAsync(to, from, bytes, queue.handle())) };
+        let copy = || unsafe { api::cuMemcpyAsync(to, from, bytes, queue.handle()) };
         within(queue.stream().context(), copy)
     }
 
@@ -263,20 +263,20 @@ impl Backing for Cuda {
 
     unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
         // SAFETY: the stream is live, and the caller vouches for the range.
-        self.0.stream.run(|stream| unsafe { call!(cuMemsetD8Async(address, value, bytes, stream)) })
+        self.0.stream.run(|stream| unsafe { api::cuMemsetD8Async(address, value, bytes, stream) })
     }
 
     unsafe fn read(&self, address: u64, target: &mut [u8]) -> Result<()> {
         let (to, bytes) = (target.as_mut_ptr().expose_provenance() as u64, target.len());
         // SAFETY: as in `fill`. A copy to pageable memory is done when its call returns.
-        self.0.stream.run(|stream| unsafe { call!(cuMemcpyAsync(to, address, bytes, stream)) })
+        self.0.stream.run(|stream| unsafe { api::cuMemcpyAsync(to, address, bytes, stream) })
     }
 
     fn prefetch(&self, address: u64, bytes: usize, to: Location, queue: &CudaQueue) -> Result<()> {
         let own = self.context().cu_device();
         // SAFETY: `queue` keeps the stream alive. The driver checks the range, and writes nothing.
         let prefetch = |stream| unsafe {
-            library::cuMemPrefetchAsync(address, bytes, managed::processor(to, own)?, stream)
+            api::cuMemPrefetchAsync(address, bytes, managed::processor(to, own)?, stream)
         };
         unless_capturing(queue.outside_capture(prefetch)).map(drop)
     }
@@ -307,7 +307,7 @@ unsafe impl HostMemory for Cuda {
 
     fn wait_for_devices(&self) -> Result<()> {
         // SAFETY: it takes no arguments, and the context is current.
-        let wait = || unsafe { call!(cuCtxSynchronize()) };
+        let wait = || unsafe { api::cuCtxSynchronize() };
         let wait_in = |context: &_| within(context, || capture::unless_expected(context, wait));
         self.0.peers.all().iter().try_for_each(|context| wait_in(context))
     }

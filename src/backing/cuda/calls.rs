@@ -5,10 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUevent_flags};
-use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut};
+use cudarc::driver::sys::CUevent_flags;
+use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut, DriverError};
 
-use super::driver::{CudarcRef, call, capture, failure, within};
+use super::driver::{CudarcRef, Status, api, capture, failure, within};
 use super::streams::queue::CudaQueue;
 use crate::backing::{BackingError, Result};
 
@@ -52,7 +52,7 @@ impl CudaQueue {
             if self.goes_by_legacy() {
                 capture::refuse(self.handle())?;
             }
-            call!(cuMemsetD8Async(address, 0, bytes, self.handle()))
+            api::cuMemsetD8Async(address, 0, bytes, self.handle())
         })
     }
 
@@ -64,8 +64,8 @@ impl CudaQueue {
     pub(crate) unsafe fn copy_now(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
         // SAFETY: the stream is live, and the caller vouches for the ranges.
         self.outside_capture(|stream| unsafe {
-            call!(cuMemcpyAsync(to, from, bytes, stream))?;
-            call!(cuStreamSynchronize(stream))
+            api::cuMemcpyAsync(to, from, bytes, stream)?;
+            api::cuStreamSynchronize(stream)
         })
     }
 
@@ -74,14 +74,19 @@ impl CudaQueue {
         let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: both streams are live, and so is the event until its last use.
         within(other.stream().context(), || unsafe {
-            call!(cuEventCreate(&mut event, flags))?;
-            let wait = || call!(cuStreamWaitEvent(self.handle(), event, 0));
-            let outcome = call!(cuEventRecord(event, other.handle()))
+            api::cuEventCreate(&mut event, flags)?;
+            let wait = || api::cuStreamWaitEvent(self.handle(), event, 0);
+            let outcome = api::cuEventRecord(event, other.handle())
                 .and_then(|()| within(self.stream().context(), wait));
-            sys::cuEventDestroy_v2(event);
+            let _ = api::cuEventDestroy_v2(event);
             outcome
         })
     }
+}
+
+/// The text for an error that cudarc had on record.
+pub(crate) fn describe_earlier(error: DriverError) -> String {
+    Status::of_cudarc("an earlier call of cudarc", error).describe()
 }
 
 /// An event for cudarc to record, behind work on a stream that the pool does not hold.
@@ -106,7 +111,7 @@ impl Marker {
         // SAFETY: `self` owns the event, and `queue` keeps the stream alive.
         let wait = || unsafe {
             capture::refuse(queue.handle())?;
-            call!(cuStreamWaitEvent(queue.handle(), self.0.cu_event(), 0))
+            api::cuStreamWaitEvent(queue.handle(), self.0.cu_event(), 0)
         };
         match within(context, || capture::unless_expected(context, wait)) {
             Err(BackingError::Capturing) => self.wait(),
@@ -116,7 +121,7 @@ impl Marker {
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: `self` owns the event.
-        within(self.0.context(), || unsafe { call!(cuEventSynchronize(self.0.cu_event())) })
+        within(self.0.context(), || unsafe { api::cuEventSynchronize(self.0.cu_event()) })
     }
 }
 

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::ptr;
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUcontext, CUmemorytype, CUpointer_attribute, CUresult};
+use cudarc::driver::sys::{CUcontext, CUmemorytype, CUpointer_attribute};
 
-use super::driver::{CudarcRef, Permit, call, check, context, library, within_handle};
+use super::driver::{CudarcRef, Permit, api, context, library, status, within_handle};
 use super::{Cuda, system};
 use crate::backing::{MemoryKind, Result};
 
@@ -144,14 +144,15 @@ impl Attributes {
         let (mut names, mut places) = (asked.map(|pair| pair.0), asked.map(|pair| pair.1));
         let (count, names, places) = (asked.len() as u32, names.as_mut_ptr(), places.as_mut_ptr());
         // SAFETY: each place has the size of its attribute. The address is looked up, not read.
-        match unsafe { sys::cuPointerGetAttributes(count, names, places, address) } {
+        let asked = unsafe { api::cuPointerGetAttributes(count, names, places, address) };
+        match asked.code {
             // A driver that is not running has no memory, and some call an unknown address invalid.
-            CUresult::CUDA_ERROR_NOT_INITIALIZED
-            | CUresult::CUDA_ERROR_NO_DEVICE
-            | CUresult::CUDA_ERROR_STUB_LIBRARY
-            | CUresult::CUDA_ERROR_INVALID_VALUE => Ok(None),
-            status => {
-                check("cuPointerGetAttributes", status)?;
+            status::NOT_INITIALIZED
+            | status::NO_DEVICE
+            | status::STUB_LIBRARY
+            | status::INVALID_VALUE => Ok(None),
+            _ => {
+                asked.check()?;
                 Ok((found.memory_type != 0).then_some(found))
             }
         }
@@ -162,7 +163,7 @@ impl Attributes {
 fn piece_at(address: u64) -> Option<Range<u64>> {
     let (mut start, mut size) = (0, 0);
     // SAFETY: both are valid for a write.
-    unsafe { call!(cuMemGetAddressRange_v2(&mut start, &mut size, address)) }.ok()?;
+    unsafe { api::cuMemGetAddressRange_v2(&mut start, &mut size, address) }.ok()?;
     Some(start..start + size as u64).filter(|piece| piece.contains(&address))
 }
 

@@ -2,10 +2,9 @@
 
 use std::ffi::CStr;
 
-use cudarc::driver::result;
 use cudarc::driver::sys::CUdevice;
 
-use super::driver::{MemLocation, call, failure, library};
+use super::driver::{MemLocation, api, library};
 use super::memory::mapping;
 use crate::backing::Result;
 
@@ -30,7 +29,7 @@ impl Attribute {
     fn of(self, device: CUdevice) -> i32 {
         let mut value = 0;
         // SAFETY: `value` is valid for a write.
-        let asked = unsafe { library::cuDeviceGetAttribute(&mut value, self as i32, device) };
+        let asked = unsafe { api::cuDeviceGetAttribute(&mut value, self as i32, device) };
         asked.map_or(0, |()| value)
     }
 
@@ -88,12 +87,12 @@ impl DeviceInfo {
         let device = library::device(ordinal)?;
         let mut memory = 0;
         // SAFETY: `memory` is valid for a write.
-        unsafe { call!(cuDeviceTotalMem_v2(&mut memory, device)) }?;
+        unsafe { api::cuDeviceTotalMem_v2(&mut memory, device) }?;
         let pool_calls = ["cuMemPoolCreate", "cuMemAllocFromPoolAsync", "cuMemFreeAsync"];
         let [major, minor] = [Attribute::ComputeMajor, Attribute::ComputeMinor];
         Ok(Self {
             ordinal,
-            name: result::device::get_name(device).map_err(|e| failure("cuDeviceGetName", e))?,
+            name: name(device)?,
             pci_bus_id: pci_bus_id(device),
             memory,
             compute_capability: (major.of(device) as u32, minor.of(device) as u32),
@@ -110,14 +109,21 @@ impl DeviceInfo {
 pub(super) fn driver_version() -> Result<(u32, u32)> {
     let mut version = 0;
     // SAFETY: `version` is valid for a write.
-    unsafe { call!(cuDriverGetVersion(&mut version)) }?;
+    unsafe { api::cuDriverGetVersion(&mut version) }?;
     Ok((version as u32 / 1000, version as u32 % 1000 / 10))
+}
+
+fn name(device: CUdevice) -> Result<String> {
+    let mut text = [0_u8; 256];
+    // SAFETY: the driver writes no more than the length that it is given.
+    unsafe { api::cuDeviceGetName(text.as_mut_ptr().cast(), 255, device) }?;
+    Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
 }
 
 pub(super) fn pci_bus_id(device: CUdevice) -> Option<String> {
     let mut text = [0_u8; 32];
     // SAFETY: the driver writes no more than the length that it is given.
-    unsafe { call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, device)) }.ok()?;
+    unsafe { api::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, device) }.ok()?;
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
 }
 

@@ -5,7 +5,7 @@ use std::ptr;
 
 use cudarc::driver::sys::{CUfunction, CUmodule};
 
-use super::driver::{call, failure, within};
+use super::driver::{api, failure, within};
 use super::{Cuda, CudaQueue};
 use crate::backing::{Backing, HostMemory, Result};
 
@@ -47,9 +47,9 @@ impl Verifier {
         // SAFETY: the text and the name end in a null, the outputs are valid for writes, and the
         // counter was allocated just now.
         within(device.context(), || unsafe {
-            call!(cuModuleLoadData(&mut this.module, PTX.as_ptr().cast()))?;
-            call!(cuModuleGetFunction(&mut this.function, this.module, c"pattern".as_ptr()))?;
-            call!(cuMemsetD8_v2(this.errors, 0, 8))
+            api::cuModuleLoadData(&mut this.module, PTX.as_ptr().cast())?;
+            api::cuModuleGetFunction(&mut this.function, this.module, c"pattern".as_ptr())?;
+            api::cuMemsetD8_v2(this.errors, 0, 8)
         })?;
         // The first launch takes device memory. Launching now keeps that out of the pool's peak.
         // SAFETY: it covers no bytes.
@@ -82,7 +82,7 @@ impl Verifier {
         // SAFETY: the kernel takes four 64-bit arguments, which the driver copies before it
         // returns, and touches only the range that the caller vouches for and the counter.
         within(self.device.context(), || unsafe {
-            call!(cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, extra))
+            api::cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, extra)
         })
     }
 
@@ -92,9 +92,7 @@ impl Verifier {
         let mut count = 0_u64;
         let target = ptr::from_mut(&mut count).cast();
         // SAFETY: both places hold eight bytes.
-        within(self.device.context(), || unsafe {
-            call!(cuMemcpyDtoH_v2(target, self.errors, 8))
-        })?;
+        within(self.device.context(), || unsafe { api::cuMemcpyDtoH_v2(target, self.errors, 8) })?;
         Ok(count)
     }
 }
@@ -106,7 +104,7 @@ impl Drop for Verifier {
         // SAFETY: the counter and the module are ours, and no work is left that could use them.
         unsafe {
             let _ = self.device.free(self.errors, 8);
-            let _ = within(self.device.context(), || call!(cuModuleUnload(self.module)));
+            let _ = within(self.device.context(), || api::cuModuleUnload(self.module));
         }
     }
 }

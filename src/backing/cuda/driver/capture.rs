@@ -8,10 +8,9 @@ use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUstream, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUstream, CUstreamCaptureMode};
 
-use super::context::call;
-use super::library;
+use super::api;
 use crate::backing::{BackingError, Result};
 
 /// The counts of each context, by the address of its handle. All pools share them.
@@ -31,12 +30,12 @@ fn contexts() -> MutexGuard<'static, BTreeMap<usize, CaptureCounts>> {
 
 /// Runs `action` in relaxed mode, and then puts the thread's own mode back.
 pub(crate) fn relaxed<T>(action: impl FnOnce() -> Result<T>) -> Result<T> {
-    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as i32;
     // SAFETY: `mode` is valid for a read and a write.
-    unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+    unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) }?;
     let outcome = action();
     // SAFETY: as above. A failure is not reported, since the caller must learn what `action` did.
-    unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    let _ = unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) };
     outcome
 }
 
@@ -51,8 +50,8 @@ pub(crate) unsafe fn is_on(stream: CUstream, id: Option<&mut u64>) -> Result<boo
     // SAFETY: the outputs are valid for a write, and the caller promises the rest.
     unsafe {
         match id {
-            Some(id) => library::cuStreamGetCaptureInfo(stream, &mut status, id)?,
-            None => library::cuStreamIsCapturing(stream, &mut status)?,
+            Some(id) => api::cuStreamGetCaptureInfo(stream, &mut status, id)?,
+            None => api::cuStreamIsCapturing(stream, &mut status)?,
         }
     }
     Ok(status != 0)

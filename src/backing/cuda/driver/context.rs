@@ -5,48 +5,14 @@ use std::ops::Deref;
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUcontext, CUresult};
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
+use cudarc::driver::sys::CUcontext;
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use derive_where::derive_where;
 
 use super::lifetime::Permit;
-use super::{capture, library};
-use crate::backing::{BackingError, Result};
-
-/// The result of the driver call `name`.
-pub(crate) fn check(name: &str, status: CUresult) -> Result<()> {
-    status.result().map_err(|error| failure(name, error))
-}
-
-pub(crate) fn failure(name: &str, error: DriverError) -> BackingError {
-    let describe = || {
-        let meaning = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
-        format!("{name} failed: {meaning} ({:?})", error.0)
-    };
-    match error.0 {
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackingError::OutOfMemory,
-        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => BackingError::Capturing,
-        status if STICKY.contains(&(status as u32)) => BackingError::Lost(describe()),
-        _ => BackingError::Failed(describe()),
-    }
-}
-
-/// The errors after which a context fails every call, by number since older builds of cudarc lack
-/// some names: a driver that has shut down, faults of the hardware, a destroyed context, faults and
-/// time-outs of kernels, a client that MPS has ended, and a fault of an external device.
-const STICKY: [u32; 17] =
-    [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
-
-/// Calls a function of [`sys`], and names it in the error. It needs an `unsafe` block.
-macro_rules! call {
-    ($name:ident($($argument:expr),*)) => {
-        $crate::backing::cuda::driver::context::check(
-            stringify!($name),
-            cudarc::driver::sys::$name($($argument),*),
-        )
-    };
-}
-pub(crate) use call;
+use super::status::failure;
+use super::{api, capture, library};
+use crate::backing::Result;
 
 /// The primary context of a device. The calling thread's current context stays as it was.
 pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
@@ -54,14 +20,14 @@ pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
     let previous = current()?;
     let context = CudaContext::new(ordinal).map_err(|error| failure("opening the device", error));
     // SAFETY: `previous` is null or was current on this thread a moment ago.
-    unsafe { call!(cuCtxSetCurrent(previous)) }?;
+    unsafe { api::cuCtxSetCurrent(previous) }?;
     context
 }
 
 fn current() -> Result<CUcontext> {
     let mut context = ptr::null_mut();
     // SAFETY: `context` is valid for a write.
-    unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
+    unsafe { api::cuCtxGetCurrent(&mut context) }?;
     Ok(context)
 }
 
@@ -85,11 +51,11 @@ pub(crate) unsafe fn within_handle<T>(
         return action();
     }
     // SAFETY: the caller promises a live context.
-    unsafe { call!(cuCtxPushCurrent_v2(context)) }?;
+    unsafe { api::cuCtxPushCurrent_v2(context) }?;
     let outcome = action();
     // SAFETY: it pops what was pushed above, into a valid place. A failure is not reported, since
     // the caller must learn what `action` did.
-    unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+    let _ = unsafe { api::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
     outcome
 }
 
@@ -141,7 +107,7 @@ impl<T> Drop for CudarcRef<T> {
         drop(last);
         if let Some(previous) = previous.ok().filter(|previous| previous.addr() != self.context) {
             // SAFETY: it is null or was current a moment ago, and is not the one just dropped.
-            unsafe { sys::cuCtxSetCurrent(previous) };
+            let _ = unsafe { api::cuCtxSetCurrent(previous) };
         }
     }
 }

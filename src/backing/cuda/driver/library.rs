@@ -1,22 +1,15 @@
-//! The driver's library, and the calls that some drivers or some builds of cudarc lack.
-//!
-//! cudarc panics on a missing symbol, and offers only the calls and constants of the CUDA version
-//! that it was built for. These are looked up here instead, and take plain numbers.
+//! Finding the driver's library, and starting the driver.
 
-#![expect(non_snake_case, reason = "the functions have the driver's names")]
-
-use std::ffi::c_void;
 use std::sync::OnceLock;
 
-use cudarc::driver::result;
-use cudarc::driver::sys::{self, CUdevice, CUmemoryPool, CUresult, CUstream};
+use cudarc::driver::sys::CUdevice;
 use libloading::Library;
 
-use super::context::{call, check, failure};
 use super::lifetime::{self, Permit};
+use super::{api, status};
 use crate::backing::{BackingError, Result};
 
-fn library() -> Option<&'static Library> {
+pub(super) fn library() -> Option<&'static Library> {
     static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
     let names: &[&str] =
         if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
@@ -48,17 +41,18 @@ pub(crate) fn start() -> Result<usize> {
     let _permit = Permit::new()?;
     let mut count = 0;
     // SAFETY: the library is there.
-    match unsafe { sys::cuInit(0) } {
-        CUresult::CUDA_ERROR_NO_DEVICE => {}
-        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+    let started = unsafe { api::cuInit(0) };
+    match started.code {
+        status::NO_DEVICE => {}
+        status::STUB_LIBRARY => {
             let problem = "no CUDA driver: its library (libcuda) is only the toolkit's stub";
             return Err(BackingError::Unavailable(problem.into()));
         }
-        status => {
-            check("cuInit", status)?;
+        _ => {
+            started.check()?;
             lifetime::watch();
             // SAFETY: `count` is valid for a write.
-            unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+            unsafe { api::cuDeviceGetCount(&mut count) }?;
         }
     }
     Ok(count as usize)
@@ -71,102 +65,8 @@ pub(crate) fn device(ordinal: usize) -> Result<CUdevice> {
         let problem = format!("no CUDA device {ordinal}: the driver sees {count}");
         return Err(BackingError::Unavailable(problem));
     }
-    result::device::get(ordinal as i32).map_err(|error| failure("cuDeviceGet", error))
-}
-
-/// Declares driver calls. Each has its C function's preconditions, and fails if it is missing.
-macro_rules! calls {
-    ($(fn $name:ident($($argument:ident: $type:ty),*);)+) => {$(
-        pub(crate) unsafe fn $name($($argument: $type),*) -> Result<()> {
-            type Call = unsafe extern "system" fn($($type),*) -> CUresult;
-            static CALL: OnceLock<Option<Call>> = OnceLock::new();
-            let name = stringify!($name);
-            // SAFETY: that is its signature in `cuda.h`, and the library is never unloaded.
-            let find = || Some(*unsafe { library()?.get::<Call>(name) }.ok()?);
-            let lacking = || BackingError::Unavailable(format!("the driver lacks {name}"));
-            let call = CALL.get_or_init(find).ok_or_else(lacking)?;
-            // SAFETY: the caller's promise is passed on.
-            check(name, unsafe { call($($argument),*) })
-        }
-    )+};
-}
-
-calls! {
-    fn cuDeviceGetAttribute(value: *mut i32, attribute: i32, device: CUdevice);
-    fn cuMemAdvise(address: u64, bytes: usize, advice: i32, device: CUdevice);
-    fn cuMemPrefetchAsync(address: u64, bytes: usize, device: CUdevice, stream: CUstream);
-    fn cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const PoolProperties);
-    fn cuMemPoolDestroy(pool: CUmemoryPool);
-    fn cuMemPoolSetAccess(pool: CUmemoryPool, access: *const AccessDesc, count: usize);
-    fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize);
-    fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: CUmemoryPool, on: CUstream);
-    fn cuMemFreeAsync(address: u64, stream: CUstream);
-    fn cuStreamGetCaptureInfo(stream: CUstream, status: *mut i32, id: *mut u64);
-    fn cuStreamIsCapturing(stream: CUstream, status: *mut i32);
-    fn cuMemSetAccess(address: u64, bytes: usize, access: *const AccessDesc, count: usize);
-}
-
-#[cfg(feature = "cli")]
-calls! {
-    fn cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: i32, value: *mut u64);
-    fn cuMemPoolSetAttribute(pool: CUmemoryPool, attribute: i32, value: *const u64);
-}
-
-/// `CUmemLocation`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
-pub(crate) struct MemLocation {
-    kind: i32,
-    id: i32,
-}
-
-impl MemLocation {
-    pub const ANYWHERE: Self = Self { kind: 0, id: 0 };
-    pub const HOST: Self = Self { kind: 2, id: 0 };
-
-    pub fn device(device: CUdevice) -> Self {
-        Self { kind: 1, id: device }
-    }
-
-    pub fn numa_node(node: i32) -> Self {
-        Self { kind: 3, id: node }
-    }
-}
-
-/// `CUmemAccessDesc`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
-pub(crate) struct AccessDesc {
-    place: MemLocation,
-    flags: i32,
-}
-
-impl AccessDesc {
-    /// Read and write access for `device`.
-    pub fn by(device: CUdevice) -> Self {
-        Self { place: MemLocation::device(device), flags: 3 }
-    }
-}
-
-/// `CUmemPoolProps`.
-#[repr(C)]
-pub(crate) struct PoolProperties {
-    allocation_type: i32,
-    handle_types: i32,
-    place: MemLocation,
-    windows_security: *mut c_void,
-    rest: [u8; 64],
-}
-
-impl PoolProperties {
-    /// To the driver, all memory that does not move is "pinned": the place tells host from device.
-    pub fn new(place: MemLocation, managed: bool) -> Self {
-        Self {
-            allocation_type: if managed { 2 } else { 1 },
-            handle_types: 0,
-            place,
-            windows_security: std::ptr::null_mut(),
-            rest: [0; 64],
-        }
-    }
+    let mut device = 0;
+    // SAFETY: `device` is valid for a write.
+    unsafe { api::cuDeviceGet(&mut device, ordinal as i32) }?;
+    Ok(device)
 }

@@ -1,16 +1,15 @@
 //! Device memory, by the plain calls.
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUresult};
 
-use crate::backing::cuda::driver::{call, check, within};
+use crate::backing::cuda::driver::{api, status, within};
 use crate::backing::{BackingError, Result};
 
 /// Allocates device memory. A context must be current, here and for [`free`].
 pub(crate) fn allocate(bytes: usize) -> Result<u64> {
     let mut address = 0;
     // SAFETY: `address` is valid for a write.
-    unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }?;
+    unsafe { api::cuMemAlloc_v2(&mut address, bytes) }?;
     Ok(address)
 }
 
@@ -21,13 +20,13 @@ pub(crate) fn allocate(bytes: usize) -> Result<u64> {
 /// `address` is a live allocation, which nothing uses.
 pub(crate) unsafe fn free(address: u64) -> Result<()> {
     // SAFETY: the caller's promise is passed on.
-    unsafe { call!(cuMemFree_v2(address)) }
+    unsafe { api::cuMemFree_v2(address) }
 }
 
 pub(crate) fn free_and_total(context: &CudaContext) -> Result<(usize, usize)> {
     let (mut free, mut total) = (0, 0);
     // SAFETY: both are valid for a write.
-    within(context, || unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+    within(context, || unsafe { api::cuMemGetInfo_v2(&mut free, &mut total) })?;
     Ok((free, total))
 }
 
@@ -35,7 +34,7 @@ pub(crate) fn free_and_total(context: &CudaContext) -> Result<(usize, usize)> {
 pub(crate) fn check_path(peer: &CudaContext, owner: &CudaContext) -> Result<()> {
     let mut possible = 0;
     // SAFETY: `possible` is valid for a write.
-    unsafe { call!(cuDeviceCanAccessPeer(&mut possible, peer.cu_device(), owner.cu_device())) }?;
+    unsafe { api::cuDeviceCanAccessPeer(&mut possible, peer.cu_device(), owner.cu_device()) }?;
     if possible != 0 {
         return Ok(());
     }
@@ -47,9 +46,9 @@ pub(crate) fn check_path(peer: &CudaContext, owner: &CudaContext) -> Result<()> 
 
 /// Opens all the plain allocations of `owner` to `peer`. That covers neither pools nor mappings.
 pub(crate) fn grant(peer: &CudaContext, owner: &CudaContext) -> Result<()> {
-    // SAFETY: the reference keeps the owner alive.
-    within(peer, || match unsafe { sys::cuCtxEnablePeerAccess(owner.cu_ctx(), 0) } {
-        CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-        status => check("cuCtxEnablePeerAccess", status),
+    within(peer, || {
+        // SAFETY: the reference keeps the owner alive.
+        let enabled = unsafe { api::cuCtxEnablePeerAccess(owner.cu_ctx(), 0) };
+        if enabled.code == status::PEER_ACCESS_ALREADY_ENABLED { Ok(()) } else { enabled.check() }
     })
 }

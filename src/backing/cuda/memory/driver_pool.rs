@@ -9,7 +9,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice, CUmemoryPool};
 
 use crate::backing::cuda::driver::{
-    AccessDesc, CudarcRef, MemLocation, PoolProperties, call, library, within,
+    AccessDesc, CudarcRef, MemLocation, PoolProperties, api, within,
 };
 use crate::backing::cuda::streams::own_stream::OwnStream;
 use crate::backing::cuda::streams::queue::CudaQueue;
@@ -38,7 +38,7 @@ impl DriverPool {
         let mut this = Self { context: context.clone(), pool, stream };
         let properties = PoolProperties::new(place, kind == MemoryKind::Managed);
         // SAFETY: both pointers are valid.
-        within(context, || unsafe { library::cuMemPoolCreate(&mut this.pool, &properties) })?;
+        within(context, || unsafe { api::cuMemPoolCreate(&mut this.pool, &properties) })?;
         // No device can reach a pool of host memory until it is let in.
         if kind == MemoryKind::Pinned {
             this.grant(context.cu_device())?;
@@ -55,7 +55,7 @@ impl DriverPool {
     pub fn grant(&self, device: CUdevice) -> Result<()> {
         // SAFETY: the pool is live, and the pointer is to one description.
         within(&self.context, || unsafe {
-            library::cuMemPoolSetAccess(self.pool, &AccessDesc::by(device), 1)
+            api::cuMemPoolSetAccess(self.pool, &AccessDesc::by(device), 1)
         })
     }
 
@@ -66,9 +66,9 @@ impl DriverPool {
         // SAFETY: the handles are live, `address` is valid for a write, and nothing has used the
         // memory that a failure frees.
         unsafe {
-            library::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool, stream)?;
-            call!(cuStreamSynchronize(stream)).inspect_err(|_| {
-                let _ = library::cuMemFreeAsync(address, stream);
+            api::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool, stream)?;
+            api::cuStreamSynchronize(stream).inspect_err(|_| {
+                let _ = api::cuMemFreeAsync(address, stream);
             })?;
         }
         Ok(address)
@@ -80,12 +80,11 @@ impl DriverPool {
     pub unsafe fn free(&self, address: u64) -> Result<()> {
         let stream = self.stream.handle()?;
         // SAFETY: the stream is live, and the caller promises the rest.
-        unsafe { library::cuMemFreeAsync(address, stream) }?;
+        unsafe { api::cuMemFreeAsync(address, stream) }?;
         // Waiting makes the driver release the memory. A failed wait is only logged: the memory is
         // freed all the same, and an error would make the caller free it again.
         // SAFETY: the stream is live.
-        if let Err(error @ BackingError::Failed(_)) = unsafe { call!(cuStreamSynchronize(stream)) }
-        {
+        if let Err(error @ BackingError::Failed(_)) = unsafe { api::cuStreamSynchronize(stream) } {
             tracing::warn!(%error, "the driver's pool may keep some freed memory");
         }
         Ok(())
@@ -97,19 +96,19 @@ impl StreamOrder<CudaQueue> for DriverPool {
         let mut address = 0;
         // SAFETY: the handles are live, and `address` is valid for a write.
         queue.outside_capture(|stream| unsafe {
-            library::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool, stream)
+            api::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool, stream)
         })?;
         Ok(address)
     }
 
     unsafe fn free_on(&self, at: u64, _: usize, queue: &CudaQueue) -> Result<()> {
         // SAFETY: `queue` keeps the stream alive, and the caller promises the rest.
-        queue.outside_capture(|stream| unsafe { library::cuMemFreeAsync(at, stream) })
+        queue.outside_capture(|stream| unsafe { api::cuMemFreeAsync(at, stream) })
     }
 
     fn release_freed(&self) -> Result<()> {
         // SAFETY: the pool is live, and a trim takes only memory that is free.
-        within(&self.context, || unsafe { library::cuMemPoolTrimTo(self.pool, 0) })
+        within(&self.context, || unsafe { api::cuMemPoolTrimTo(self.pool, 0) })
     }
 }
 
@@ -118,7 +117,7 @@ impl Drop for DriverPool {
         if !self.pool.is_null() {
             // If this fails the context is lost, and the pool with it.
             // SAFETY: the pool is ours. The driver keeps it until its last free is done.
-            let _ = within(&self.context, || unsafe { library::cuMemPoolDestroy(self.pool) });
+            let _ = within(&self.context, || unsafe { api::cuMemPoolDestroy(self.pool) });
         }
     }
 }

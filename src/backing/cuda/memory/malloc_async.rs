@@ -2,7 +2,7 @@
 //! programs that care for speed set it.
 
 use super::driver_pool::DriverPool;
-use crate::backing::cuda::driver::{CudarcRef, library, within};
+use crate::backing::cuda::driver::{CudarcRef, api, within};
 use crate::backing::cuda::{Cuda, CudaOptions, CudaQueue};
 use crate::backing::{BackingError, Result};
 
@@ -25,9 +25,7 @@ impl MallocAsyncPool {
         let pool = Self(DriverPool::new(&context, choice.kind, place)?);
         within(&context, || {
             // SAFETY: the pool is live, and the value has the attribute's type.
-            unsafe {
-                library::cuMemPoolSetAttribute(pool.0.handle(), RELEASE_THRESHOLD, &u64::MAX)
-            }?;
+            unsafe { api::cuMemPoolSetAttribute(pool.0.handle(), RELEASE_THRESHOLD, &u64::MAX) }?;
             Ok(job(&pool))
         })
     }
@@ -35,7 +33,7 @@ impl MallocAsyncPool {
     pub fn allocate(&self, bytes: usize, queue: &CudaQueue) -> Result<u64> {
         let (mut address, pool) = (0, self.0.handle());
         // SAFETY: the handles are live, and `address` is valid for a write.
-        unsafe { library::cuMemAllocFromPoolAsync(&mut address, bytes, pool, queue.handle()) }?;
+        unsafe { api::cuMemAllocFromPoolAsync(&mut address, bytes, pool, queue.handle()) }?;
         Ok(address)
     }
 
@@ -44,16 +42,14 @@ impl MallocAsyncPool {
     /// `address` is a live allocation of this pool's, and `queue` is behind all work on it.
     pub unsafe fn free(&self, address: u64, queue: &CudaQueue) -> Result<()> {
         // SAFETY: `queue` keeps the stream alive, and the caller promises the rest.
-        unsafe { library::cuMemFreeAsync(address, queue.handle()) }
+        unsafe { api::cuMemFreeAsync(address, queue.handle()) }
     }
 
     /// The bytes that the pool has reserved, as the driver counts them.
     pub fn reserved_bytes(&self) -> Result<usize> {
         let mut bytes = 0;
         // SAFETY: the pool is live, and `bytes` has the attribute's type.
-        unsafe {
-            library::cuMemPoolGetAttribute(self.0.handle(), RESERVED_MEM_CURRENT, &mut bytes)
-        }?;
+        unsafe { api::cuMemPoolGetAttribute(self.0.handle(), RESERVED_MEM_CURRENT, &mut bytes) }?;
         Ok(bytes as usize)
     }
 }

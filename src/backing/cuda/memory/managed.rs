@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys::{CUdevice, CUmemAttach_flags};
 
-use crate::backing::cuda::driver::{call, library};
+use crate::backing::cuda::driver::{api, library};
 use crate::backing::{Advice, Location, Result};
 
 const CPU: CUdevice = -1;
@@ -10,7 +10,7 @@ const CPU: CUdevice = -1;
 pub(crate) fn allocate(bytes: usize) -> Result<u64> {
     let (mut address, any_stream) = (0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
     // SAFETY: `address` is valid for a write.
-    unsafe { call!(cuMemAllocManaged(&mut address, bytes, any_stream)) }?;
+    unsafe { api::cuMemAllocManaged(&mut address, bytes, any_stream) }?;
     Ok(address)
 }
 
@@ -38,5 +38,5 @@ pub(crate) fn advise(
     };
     let number = give + i32::from(!holds);
     // SAFETY: the driver checks the range, and changes no contents.
-    unsafe { library::cuMemAdvise(at, bytes, number, processor(location, own)?) }
+    unsafe { api::cuMemAdvise(at, bytes, number, processor(location, own)?) }
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{
-    self, CUdevice, CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmemAllocationType,
+    CUdevice, CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmemAllocationType,
     CUmemLocation,
 };
 
 use crate::backing::cuda::Cuda;
-use crate::backing::cuda::driver::{AccessDesc, CudarcRef, MemLocation, call, library, within};
+use crate::backing::cuda::driver::{AccessDesc, CudarcRef, MemLocation, api, library, within};
 use crate::backing::cuda::system::Attribute;
 use crate::backing::{Mapping, Result};
 use crate::sync::Mutex;
@@ -34,9 +34,9 @@ pub(crate) fn is_supported(device: CUdevice) -> bool {
         return false;
     }
     let (mut minimum, properties) = (0, chunk_properties(device));
-    let which = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    let which = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as u32;
     // SAFETY: both pointers are valid, and the virtual memory calls all came together.
-    let asked = unsafe { call!(cuMemGetAllocationGranularity(&mut minimum, &properties, which)) };
+    let asked = unsafe { api::cuMemGetAllocationGranularity(&mut minimum, &properties, which) };
     asked.is_ok() && Cuda::GRANULE.is_multiple_of(minimum)
 }
 
@@ -67,7 +67,7 @@ impl Mapper {
         let (access, mut state) = (AccessDesc::by(device), self.state.lock());
         if !state.access.contains(&access) {
             // SAFETY: each is a whole live mapping, and the pointer is to one description.
-            let open = |(&at, &bytes)| unsafe { library::cuMemSetAccess(at, bytes, &access, 1) };
+            let open = |(&at, &bytes)| unsafe { api::cuMemSetAccess(at, bytes, &access, 1) };
             within(&self.context, || state.mappings.iter().try_for_each(open))?;
             state.access.push(access);
         }
@@ -80,26 +80,26 @@ impl Mapping for Mapper {
         let (mut address, alignment) = (0, Cuda::GRANULE);
         // SAFETY: `address` is valid for a write.
         within(&self.context, || unsafe {
-            call!(cuMemAddressReserve(&mut address, bytes, alignment, 0, 0))
+            api::cuMemAddressReserve(&mut address, bytes, alignment, 0, 0)
         })?;
         Ok(address)
     }
 
     unsafe fn release_addresses(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller promises a whole reservation with nothing mapped.
-        within(&self.context, || unsafe { call!(cuMemAddressFree(address, bytes)) })
+        within(&self.context, || unsafe { api::cuMemAddressFree(address, bytes) })
     }
 
     fn create_chunk(&self, bytes: usize) -> Result<u64> {
         let (mut chunk, properties) = (0, chunk_properties(self.context.cu_device()));
         // SAFETY: both pointers are valid.
-        within(&self.context, || unsafe { call!(cuMemCreate(&mut chunk, bytes, &properties, 0)) })?;
+        within(&self.context, || unsafe { api::cuMemCreate(&mut chunk, bytes, &properties, 0) })?;
         Ok(chunk)
     }
 
     unsafe fn release_chunk(&self, chunk: u64, _bytes: usize) -> Result<()> {
         // SAFETY: the caller promises a live chunk.
-        within(&self.context, || unsafe { call!(cuMemRelease(chunk)) })
+        within(&self.context, || unsafe { api::cuMemRelease(chunk) })
     }
 
     unsafe fn map(&self, address: u64, chunk: u64, bytes: usize) -> Result<()> {
@@ -108,9 +108,9 @@ impl Mapping for Mapper {
         // SAFETY: the caller promises a live chunk and vacant addresses. Nothing can have used the
         // mapping that a failure to grant access undoes.
         within(&self.context, || unsafe {
-            call!(cuMemMap(address, bytes, 0, chunk, 0))?;
-            library::cuMemSetAccess(address, bytes, access, count).inspect_err(|_| {
-                sys::cuMemUnmap(address, bytes);
+            api::cuMemMap(address, bytes, 0, chunk, 0)?;
+            api::cuMemSetAccess(address, bytes, access, count).inspect_err(|_| {
+                let _ = api::cuMemUnmap(address, bytes);
             })
         })?;
         state.mappings.insert(address, bytes);
@@ -120,7 +120,7 @@ impl Mapping for Mapper {
     unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()> {
         let mut state = self.state.lock();
         // SAFETY: the caller promises one whole mapping that nothing uses.
-        within(&self.context, || unsafe { call!(cuMemUnmap(address, bytes)) })?;
+        within(&self.context, || unsafe { api::cuMemUnmap(address, bytes) })?;
         state.mappings.remove(&address);
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::ptr;
 use cudarc::driver::sys;
 use rangemap::RangeMap;
 
-use crate::backing::cuda::driver::call;
+use crate::backing::cuda::driver::api;
 use crate::backing::{BackingError, Result};
 use crate::size::MIB;
 use crate::sync::Mutex;
@@ -42,9 +42,9 @@ impl Pinned {
         let (mut pointer, mut address) = (ptr::null_mut::<c_void>(), 0);
         // SAFETY: both are valid for a write, and nothing has used the memory that a failure frees.
         unsafe {
-            call!(cuMemHostAlloc(&mut pointer, bytes, self.flags))?;
-            call!(cuMemHostGetDevicePointer_v2(&mut address, pointer, 0)).inspect_err(|_| {
-                sys::cuMemFreeHost(pointer);
+            api::cuMemHostAlloc(&mut pointer, bytes, self.flags)?;
+            api::cuMemHostGetDevicePointer_v2(&mut address, pointer, 0).inspect_err(|_| {
+                let _ = api::cuMemFreeHost(pointer);
             })?;
         }
         self.note_alias(address, pointer.expose_provenance() as u64, bytes);
@@ -69,7 +69,7 @@ impl Pinned {
             self.to_device.lock().remove(host..host + bytes as u64);
         }
         // SAFETY: the caller's promise is passed on.
-        unsafe { call!(cuMemFreeHost(ptr::with_exposed_provenance_mut(host as usize))) }
+        unsafe { api::cuMemFreeHost(ptr::with_exposed_provenance_mut(host as usize)) }
             .inspect_err(|_| self.note_alias(address, host, bytes))
     }
 

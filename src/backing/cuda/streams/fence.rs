@@ -4,11 +4,11 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream};
 
 use super::own_stream::OwnStream;
 use super::queue::CudaQueue;
-use crate::backing::cuda::driver::{CudarcRef, call, capture, check, lifetime, within};
+use crate::backing::cuda::driver::{CudarcRef, Status, api, capture, lifetime, status, within};
 use crate::backing::{BackingError, Result};
 use crate::sync::Mutex;
 
@@ -71,7 +71,7 @@ impl EventPool {
         if spare.is_none() {
             let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
             // SAFETY: `event.0` is valid for a write.
-            unsafe { call!(cuEventCreate(&mut event.0, flags)) }?;
+            unsafe { api::cuEventCreate(&mut event.0, flags) }?;
         }
         let mut fence = CudaFence { event, home: Arc::clone(self), passed: false };
         // Another thread may put the stream into a capture after the first check. The event is no
@@ -80,31 +80,27 @@ impl EventPool {
         // SAFETY: the fence owns the event, and the caller promises the stream.
         fence.passed = unsafe {
             capture::refuse(stream)?;
-            call!(cuEventRecord(event.0, stream))?;
+            api::cuEventRecord(event.0, stream)?;
             capture::refuse(stream)?;
-            match sys::cuEventQuery(event.0) {
-                CUresult::CUDA_ERROR_INVALID_VALUE | CUresult::CUDA_ERROR_CAPTURED_EVENT => {
-                    Err(BackingError::Capturing)
-                }
-                status => query_result(status),
+            let query = api::cuEventQuery(event.0);
+            match query.code {
+                status::INVALID_VALUE | status::CAPTURED_EVENT => Err(BackingError::Capturing),
+                _ => query_result(query),
             }
         }?;
         Ok(fence)
     }
 }
 
-fn query_result(status: CUresult) -> Result<bool> {
-    match status {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        status => check("cuEventQuery", status).map(|()| true),
-    }
+fn query_result(query: Status) -> Result<bool> {
+    if query.code == status::NOT_READY { Ok(false) } else { query.check().map(|()| true) }
 }
 
 impl Drop for EventPool {
     fn drop(&mut self) {
         let spare = self.spare.get_mut();
         // SAFETY: each event is ours and no fence has it, since fences keep `self` alive.
-        let destroy = |event: EventHandle| unsafe { call!(cuEventDestroy_v2(event.0)) };
+        let destroy = |event: EventHandle| unsafe { api::cuEventDestroy_v2(event.0) };
         // If this fails the context is lost, and its events with it.
         let _ = within(&self.context, || spare.drain(..).try_for_each(destroy));
     }
@@ -113,18 +109,18 @@ impl Drop for EventPool {
 impl CudaFence {
     pub(crate) fn has_passed(&self) -> Result<bool> {
         // SAFETY: `self` owns the event.
-        let query = || query_result(unsafe { sys::cuEventQuery(self.event.0) });
+        let query = || query_result(unsafe { api::cuEventQuery(self.event.0) });
         Ok(self.passed || within(&self.home.context, query)?)
     }
 
     pub(crate) fn hold_back(&self, queue: &CudaQueue) -> Result<()> {
         // SAFETY: `self` owns the event, and the stream is live in the current context.
-        queue.outside_capture(|stream| unsafe { call!(cuStreamWaitEvent(stream, self.event.0, 0)) })
+        queue.outside_capture(|stream| unsafe { api::cuStreamWaitEvent(stream, self.event.0, 0) })
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
         // SAFETY: `self` owns the event.
-        within(&self.home.context, || unsafe { call!(cuEventSynchronize(self.event.0)) })
+        within(&self.home.context, || unsafe { api::cuEventSynchronize(self.event.0) })
     }
 }
 

@@ -6,7 +6,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
 use crate::backing::Result;
-use crate::backing::cuda::driver::{CudarcRef, call, within};
+use crate::backing::cuda::driver::{CudarcRef, api, within};
 use crate::sync::Mutex;
 
 #[derive(Debug)]
@@ -34,7 +34,7 @@ impl OwnStream {
         let mut stream = ptr::with_exposed_provenance_mut(made.unwrap_or(0));
         if made.is_none() {
             // SAFETY: `stream` is valid for a write.
-            unsafe { call!(cuStreamCreate(&mut stream, self.flags as u32)) }?;
+            unsafe { api::cuStreamCreate(&mut stream, self.flags as u32) }?;
             *made = Some(stream.expose_provenance());
         }
         Ok(stream)
@@ -46,7 +46,7 @@ impl OwnStream {
             let stream = self.handle()?;
             queue_work(stream)?;
             // SAFETY: the stream is live.
-            unsafe { call!(cuStreamSynchronize(stream)) }
+            unsafe { api::cuStreamSynchronize(stream) }
         })
     }
 }
@@ -56,7 +56,7 @@ impl Drop for OwnStream {
         if let Some(stream) = self.stream.get_mut().map(ptr::with_exposed_provenance_mut) {
             // If this fails the context is lost, and the stream with it.
             // SAFETY: the stream is ours, and is not used again.
-            let _ = within(&self.context, || unsafe { call!(cuStreamDestroy_v2(stream)) });
+            let _ = within(&self.context, || unsafe { api::cuStreamDestroy_v2(stream) });
         }
     }
 }
