@@ -138,8 +138,8 @@ impl Ordered {
     /// Gets `stream` ready for work that is queued before the borrow behind `usage` ends.
     #[inline]
     pub fn use_on(&self, usage: BorrowKind, stream: &Stream<Cuda>) -> Result<()> {
-        // `visit` refuses the handle of another thread's default stream.
-        if Arc::ptr_eq(stream.timeline(), self.home()) && !self.home_queue().is_another_threads() {
+        // `visit` refuses the default stream of another thread, or of an absent green context.
+        if Arc::ptr_eq(stream.timeline(), self.home()) && self.home_queue().check_reach().is_ok() {
             self.use_at_home(usage)
         } else {
             self.visit(usage, stream)

@@ -1,24 +1,25 @@
 //! The CUDA backing: one kind of memory in one context, and the fences of the streams that use it.
 
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::driver::{CudarcRef, Permit, api, capture, within};
+use super::driver::{CudarcRef, Permit, api, capture, library, within};
 use super::memory::driver_pool::DriverPool;
 use super::memory::mapping::Mapper;
 use super::memory::pinned::{self, Pinned};
 use super::memory::{device, managed};
 use super::options::{Choice, CudaOptions};
-use super::streams::fence::{CudaFence, EventPool};
+use super::streams::fence::CudaFence;
 use super::streams::own_stream::OwnStream;
-use super::streams::peers::Peers;
+use super::streams::peers::{Found, Peers};
 use super::streams::queue::CudaQueue;
-use super::system::DeviceInfo;
+use super::system::{self, DeviceInfo};
 use crate::backing::{
-    Advice, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind, Properties, Result,
-    StreamInfo, StreamOrder, unless_capturing,
+    Advice, AllStreams, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind,
+    Properties, Result, StreamInfo, StreamOrder, unless_capturing,
 };
 use crate::size::MIB;
 
@@ -33,6 +34,8 @@ struct Inner {
     method: AllocMethod,
     mapper: Option<Mapper>,
     peers: Peers,
+    /// Whether the driver can record a fence on a whole context.
+    can_record_all: bool,
     /// The stream on which [`Backing::fill`] and [`Backing::read`] run.
     stream: OwnStream,
     properties: Properties,
@@ -69,6 +72,8 @@ impl Cuda {
         info: DeviceInfo,
     ) -> Result<Self> {
         let kind = choice.kind;
+        let can_record_all =
+            system::driver_version()? >= (12, 5) && library::has_symbol("cuCtxRecordEvent");
         let pool = choice.pool_place.map(|place| DriverPool::new(&context, kind, place));
         let pool = pool.and_then(|pool| pool.inspect_err(|e| choice.fall_back(&info, e)).ok());
         let properties = Properties {
@@ -90,7 +95,9 @@ impl Cuda {
         };
         let mapper = choice.mapping.then(|| Mapper::new(context.clone()));
         let (stream, peers) = (OwnStream::apart(context.clone()), Peers::new(context));
-        Ok(Self(Arc::new(Inner { method, mapper, peers, stream, properties, choice, info })))
+        let inner =
+            Inner { method, mapper, peers, can_record_all, stream, properties, choice, info };
+        Ok(Self(Arc::new(inner)))
     }
 
     /// The context, to make streams in.
@@ -142,6 +149,33 @@ impl Cuda {
         Ok(())
     }
 
+    /// The stream that a raw `CUstream` or `cudaStream_t` names for the calling thread now.
+    ///
+    /// While a green context of this backing's context is current, the handles 0 and 1 name that
+    /// green context's default stream. Use such a queue only while the same green context is
+    /// current, and not through [`CudaQueue::stream`], as cudarc cannot name it. The green context
+    /// may be destroyed at any time.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is 0, 1 or 2, or a stream of this backing's context or of a green context in it.
+    /// Such a stream stays alive until it is [retired](crate::Stream::retire), or the queue and its
+    /// clones are dropped.
+    pub unsafe fn raw_queue(&self, handle: *mut c_void) -> CudaQueue {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { CudaQueue::raw(self.context(), handle.cast()) }
+    }
+
+    /// A key for a table of [raw queues](Self::raw_queue). Two handles have the same key if they
+    /// name the same stream for the calling thread now.
+    ///
+    /// A created stream's key is its handle. Only the handles 0 and 1 take a call to the driver,
+    /// for the current context.
+    #[inline]
+    pub fn raw_stream_key(&self, handle: *mut c_void) -> u64 {
+        CudaQueue::raw_id(self.context(), handle.cast())
+    }
+
     /// The device's address for one that may be the CPU's alias of this backing's memory.
     pub(crate) fn device_address(&self, address: u64) -> u64 {
         match &self.0.method {
@@ -150,9 +184,12 @@ impl Cuda {
         }
     }
 
-    /// The number and the events of the stream's context, if it may use this memory.
-    fn admit(&self, queue: &CudaQueue) -> Result<(usize, Arc<EventPool>)> {
+    /// The number and the recorder of the stream's context, if it may use this memory.
+    fn admit(&self, queue: &CudaQueue) -> Result<Found<'_>> {
         let (inner, context) = (&self.0, queue.stream().context());
+        if let Some(found) = inner.peers.find(context) {
+            return Ok(found);
+        }
         if inner.properties.kind == MemoryKind::Pinned {
             self.allow_peer(context)?;
         }
@@ -207,16 +244,21 @@ impl Backing for Cuda {
 
     fn identify(&self, queue: &CudaQueue) -> Result<StreamInfo> {
         let (context, _) = self.admit(queue)?;
-        if queue.is_another_threads() {
-            let problem =
-                "this is another thread's default stream; each thread must register its own";
-            return Err(BackingError::Failed(problem.into()));
-        }
+        queue.check_reach()?;
         Ok(queue.info(context))
     }
 
     fn record(&self, queue: &CudaQueue) -> Result<CudaFence> {
-        self.admit(queue)?.1.record(queue)
+        let (_, recorder) = self.admit(queue)?;
+        if !queue.is_in_absent_green() {
+            return recorder.record(queue);
+        }
+        // The green context may be gone, but the calls on its primary context cover its work.
+        if self.0.can_record_all {
+            recorder.record_all().map(|event| CudaFence::of([event]))
+        } else {
+            recorder.wait_for_all().map(|()| CudaFence::of([]))
+        }
     }
 
     fn has_passed(&self, fence: &CudaFence) -> Result<bool> {
@@ -229,6 +271,10 @@ impl Backing for Cuda {
 
     fn host_wait(&self, fence: &CudaFence) -> Result<()> {
         fence.wait()
+    }
+
+    fn all_streams(&self) -> Option<&dyn AllStreams<CudaFence>> {
+        Some(self)
     }
 
     fn mapping(&self) -> Option<&dyn Mapping> {
@@ -245,7 +291,7 @@ impl Backing for Cuda {
     unsafe fn copy(&self, from: u64, to: u64, bytes: usize, queue: &CudaQueue) -> Result<()> {
         // SAFETY: `queue` keeps the stream alive, and the caller vouches for both ranges.
         let copy = || unsafe { api::cuMemcpyAsync(to, from, bytes, queue.handle()) };
-        within(queue.stream().context(), copy)
+        queue.within(copy)
     }
 
     fn capture_id(&self, queue: &CudaQueue) -> Result<Option<u64>> {
@@ -291,6 +337,24 @@ impl Backing for Cuda {
     }
 }
 
+impl AllStreams<CudaFence> for Cuda {
+    fn can_record_all(&self) -> bool {
+        self.0.can_record_all
+    }
+
+    fn record_all(&self) -> Result<CudaFence> {
+        if !self.0.can_record_all {
+            let problem = "a fence on all streams needs a driver for CUDA 12.5";
+            return Err(BackingError::Unavailable(problem.into()));
+        }
+        self.0.peers.record_all()
+    }
+
+    fn wait_for_all(&self) -> Result<()> {
+        self.0.peers.wait_for_all()
+    }
+}
+
 // SAFETY: the driver keeps allocations apart and events behind their work. Pinned and managed
 // memory is mapped for the CPU until it is freed, and managed memory is opened only where every
 // device allows concurrent access.
@@ -306,9 +370,6 @@ unsafe impl HostMemory for Cuda {
     }
 
     fn wait_for_devices(&self) -> Result<()> {
-        // SAFETY: it takes no arguments, and the context is current.
-        let wait = || unsafe { api::cuCtxSynchronize() };
-        let wait_in = |context: &_| within(context, || capture::unless_expected(context, wait));
-        self.0.peers.all().iter().try_for_each(|context| wait_in(context))
+        self.wait_for_all()
     }
 }

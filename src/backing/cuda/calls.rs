@@ -26,13 +26,19 @@ impl CudaQueue {
     /// Whether the calling thread's work on `stream` goes to this queue. It asks no driver.
     #[inline]
     pub(crate) fn is(&self, stream: &CudaStream) -> bool {
-        **self.stream() == *stream && !self.is_another_threads()
+        **self.stream() == *stream && self.is_as_cudarc_sees_it()
     }
 
     /// Like [`is`](Self::is), for the address of a handle whose context is not known.
     pub(crate) fn may_be(&self, handle: usize) -> bool {
         // The legacy stream has the handles 0 and 1.
-        self.stream().cu_stream().addr().max(1) == handle.max(1) && !self.is_another_threads()
+        self.stream().cu_stream().addr().max(1) == handle.max(1) && self.is_as_cudarc_sees_it()
+    }
+
+    /// Whether cudarc, given the handle on this thread, would use this very stream.
+    #[inline]
+    fn is_as_cudarc_sees_it(&self) -> bool {
+        !self.is_another_threads() && !self.is_green()
     }
 
     /// Whether any pool has a capture scope open in this stream's context.
@@ -47,7 +53,7 @@ impl CudaQueue {
     /// The range is allocated, and is this stream's to write.
     pub(crate) unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: `self` keeps the stream alive, and the caller vouches for the range.
-        within(self.stream().context(), || unsafe {
+        self.within(|| unsafe {
             // Work on the legacy stream would break the capture of a blocking stream.
             if self.goes_by_legacy() {
                 capture::refuse(self.handle())?;
@@ -76,8 +82,8 @@ impl CudaQueue {
         within(other.stream().context(), || unsafe {
             api::cuEventCreate(&mut event, flags)?;
             let wait = || api::cuStreamWaitEvent(self.handle(), event, 0);
-            let outcome = api::cuEventRecord(event, other.handle())
-                .and_then(|()| within(self.stream().context(), wait));
+            let outcome =
+                api::cuEventRecord(event, other.handle()).check().and_then(|()| self.within(wait));
             let _ = api::cuEventDestroy_v2(event);
             outcome
         })
@@ -113,7 +119,10 @@ impl Marker {
             capture::refuse(queue.handle())?;
             api::cuStreamWaitEvent(queue.handle(), self.0.cu_event(), 0)
         };
-        match within(context, || capture::unless_expected(context, wait)) {
+        if queue.is_in_absent_green() {
+            return self.wait();
+        }
+        match queue.within(|| capture::unless_expected(context, wait)) {
             Err(BackingError::Capturing) => self.wait(),
             outcome => outcome,
         }
@@ -133,6 +142,10 @@ impl<T> Alias<T> {
     ///
     /// There are `len` valid elements at `address` for as long as it lives.
     pub unsafe fn new(queue: &CudaQueue, address: u64, len: usize) -> Result<Self> {
+        if queue.is_green() {
+            let problem = "cudarc cannot name the default stream of a green context";
+            return Err(BackingError::Unavailable(problem.into()));
+        }
         let (stream, context) = (queue.stream(), queue.stream().context());
         let earlier = || context.check_err().map_err(|error| failure("a call of cudarc", error));
         within(context, || {

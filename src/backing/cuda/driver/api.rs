@@ -43,7 +43,11 @@ calls! { Status;
     fn cuGetErrorName(code: u32, text: *mut *const c_char);
     fn cuGetErrorString(code: u32, text: *mut *const c_char);
     fn cuCtxEnablePeerAccess(owner: CUcontext, flags: u32);
+    fn cuCtxRecordEvent(context: CUcontext, event: CUevent);
+    fn cuCtxSynchronize();
     fn cuEventQuery(event: CUevent);
+    fn cuEventRecord(event: CUevent, stream: CUstream);
+    fn cuGreenCtxRecordEvent(green: *mut c_void, event: CUevent);
     fn cuPointerGetAttributes(
         count: u32, names: *mut CUpointer_attribute, places: *mut *mut c_void, address: u64
     );
@@ -60,21 +64,22 @@ calls! { Result<()>;
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
 
     fn cuCtxGetCurrent(context: *mut CUcontext);
+    fn cuCtxGetDevice(device: *mut CUdevice);
+    fn cuCtxGetId(context: CUcontext, id: *mut u64);
     fn cuCtxPopCurrent_v2(context: *mut CUcontext);
     fn cuCtxPushCurrent_v2(context: CUcontext);
     fn cuCtxSetCurrent(context: CUcontext);
-    fn cuCtxSynchronize();
     fn cuThreadExchangeStreamCaptureMode(mode: *mut i32);
 
     fn cuStreamCreate(stream: *mut CUstream, flags: u32);
     fn cuStreamDestroy_v2(stream: CUstream);
     fn cuStreamGetCaptureInfo(stream: CUstream, status: *mut i32, id: *mut u64);
+    fn cuStreamGetGreenCtx(stream: CUstream, green: *mut *mut c_void);
     fn cuStreamIsCapturing(stream: CUstream, status: *mut i32);
     fn cuStreamSynchronize(stream: CUstream);
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: u32);
     fn cuEventCreate(event: *mut CUevent, flags: u32);
     fn cuEventDestroy_v2(event: CUevent);
-    fn cuEventRecord(event: CUevent, stream: CUstream);
     fn cuEventSynchronize(event: CUevent);
 
     fn cuMemAdvise(address: u64, bytes: usize, advice: i32, device: CUdevice);

@@ -24,7 +24,7 @@ pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
     context
 }
 
-fn current() -> Result<CUcontext> {
+pub(crate) fn current() -> Result<CUcontext> {
     let mut context = ptr::null_mut();
     // SAFETY: `context` is valid for a write.
     unsafe { api::cuCtxGetCurrent(&mut context) }?;

@@ -18,8 +18,11 @@ pub const OUT_OF_MEMORY: u32 = 2;
 pub const NOT_INITIALIZED: u32 = 3;
 pub const STUB_LIBRARY: u32 = 34;
 pub const NO_DEVICE: u32 = 100;
+pub const INVALID_CONTEXT: u32 = 201;
+pub const INVALID_HANDLE: u32 = 400;
 pub const NOT_READY: u32 = 600;
 pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
+pub const CAPTURE_UNSUPPORTED: u32 = 900;
 pub const CAPTURE_IMPLICIT: u32 = 906;
 pub const CAPTURED_EVENT: u32 = 907;
 /// Our own code, for a call that the driver's library does not have.
@@ -50,6 +53,11 @@ impl Status {
     #[inline]
     pub fn check(self) -> Result<()> {
         if self.code == SUCCESS { Ok(()) } else { Err(self.error()) }
+    }
+
+    /// Like [`check`](Self::check), for a call on a whole context, which any capture there fails.
+    pub fn check_capture(self) -> Result<()> {
+        if self.code == CAPTURE_UNSUPPORTED { Err(BackingError::Capturing) } else { self.check() }
     }
 
     #[cold]

@@ -3,11 +3,12 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaContext, CudaStream};
 
-use crate::backing::cuda::driver::{CudarcRef, capture, within};
-use crate::backing::{Result, StreamInfo};
+use super::green::Green;
+use crate::backing::cuda::driver::{CudarcRef, Permit, capture, within};
+use crate::backing::{BackingError, Result, StreamInfo};
 use crate::sync::this_thread;
 
 const LEGACY: usize = 0x1;
@@ -20,14 +21,54 @@ const PER_THREAD: usize = 0x2;
 #[derive(Clone, Debug)]
 pub struct CudaQueue {
     stream: CudarcRef<CudaStream>,
-    /// The thread whose default stream this is, if it is one.
-    thread: Option<u64>,
+    owner: Owner,
+}
+
+/// Whose stream the handle names.
+#[derive(Clone, Copy, Debug)]
+enum Owner {
+    /// The handle names the same stream wherever it is used in its context.
+    Context,
+    /// It is the default stream of the thread with this number.
+    Thread(u64),
+    /// It is the default stream of this green context.
+    Green(Green),
+}
+
+impl Owner {
+    /// The owner that a raw handle has for the calling thread now.
+    #[inline]
+    fn of_raw(context: &CudaContext, handle: CUstream) -> Self {
+        match handle.addr() {
+            0 | LEGACY => Green::current_in(context).map_or(Self::Context, Self::Green),
+            PER_THREAD => Self::Thread(this_thread()),
+            _ => Self::Context,
+        }
+    }
+
+    /// The identity of the stream. Its handle serves as the id: the driver cannot reuse that while
+    /// we hold the stream, and asking the driver for an id would break a running capture. Default
+    /// streams have the same handles in every context, so their ids include the `context` number.
+    #[inline]
+    fn info(self, handle: CUstream, context: usize) -> StreamInfo {
+        match (self, handle.addr()) {
+            (Self::Thread(thread), _) => {
+                StreamInfo { id: thread + ((context as u64) << 48), fence_at_drop: true }
+            }
+            (Self::Green(green), _) => StreamInfo { id: green.stream_id(), fence_at_drop: true },
+            // An odd id cannot collide with a real handle, which is an aligned pointer.
+            (Self::Context, 0 | LEGACY) => StreamInfo::new((LEGACY + 2 * context) as u64),
+            (Self::Context, handle) => StreamInfo::new(handle as u64),
+        }
+    }
 }
 
 impl From<Arc<CudaStream>> for CudaQueue {
     fn from(stream: Arc<CudaStream>) -> Self {
-        let thread = (stream.cu_stream().addr() == PER_THREAD).then(this_thread);
-        Self { stream: CudarcRef::stream(stream), thread }
+        // cudarc makes its own context current for each call, so its default stream is never green.
+        let is_per_thread = stream.cu_stream().addr() == PER_THREAD;
+        let owner = if is_per_thread { Owner::Thread(this_thread()) } else { Owner::Context };
+        Self { stream: CudarcRef::stream(stream), owner }
     }
 }
 
@@ -43,18 +84,24 @@ impl CudaQueue {
         &self.stream
     }
 
-    /// The stream's identity. Its handle serves as the id: the driver cannot reuse that while we
-    /// hold the stream, and asking the driver for an id would break a running capture. Default
-    /// streams have the same handles in every context, so their ids include the `context` number.
+    /// # Safety
+    ///
+    /// As for [`Cuda::raw_queue`](crate::backing::cuda::Cuda::raw_queue), in `context`.
+    pub(crate) unsafe fn raw(context: &Arc<CudaContext>, handle: CUstream) -> Self {
+        // SAFETY: the caller's promise is passed on.
+        let stream = CudarcRef::stream(unsafe { context.wrap_borrowed_stream(handle) });
+        Self { stream, owner: Owner::of_raw(context, handle) }
+    }
+
+    /// The id that [`raw`](Self::raw) would give the stream in a backing's own context.
+    #[inline]
+    pub(crate) fn raw_id(context: &CudaContext, handle: CUstream) -> u64 {
+        Owner::of_raw(context, handle).info(handle, 0).id
+    }
+
+    /// The stream's identity, where its context has the number `context`.
     pub(crate) fn info(&self, context: usize) -> StreamInfo {
-        match (self.thread, self.stream.cu_stream().addr()) {
-            (Some(thread), _) => {
-                StreamInfo { id: thread + ((context as u64) << 48), fence_at_drop: true }
-            }
-            // An odd id cannot collide with a real handle, which is an aligned pointer.
-            (None, 0 | LEGACY) => StreamInfo::new((LEGACY + 2 * context) as u64),
-            (None, handle) => StreamInfo::new(handle as u64),
-        }
+        self.owner.info(self.stream.cu_stream(), context)
     }
 
     /// A handle for fences and waits that is valid on the calling thread.
@@ -75,11 +122,23 @@ impl CudaQueue {
     }
 
     pub(crate) fn is_capturing(&self, id: Option<&mut u64>) -> Result<bool> {
+        // A context's default stream cannot be captured, and neither can a green context's.
         if self.goes_by_legacy() && !self.is_another_threads() {
             return Ok(false);
         }
         // SAFETY: `self` keeps the stream alive, and `Backing::capture_id` rules out a racing end.
         within(self.stream.context(), || unsafe { capture::is_on(self.handle(), id) })
+    }
+
+    /// Runs `action` in relaxed capture mode, with the context current that gives
+    /// [`handle`](Self::handle) its meaning.
+    pub(crate) fn within<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        if !self.is_green() {
+            return within(self.stream.context(), action);
+        }
+        let _permit = Permit::new()?;
+        self.check_reach()?;
+        capture::relaxed(action)
     }
 
     /// Calls `queue_work` with the handle and in its context, unless that would touch a capture. It
@@ -88,10 +147,15 @@ impl CudaQueue {
         &self,
         queue_work: impl FnOnce(CUstream) -> Result<T>,
     ) -> Result<T> {
+        // The pool has another way for each call that a capture rules out, such as a wait on the
+        // host. It needs the same ways for a stream that no handle names just now.
+        if self.is_in_absent_green() {
+            return Permit::new().and(Err(BackingError::Capturing));
+        }
         let (context, stream) = (self.stream.context(), self.handle());
         // SAFETY: `self` keeps the stream alive.
         let checked = || unsafe { capture::refuse(stream) }.and_then(|()| queue_work(stream));
-        within(context, || {
+        self.within(|| {
             if self.goes_by_legacy() {
                 capture::unless_expected(context, checked)
             } else {
@@ -100,7 +164,29 @@ impl CudaQueue {
         })
     }
 
+    /// Fails unless the calling thread can queue work on the stream now.
+    pub(crate) fn check_reach(&self) -> Result<()> {
+        let problem = if self.is_another_threads() {
+            "this is another thread's default stream; each thread must register its own"
+        } else if self.is_in_absent_green() {
+            "this is the default stream of a green context that is not current"
+        } else {
+            return Ok(());
+        };
+        Err(BackingError::Failed(problem.into()))
+    }
+
     pub(crate) fn is_another_threads(&self) -> bool {
-        self.thread.is_some_and(|thread| thread != this_thread())
+        matches!(self.owner, Owner::Thread(thread) if thread != this_thread())
+    }
+
+    /// Whether it is the default stream of a green context.
+    pub(crate) fn is_green(&self) -> bool {
+        matches!(self.owner, Owner::Green(_))
+    }
+
+    /// Whether it is the default stream of a green context that is not current, and may be gone.
+    pub(crate) fn is_in_absent_green(&self) -> bool {
+        matches!(self.owner, Owner::Green(green) if !green.is_current())
     }
 }
