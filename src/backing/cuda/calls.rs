@@ -5,10 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUevent_flags};
-use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut};
+use cudarc::driver::sys::CUevent_flags;
+use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut, DriverError};
 
-use super::driver::{CudarcRef, call, capture, failure, within};
+use super::driver::{CudarcRef, Status, api, capture, failure, within};
 use super::streams::queue::CudaQueue;
 use crate::backing::{BackingError, Result};
 
@@ -26,13 +26,19 @@ impl CudaQueue {
     /// Whether the calling thread's work on `stream` goes to this queue. It asks no driver.
     #[inline]
     pub(crate) fn is(&self, stream: &CudaStream) -> bool {
-        **self.stream() == *stream && !self.is_another_threads()
+        **self.stream() == *stream && self.is_as_cudarc_sees_it()
     }
 
     /// Like [`is`](Self::is), for the address of a handle whose context is not known.
     pub(crate) fn may_be(&self, handle: usize) -> bool {
         // The legacy stream has the handles 0 and 1.
-        self.stream().cu_stream().addr().max(1) == handle.max(1) && !self.is_another_threads()
+        self.stream().cu_stream().addr().max(1) == handle.max(1) && self.is_as_cudarc_sees_it()
+    }
+
+    /// Whether cudarc, given the handle on this thread, would use this very stream.
+    #[inline]
+    fn is_as_cudarc_sees_it(&self) -> bool {
+        !self.is_another_threads() && !self.is_green()
     }
 
     /// Whether any pool has a capture scope open in this stream's context.
@@ -47,12 +53,12 @@ impl CudaQueue {
     /// The range is allocated, and is this stream's to write.
     pub(crate) unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: `self` keeps the stream alive, and the caller vouches for the range.
-        within(self.stream().context(), || unsafe {
+        self.within(|| unsafe {
             // Work on the legacy stream would break the capture of a blocking stream.
             if self.goes_by_legacy() {
                 capture::refuse(self.handle())?;
             }
-            call!(cuMemsetD8Async(address, 0, bytes, self.handle()))
+            api::cuMemsetD8Async(address, 0, bytes, self.handle())
         })
     }
 
@@ -64,8 +70,8 @@ impl CudaQueue {
     pub(crate) unsafe fn copy_now(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
         // SAFETY: the stream is live, and the caller vouches for the ranges.
         self.outside_capture(|stream| unsafe {
-            call!(cuMemcpyAsync(to, from, bytes, stream))?;
-            call!(cuStreamSynchronize(stream))
+            api::cuMemcpyAsync(to, from, bytes, stream)?;
+            api::cuStreamSynchronize(stream)
         })
     }
 
@@ -74,14 +80,19 @@ impl CudaQueue {
         let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: both streams are live, and so is the event until its last use.
         within(other.stream().context(), || unsafe {
-            call!(cuEventCreate(&mut event, flags))?;
-            let wait = || call!(cuStreamWaitEvent(self.handle(), event, 0));
-            let outcome = call!(cuEventRecord(event, other.handle()))
-                .and_then(|()| within(self.stream().context(), wait));
-            sys::cuEventDestroy_v2(event);
+            api::cuEventCreate(&mut event, flags)?;
+            let wait = || api::cuStreamWaitEvent(self.handle(), event, 0);
+            let outcome =
+                api::cuEventRecord(event, other.handle()).check().and_then(|()| self.within(wait));
+            let _ = api::cuEventDestroy_v2(event);
             outcome
         })
     }
+}
+
+/// The text for an error that cudarc had on record.
+pub(crate) fn describe_earlier(error: DriverError) -> String {
+    Status::of_cudarc("an earlier call of cudarc", error).describe()
 }
 
 /// An event for cudarc to record, behind work on a stream that the pool does not hold.
@@ -106,9 +117,12 @@ impl Marker {
         // SAFETY: `self` owns the event, and `queue` keeps the stream alive.
         let wait = || unsafe {
             capture::refuse(queue.handle())?;
-            call!(cuStreamWaitEvent(queue.handle(), self.0.cu_event(), 0))
+            api::cuStreamWaitEvent(queue.handle(), self.0.cu_event(), 0)
         };
-        match within(context, || capture::unless_expected(context, wait)) {
+        if queue.is_in_absent_green() {
+            return self.wait();
+        }
+        match queue.within(|| capture::unless_expected(context, wait)) {
             Err(BackingError::Capturing) => self.wait(),
             outcome => outcome,
         }
@@ -116,7 +130,7 @@ impl Marker {
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: `self` owns the event.
-        within(self.0.context(), || unsafe { call!(cuEventSynchronize(self.0.cu_event())) })
+        within(self.0.context(), || unsafe { api::cuEventSynchronize(self.0.cu_event()) })
     }
 }
 
@@ -128,6 +142,10 @@ impl<T> Alias<T> {
     ///
     /// There are `len` valid elements at `address` for as long as it lives.
     pub unsafe fn new(queue: &CudaQueue, address: u64, len: usize) -> Result<Self> {
+        if queue.is_green() {
+            let problem = "cudarc cannot name the default stream of a green context";
+            return Err(BackingError::Unavailable(problem.into()));
+        }
         let (stream, context) = (queue.stream(), queue.stream().context());
         let earlier = || context.check_err().map_err(|error| failure("a call of cudarc", error));
         within(context, || {
