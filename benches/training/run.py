@@ -3,15 +3,20 @@
 import argparse
 import dataclasses
 import json
+import multiprocessing.forkserver
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
 
-import workloads
-from worker import Job, Result, Worker
+import side_streams
+import streams
+from tables import decimals, heading, row
+from worker import PROCESSES, Job, Result, Worker
+
+from pagepool._torch.build import built_library
 
 ALLOCATORS = ("pagepool", "default", "expandable")
 DETERMINISTIC = ("gpt2-train", "bert-varlen", "two-streams")
@@ -50,16 +55,6 @@ def against(result: Result, base: Result) -> list[float]:
     return [step_ms(result) / step_ms(base), fmean(times) / fmean(base_times), median(ratios)]
 
 
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    row("Workload", *columns)
-    row("---", *["--:"] * len(columns))
-
-
 def compare_steps(names: Sequence[str], with_control: bool) -> list[Result]:
     allocators = [*ALLOCATORS, *["default"] * with_control]
     others = ["pagepool", "expandable", *["default again"] * with_control]
@@ -84,10 +79,6 @@ def compare_steps(names: Sequence[str], with_control: bool) -> list[Result]:
     means = [geometric_mean(column) for column in zip(*wastes, strict=True)]
     row("geometric mean", "", *decimals(means), *[""] * (len(others) + 1))
     return all_results
-
-
-def decimals(values: Iterable[float]) -> list[str]:
-    return [f"{value:.3f}" for value in values]
 
 
 def compare_losses(names: Sequence[str]) -> list[Result]:
@@ -136,33 +127,75 @@ def compare_under_cap(names: Sequence[str]) -> list[Result]:
     return all_results
 
 
-def main() -> None:
-    parts = ["steps", "losses", "cap"]
+def parse_options() -> argparse.Namespace:
+    parts = ["steps", "losses", "cap", "streams"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--only", nargs="+", choices=workloads.ALL, default=list(workloads.ALL))
+    parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="by default all of them")
     parser.add_argument(
         "--no-control",
         action="store_true",
         help="leave out the second run of the default, which shows the noise; for an 80 GB card",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also save every step's figures")
+    parser.add_argument(
+        "--runs", type=int, default=3, metavar="N", help="for `streams`: runs of each allocator"
+    )
+    parser.add_argument(
+        "--variant",
+        action="append",
+        default=[],
+        metavar="SETTINGS",
+        help="for `streams`: adds pagepool with these settings, a list as in PAGEPOOL_CONF",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save every run's figures")
     options = parser.parse_args()
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
+    known = list(side_streams.ALL) if "streams" in options.parts else []
+    if set(options.parts) != {"streams"}:
+        import workloads
+
+        known = [*workloads.ALL, *known]
+    options.only = options.only or known
+    if unknown := [name for name in options.only if name not in known]:
+        parser.error(f"these parts have no {', '.join(unknown)}; choose from {', '.join(known)}")
+    return options
+
+
+def prepare_workers(parts: Sequence[str]) -> None:
+    """Does once what each worker would otherwise do: the slow imports, and the compiling."""
     # The workers' parent finds its modules by this alone, and must not start CUDA.
     folders = [str(Path(__file__).parent), os.getenv("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    modules = ["workloads"] if set(parts) != {"streams"} else []
+    if "streams" in parts:
+        modules += ["streams", *side_streams.SLOW_IMPORTS]
+    PROCESSES.set_forkserver_preload(modules)
+    # It imports while the compiler runs.
+    multiprocessing.forkserver.ensure_running()
+    built_library()
 
-    results = []
-    if "steps" in options.parts:
-        results += compare_steps(options.only, not options.no_control)
+
+def main() -> None:
+    options = parse_options()
+    prepare_workers(options.parts)
+    results: list[Result | streams.Run] = []
+    if "steps" in options.parts and (
+        names := [n for n in options.only if n not in side_streams.ALL]
+    ):
+        results += compare_steps(names, not options.no_control)
     if "losses" in options.parts and (names := [n for n in DETERMINISTIC if n in options.only]):
         results += compare_losses(names)
     if "cap" in options.parts and (names := [n for n in CAPPED if n in options.only]):
         results += compare_under_cap(names)
+    if "streams" in options.parts and (names := [n for n in options.only if n in side_streams.ALL]):
+        results += streams.compare(names, options.runs, options.variant)
     print("\nOn", *{result.card for result in results})
     if options.json:
         options.json.write_text(json.dumps([dataclasses.asdict(result) for result in results]))
+    if any(isinstance(result, streams.Run) and result.failure for result in results):
+        sys.exit("some runs failed")
 
 
 if __name__ == "__main__":

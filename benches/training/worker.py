@@ -9,14 +9,12 @@ import time
 from multiprocessing.connection import Connection
 
 import torch
-import workloads
 
 import pagepool
 
 # The workers are forks of one process that has done the slow imports. They thus also share a hash
 # seed and a memory layout, which would otherwise make each a little faster or slower by chance.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["workloads"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +74,9 @@ class Worker:
 
 
 def serve(job: Job, pipe: Connection) -> None:
+    # Not at the top, so that the programs with side streams need none of its libraries.
+    import workloads
+
     set_up(job)
     result = Result(job, card=torch.cuda.get_device_name())
     try:
@@ -101,11 +102,15 @@ def serve(job: Job, pipe: Connection) -> None:
     pipe.recv()
 
 
-def set_up(job: Job) -> None:
-    if job.allocator == "pagepool":
+def choose_allocator(name: str) -> None:
+    if name == "pagepool":
         pagepool.torch.install()
-    elif job.allocator == "expandable":
+    elif name == "expandable":
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
+def set_up(job: Job) -> None:
+    choose_allocator(job.allocator)
     if job.deterministic:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
