@@ -150,6 +150,11 @@ enum pagepool_status pagepool_free_on(const struct pagepool_pool *pool,
                                       void *pointer,
                                       void *stream);
 
+// The free of a framework whose users declare no streams, made while `current` is its current
+// stream. With the `undeclared_use` setting it is `pagepool_free`, unless `current` is in a capture
+// that has a scope. Then, and without the setting, it is `pagepool_free_on`.
+enum pagepool_status pagepool_drop(const struct pagepool_pool *pool, void *pointer, void *current);
+
 // Ends the pool's use of a stream that is about to be destroyed. Queue no more work on it. Its
 // buffers stay valid, and a later stream may have the same handle. Default streams, and those that
 // the pool has never seen, are ignored.
@@ -245,7 +250,7 @@ enum pagepool_status pagepool_end_step(const struct pagepool_pool *pool);
 // this thread's next call of this function.
 enum pagepool_status pagepool_settings(const struct pagepool_pool *pool, const char **text);
 
-// Changes the settings of the shared pools, which start as `alignment=512, cross_stream=poll,
+// Changes the settings of the shared pools, which start as `alignment=512, undeclared_use=true,
 // chunk_size=20MiB` and then `PAGEPOOL_CONF`. Once one of them is made, any real change is an
 // error.
 enum pagepool_status pagepool_configure_shared(const char *settings);

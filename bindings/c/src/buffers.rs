@@ -74,6 +74,23 @@ pub unsafe extern "C" fn pagepool_free_on(
     }
 }
 
+/// The free of a framework whose users declare no streams, made while `current` is its current
+/// stream. With the `undeclared_use` setting it is `pagepool_free`, unless `current` is in a capture
+/// that has a scope. Then, and without the setting, it is `pagepool_free_on`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagepool_drop(
+    pool: Option<&pagepool_pool>,
+    pointer: *mut c_void,
+    current: *mut c_void,
+) -> pagepool_status {
+    // SAFETY: the header asks for such a stream.
+    let current = unsafe { RawStream::new(current) };
+    guarded(|| match pointer.addr() as u64 {
+        0 => required(pool, "pool").map(drop),
+        address => with_handle!(pool, handle => handle.drop_under(address, current)),
+    })
+}
+
 /// Ends the pool's use of a stream that is about to be destroyed. Queue no more work on it. Its
 /// buffers stay valid, and a later stream may have the same handle. Default streams, and those that
 /// the pool has never seen, are ignored.

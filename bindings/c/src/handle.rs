@@ -1,5 +1,6 @@
 //! A pool with the buffers, streams and graphs that C holds by address or number.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
@@ -13,6 +14,8 @@ use crate::status::{Failure, Outcome, invalid};
 /// The fields go in this order, so that the pool releases everything in one batch.
 pub(crate) struct Handle<D: Device> {
     graphs: Mutex<Graphs<D>>,
+    /// The length of `graphs.scopes`, for those who must not wait for that lock.
+    open_scopes: AtomicUsize,
     buffers: Shards<Buffer<D>>,
     streams: Shards<Arc<Known<D>>>,
     pub pool: Pool<D>,
@@ -35,7 +38,8 @@ impl<D: Device> Handle<D> {
         let graphs = Graphs { scopes: HashMap::new(), memories: HashMap::new(), made: 0 };
         let pool = Pool::new(device, &config)?;
         let (buffers, streams) = (Shards::new(), Shards::new());
-        Ok(Self { graphs: Mutex::new(graphs), buffers, streams, pool, config })
+        let (graphs, open_scopes) = (Mutex::new(graphs), AtomicUsize::new(0));
+        Ok(Self { graphs, open_scopes, buffers, streams, pool, config })
     }
 
     #[inline]
@@ -87,6 +91,24 @@ impl<D: Device> Handle<D> {
         buffer.map(drop).ok_or_else(|| unknown(address))
     }
 
+    /// Frees a buffer, and counts the `current` stream as a user only where nothing else would keep
+    /// the memory safe from it.
+    #[inline]
+    pub fn drop_under(&self, address: u64, current: RawStream) -> Outcome {
+        if !self.config.undeclared_use || (self.open_scopes() > 0 && self.is_captured(current)?) {
+            self.use_on(address, current)?;
+        }
+        self.free(address)
+    }
+
+    /// Like `is_in_scope`, but a stream that is in no capture stays unknown to the pool.
+    #[cold]
+    fn is_captured(&self, raw: RawStream) -> Outcome<bool> {
+        let backing = self.pool.backing();
+        let is_known = self.streams.lock(raw.key()).contains_key(&raw.key());
+        Ok((is_known || backing.is_capturing(&backing.queue(raw))?) && self.is_in_scope(raw)?)
+    }
+
     /// The start and the length of the live buffer around `address`.
     pub fn buffer_at(&self, address: u64) -> Option<(u64, usize)> {
         let start = self.pool.page_at(address)?.start;
@@ -110,6 +132,7 @@ impl<D: Device> Handle<D> {
         let scope = memory.capture(&known.stream)?;
         D::simulate_capture(&known.queue, true)?;
         graphs.scopes.insert(number, (scope, known));
+        self.open_scopes.store(graphs.scopes.len(), Ordering::Release);
         Ok(())
     }
 
@@ -117,6 +140,7 @@ impl<D: Device> Handle<D> {
         let mut graphs = lock(&self.graphs);
         let closed = || invalid(format!("graph memory {number} has no open capture scope"));
         let (_scope, known) = graphs.scopes.remove(&number).ok_or_else(closed)?;
+        self.open_scopes.store(graphs.scopes.len(), Ordering::Release);
         D::simulate_capture(&known.queue, false)
     }
 
@@ -125,7 +149,7 @@ impl<D: Device> Handle<D> {
     }
 
     pub fn open_scopes(&self) -> usize {
-        lock(&self.graphs).scopes.len()
+        self.open_scopes.load(Ordering::Acquire)
     }
 
     pub fn release_graph_memory(&self, number: u64, raw: RawStream) -> Outcome {

@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::{Mutex, OnceLock};
 
+use pagepool::Config;
 use pagepool::backing::cuda::Cuda;
-use pagepool::{Config, CrossStream};
 
 use crate::handle::Handle;
 use crate::pools::{AnyHandle, ordinal, pagepool_pool};
@@ -28,9 +28,8 @@ fn or_default(config: Option<&Config>) -> Outcome<Config> {
     let mut base = Config::default();
     // What PyTorch, CuPy and the driver give, so kernels may have come to rely on it.
     base.alignment = 512;
-    // Their programs queue work that waits for work yet to be queued, as a send to another rank
-    // does. A stream that the pool put behind it would never go on.
-    base.cross_stream = CrossStream::Poll;
+    // Their own allocators leave memory with its stream, so programs use it on others unannounced.
+    base.undeclared_use = true;
     // About a tenth less waste than the default, for driver time that a real step hardly shows.
     base.chunk_size = 20 << 20;
     config.cloned().map_or_else(|| from_environment(base), Ok)
@@ -44,7 +43,7 @@ pub(crate) fn is_shared(pool: *const pagepool_pool) -> bool {
     POOLS.iter().filter_map(OnceLock::get).any(|shared| ptr::eq(&**shared, pool))
 }
 
-/// Changes the settings of the shared pools, which start as `alignment=512, cross_stream=poll,
+/// Changes the settings of the shared pools, which start as `alignment=512, undeclared_use=true,
 /// chunk_size=20MiB` and then `PAGEPOOL_CONF`. Once one of them is made, any real change is an
 /// error.
 #[unsafe(no_mangle)]

@@ -167,6 +167,28 @@ static void captures(void) {
   OK(pagepool_destroy(pool));
 }
 
+static void drops(void) {
+  for (int undeclared = 0; undeclared < 2; undeclared++) {
+    pagepool_pool *pool = create(undeclared ? "undeclared_use=true" : NULL);
+    char *first = take(pool, 8 * MIB, MAIN);
+    OK(pagepool_drop(pool, first, SIDE));
+    FAILS(pagepool_drop(pool, first, SIDE), PAGEPOOL_UNKNOWN_POINTER, "freed already");
+    OK(pagepool_drop(pool, NULL, SIDE));
+    CHECK(stats(pool).pending == (undeclared ? 0 : 8 * MIB));
+    CHECK(!undeclared || take(pool, 8 * MIB, MAIN) == first);
+
+    char *inside = take(pool, 8 * MIB, MAIN), *outside = take(pool, 4 * MIB, MAIN), other = 0;
+    uint64_t memory;
+    OK(pagepool_create_graph_memory(pool, &memory));
+    OK(pagepool_begin_capture(pool, memory, SIDE));
+    OK(pagepool_drop(pool, inside, SIDE));
+    OK(pagepool_drop(pool, outside, &other));
+    OK(pagepool_end_capture(pool, memory));
+    CHECK(stats(pool).kept_for_graphs == 8 * MIB);
+    OK(pagepool_destroy(pool));
+  }
+}
+
 static void lookups(void) {
   pagepool_pool *pool = create(NULL);
   char *buffer = take(pool, 1000, MAIN);
@@ -216,6 +238,7 @@ int main(void) {
   other_streams();
   a_handle_that_comes_again();
   captures();
+  drops();
   lookups();
   threads();
   recording();

@@ -130,7 +130,8 @@ def test_keywords_override_the_variable_and_add_up(python):
         "average_weight = 0.5",
         'chunk_size = "8MiB"',
         "alignment = 512",
-        'cross_stream = "poll"',
+        'cross_stream = "throttle"',
+        "undeclared_use = true",
     } <= set(lines)
 
 

@@ -65,9 +65,9 @@ def _load() -> ctypes.CDLL:
 library = _load()
 path: str = library._name
 
-# Another `pagepool_free_on`, which raises nothing and so runs no Python code.
-silent_free_on = library["pagepool_free_on"]
-silent_free_on.argtypes = SIGNATURES["free_on"]
+# It has no check, which would run Python code.
+silent_drop = library.pagepool_drop
+silent_drop.argtypes = [c_void_p, c_void_p, c_void_p]
 
 
 def unsigned(value: int, bits: int = 64) -> int:

@@ -78,9 +78,9 @@ class _Allocator:
         return self.cuda.MemoryPointer(self.cuda.UnownedMemory(address, size, owner, device), 0)
 
     def owner(self, pool: Pool, address: int, device: int) -> object:
-        # CuPy has no `record_stream`, and an array is often used last where it is dropped.
+        # The current stream is looked up at the drop, when it may be in a capture.
         stream_then = map(operator.attrgetter("ptr"), map(self.cuda.get_current_stream, [device]))
-        owner = _CallAtDrop(_native.silent_free_on, [pool._handle], [address], stream_then)
+        owner = _CallAtDrop(_native.silent_drop, [pool._handle], [address], stream_then)
         # In a garbage cycle it would be finalised before others that still use the array.
         _hide_from_collector(owner)
         return owner

@@ -74,13 +74,12 @@ void tell_profiler(void* pointer, int64_t change, DeviceIndex device) {
 void give_back(void* pointer, const Entry& entry) {
   auto* pool = pagepool_find_shared(entry.device);
   await_other_devices(entry);
-  // Scripts use a side stream's results with no `record_stream`, and get away with it because
-  // PyTorch's allocator never moves memory between streams. This one does, so it takes the stream
-  // of the drop for a user, as it most often is. Within a capture no memory changes streams.
+  // The pool decides whether the current stream counts as a user. Within a capture no memory
+  // changes streams, so there it need not.
   auto stream = current_stream(entry.device).value_or(entry.stream);
   const bool stays =
       stream == entry.stream || (entry.capture != 0 && entry.capture == graphs.capture_of(stream));
-  auto status = stays ? pagepool_free(pool, pointer) : pagepool_free_on(pool, pointer, stream);
+  auto status = stays ? pagepool_free(pool, pointer) : pagepool_drop(pool, pointer, stream);
   if (status != PAGEPOOL_DEVICE_LOST) {
     check(status);
   }
