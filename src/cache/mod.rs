@@ -92,6 +92,9 @@ impl Cache {
                 self.reuse(page, request, Place::Bucket)
             } else {
                 std::hint::cold_path();
+                // A small page may stay for long, and would then split a large block for good. So
+                // a miss looks for a smaller hole in the common heap.
+                self.heap.as_ref().filter(|heap| !heap.shares_holes)?;
                 let page = self.cut_from_heap(request, self.policy.page_size(request, expected))?;
                 self.bucket(request.bucket).expected_size = expected;
                 page

@@ -54,6 +54,8 @@ pub(crate) struct Heap {
     /// Where pages were returned since the last sweep.
     pub touched: Touched,
     pub idle: Idle,
+    /// Whether it has lately found a better fit in the common heap than among its own blocks.
+    pub shares_holes: bool,
 }
 
 /// What a heap's free blocks come to, so that another stream's miss need not look at each.
@@ -82,7 +84,15 @@ impl Heap {
         blocks[all] = Block { len: usize::MAX, state: BlockState::Foreign, ..Block::default() };
         let foreign = BTreeMap::from([(0, all)]);
         let signposts = BTreeMap::new();
-        Self { blocks, free: Index::new(), foreign, signposts, touched, idle: Idle::NONE }
+        Self {
+            blocks,
+            free: Index::new(),
+            foreign,
+            signposts,
+            touched,
+            idle: Idle::NONE,
+            shares_holes: false,
+        }
     }
 
     /// Gives the host back the tables of a heap that has no free block.

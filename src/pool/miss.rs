@@ -9,7 +9,7 @@ use crate::backing::{Backing, Result};
 use crate::cache::{Page, Request};
 use crate::config::CrossStream;
 use crate::error::{Error, OutOfMemory};
-use crate::source::{Holder, Miss, Outcome, Rung};
+use crate::source::{Env, Holder, Miss, Outcome, Rung};
 use crate::stream::StreamState;
 use crate::sync::Arc;
 use crate::timeline::Waited;
@@ -154,7 +154,12 @@ impl<B: Backing> SourceLock<'_, B> {
                 (Rung::Reuse, _) => Rung::Grow,
                 (Rung::Grow, Outcome::NeedsMore(n)) => match self.env.budget.cross_stream {
                     CrossStream::Throttle
-                        if may_wait && let Some(holder) = self.env.throttle.choose(&miss, n) =>
+                        if may_wait
+                            && let Some(holder) = self.env.throttle.choose(
+                                &miss,
+                                n,
+                                self.state.source.leaving(&miss),
+                            ) =>
                     {
                         return Ok(Climb::WaitFor(holder));
                     }
@@ -169,6 +174,11 @@ impl<B: Backing> SourceLock<'_, B> {
                     Rung::Squeeze
                 }
                 (Rung::Squeeze, _) => {
+                    let Env { driver, streams, .. } = self.env;
+                    if streams.context_for_all().is_some_and(|context| !context.has_fences) {
+                        // Nothing else lets memory leave its stream on such a driver.
+                        streams.all_work().wait_for_reachable(driver)?;
+                    }
                     self.core.wait_for_pending()?;
                     Rung::LastResort
                 }

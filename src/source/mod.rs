@@ -19,7 +19,7 @@ pub(crate) use self::budget::Budget;
 pub(crate) use self::ceiling::Ceiling;
 use self::direct::Direct;
 pub(crate) use self::rung::{Borrow, Excess, Miss, Outcome, Rung};
-pub(crate) use self::throttle::{Holder, Throttle};
+pub(crate) use self::throttle::{Held, Holder, Throttle};
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Cache, Page, Request};
 use crate::config::{Config, ConfigError, Source};
@@ -90,6 +90,11 @@ pub(crate) trait PageSource<B: Backing>: Send {
     /// Forgets such a stream if it can without a driver call, and says whether it did.
     fn forget(&mut self, _env: Env<'_, B>, _stream: &StreamState<B>) -> bool {
         true
+    }
+
+    /// The memory on its way back to the driver that a miss could use, but for other streams' work.
+    fn leaving(&self, _miss: &Miss<'_, B>) -> Held<B> {
+        Held::default()
     }
 
     /// How many blocks the last search for memory had to look at.

@@ -5,11 +5,13 @@
 //! waits keep failing, the patience and the concession both double: a real stall then costs few
 //! waits, and work that is only slow gets little memory before a wait outlasts it.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::{Env, Excess, Miss};
 use crate::backing::{Backing, Driver, Result};
 use crate::config::Config;
+use crate::heap::Idle;
 use crate::stream::StreamState;
 use crate::sync::{Arc, Mutex};
 use crate::timeline::{Marks, Waited};
@@ -17,11 +19,10 @@ use crate::timeline::{Marks, Waited};
 /// The longest wait, as a multiple of the configured patience.
 const MAX_PATIENCE: u32 = 32;
 
-fn knob(name: &str, default: f64) -> f64 {
-    static ALL: std::sync::OnceLock<Vec<(String, String)>> = std::sync::OnceLock::new();
-    let all = ALL.get_or_init(|| std::env::vars().filter(|(k, _)| k.starts_with("PP_")).collect());
-    all.iter().find(|(k, _)| k == name).map_or(default, |(_, v)| v.parse().unwrap())
-}
+/// Memory is worth a wait from this share of the peak on, even if a miss needs more.
+const WORTH_A_WAIT: usize = 128;
+/// The first concession is at least this share of the reserved bytes.
+const FIRST_CONCESSION: usize = 8;
 
 pub(crate) struct Throttle<B: Backing> {
     least_patience: Duration,
@@ -36,15 +37,14 @@ struct State<B: Backing> {
     last_concession: usize,
     /// The work that has outlasted a wait.
     stalled: Marks<B>,
-    /// For how many more sweeps it counts that a wait for another stream has taken real time.
-    drains: u8,
 }
+
+/// Some bytes, and the first of the work that holds them.
+pub(crate) type Held<B> = (usize, Marks<B>);
 
 /// Queued work that holds memory which a miss could use.
 pub(crate) struct Holder<B: Backing> {
     work: Marks<B>,
-    /// Whether it is all that a stream has queued, so that the wait leaves the stream idle.
-    drains: bool,
     /// What to concede at least, if the wait fails.
     growth: usize,
     reserved: usize,
@@ -52,14 +52,14 @@ pub(crate) struct Holder<B: Backing> {
 
 impl<B: Backing> Holder<B> {
     pub fn new(work: Marks<B>, growth: usize, reserved: usize) -> Self {
-        Self { work, drains: false, growth, reserved }
+        Self { work, growth: growth.max(reserved / FIRST_CONCESSION), reserved }
     }
 }
 
 impl<B: Backing> Throttle<B> {
     pub fn new(&Config { patience, .. }: &Config) -> Self {
-        let (conceded, last_concession, stalled, drains) = Default::default();
-        let state = State { patience, conceded, last_concession, stalled, drains };
+        let (conceded, last_concession, stalled) = Default::default();
+        let state = State { patience, conceded, last_concession, stalled };
         Self { least_patience: patience, state: Mutex::new(state) }
     }
 
@@ -70,44 +70,44 @@ impl<B: Backing> Throttle<B> {
 
     /// The work to wait for, so that a miss need not go `excess` past the budget; `None` if no wait
     /// is worth its time. Pending pages come first, as their fences are the oldest.
-    pub fn choose(&self, miss: &Miss<'_, B>, excess: Excess) -> Option<Holder<B>> {
-        let (env, reserved) = (miss.env, miss.env.streams.reserved());
-        let size = miss.request.size;
-        if !self.applies_at(reserved + excess.min(size)) {
+    ///
+    /// `leaving` is the memory that the source holds on its way back to the driver.
+    pub fn choose(
+        &self,
+        miss: &Miss<'_, B>,
+        excess: Excess,
+        leaving: Held<B>,
+    ) -> Option<Holder<B>> {
+        let &Miss { env, stream, request, .. } = miss;
+        let (reserved, needed) = (env.streams.reserved(), excess.min(request.size));
+        if !self.applies_at(reserved + needed) {
             return None;
         }
-        let (stalled, drains) = {
-            let state = self.state.lock();
-            (state.stalled.clone(), state.drains > 0)
+        let least = needed.min(miss.peak() / WORTH_A_WAIT).max(1);
+        let held_by = |other: &Arc<StreamState<B>>| {
+            let Idle { bytes, earliest, .. } = other.cache.lock().offer(request);
+            (bytes, Marks::one(&other.users, earliest))
         };
-        let (least, peak) = (size.min(excess), miss.peak());
-        let others =
-            env.streams.sample().into_iter().filter(|s| s.serial() != miss.stream.serial());
-        let offer = |stream: Arc<StreamState<B>>| {
-            let offer = stream.cache.lock().offer(miss.request);
-            (offer.bytes > 0).then(|| (offer.bytes, Marks::one(&stream.users, offer.earliest)))
-        };
-        let mut offers: Vec<_> = others.filter_map(offer).collect();
-        offers.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
-        let held: usize = offers.iter().map(|(bytes, _)| bytes).sum();
-        let is_tolerated = drains
-            && ((held as f64) < knob("PP_HELD", 0.0) * peak as f64
-                || ((reserved + excess) as f64) < (1.0 + knob("PP_WIDE", 0.0)) * peak as f64);
-        if (held < least || is_tolerated) && !env.streams.aggregator.active.is_crowded() {
-            offers.clear();
+        let sample = env.streams.sample();
+        let others = sample.iter().filter(|other| other.serial() != stream.serial());
+        let mut idle: Vec<_> =
+            others.map(held_by).chain([leaving]).filter(|held| held.0 > 0).collect();
+        idle.sort_by_key(|(bytes, _)| Reverse(*bytes));
+        // Streams outside the sample may hold more.
+        let is_little = idle.iter().map(|(bytes, _)| bytes).sum::<usize>() < least;
+        if is_little && !env.streams.aggregator.active.is_crowded() {
+            idle.clear();
         }
-        let spare = ((reserved + excess) as f64) < (1.0 + knob("PP_PEND", 0.0)) * peak as f64;
 
-        let holder = |wanted: &dyn Fn(&Marks<B>) -> bool| {
+        let first = |wanted: &dyn Fn(&Marks<B>) -> bool| {
             // The CPU has waited for pending pages of host-visible memory already, if it should.
-            let waits = !env.driver.properties.host_visible && !(drains && spare);
-            let pending = waits.then(|| env.pending.oldest(least, wanted)).flatten();
-            let idle = || offers.iter().map(|(_, work)| work).find(|work| wanted(work)).cloned();
-            pending.map(|work| (work, false)).or_else(|| Some((idle()?, true)))
+            let is_on_device = !env.driver.properties.host_visible;
+            let pending = is_on_device.then(|| env.pending.oldest(least, wanted)).flatten();
+            pending.or_else(|| idle.iter().map(|(_, work)| work).find(|work| wanted(work)).cloned())
         };
-        let (work, drains) =
-            holder(&|work| !work.are_behind(&stalled)).or_else(|| holder(&|_| true))?;
-        Some(Holder { work, drains, growth: excess.max(size).max(peak / 8), reserved })
+        let stalled = self.state.lock().stalled.clone();
+        let work = first(&|work| !work.are_behind(&stalled)).or_else(|| first(&|_| true))?;
+        Some(Holder::new(work, excess.max(request.size), reserved))
     }
 
     /// Waits for the work, for as long as it makes progress.
@@ -117,12 +117,7 @@ impl<B: Backing> Throttle<B> {
         let mut state = self.state.lock();
         match waited {
             Waited::No | Waited::OutOfReach => {}
-            Waited::For(time) => {
-                state.last_concession = 0;
-                if holder.drains && time.as_secs_f64() * 1e6 > knob("PP_COST", 200.0) {
-                    state.drains = 16;
-                }
-            }
+            Waited::For(_) => state.last_concession = 0,
             Waited::InVain => {
                 state.last_concession = holder.growth.max(state.last_concession.saturating_mul(2));
                 state.conceded = holder.reserved.saturating_add(state.last_concession);
@@ -149,7 +144,7 @@ impl<B: Backing> Throttle<B> {
     ) -> Result<Waited> {
         let reserved = env.streams.reserved();
         if self.applies_at(reserved) {
-            return self.wait(env.driver, &Holder::new(work, bytes.max(reserved / 8), reserved));
+            return self.wait(env.driver, &Holder::new(work, bytes, reserved));
         }
         // A fence takes a moment to pass even on an idle stream.
         work.wait_within(env.driver, self.least_patience / 256, &mut Marks::default())
@@ -161,7 +156,6 @@ impl<B: Backing> Throttle<B> {
         state.conceded -= state.conceded.saturating_sub(reserved) / 16;
         state.last_concession /= 2;
         state.patience = (state.patience - state.patience / 8).max(self.least_patience);
-        state.drains = state.drains.saturating_sub(1);
         let mut stalled = std::mem::take(&mut state.stalled);
         drop(state);
         // Unlocked, as the last reference to a timeline may destroy its stream.

@@ -115,7 +115,7 @@ fn a_request_goes_where_the_fewest_chunks_are_lacking() {
 
 #[test]
 fn chunks_move_between_streams_behind_a_stream_wait() {
-    let bench = Bench::new("");
+    let bench = Bench::new("cross_stream=wait");
     let _walls = make_holes(&bench, 4);
     let reserved = bench.reserved();
     bench.lane().touch(1800 * MIB);

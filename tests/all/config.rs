@@ -15,6 +15,8 @@ max_cached = "512MiB"
 max_waste = "12.5%"
 idle_allowance = 1000
 cross_stream = "grow"
+patience = "2s"
+undeclared_use = true
 alignment = "4KiB"
 min_page = "1KiB"
 buckets_per_doubling = 3
@@ -45,6 +47,7 @@ fn every_key_reaches_its_field_from_toml_and_from_a_list() {
     expected.max_waste = WasteBudget::Percent(12.5);
     expected.idle_allowance = Size::Bytes(1000);
     expected.cross_stream = CrossStream::Grow;
+    (expected.patience, expected.undeclared_use) = (Duration::from_secs(2), true);
     (expected.alignment, expected.min_page) = (4096, 1024);
     expected.buckets_per_doubling = Some(3);
     (expected.average_weight, expected.suspect_threshold) = (0.25, 7);

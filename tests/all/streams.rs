@@ -35,7 +35,7 @@ fn within_the_budget_the_pool_grows_rather_than_wait() {
 
 #[test]
 fn past_the_budget_one_stream_wait_frees_all_that_it_covers() {
-    Bench::for_each_source("", |bench| {
+    Bench::for_each_source("cross_stream=wait", |bench| {
         drop([bench.main.take(GIB), bench.main.take(GIB), bench.main.take(GIB)]);
         let (reserved, side) = (bench.reserved(), bench.lane());
         let _held = [side.take(GIB), side.take(GIB), side.take(GIB)];
@@ -46,7 +46,7 @@ fn past_the_budget_one_stream_wait_frees_all_that_it_covers() {
 
 #[test]
 fn a_fence_does_not_cover_memory_dropped_after_it() {
-    Bench::for_each_source("max_waste=0%, idle_allowance=0", |bench| {
+    Bench::for_each_source("max_waste=0%, idle_allowance=0, cross_stream=wait", |bench| {
         let (side, late) = (bench.lane(), bench.main.take(GIB));
         bench.main.touch(GIB);
         let _first = side.take(GIB);
@@ -158,7 +158,7 @@ fn the_fence_for_a_second_stream_leaves_out_work_queued_after_the_drop() {
 
 #[test]
 fn past_the_budget_a_pending_page_is_reused_behind_all_its_streams() {
-    Bench::for_each_source("", |bench| {
+    Bench::for_each_source("cross_stream=wait", |bench| {
         let (readers, buffer) = ([bench.lane(), bench.lane()], bench.main.take(GIB));
         let address = buffer.address();
         readers.iter().for_each(|reader| reader.read(&buffer, &bench.main));
@@ -170,7 +170,7 @@ fn past_the_budget_a_pending_page_is_reused_behind_all_its_streams() {
 
 #[test]
 fn a_fence_that_fails_at_the_drop_is_recorded_later() {
-    Bench::for_each_source("", |bench| {
+    Bench::for_each_source("cross_stream=wait", |bench| {
         let (side, buffer) = (bench.lane(), bench.main.take(GIB));
         let address = buffer.address();
         side.read(&buffer, &bench.main);
@@ -213,7 +213,7 @@ fn two_handles_for_one_stream_share_its_pages() {
 
 #[test]
 fn a_retired_stream_is_never_touched_and_its_work_is_still_respected() {
-    Bench::for_each_source("", |bench| {
+    Bench::for_each_source("cross_stream=wait", |bench| {
         let side = bench.lane();
         let buffer = side.take(GIB);
         let address = buffer.address();

@@ -8,9 +8,7 @@ use super::policy::Growth;
 use super::scan::{Pieces, Search};
 use crate::backing::{Backing, Result, if_room};
 use crate::cache::Suspicion;
-use crate::heap::Cut;
 use crate::source::{Borrow, Miss, Outcome};
-use crate::stats::Count;
 use crate::timeline::{Epoch, Marks};
 
 pub(super) struct Attempt<'a, B: Backing> {
@@ -19,13 +17,12 @@ pub(super) struct Attempt<'a, B: Backing> {
     /// The size of the page to cut.
     pub len: usize,
     pub borrow: Borrow,
-    /// `None` to use only memory that is mapped already.
-    pub growth: Option<Growth>,
+    pub growth: Growth,
 }
 
 impl<B: Backing> Attempt<'_, B> {
     pub fn run(mut self) -> Result<Outcome> {
-        let search = if self.is_exact() {
+        let search = if self.growth.exact {
             Search { min_len: 0, enough: None }
         } else {
             // Not all of a free block is whole chunks, so it looks for more than it needs.
@@ -38,32 +35,9 @@ impl<B: Backing> Attempt<'_, B> {
         outcome
     }
 
-    /// Makes a page of a block. It is counted before its new chunks and in the same step, or they
-    /// would count as cached for a moment, and raise that peak.
-    fn make_page(&mut self, cut: Cut) -> Outcome {
-        let (&Miss { env, stream, request, .. }, chunks) = (self.miss, &mut self.arena.chunks);
-        let served = if chunks.has_mapped() { Count::Misses } else { Count::Hits };
-        env.streams.aggregator.with(|totals| {
-            let mut cache = stream.cache.lock();
-            let page = cache.begin_in(cut, self.len, request, served);
-            totals.absorb(&mut cache.counters);
-            chunks.report(totals, Some(request.bucket));
-            Outcome::Served(page)
-        })
-    }
-
     fn cut_page(&mut self, search: Search) -> Result<Outcome> {
         let ours = self.miss.stream.cache.id;
         self.arena.lacks_addresses = false;
-        let mut map = self.arena.map.lock();
-        map.admit_common(|id| self.miss.env.streams.new_cache(id));
-        map.admit(&self.miss.stream.cache);
-        drop(map);
-        if self.growth.is_none()
-            && let Some(cut) = self.take_one_block()?
-        {
-            return Ok(self.make_page(cut));
-        }
         // These two ask the driver, so they come before the map is locked.
         let (lenders, unplaced) = (self.lenders()?, self.usable_unplaced()?);
         let is_usable = |span: &Span| match span.state {
@@ -76,19 +50,14 @@ impl<B: Backing> Attempt<'_, B> {
 
         let mut map = self.arena.map.lock();
         let mut heaps = map.lock_heaps(ids());
-        // One heap's free blocks have merged, and each heap has been searched for one that fits.
-        if self.growth.is_none() && heaps.with_free_blocks().nth(1).is_none() {
-            return Ok(Outcome::NotServed);
-        }
         heaps.scan(search, &mut self.arena.spans);
         self.arena.spans.retain(is_usable);
-        let plan = match (self.plan(unplaced), self.growth) {
-            (Some(plan), Some(growth)) if plan.growth > growth.most => {
+        let plan = match self.plan(unplaced) {
+            Some(plan) if plan.growth > self.growth.most => {
                 return Ok(Outcome::NeedsMore(plan.growth));
             }
-            (Some(plan), _) => plan,
-            (None, None) => return Ok(Outcome::NotServed),
-            (None, Some(_)) => {
+            Some(plan) => plan,
+            None => {
                 drop(heaps);
                 drop(map);
                 let has_more = search.enough.is_some() || self.add_addresses()?;
@@ -116,12 +85,7 @@ impl<B: Backing> Attempt<'_, B> {
         let cut = heaps.heap(ours).cut_front(whole, self.len);
         drop(heaps);
         drop(map);
-        Ok(self.make_page(cut))
-    }
-
-    /// Whether it must look at everything, since the request may fail after it.
-    pub(super) fn is_exact(&self) -> bool {
-        self.growth.is_some_and(|growth| growth.exact)
+        Ok(self.arena.make_page(self.miss, cut, self.len))
     }
 
     /// Reserves more addresses, for when live pages have cut the rest into pieces that are too
@@ -137,15 +101,15 @@ impl<B: Backing> Attempt<'_, B> {
         Ok(!arena.lacks_addresses)
     }
 
-    /// The best window among the scanned spans, and chunks for its gaps; `None` if there is none,
-    /// or if it has gaps and the attempt may not grow. `donors` starts as the unplaced chunks.
+    /// The best window among the scanned spans, and chunks for its gaps; `None` if there is none.
+    /// `donors` starts as the unplaced chunks.
     fn plan(&self, mut donors: Vec<Donor>) -> Option<Plan> {
         let Arena { chunks, spans, policy, .. } = &*self.arena;
         let window = plan::choose_window(spans, self.len)?;
         if plan::is_backed(spans, &window) {
             return Some(Plan { window, fills: Vec::new(), growth: 0 });
         }
-        let growth = self.growth?;
+        let growth = self.growth;
         if growth.may_move {
             let beside_window = |run: Range<usize>| {
                 [run.start..run.end.min(window.start), run.start.max(window.end)..run.end]

@@ -29,7 +29,7 @@ use self::chunks::Chunks;
 use self::map::{Map, SharedMap};
 use self::plan::Span;
 use self::policy::ChunkPolicy;
-use super::{Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
+use super::{Effort, Env, Held, Miss, Opened, Outcome, PageSource, Rung};
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Cache, Page};
 use crate::config::{Config, Source};
@@ -136,6 +136,13 @@ impl<B: Backing> PageSource<B> for Arena<B> {
             map.forget(stream.cache.id);
         }
         has_passed
+    }
+
+    fn leaving(&self, miss: &Miss<'_, B>) -> Held<B> {
+        let unplaced = self.chunks.unplaced().filter(|_| self.policy.move_chunks);
+        let mut held = unplaced.filter(|(_, users)| !users.are_before(&miss.stream.timeline));
+        let Some((first, users)) = held.next() else { return Held::default() };
+        (first.size + held.map(|(chunk, _)| chunk.size).sum::<usize>(), users.clone())
     }
 
     fn search_cost(&self) -> usize {

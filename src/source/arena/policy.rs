@@ -13,7 +13,7 @@ pub(super) struct ChunkPolicy {
     /// Chunks, their addresses and the gaps between them are multiples of this power of two.
     pub unit: usize,
     sizes: RangeInclusive<usize>,
-    move_chunks: bool,
+    pub move_chunks: bool,
 }
 
 /// The terms on which one attempt may put chunks under gaps.

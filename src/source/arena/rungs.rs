@@ -7,8 +7,9 @@ use super::attempt::Attempt;
 use super::policy::Growth;
 use crate::backing::{Backing, Result};
 use crate::cache::Page;
+use crate::heap::Cut;
 use crate::source::{Borrow, Effort, Miss, Outcome, PageSource, Rung};
-use crate::stats::Place;
+use crate::stats::{Count, Place};
 use crate::stream::DroppedPage;
 
 /// About as long as the driver takes to map a few hundred MiB.
@@ -17,18 +18,25 @@ const POLL_TIME: Duration = Duration::from_millis(1);
 impl<B: Backing> Arena<B> {
     pub(super) fn attempt_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
         let (env, len) = (miss.env, miss.page_size);
+        let mut map = self.map.lock();
+        map.admit_common(|id| env.streams.new_cache(id));
+        map.admit(&miss.stream.cache);
+        drop(map);
         let (borrow, growth) = match rung {
             Rung::GrowApart => {
                 let growth = self.policy.growth(miss.peak(), miss.room_apart());
                 let most = growth.most.min(env.headroom()?);
-                (Borrow::Never, Some(Growth { most, may_move: false, ..growth }))
+                (Borrow::Never, Growth { most, may_move: false, ..growth })
             }
-            Rung::Reuse => (Borrow::IfPassed, None),
+            Rung::Reuse => {
+                let cut = self.take_one_block(miss)?;
+                return Ok(cut.map_or(Outcome::NotServed, |cut| self.make_page(miss, cut, len)));
+            }
             Rung::Grow => {
                 // Idle small pages may be all that keeps two free blocks apart.
                 self.empty_buckets(env, miss.streams(), usize::MAX, None);
                 self.unmap_passed(env.driver)?;
-                (Borrow::IfPassed, Some(self.within_budget(miss, env.headroom()?)))
+                (Borrow::IfPassed, self.within_budget(miss, env.headroom()?))
             }
             Rung::Wait(bytes) | Rung::Poll(bytes) if !env.streams.has_several() => {
                 return Ok(Outcome::NeedsMore(bytes));
@@ -38,12 +46,12 @@ impl<B: Backing> Arena<B> {
                 let growth = self.within_budget(miss, headroom);
                 adopt_pending(miss, growth.chunk_size.min(len))?;
                 // A wait is worth it only if fewer new chunks are needed than without it.
-                (Borrow::AfterWait, Some(Growth { most: (bytes - 1).min(headroom), ..growth }))
+                (Borrow::AfterWait, Growth { most: (bytes - 1).min(headroom), ..growth })
             }
             Rung::Poll(bytes) => return poll_others(miss).map(|()| Outcome::NeedsMore(bytes)),
             Rung::GrowPastBudget(_) => {
                 let most = env.headroom()?;
-                (Borrow::IfPassed, Some(Growth { most, ..self.within_budget(miss, most) }))
+                (Borrow::IfPassed, Growth { most, ..self.within_budget(miss, most) })
             }
             Rung::Squeeze => return adopt_pending(miss, 0).and_then(|()| self.smallest_page(miss)),
             Rung::LastResort => {
@@ -56,6 +64,20 @@ impl<B: Backing> Arena<B> {
             }
         };
         Attempt { arena: self, miss, len, borrow, growth }.run()
+    }
+
+    /// Makes a page of a block. It is counted before its new chunks and in the same step, or they
+    /// would count as cached for a moment, and raise that peak.
+    pub(super) fn make_page(&mut self, miss: &Miss<'_, B>, cut: Cut, len: usize) -> Outcome {
+        let &Miss { env, stream, request, .. } = miss;
+        let served = if self.chunks.has_mapped() { Count::Misses } else { Count::Hits };
+        env.streams.aggregator.with(|totals| {
+            let mut cache = stream.cache.lock();
+            let page = cache.begin_in(cut, len, request, served);
+            totals.absorb(&mut cache.counters);
+            self.chunks.report(totals, Some(request.bucket));
+            Outcome::Served(page)
+        })
     }
 
     /// New chunks while the waste budget lasts, and moves after that.
@@ -71,7 +93,7 @@ impl<B: Backing> Arena<B> {
     fn smallest_page(&mut self, miss: &Miss<'_, B>) -> Result<Outcome> {
         self.empty_buckets(miss.env, miss.env.streams.active(), usize::MAX, None);
         let most = miss.env.headroom()?;
-        let growth = Some(Growth { most, exact: true, ..self.policy.growth(miss.peak(), 0) });
+        let growth = Growth { most, exact: true, ..self.policy.growth(miss.peak(), 0) };
         Attempt { arena: self, miss, len: miss.request.size, borrow: Borrow::AfterWait, growth }
             .run()
     }

@@ -14,7 +14,7 @@ use crate::heap::{BlockId, Heap, HeapId, Touched};
 pub(super) type Pieces = SmallVec<[Span; 1]>;
 
 /// A bounded scan looks at this many of each heap's largest free blocks, and twice as many gaps.
-const LARGEST: usize = 64;
+const LARGEST: usize = 32;
 
 /// What a scan must find.
 #[derive(Clone, Copy)]
@@ -79,19 +79,19 @@ impl LockedHeaps<'_> {
         spans.sort_unstable_by_key(|span| span.start);
         spans.dedup_by_key(|span| span.start);
         // Each of those seeds a walk through the smaller free blocks on either side of it.
-        let seeds: Vec<_> = spans.iter().map(|span| span.start).collect();
-        for seed in 0..if min_len == 0 && enough.is_none() { 0 } else { seeds.len() } {
-            let touches = |below: usize| {
-                below + 1 < seeds.len() && spans[below].end == spans[below + 1].start
-            };
+        let seeds = spans.len();
+        for seed in 0..if min_len == 0 && enough.is_none() { 0 } else { seeds } {
+            let touches =
+                |below: usize| below + 1 < seeds && spans[below].end == spans[below + 1].start;
             let is_open = [seed == 0 || !touches(seed - 1), !touches(seed)];
             for upwards in [false, true].into_iter().filter(|up| is_open[usize::from(*up)]) {
-                let beside = |span: &Span| {
-                    let is_seed = |next: &Span| seeds.binary_search(&next.start).is_ok();
-                    self.free_neighbour(span, upwards).filter(|next| !is_seed(next))
-                };
-                let first = beside(&spans[seed]);
-                spans.extend(std::iter::successors(first, beside));
+                let mut last = spans[seed];
+                while let Some(next) = self.free_neighbour(&last, upwards)
+                    && spans[..seeds].binary_search_by_key(&next.start, |seed| seed.start).is_err()
+                {
+                    spans.push(next);
+                    last = next;
+                }
             }
         }
         // The stable sort merges what is in order already.

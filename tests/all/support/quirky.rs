@@ -1,6 +1,7 @@
 //! A backing that gets one thing wrong on purpose.
 
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use pagepool::backing::{HostMemory, Mapping, Properties, StreamInfo, StreamOrder};
 use pagepool::{Backing, BackingError, MemoryKind};
@@ -69,6 +70,17 @@ impl<B: Backing> Backing for Quirky<B> {
     }
     fn host_wait(&self, fence: &B::Fence) -> Result<(), BackingError> {
         if self.1 == Quirk::Careless { Ok(()) } else { self.0.host_wait(fence) }
+    }
+    fn host_wait_within(
+        &self,
+        fence: &B::Fence,
+        time: Duration,
+    ) -> Result<Option<Duration>, BackingError> {
+        if self.1 == Quirk::Careless {
+            Ok(Some(Duration::ZERO))
+        } else {
+            self.0.host_wait_within(fence, time)
+        }
     }
     fn mapping(&self) -> Option<&dyn Mapping> {
         self.0.mapping().filter(|_| self.1 == Quirk::Careless)
