@@ -5,8 +5,8 @@
 // docs/guarantees.md for the calls that must not overlap the end of a graph capture.
 //
 // A `stream` is a `cudaStream_t` or `CUstream` in the primary context of the pool's device. It must
-// outlive the pool, or be given to `pagepool_retire_stream` before it is destroyed. On the
-// simulated device any value names a stream.
+// outlive the pool, or be given to `pagepool_retire_stream` or `pagepool_allow_destruction` before
+// it is destroyed. On the simulated device any value names a stream.
 //
 // Generated from the library's source: `UPDATE_HEADER=1 cargo test -p pagepool-c header`.
 
@@ -160,6 +160,15 @@ enum pagepool_status pagepool_drop(const struct pagepool_pool *pool, void *point
 // the pool has never seen, are ignored.
 enum pagepool_status pagepool_retire_stream(const struct pagepool_pool *pool, void *stream);
 
+// Says that `stream` may be destroyed at any time, with no `pagepool_retire_stream`. The pool then
+// touches it only within calls that name it. That holds for later streams with the same handle,
+// until one is retired. A repeat is as cheap as a lookup, and default streams are ignored.
+//
+// It takes the `undeclared_use` setting and a driver for CUDA 12.5. Without those the status is
+// `PAGEPOOL_UNAVAILABLE`, and the stream must be retired like any other. The pool cannot see a
+// capture on such a stream, so give each a scope or `pagepool_expect_capture`.
+enum pagepool_status pagepool_allow_destruction(const struct pagepool_pool *pool, void *stream);
+
 // Fills the first `size` bytes of `*stats`. Give `sizeof *stats`, so that the struct can grow.
 enum pagepool_status pagepool_get_stats(const struct pagepool_pool *pool,
                                         struct pagepool_stats *stats,
@@ -194,6 +203,13 @@ enum pagepool_status pagepool_begin_capture(const struct pagepool_pool *pool,
 // Closes the scope, after the capture has ended or failed.
 enum pagepool_status pagepool_end_capture(const struct pagepool_pool *pool, uint64_t memory);
 
+// Gives notice that a capture with no scope is about to begin on the pool's device, or with
+// `expected` 0 takes one notice back. While any stands, the device's pools skip the calls that
+// would break a capture, such as the fence that `undeclared_use` needs.
+//
+// Giving one waits for such calls on other threads. It keeps no memory for the graph.
+enum pagepool_status pagepool_expect_capture(const struct pagepool_pool *pool, int expected);
+
 // Gives 1 if `stream` is now in a capture that has a scope in this pool, and else 0.
 enum pagepool_status pagepool_is_in_scoped_capture(const struct pagepool_pool *pool,
                                                    void *stream,
@@ -227,7 +243,8 @@ enum pagepool_status pagepool_create_simulated(size_t capacity,
 enum pagepool_status pagepool_finish_simulated_work(const struct pagepool_pool *pool);
 
 // Frees a pool with all its buffers and graph memory, and waits for their work. No other call on
-// it may be under way, or come later. Null is ignored, and a shared pool is refused.
+// it may be under way, or come later. Null is ignored, and a shared pool is refused. In a
+// forked child it leaves the parent's pool alone.
 enum pagepool_status pagepool_destroy(struct pagepool_pool *pool);
 
 // Gives back memory that no buffer or graph needs, until at most `keep` bytes are reserved, and

@@ -103,3 +103,20 @@ pub unsafe extern "C" fn pagepool_retire_stream(
     let stream = unsafe { RawStream::new(stream) };
     guarded(|| with_handle!(pool, handle => handle.retire(stream)))
 }
+
+/// Says that `stream` may be destroyed at any time, with no `pagepool_retire_stream`. The pool then
+/// touches it only within calls that name it. That holds for later streams with the same handle,
+/// until one is retired. A repeat is as cheap as a lookup, and default streams are ignored.
+///
+/// It takes the `undeclared_use` setting and a driver for CUDA 12.5. Without those the status is
+/// `PAGEPOOL_UNAVAILABLE`, and the stream must be retired like any other. The pool cannot see a
+/// capture on such a stream, so give each a scope or `pagepool_expect_capture`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagepool_allow_destruction(
+    pool: Option<&pagepool_pool>,
+    stream: *mut c_void,
+) -> pagepool_status {
+    // SAFETY: the header asks for such a stream.
+    let stream = unsafe { RawStream::new(stream) };
+    guarded(|| with_handle!(pool, handle => handle.allow_destruction(stream)))
+}

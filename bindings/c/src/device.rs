@@ -20,13 +20,16 @@ impl RawStream {
         Self(handle)
     }
 
-    pub fn key(self) -> u64 {
+    fn number(self) -> u64 {
         self.0.addr() as u64
     }
 }
 
 pub(crate) trait Device: Backing<Stream: Clone> + Sized {
     fn queue(&self, stream: RawStream) -> Self::Stream;
+
+    /// Equal for the handles that name the same stream, on this thread and at this moment.
+    fn key(&self, stream: RawStream) -> u64;
 
     /// Whether the handle names another stream on each thread.
     fn is_per_thread(_stream: RawStream) -> bool {
@@ -52,21 +55,30 @@ impl Device for Cuda {
     fn queue(&self, stream: RawStream) -> CudaQueue {
         // SAFETY: whoever made the `RawStream` promised a stream of this context that outlives the
         // pool's use of it.
-        unsafe { self.context().wrap_borrowed_stream(stream.0.cast()) }.into()
+        unsafe { self.raw_queue(stream.0) }
+    }
+
+    #[inline]
+    fn key(&self, stream: RawStream) -> u64 {
+        self.raw_stream_key(stream.0)
     }
 
     fn is_per_thread(stream: RawStream) -> bool {
-        stream.key() == 2
+        stream.number() == 2
     }
 
     fn is_default(stream: RawStream) -> bool {
-        stream.key() <= 2
+        stream.number() <= 2
     }
 }
 
 impl Device for SimDevice {
     fn queue(&self, _: RawStream) -> SimStream {
         self.new_stream()
+    }
+
+    fn key(&self, stream: RawStream) -> u64 {
+        stream.number()
     }
 
     /// A read, since nothing here could order a write against the caller's other streams.

@@ -44,6 +44,25 @@ pub extern "C" fn pagepool_end_capture(
     guarded(|| with_handle!(pool, handle => handle.close_scope(memory)))
 }
 
+/// Gives notice that a capture with no scope is about to begin on the pool's device, or with
+/// `expected` 0 takes one notice back. While any stands, the device's pools skip the calls that
+/// would break a capture, such as the fence that `undeclared_use` needs.
+///
+/// Giving one waits for such calls on other threads. It keeps no memory for the graph.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagepool_expect_capture(
+    pool: Option<&pagepool_pool>,
+    expected: c_int,
+) -> pagepool_status {
+    guarded(|| {
+        with_handle!(pool, handle => match expected {
+            0 => handle.notices.take_back()?,
+            _ => handle.notices.give(),
+        });
+        Ok(())
+    })
+}
+
 /// Gives 1 if `stream` is now in a capture that has a scope in this pool, and else 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagepool_is_in_scoped_capture(

@@ -1,30 +1,30 @@
 //! A pool with the buffers, streams and graphs that C holds by address or number.
 
+use std::process;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
-use pagepool::{Buffer, Capture, Config, GraphMemory, Pool, Stream};
+use pagepool::{Buffer, Capture, Config, GraphMemory, Pool};
 
 use crate::device::{Device, RawStream};
+use crate::notices::Notices;
 use crate::shards::{Shards, lock};
 use crate::status::pagepool_status::{PAGEPOOL_CAPTURING, PAGEPOOL_UNKNOWN_POINTER};
 use crate::status::{Failure, Outcome, invalid};
+use crate::streams::{Known, Streams};
 
 /// The fields go in this order, so that the pool releases everything in one batch.
 pub(crate) struct Handle<D: Device> {
+    pub notices: Notices<D>,
     graphs: Mutex<Graphs<D>>,
     /// The length of `graphs.scopes`, for those who must not wait for that lock.
     open_scopes: AtomicUsize,
     buffers: Shards<Buffer<D>>,
-    streams: Shards<Arc<Known<D>>>,
+    streams: Streams<D>,
     pub pool: Pool<D>,
     pub config: Config,
-}
-
-struct Known<D: Device> {
-    queue: D::Stream,
-    stream: Stream<D>,
+    process: u32,
 }
 
 struct Graphs<D: Device> {
@@ -37,31 +37,34 @@ impl<D: Device> Handle<D> {
     pub fn new(device: D, config: Config) -> Outcome<Self> {
         let graphs = Graphs { scopes: HashMap::new(), memories: HashMap::new(), made: 0 };
         let pool = Pool::new(device, &config)?;
-        let (buffers, streams) = (Shards::new(), Shards::new());
-        let (graphs, open_scopes) = (Mutex::new(graphs), AtomicUsize::new(0));
-        Ok(Self { graphs, open_scopes, buffers, streams, pool, config })
+        Ok(Self {
+            notices: Notices::new(pool.clone()),
+            graphs: Mutex::new(graphs),
+            open_scopes: AtomicUsize::new(0),
+            buffers: Shards::new(),
+            streams: Streams::new(),
+            pool,
+            config,
+            process: process::id(),
+        })
+    }
+
+    /// Whether this process is a fork of the one that made it.
+    pub fn is_inherited(&self) -> bool {
+        self.process != process::id()
     }
 
     #[inline]
     fn stream(&self, raw: RawStream) -> Outcome<Arc<Known<D>>> {
-        if let Some(known) = self.streams.lock(raw.key()).get(&raw.key()) {
-            return Ok(Arc::clone(known));
-        }
-        let queue = self.pool.backing().queue(raw);
-        let new = Arc::new(Known { stream: self.pool.stream(queue.clone())?, queue });
-        if D::is_per_thread(raw) {
-            return Ok(new);
-        }
-        Ok(Arc::clone(self.streams.lock(raw.key()).entry(raw.key()).or_insert(new)))
+        self.streams.find(&self.pool, raw).map_or_else(|| self.streams.add(&self.pool, raw), Ok)
     }
 
     pub fn retire(&self, raw: RawStream) -> Outcome {
-        let known = self.streams.lock(raw.key()).get(&raw.key()).cloned();
-        if let Some(known) = known.filter(|_| !D::is_default(raw)) {
-            known.stream.retire()?;
-            self.streams.lock(raw.key()).remove(&raw.key());
-        }
-        Ok(())
+        self.streams.retire(&self.pool, raw)
+    }
+
+    pub fn allow_destruction(&self, raw: RawStream) -> Outcome {
+        if D::is_default(raw) { Ok(()) } else { self.stream(raw)?.allow_destruction() }
     }
 
     #[inline]
@@ -104,9 +107,16 @@ impl<D: Device> Handle<D> {
     /// Like `is_in_scope`, but a stream that is in no capture stays unknown to the pool.
     #[cold]
     fn is_captured(&self, raw: RawStream) -> Outcome<bool> {
-        let backing = self.pool.backing();
-        let is_known = self.streams.lock(raw.key()).contains_key(&raw.key());
-        Ok((is_known || backing.is_capturing(&backing.queue(raw))?) && self.is_in_scope(raw)?)
+        if self.streams.find(&self.pool, raw).is_none() {
+            let backing = self.pool.backing();
+            if !backing.is_capturing(&backing.queue(raw))? {
+                return Ok(false);
+            }
+            // The caller cannot tell that the pool met this stream. Where this is unavailable, the
+            // header's rule for every stream stands.
+            _ = self.allow_destruction(raw);
+        }
+        self.is_in_scope(raw)
     }
 
     /// The start and the length of the live buffer around `address`.

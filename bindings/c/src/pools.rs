@@ -39,7 +39,10 @@ macro_rules! with_handle {
                 $handle.pool.check()?;
                 $body
             }
-            $crate::pools::AnyHandle::Sim($handle) => $body,
+            $crate::pools::AnyHandle::Sim($handle) => {
+                $handle.pool.check()?;
+                $body
+            }
         }
     };
 }
@@ -108,20 +111,29 @@ pub extern "C" fn pagepool_finish_simulated_work(pool: Option<&pagepool_pool>) -
         let AnyHandle::Sim(handle) = &required(pool, "pool")?.0 else {
             return Err(invalid("the pool is not on a simulated device"));
         };
+        handle.pool.check()?;
         handle.pool.backing().synchronize();
         Ok(())
     })
 }
 
 /// Frees a pool with all its buffers and graph memory, and waits for their work. No other call on
-/// it may be under way, or come later. Null is ignored, and a shared pool is refused.
+/// it may be under way, or come later. Null is ignored, and a shared pool is refused. In a
+/// forked child it leaves the parent's pool alone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagepool_destroy(pool: *mut pagepool_pool) -> pagepool_status {
     guarded(|| {
         if crate::shared::is_shared(pool) {
             return Err(invalid("a shared pool lasts as long as the process; trim it instead"));
         }
-        if !pool.is_null() {
+        // SAFETY: the header asks for null or a pool.
+        let is_ours = match unsafe { pool.as_ref() } {
+            Some(pagepool_pool(AnyHandle::Cuda(handle))) => !handle.is_inherited(),
+            Some(pagepool_pool(AnyHandle::Sim(handle))) => !handle.is_inherited(),
+            None => false,
+        };
+        // A fork may have caught another thread with a lock held, or a table half changed.
+        if is_ours {
             // SAFETY: it came from `Box::into_raw`, and the caller gives up the only use of it.
             drop(unsafe { Box::from_raw(pool) });
         }

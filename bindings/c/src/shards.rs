@@ -23,6 +23,10 @@ impl<T> Shards<T> {
         let index = key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - BITS);
         lock(&self.0[index as usize].0)
     }
+
+    pub fn clear(&self) {
+        self.0.iter().for_each(|shard| lock(&shard.0).clear());
+    }
 }
 
 /// A panic is reported once, and must not fail every later call.

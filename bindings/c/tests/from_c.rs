@@ -39,7 +39,7 @@ fn libraries() -> PathBuf {
 /// folder of its own, which `prepare` and `inspect` see before and after.
 fn run_both_ways(source: &str, prepare: impl Fn(&Path), inspect: impl Fn(&Path)) {
     let libraries = libraries();
-    let shared = ["-lpagepool", "-lpthread"].as_slice();
+    let shared = ["-lpagepool", "-lpthread", "-ldl"].as_slice();
     let fixed = ["-l:libpagepool.a", "-lpthread", "-ldl", "-lm"].as_slice();
     for (compiler, language, links) in
         [("cc", ["-xc", "-std=c99"], shared), ("c++", ["-xc++", "-std=c++11"], fixed)]
@@ -85,6 +85,13 @@ fn a_program_passes_on_the_stand_in_driver() {
         std::os::unix::fs::symlink("libcuda.so.1", folder.join("libcuda.so")).unwrap();
     };
     run_both_ways("tests/on_cuda.c", add_driver, |_| {});
+}
+
+#[test]
+fn the_benchmark_compiles() {
+    run(Command::new("cc")
+        .args(["-std=c99", "-fsyntax-only", "-Wall", "-Wextra", "-Wpedantic", "-Werror"])
+        .args(["-Iinclude", "benches/pairs.c"]));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 #include "check.h"
 
+#include <dlfcn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -56,6 +57,70 @@ static void the_shared_pool(void) {
   CHECK(stats(pool).hits + stats(pool).misses == 4 && stats(pool).reserved == 0);
 }
 
+typedef uint64_t counter(const char *what);
+
+// Null with a real driver.
+static counter *stand_in_count(void) {
+  counter *count;
+  void *driver = dlopen("libcuda.so.1", RTLD_NOW), *found = dlsym(driver, "stand_in_count");
+  memcpy(&count, &found, sizeof count);
+  return count;
+}
+
+static pthread_key_t last_words;
+
+static void make_a_pair(void *pool) {
+  OK(pagepool_free((pagepool_pool *)pool, take((pagepool_pool *)pool, 1000, PER_THREAD)));
+}
+
+static void warm_pairs(void) {
+  counter *count = stand_in_count();
+  pagepool_pool *pool = pagepool_find_shared(0);
+  make_a_pair(pool);
+  uint64_t hits = stats(pool).hits, calls = count ? count("any call") : 0;
+  for (int round = 0; round < 100; round++) make_a_pair(pool);
+  CHECK(!count || count("any call") == calls);
+  CHECK(stats(pool).hits == hits + 100);
+  OK(pagepool_trim(pool, 0, NULL));
+}
+
+// The key's destructor runs after the library's own thread-local data is gone.
+static void *make_pairs_to_the_end(void *pool) {
+  make_a_pair(pool);
+  make_a_pair(pool);
+  CHECK(!pthread_setspecific(last_words, pool));
+  return NULL;
+}
+
+static void short_threads(void) {
+  enum { THREADS = 1000 };
+  pagepool_pool *pool;
+  OK(pagepool_create(0, PAGEPOOL_MEMORY_DEVICE, NULL, &pool));
+  // The stand-in driver cannot be called so late in a thread's life.
+  int is_real = stand_in_count() == NULL;
+  CHECK(!pthread_key_create(&last_words, is_real ? make_a_pair : NULL));
+  for (int round = 0; round < THREADS; round++) {
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, make_pairs_to_the_end, pool));
+    CHECK(!pthread_join(thread, NULL));
+  }
+  OK(pagepool_trim(pool, 0, NULL));
+  CHECK(stats(pool).hits + stats(pool).misses == (is_real ? 3u : 2u) * THREADS);
+  CHECK(stats(pool).reserved == 0);
+  OK(pagepool_destroy(pool));
+}
+
+static void a_thread_that_outlives_its_pools(void) {
+  for (int round = 0; round < 3; round++) {
+    pagepool_pool *pool;
+    OK(pagepool_create(0, PAGEPOOL_MEMORY_DEVICE, NULL, &pool));
+    char *buffer = take(pool, MIB, PER_THREAD);
+    CHECK(stats(pool).live == MIB);
+    OK(pagepool_destroy(pool));
+    CHECK(lookup(pagepool_find_shared(0), buffer).memory == PAGEPOOL_MEMORY_PAGEABLE);
+  }
+}
+
 static void a_fork(void) {
   pagepool_pool *pool = pagepool_find_shared(0);
   char *buffer = take(pool, MIB, NULL);
@@ -72,6 +137,9 @@ static void a_fork(void) {
 int main(void) {
   kinds_of_memory();
   the_shared_pool();
+  warm_pairs();
+  short_threads();
+  a_thread_that_outlives_its_pools();
   a_fork();
   return 0;
 }

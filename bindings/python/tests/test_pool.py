@@ -141,9 +141,12 @@ def test_a_recording_is_whole_after_an_exit_and_a_fork(python, tmp_path):
         pool = pagepool.Pool.simulated(1 << 30, record=pathlib.Path('Run, "é".trace'))
         address = pool.allocate(1000)
         if os.fork() == 0:
-            pool.allocate(7)
-            sys.exit()
-        os.wait()
+            try:
+                pool.allocate(7)
+            except pagepool.Error as error:
+                sys.exit("forked" not in str(error))
+            sys.exit("the pool still works")
+        assert os.wait()[1] == 0
         pool.end_step()
         pool.free(address, 16)
     """)
