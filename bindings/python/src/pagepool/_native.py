@@ -20,6 +20,7 @@ ERRORS: dict[int, type[Error]] = {1: OutOfMemoryError, 4: ConfigError, 5: Unavai
 # The arguments of the functions that return a status.
 SIGNATURES: dict[str, list[Any]] = {
     "allocate": [c_void_p, c_size_t, c_void_p, c_void_p],
+    "allow_destruction": [c_void_p, c_void_p],
     "allow_peer": [c_void_p, c_int],
     "begin_capture": [c_void_p, c_uint64, c_void_p],
     "configure_shared": [c_char_p],
@@ -28,6 +29,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "destroy": [c_void_p],
     "end_capture": [c_void_p, c_uint64],
     "end_step": [c_void_p],
+    "expect_capture": [c_void_p, c_int],
     "free": [c_void_p, c_void_p],
     "free_on": [c_void_p, c_void_p, c_void_p],
     "get_stats": [c_void_p, c_void_p, c_size_t],

@@ -4,20 +4,16 @@ import contextlib
 import ctypes
 import gc
 import operator
-import sys
 import threading
 import warnings
 from typing import Any
 
-from pagepool import _native, _shared
-from pagepool._errors import Error, InstallError, OutOfMemoryError, UnavailableError
+from pagepool import _cupy_streams, _native, _shared
+from pagepool._errors import InstallError, OutOfMemoryError, UnavailableError
 from pagepool._native import Setting, library
 from pagepool._pool import Pool
 
 __all__ = ["install"]
-
-# Lower handles name the legacy default stream, and higher ones real streams.
-_PER_THREAD_STREAM = 2
 
 _hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyObject_GC_UnTrack", ctypes.pythonapi)
@@ -39,7 +35,7 @@ def install(**settings: Setting) -> None:
     _shared.configure(**settings)
     if _allocator is None:
         _allocator = _Allocator(cupy.cuda)
-        _retire_before_destruction(cupy.cuda.Stream)
+        _cupy_streams.watch(cupy.cuda, _allocator.pool_of)
     cupy.cuda.set_allocator(_allocator.allocate)
 
 
@@ -58,13 +54,21 @@ class _Allocator:
         self.cuda = cuda
         self.pools: dict[int, Pool] = {}
         self.adding = threading.RLock()
+        # It depends on the driver and the settings, which all the shared pools have in common.
+        self.can_allow_destruction = True
+
+    def pool_of(self, device: int) -> Pool:
+        return self.pools.get(device) or self.add(device)
 
     def allocate(self, size: int) -> Any:
         device = self.cuda.runtime.getDevice()
-        pool, stream = (
-            self.pools.get(device) or self.add(device),
-            self.cuda.get_current_stream(device),
-        )
+        pool, stream = self.pool_of(device), self.cuda.get_current_stream(device)
+        if self.can_allow_destruction and _cupy_streams.is_borrowed(self.cuda, stream):
+            # Each time, as only the pool knows whether the handle was retired since.
+            try:
+                library.pagepool_allow_destruction(pool._handle, stream.ptr)
+            except UnavailableError:
+                self.can_allow_destruction = False
         is_kept = _is_in_capture_without_scope(pool, stream)
         if is_kept:
             warnings.warn(
@@ -112,26 +116,8 @@ class _Allocator:
 
 
 def _is_in_capture_without_scope(pool: Pool, stream: Any) -> bool:
-    if stream.ptr < _PER_THREAD_STREAM or not stream.is_capturing():
+    if stream.ptr < _cupy_streams.PER_THREAD_STREAM or not stream.is_capturing():
         return False
     has_scope = ctypes.c_int()
     library.pagepool_is_in_scoped_capture(pool._handle, stream.ptr, ctypes.byref(has_scope))
     return not has_scope.value
-
-
-def _retire_before_destruction(stream_class: Any) -> None:
-    """CuPy destroys a stream with its object, while the pool may still need a fence on it."""
-    destroy = stream_class.__del__
-
-    def retire_and_destroy(stream: Any, is_finalizing: Any = sys.is_finalizing) -> None:
-        is_borrowed = getattr(stream, "_foreign_stream_ref", None) is not None
-        if not is_finalizing() and not is_borrowed and stream.ptr > _PER_THREAD_STREAM:
-            try:
-                if pool := _shared.existing_pool(stream.device_id):
-                    pool.retire_stream(stream.ptr)
-            except Error:
-                # The pool still has the handle, so the stream has to stay.
-                return
-        destroy(stream)
-
-    stream_class.__del__ = retire_and_destroy

@@ -4,12 +4,11 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <pthread.h>
 
-#include <optional>
-
 #include "graphs.h"
 #include "ledger.h"
 #include "pools.h"
 #include "refusals.h"
+#include "streams.h"
 
 namespace pagepool {
 namespace {
@@ -20,33 +19,6 @@ using c10::cuda::CUDAStream;
 // Never destroyed, since tensors are freed until the process ends.
 Ledger& ledger = *new Ledger;
 Graphs& graphs = *new Graphs;
-
-cudaStream_t handle_of(CUDAStream stream) {
-  cudaStream_t handle = stream.stream();
-  // PyTorch never destroys its own streams. Another library's has its handle for an id.
-  if (C10_UNLIKELY(stream.id() > 2 && stream.id() == reinterpret_cast<c10::StreamId>(handle))) {
-    TORCH_WARN_ONCE(
-        "pagepool may use an external stream until the process ends. Keep it alive, or call "
-        "pagepool.shared_pool(device).retire_stream(handle) before it is destroyed.");
-  }
-  return handle;
-}
-
-// Nothing once the thread is ending, when PyTorch's table of its streams is gone.
-std::optional<cudaStream_t> current_stream(DeviceIndex device) {
-  thread_local bool is_ending = false;
-  if (is_ending) {
-    return std::nullopt;
-  }
-  cudaStream_t stream = handle_of(c10::cuda::getCurrentCUDAStream(device));
-  // Made after that table, and so destroyed before it.
-  thread_local struct Watch {
-    ~Watch() {
-      is_ending = true;
-    }
-  } watch;
-  return stream;
-}
 
 // Puts the buffer's own stream behind its work on other devices, which the pool then sees.
 void await_other_devices(const Entry& entry) {
@@ -76,7 +48,8 @@ void give_back(void* pointer, const Entry& entry) {
   await_other_devices(entry);
   // The pool decides whether the current stream counts as a user. Within a capture no memory
   // changes streams, so there it need not.
-  auto stream = current_stream(entry.device).value_or(entry.stream);
+  const auto current = current_stream(entry.device);
+  cudaStream_t stream = current ? handle_for_drop(*current) : entry.stream;
   const bool stays =
       stream == entry.stream || (entry.capture != 0 && entry.capture == graphs.capture_of(stream));
   auto status = stays ? pagepool_free(pool, pointer) : pagepool_drop(pool, pointer, stream);
@@ -112,7 +85,8 @@ class Allocator final : public Refusals {
 
   c10::DataPtr allocate(size_t bytes) override {
     const DeviceIndex device = c10::cuda::current_device();
-    void* pointer = take(bytes, device, current_stream(device).value_or(nullptr));
+    const auto current = current_stream(device);
+    void* pointer = take(bytes, device, current ? handle_for_use(*current) : nullptr);
     return {pointer, pointer, &release, c10::Device(c10::kCUDA, device)};
   }
 
@@ -125,7 +99,14 @@ class Allocator final : public Refusals {
   }
 
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t stream) override {
-    return take(bytes, c10::cuda::current_device(), stream);
+    const DeviceIndex device = c10::cuda::current_device();
+    if (const auto current = current_stream(device); current && current->stream() == stream) {
+      handle_for_use(*current);
+    } else if (bytes != 0) {
+      // A bare handle does not say whose stream it is.
+      allow_destruction(device, stream);
+    }
+    return take(bytes, device, stream);
   }
 
   void raw_delete(void* pointer) override {
@@ -142,7 +123,7 @@ class Allocator final : public Refusals {
     if (stream.device_index() != device) {
       return ledger.use_abroad(pointer, stream);
     }
-    check(pagepool_use_on(pool_of(device), pointer, handle_of(stream)));
+    check(pagepool_use_on(pool_of(device), pointer, handle_for_use(stream)));
   }
 
   void* getBaseAllocation(void* pointer, size_t* bytes) override {
@@ -207,7 +188,7 @@ class Allocator final : public Refusals {
       std::function<bool(cudaStream_t)> wants) override {
     // A graph calls this just before it begins to capture the current stream, and wants nothing
     // until then. Any other caller wants memory that is private outside a capture.
-    cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device).stream();
+    cudaStream_t stream = handle_for_use(c10::cuda::getCurrentCUDAStream(device));
     if (wants(stream)) {
       refuse_private_pools();
     }

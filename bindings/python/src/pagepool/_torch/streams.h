@@ -1,0 +1,82 @@
+// PyTorch's streams as the pools get them. Another library's may be destroyed at any time.
+
+#pragma once
+
+#include <c10/cuda/CUDAStream.h>
+
+#include <atomic>
+#include <cstring>
+#include <optional>
+
+#include "pools.h"
+
+namespace pagepool {
+
+// PyTorch never destroys its own streams. Another library's has its handle for an id.
+inline bool is_external(c10::cuda::CUDAStream stream) {
+  return stream.id() > 2 && stream.id() == reinterpret_cast<c10::StreamId>(stream.stream());
+}
+
+inline void warn_of_external_streams() {
+  TORCH_WARN_ONCE(
+      "pagepool may use an external stream until the process ends. Keep it alive, or call "
+      "pagepool.shared_pool(device).retire_stream(handle) before it is destroyed.");
+}
+
+// Says whether it worked. A repeat is a lookup, and the pool alone knows when a handle was retired.
+inline bool allow_destruction(c10::DeviceIndex device, cudaStream_t stream) {
+  // It depends on the driver and the settings, which all the shared pools have in common.
+  static std::atomic<bool> is_unavailable{false};
+  if (is_unavailable.load(std::memory_order_relaxed)) {
+    return false;
+  }
+  const auto status = pagepool_allow_destruction(pool_of(device), stream);
+  if (status == PAGEPOOL_UNAVAILABLE) {
+    is_unavailable.store(true, std::memory_order_relaxed);
+    return false;
+  }
+  check(status);
+  return true;
+}
+
+// The handle of a stream that the pool is about to remember.
+inline cudaStream_t handle_for_use(c10::cuda::CUDAStream stream) {
+  if (C10_UNLIKELY(is_external(stream)) &&
+      !allow_destruction(stream.device_index(), stream.stream())) {
+    warn_of_external_streams();
+  }
+  return stream.stream();
+}
+
+// The handle for `pagepool_drop`, which remembers the stream unless use may be undeclared.
+inline cudaStream_t handle_for_drop(c10::cuda::CUDAStream stream) {
+  if (C10_UNLIKELY(is_external(stream))) {
+    static const bool is_remembered = [] {
+      const char* settings = nullptr;
+      check(pagepool_settings(nullptr, &settings));
+      return std::strstr(settings, "\nundeclared_use = false") != nullptr;
+    }();
+    if (is_remembered) {
+      warn_of_external_streams();
+    }
+  }
+  return stream.stream();
+}
+
+// Nothing once the thread is ending, when PyTorch's table of its streams is gone.
+inline std::optional<c10::cuda::CUDAStream> current_stream(c10::DeviceIndex device) {
+  thread_local bool is_ending = false;
+  if (is_ending) {
+    return std::nullopt;
+  }
+  const auto stream = c10::cuda::getCurrentCUDAStream(device);
+  // Made after that table, and so destroyed before it.
+  thread_local struct Watch {
+    ~Watch() {
+      is_ending = true;
+    }
+  } watch;
+  return stream;
+}
+
+} // namespace pagepool
