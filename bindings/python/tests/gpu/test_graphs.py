@@ -40,6 +40,17 @@ def test_a_replay_survives_churn_and_the_memory_comes_back(torch):
     assert stats.kept_for_graphs == 0 and stats.live <= before + 1024
 
 
+def test_an_older_tensor_that_a_capture_drops_stays_with_the_graph(torch):
+    older, graph = torch.ones(10 * MIB, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = older + 1
+        del older
+    assert pagepool.stats().kept_for_graphs >= 40 * MIB
+    junk = churn(torch)
+    graph.replay()
+    assert (result == 2).all() and all((each == -1).all() for each in junk)
+
+
 def test_graphs_of_one_pool_share_memory_only_if_they_share_a_stream(torch):
     pool, streams = torch.cuda.graph_pool_handle(), [torch.cuda.Stream(), torch.cuda.Stream()]
     graphs, addresses = [torch.cuda.CUDAGraph() for _ in range(3)], []

@@ -97,6 +97,18 @@ def test_a_side_streams_result_is_safe_without_record_stream(torch, stall):
     assert copy.max().item() == 1
 
 
+def test_the_stream_of_a_drop_does_not_hold_the_memory(torch, stall):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        values = take(torch, 256 * MIB)
+    reserved = torch.cuda.memory_reserved()
+    stall()
+    del values
+    with torch.cuda.stream(side):
+        take(torch, 256 * MIB)
+    assert torch.cuda.memory_reserved() == reserved and not torch.cuda.current_stream().query()
+
+
 def test_empty_cache_waits_for_streams_that_it_was_not_told_of(torch, stall):
     values, copy = torch.ones(32 * MIB, device="cuda"), torch.empty(32 * MIB, device="cuda")
     torch.cuda.synchronize()
