@@ -159,7 +159,6 @@ impl Program {
             memory: reader.pick(&[Device, Device, Device, Device, Managed, Pinned]),
             stream_ordered: reader.one_in(4),
             mapping: true,
-            context_fence: true,
         };
         let mut config = Config::default();
         config.apply_list(&SETTINGS.map(|choices| reader.pick(choices)).join(",")).unwrap();
