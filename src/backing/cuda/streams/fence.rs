@@ -10,8 +10,10 @@ use crate::backing::cuda::driver::{Status, api, status, within};
 /// A point in a CUDA stream, or in all the streams that can use a backing's memory.
 #[derive(Debug)]
 pub struct CudaFence {
-    /// One event for each context that it covers; none if it had passed as soon as it was recorded.
+    /// One event for each context that it covers.
     events: SmallVec<[Event; 1]>,
+    /// Whether it had passed as soon as it was recorded.
+    passed: bool,
 }
 
 /// Whether an event has passed, from the status of its query.
@@ -22,10 +24,18 @@ pub(super) fn query_result(query: Status) -> Result<bool> {
 impl CudaFence {
     /// A fence that passes when all these recorded events have.
     pub(crate) fn of(events: impl IntoIterator<Item = Event>) -> Self {
-        Self { events: events.into_iter().collect() }
+        Self { events: events.into_iter().collect(), passed: false }
+    }
+
+    /// A fence of one recorded event, which is known to have `passed` or not.
+    pub(super) fn queried(event: Event, passed: bool) -> Self {
+        Self { passed, ..Self::of([event]) }
     }
 
     pub(crate) fn has_passed(&self) -> Result<bool> {
+        if self.passed {
+            return Ok(true);
+        }
         for event in &self.events {
             // SAFETY: `self` owns the event.
             let query = || query_result(unsafe { api::cuEventQuery(event.handle()) });

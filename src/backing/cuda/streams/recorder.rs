@@ -72,7 +72,7 @@ impl Recorder {
         if matches!(query.code, status::INVALID_VALUE | status::CAPTURED_EVENT) {
             return Err(BackingError::Capturing);
         }
-        Ok(CudaFence::of((!query_result(query)?).then_some(event)))
+        Ok(CudaFence::queried(event, query_result(query)?))
     }
 
     /// Records `event` behind the work of `stream`.
