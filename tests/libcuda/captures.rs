@@ -39,7 +39,7 @@ impl Machine {
     /// Whether `key` is a legacy stream that would have to wait for a stream that is capturing.
     pub fn depends_on_capture(&self, key: u64) -> bool {
         let mut capturing = self.streams.values().filter(|stream| stream.capture.is_some());
-        capturing.any(|stream| stream.blocking && stream.device as u64 == key)
+        capturing.any(|stream| stream.blocking && stream.context == key)
     }
 
     /// The key of a stream that a call cannot be captured on.

@@ -113,7 +113,7 @@ driver_calls! { machine;
         Ok(())
     }
 
-    // For programs that link the library. Every context here is a primary one.
+    // For programs that link the library. No context here is one that it destroys.
     fn cuCtxDestroy_v2(_context: usize) {
         require(false, "a primary context is destroyed");
         Ok(())
@@ -121,6 +121,11 @@ driver_calls! { machine;
 
     fn cuCtxGetCurrent(context: &mut usize) {
         *context = CONTEXTS.with_borrow(|stack| stack.last().copied().unwrap_or(0));
+        Ok(())
+    }
+
+    fn cuCtxGetDevice(device: &mut i32) {
+        *device = machine.current() as i32;
         Ok(())
     }
 

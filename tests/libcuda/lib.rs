@@ -1,8 +1,11 @@
 //! A stand-in for the CUDA driver's library, with two devices, which `tests/all/stand_in` builds.
 //!
 //! Memory has contents, and work stays queued until something waits for it, so a missing wait shows
-//! as wrong bytes. What would be undefined with the real driver aborts the process. It has no
-//! symbol younger than CUDA 11.4; `--cfg no_pools` and `--cfg no_mapping` take more away.
+//! as wrong bytes. What would be undefined with the real driver aborts the process. Polling an
+//! event counts as a wait once it has gone on for long enough.
+//!
+//! Only the calls for context fences and green contexts are younger than CUDA 11.4.
+//! `--cfg no_pools` and `--cfg no_mapping` take older symbols away.
 //!
 //! The variable `STAND_IN` has the driver's version, and then words for what is wrong with it.
 
@@ -14,7 +17,7 @@ macro_rules! driver_calls {
     ($machine:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $body:block)+) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> i32 {
-            $crate::lifetime::check();
+            $crate::lifetime::check(stringify!($name));
             let mut guard = $crate::machine::MACHINE.lock().unwrap();
             let $machine = &mut *guard;
             $machine.count(stringify!($name));
@@ -31,6 +34,7 @@ macro_rules! driver_calls {
 
 mod captures;
 mod devices;
+mod green;
 mod lifetime;
 mod machine;
 #[cfg(not(no_mapping))]

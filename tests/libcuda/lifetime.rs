@@ -22,8 +22,10 @@ pub fn start() {
     }
 }
 
-pub fn check() {
-    require(!SHUT_DOWN.load(Ordering::SeqCst), "a call after the driver has shut down");
+pub fn check(call: &str) {
+    // That call only reads the thread's own state.
+    let is_too_late = SHUT_DOWN.load(Ordering::SeqCst) && call != "cuCtxGetCurrent";
+    require(!is_too_late, "a call after the driver has shut down");
     let process = PROCESS.load(Ordering::SeqCst);
     require(process == 0 || process == std::process::id(), "a call in a forked child");
 }

@@ -26,7 +26,7 @@ pub static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
 });
 
 thread_local! {
-    /// The thread's stack of contexts. Each device has one context, its primary one.
+    /// The thread's stack of contexts. Each device has its primary one, and any green ones.
     pub static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -50,6 +50,10 @@ pub struct Machine {
     pub regions: BTreeMap<u64, Region>,
     pub streams: HashMap<u64, Stream>,
     pub events: HashMap<u64, (usize, Option<Mark>)>,
+    /// How often each event has been queried since work was last queued.
+    pub polls: HashMap<u64, u32>,
+    /// The id of each live green context, by its handle.
+    pub greens: HashMap<usize, u64>,
     pub captures: HashMap<u64, Vec<Work>>,
     pub graphs: HashMap<u64, Vec<Work>>,
     pub pools: HashMap<u64, crate::memory::Pool>,
@@ -82,6 +86,10 @@ impl Machine {
         *self.counts.entry(what.into()).or_default() += 1;
     }
 
+    pub fn count_of(&self, what: &str) -> u64 {
+        self.counts.get(what).copied().unwrap_or(0)
+    }
+
     pub fn fail_if_asked(&mut self, call: &str) -> Status {
         // These cannot fail on a thread that is set up, or leave nothing that a caller could do.
         let spared = ["Error", "Current", "Destroy", "CaptureMode", "CtxRelease"];
@@ -107,13 +115,18 @@ impl Machine {
         start
     }
 
-    /// The device of the current context.
-    pub fn current(&self) -> usize {
+    pub fn current_context(&self) -> usize {
         let context = CONTEXTS.with_borrow(|stack| stack.last().copied());
         require(context.is_some(), "a call without a current context");
-        let device = device_of(context.unwrap());
-        require(self.retained[device] > 0, "a call in a context that is gone");
-        device
+        let context = context.unwrap();
+        require(self.retained[device_of(context)] > 0, "a call in a context that is gone");
+        self.context_id(context);
+        context
+    }
+
+    /// The device of the current context.
+    pub fn current(&self) -> usize {
+        device_of(self.current_context())
     }
 }
 
@@ -131,7 +144,7 @@ extern "C" fn stand_in_count(name: *const c_char) -> u64 {
         "held" => {
             (regions.len() + events.len() + pools.len() + reservations.len() + chunks.len()) as u64
         }
-        _ => machine.counts.get(&name).copied().unwrap_or(0),
+        _ => machine.count_of(&name),
     }
 }
 

@@ -2,19 +2,34 @@
 
 use std::collections::VecDeque;
 use std::ffi::CStr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::machine::{DEVICES, INVALID_VALUE, Machine, NOT_SUPPORTED, Status, require};
+use crate::machine::{
+    INVALID_VALUE, Machine, NOT_SUPPORTED, Status, context_of, device_of, require,
+};
 use crate::memory::Origin;
 
+const INVALID_HANDLE: i32 = 400;
 const NOT_READY: i32 = 600;
+
+/// The queries of one event, with no work queued in between, that count as a wait for it. A poller
+/// sleeps longer and longer, so many more would outlast the default patience.
+const POLLS_TO_WAIT: u32 = 200;
+
+/// The key of the calling thread's default stream on `device`.
+fn per_thread_key(device: usize) -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1 << 62);
+    thread_local!(static THREAD: u64 = NEXT.fetch_add(16, Ordering::Relaxed));
+    THREAD.with(|thread| thread + device as u64)
+}
 
 /// A stream, and how much of its work comes before the point.
 pub type Point = (u64, usize);
 
 /// What an event was last recorded at.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Mark {
-    Point(Point),
+    Points(Vec<Point>),
     Capture(u64),
 }
 
@@ -31,7 +46,9 @@ pub enum Work {
 #[derive(Default)]
 pub struct Stream {
     pub device: usize,
-    /// Whether its work comes after the legacy stream's.
+    /// The id of its context, which is the key of that context's legacy stream.
+    pub context: u64,
+    /// Whether its work and the legacy stream's run in the order in which they were queued.
     pub blocking: bool,
     done: usize,
     queued: VecDeque<Work>,
@@ -40,11 +57,27 @@ pub struct Stream {
 }
 
 impl Machine {
-    /// The key of a stream of the current context. Each context has one default stream.
+    pub fn add_stream(&mut self, key: u64, context: usize, blocking: bool) {
+        let (device, context) = (device_of(context), self.context_id(context));
+        self.streams.entry(key).or_insert(Stream {
+            device,
+            context,
+            blocking,
+            ..Stream::default()
+        });
+    }
+
+    /// The key of a stream of the current context, or of another on the same device.
     pub fn stream(&mut self, handle: u64) -> u64 {
-        let device = self.current();
-        let key = if handle <= 2 { device as u64 } else { handle };
-        let stream = self.streams.entry(key).or_insert(Stream { device, ..Stream::default() });
+        let (context, device) = (self.current_context(), self.current());
+        let key = match handle {
+            0 | 1 => self.context_id(context),
+            2 => per_thread_key(device),
+            _ => handle,
+        };
+        require(handle != 2 || context == context_of(device), "stream 2 in a green context");
+        self.add_stream(key, context, handle == 2);
+        let stream = &self.streams[&key];
         require(stream.device == device, "a stream of another context than the current one");
         require(!stream.destroyed, "a stream that is destroyed");
         key
@@ -59,19 +92,54 @@ impl Machine {
         match self.stream_mut(handle).capture {
             Some(capture) => self.captures.get_mut(&capture).unwrap().push(work),
             None => {
-                self.follow_legacy(handle);
+                self.polls.clear();
+                self.order_with_legacy(handle);
                 self.stream_mut(handle).queued.push_back(work);
             }
         }
         Ok(())
     }
 
-    fn follow_legacy(&mut self, handle: u64) {
-        let (key, legacy) = (self.eager_stream(handle), self.stream(0));
-        let end = self.end_of(legacy);
-        if key >= DEVICES as u64 && self.streams[&key].blocking && self.has_passed(end).is_err() {
-            self.stream_mut(handle).queued.push_back(Work::Wait(end));
-        }
+    /// Puts a blocking stream behind its legacy stream, or a legacy stream behind its blocking ones.
+    fn order_with_legacy(&mut self, handle: u64) {
+        let key = self.eager_stream(handle);
+        let Stream { context, blocking, .. } = self.streams[&key];
+        let ends = if key == context {
+            self.unfinished(|_, stream| stream.blocking && stream.context == context)
+        } else if blocking {
+            self.unfinished(|other, _| other == context)
+        } else {
+            return;
+        };
+        self.stream_mut(handle).queued.extend(ends.into_iter().map(Work::Wait));
+    }
+
+    /// The ends of the chosen streams that have work left, destroyed or not, oldest stream first.
+    fn unfinished(&self, chosen: impl Fn(u64, &Stream) -> bool) -> Vec<Point> {
+        let busy = self.streams.iter().filter(|(key, s)| !s.queued.is_empty() && chosen(**key, s));
+        let mut ends: Vec<_> = busy.map(|(key, _)| self.end_of(*key)).collect();
+        ends.sort();
+        ends
+    }
+
+    fn set_mark(&mut self, event: u64, device: usize, mark: Mark) -> Status {
+        self.polls.remove(&event);
+        let previous = self.events.insert(event, (device, Some(mark)));
+        require(previous.is_some_and(|(of, _)| of == device), "an event of another context");
+        Ok(())
+    }
+
+    /// Records `event` behind the work of all the chosen streams of `device`.
+    pub fn record_all(
+        &mut self,
+        event: u64,
+        device: usize,
+        chosen: impl Fn(&Stream) -> bool,
+    ) -> Status {
+        let chosen = |stream: &Stream| stream.device == device && chosen(stream);
+        let breaks = self.streams.values().any(|stream| chosen(stream) && stream.capture.is_some());
+        require(!breaks, "a fence on a whole context during a capture");
+        self.set_mark(event, device, Mark::Points(self.unfinished(|_, stream| chosen(stream))))
     }
 
     fn end_of(&self, key: u64) -> Point {
@@ -79,14 +147,17 @@ impl Machine {
         (key, stream.done + stream.queued.len())
     }
 
-    fn point_of(&self, event: u64) -> Result<Option<Point>, i32> {
-        match self.events[&event].1 {
+    /// The points of an event that have yet to pass.
+    fn points_of(&self, event: u64) -> Result<Vec<Point>, i32> {
+        match &self.events[&event].1 {
             Some(Mark::Capture(id)) => {
-                require(!self.captures.contains_key(&id), "a look at an event of a capture");
+                require(!self.captures.contains_key(id), "a look at an event of a capture");
                 Err(INVALID_VALUE)
             }
-            Some(Mark::Point(point)) => Ok(Some(point)),
-            None => Ok(None),
+            Some(Mark::Points(points)) => {
+                Ok(points.iter().copied().filter(|at| self.has_passed(*at).is_err()).collect())
+            }
+            None => Ok(Vec::new()),
         }
     }
 
@@ -101,6 +172,25 @@ impl Machine {
             let (device, work) = (stream.device, stream.queued.pop_front().unwrap());
             self.run(device, work);
         }
+    }
+
+    /// Runs work towards `point`, and says whether it got there. It stops at a host function, which
+    /// may block: tests use one for work that makes no progress.
+    fn run_until_stalled(&mut self, point: Point) -> bool {
+        while self.has_passed(point).is_err() {
+            let stream = &self.streams[&point.0];
+            let next = (point.0, stream.done + 1);
+            let may_run = match stream.queued[0] {
+                Work::Call(..) => false,
+                Work::Wait(other) => self.run_until_stalled(other),
+                _ => true,
+            };
+            if !may_run {
+                return false;
+            }
+            self.run_to(next);
+        }
+        true
     }
 
     fn read(&self, device: usize, address: u64, len: usize) -> Vec<u8> {
@@ -171,6 +261,12 @@ driver_calls! { machine;
         Ok(())
     }
 
+    fn cuCtxRecordEvent(context: usize, event: u64) {
+        require(machine.version >= 12050, "a context fence before CUDA 12.5");
+        require(context == context_of(device_of(context)), "a context that is not a primary one");
+        machine.record_all(event, device_of(context), |_| true)
+    }
+
     fn cuStreamCreate(stream: &mut u64, flags: u32) {
         *stream = machine.addresses(1);
         machine.stream_mut(*stream).blocking = flags == 0;
@@ -208,11 +304,12 @@ driver_calls! { machine;
             return Ok(());
         }
         machine.eager_stream(stream);
-        let pending = machine.point_of(event)?.filter(|point| machine.has_passed(*point).is_err());
-        pending.map_or(Ok(()), |point| machine.queue(stream, Work::Wait(point)))
+        machine.points_of(event)?.into_iter().try_for_each(|at| machine.queue(stream, Work::Wait(at)))
     }
 
     fn cuEventCreate(event: &mut u64, _flags: u32) {
+        let is_primary = machine.current_context() == context_of(machine.current());
+        require(is_primary, "an event that would go with its green context");
         *event = machine.addresses(1);
         machine.events.insert(*event, (machine.current(), None));
         Ok(())
@@ -225,24 +322,30 @@ driver_calls! { machine;
 
     fn cuEventRecord(event: u64, stream: u64) {
         let (key, device) = (machine.stream(stream), machine.current());
+        if machine.streams[&key].context != device as u64 && machine.is("green-refuses-events") {
+            return Err(INVALID_HANDLE);
+        }
         let mark = machine.streams[&key].capture.map_or_else(
             || {
-                machine.follow_legacy(stream);
-                Mark::Point(machine.end_of(key))
+                machine.order_with_legacy(stream);
+                Mark::Points(vec![machine.end_of(key)])
             },
             Mark::Capture,
         );
-        let previous = machine.events.insert(event, (device, Some(mark)));
-        require(previous.is_some_and(|(of, _)| of == device), "an event of another context");
-        Ok(())
+        machine.set_mark(event, device, mark)
     }
 
     fn cuEventQuery(event: u64) {
-        machine.point_of(event)?.map_or(Ok(()), |point| machine.has_passed(point))
+        let points = machine.points_of(event)?;
+        let polls = machine.polls.entry(event).or_default();
+        *polls += 1;
+        let is_wait = *polls >= POLLS_TO_WAIT;
+        let has_passed = points.into_iter().all(|at| is_wait && machine.run_until_stalled(at));
+        if has_passed { Ok(()) } else { Err(NOT_READY) }
     }
 
     fn cuEventSynchronize(event: u64) {
-        machine.point_of(event)?.into_iter().for_each(|point| machine.run_to(point));
+        machine.points_of(event)?.into_iter().for_each(|point| machine.run_to(point));
         Ok(())
     }
 

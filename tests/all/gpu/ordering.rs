@@ -19,7 +19,8 @@ on_gpu_and_stand_in!(
     an_upload_keeps_its_bytes_when_the_cpu_writes_the_next_buffer,
     a_side_stream_reads_the_old_bytes,
     a_short_lived_streams_memory_serves_the_first_call_of_another,
-    the_legacy_stream_is_fenced_during_a_capture_scope
+    the_legacy_stream_is_fenced_during_a_capture_scope,
+    each_threads_default_stream_is_a_stream_of_its_own
 );
 
 const SIZE: usize = 2 * MIB;
@@ -118,9 +119,7 @@ fn the_legacy_stream_is_fenced_during_a_capture_scope(gpu: &Gpu) {
     with_control!(gpu, |_| true, scenario);
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn each_threads_default_stream_is_a_stream_of_its_own() {
+fn each_threads_default_stream_is_a_stream_of_its_own(gpu: &Gpu) {
     fn scenario(race: &Race<'_>, pool: &Pool<impl AnyCuda>, dropped_elsewhere: bool) {
         let context = race.gpu.device.context();
         let per_thread = context.per_thread_stream();
@@ -137,7 +136,6 @@ fn each_threads_default_stream_is_a_stream_of_its_own() {
     fn dropped_at_home(race: &Race<'_>, pool: &Pool<impl AnyCuda>) {
         scenario(race, pool, false);
     }
-    let gpu = &Gpu::take();
     with_control!(gpu, |_| true, dropped_at_home);
 
     // The fence on the legacy stream orders the two threads by itself, so there is no control.
