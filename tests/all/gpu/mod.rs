@@ -24,6 +24,7 @@ macro_rules! on_gpu_and_stand_in {
 
 mod compare;
 mod graphs;
+pub mod green;
 pub mod memory;
 mod ordering;
 mod pointers;

@@ -94,6 +94,7 @@ pub fn count(name: &str) -> u64 {
     ask("stand_in_count", name)
 }
 
+/// Fails the next call of this name, with the status 999 or with one that follows a space.
 pub fn fail_next(call: &str) {
     ask("stand_in_fail", call);
 }

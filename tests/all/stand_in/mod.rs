@@ -1,10 +1,14 @@
 //! The real CUDA code against a stand-in driver, for set-ups that one GPU cannot show.
 
+mod all_streams;
 mod captures;
 mod compare;
 mod doctor;
 pub mod driver;
 mod faults;
 mod older_drivers;
+mod raw_streams;
+mod status_codes;
 mod two_devices;
 mod typed;
+mod undeclared;
