@@ -100,7 +100,7 @@ impl Machine {
         Ok(())
     }
 
-    /// Puts a blocking stream behind its legacy stream, or a legacy stream behind its blocking ones.
+    /// Puts a blocking stream behind its legacy stream, and the other way round.
     fn order_with_legacy(&mut self, handle: u64) {
         let key = self.eager_stream(handle);
         let Stream { context, blocking, .. } = self.streams[&key];
@@ -304,7 +304,8 @@ driver_calls! { machine;
             return Ok(());
         }
         machine.eager_stream(stream);
-        machine.points_of(event)?.into_iter().try_for_each(|at| machine.queue(stream, Work::Wait(at)))
+        let pending = machine.points_of(event)?;
+        pending.into_iter().try_for_each(|point| machine.queue(stream, Work::Wait(point)))
     }
 
     fn cuEventCreate(event: &mut u64, _flags: u32) {
