@@ -45,6 +45,15 @@ pub(crate) struct Cache {
     is_active: bool,
 }
 
+/// Idle memory of one stream, as another's miss sees it.
+pub(crate) struct Offer {
+    /// Whether one piece of it would serve the request.
+    pub fits: bool,
+    pub bytes: usize,
+    /// The work on that piece, or else the first work whose end frees any of it.
+    pub epoch: Epoch,
+}
+
 impl Cache {
     fn new(policy: CachePolicy) -> Self {
         let (buckets, may_have_pages, heap, counters, batch) = Default::default();
@@ -93,7 +102,7 @@ impl Cache {
             } else {
                 std::hint::cold_path();
                 // A small page may stay for long, and would then split a large block for good. So
-                // a miss looks for a smaller hole in the common heap.
+                // a miss looks for a smaller hole in the other heaps.
                 self.heap.as_ref().filter(|heap| !heap.shares_holes)?;
                 let page = self.cut_from_heap(request, self.policy.page_size(request, expected))?;
                 self.bucket(request.bucket).expected_size = expected;
@@ -180,13 +189,16 @@ impl Cache {
         self.heap.as_ref().map(|heap| heap.idle).filter(|idle| idle.bytes > 0).unwrap_or(Idle::NONE)
     }
 
-    /// The memory that another stream could use for `request`, once its work has passed.
-    pub fn offer(&self, request: Request) -> Idle {
-        let mut offer = self.idle_blocks();
-        if self.heap.is_none() {
-            self.idle_for(request).for_each(|pages| offer.add(pages.size, pages.epoch));
-        }
-        offer
+    /// What another stream could use for `request`, once the work on it has passed.
+    pub fn offer(&self, request: Request) -> Offer {
+        let Some(heap) = &self.heap else {
+            let pages = self.idle_for(request).min_by_key(|pages| pages.epoch);
+            let (bytes, epoch) = pages.map_or((0, Epoch::PAST), |pages| (pages.size, pages.epoch));
+            return Offer { fits: bytes > 0, bytes, epoch };
+        };
+        let (fit, idle) = (heap.find(request.size).map(|id| heap.block(id)), self.idle_blocks());
+        let epoch = fit.map_or(idle.earliest, |block| block.used_until);
+        Offer { fits: fit.is_some(), bytes: idle.bytes, epoch }
     }
 
     pub fn has_idle_pages(&mut self) -> bool {

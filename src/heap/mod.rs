@@ -54,7 +54,7 @@ pub(crate) struct Heap {
     /// Where pages were returned since the last sweep.
     pub touched: Touched,
     pub idle: Idle,
-    /// Whether it has lately found a better fit in the common heap than among its own blocks.
+    /// Whether it has lately found a better fit in another heap than among its own blocks.
     pub shares_holes: bool,
 }
 

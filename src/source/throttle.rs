@@ -11,9 +11,7 @@ use std::time::Duration;
 use super::{Env, Excess, Miss};
 use crate::backing::{Backing, Driver, Result};
 use crate::config::Config;
-use crate::heap::Idle;
-use crate::stream::StreamState;
-use crate::sync::{Arc, Mutex};
+use crate::sync::Mutex;
 use crate::timeline::{Marks, Waited};
 
 /// The longest wait, as a multiple of the configured patience.
@@ -84,15 +82,14 @@ impl<B: Backing> Throttle<B> {
             return None;
         }
         let least = needed.min(miss.peak() / WORTH_A_WAIT).max(1);
-        let held_by = |other: &Arc<StreamState<B>>| {
-            let Idle { bytes, earliest, .. } = other.cache.lock().offer(request);
-            (bytes, Marks::one(&other.users, earliest))
-        };
         let sample = env.streams.sample();
         let others = sample.iter().filter(|other| other.serial() != stream.serial());
-        let mut idle: Vec<_> =
-            others.map(held_by).chain([leaving]).filter(|held| held.0 > 0).collect();
-        idle.sort_by_key(|(bytes, _)| Reverse(*bytes));
+        let mut offers: Vec<_> =
+            others.map(|of| (of.cache.lock().offer(request), &of.users)).collect();
+        offers.sort_by_key(|(offer, _)| Reverse((offer.fits, offer.bytes)));
+        let held =
+            offers.iter().map(|(offer, users)| (offer.bytes, Marks::one(users, offer.epoch)));
+        let mut idle: Vec<_> = held.chain([leaving]).filter(|(bytes, _)| *bytes > 0).collect();
         // Streams outside the sample may hold more.
         let is_little = idle.iter().map(|(bytes, _)| bytes).sum::<usize>() < least;
         if is_little && !env.streams.aggregator.active.is_crowded() {

@@ -1,8 +1,8 @@
 //! How an attempt comes by memory that other streams have dropped.
 //!
-//! Their free blocks are *collected* once their work has passed: they go to the common heap, where
-//! they merge. A block is collected at most once for each drop, so a miss need not look through the
-//! other heaps, and its cost does not grow with them.
+//! Mostly one free block of some heap will do. Before a plan, free blocks whose work has passed are
+//! *collected*: they go to the common heap, where they merge. That happens at most once for each
+//! drop, and a plan then need not look through the other heaps.
 
 use smallvec::SmallVec;
 
@@ -15,51 +15,69 @@ use crate::source::{Borrow, Miss};
 use crate::stream::{Snapshot, StreamState};
 use crate::timeline::Epoch;
 
-/// From this many misses of one stream in a row, it takes blocks of the common heap whole.
+/// From this many misses of one stream in a row, it takes other heaps' blocks whole.
 const HUNGRY: u32 = 16;
 
 /// The heaps that an attempt may use, each with the latest epoch that it may take.
 pub(super) type Lenders = SmallVec<[(HeapId, Epoch); 4]>;
 
 impl<B: Backing> Arena<B> {
-    /// Cuts the page from a single free block, collecting from one stream after another until there
-    /// is one. It takes no scan.
+    /// Cuts the page from the free block that fits best, of those that need no wait. It takes no
+    /// scan, and looks at a bounded number of heaps.
     pub(super) fn take_one_block(&mut self, miss: &Miss<'_, B>) -> Result<Option<Cut>> {
-        if let Some(cut) = self.take_own_or_common(miss) {
-            return Ok(Some(cut));
+        let (&Miss { env, stream, page_size: len, .. }, streams) = (miss, miss.streams());
+        if env.streams.aggregator.active.is_crowded() {
+            // Emptied heaps drop out of the sample, and make room for others.
+            streams.iter().try_for_each(|other| self.collect(miss, other))?;
         }
-        for other in miss.env.streams.sample() {
-            if self.collect(miss, &other)?
-                && let Some(cut) = self.take_own_or_common(miss)
-            {
-                return Ok(Some(cut));
+        let common = self.map.lock().heap(HeapId::COMMON).clone();
+        let best_fit = |heap: &Heap| heap.find(len).map(|id| *heap.block(id));
+        let mut fits: SmallVec<[_; 8]> = streams
+            .iter()
+            .filter_map(|of| Some((best_fit(of.cache.lock().heap.as_ref()?)?, Some(of))))
+            .chain(common.with(|heap| best_fit(heap)).map(|block| (block, None)))
+            .collect();
+        fits.sort_by_key(|(block, of)| {
+            (block.len, of.is_none_or(|of| of.serial() != stream.serial()))
+        });
+        self.has_busy_fit = false;
+        for (Block { used_until, .. }, of) in fits {
+            let taken = match of {
+                Some(of) if of.serial() == stream.serial() => {
+                    self.map.lock().heap(of.cache.id).with(|heap| {
+                        heap.shares_holes = false;
+                        heap.take(len)
+                    })
+                }
+                Some(of) if !of.users.has_passed(env.driver, used_until)? => {
+                    self.has_busy_fit = true;
+                    continue;
+                }
+                Some(of) => self.take_from(of.cache.id, of.users.passed(), miss),
+                None => self.take_from(HeapId::COMMON, Epoch::PAST, miss),
+            };
+            if taken.is_some() {
+                return Ok(taken);
             }
         }
         Ok(None)
     }
 
-    /// Takes the better fit of the two heaps.
-    fn take_own_or_common(&mut self, miss: &Miss<'_, B>) -> Option<Cut> {
+    /// Cuts the page from another heap's best fit, unless that has been used after `passed`.
+    fn take_from(&mut self, lender: HeapId, passed: Epoch, miss: &Miss<'_, B>) -> Option<Cut> {
         let (ours, len, mut map) = (miss.stream.cache.id, miss.page_size, self.map.lock());
-        let best_fit = |heap: &mut Heap| heap.find(len).map(|id| (id, *heap.block(id)));
-        let common = map.heap(HeapId::COMMON).with(best_fit);
-        let take_own = |heap: &mut Heap| {
-            let is_best = |own: &Block| common.is_none_or(|(_, common)| own.len <= common.len);
-            let (id, _) = best_fit(heap).filter(|(_, own)| is_best(own))?;
-            heap.shares_holes = false;
-            Some(heap.cut_front(id, len))
-        };
-        if let Some(cut) = map.heap(ours).with(take_own) {
-            return Some(cut);
-        }
-        // The common heap changes only under the source lock.
-        let ((id, block), (last, row)) = (common?, &mut self.last_borrower);
-        (*row, *last) = (if *last == ours { row.saturating_add(1) } else { 0 }, ours);
-        // Blocks of different heaps never merge, so a small rest comes along. Left behind, such
-        // rests would cut the arena into ever shorter pieces.
-        let taken = if *row >= HUNGRY || block.len <= 2 * len { block.len } else { len };
-        let range = block.start..block.start + taken;
-        map.heap(HeapId::COMMON).with(|common| common.surrender_part(id, range.clone()));
+        let (last, row) = self.last_borrower;
+        let row = if last == ours { row.saturating_add(1) } else { 0 };
+        let range = map.heap(lender).with(|heap| {
+            let id = heap.find(len).filter(|id| heap.block(*id).used_until <= passed)?;
+            let Block { start, len: whole, .. } = *heap.block(id);
+            // Blocks of different heaps never merge, so a small rest comes along. Left behind, such
+            // rests would cut the arena into ever shorter pieces.
+            let range = start..start + if row >= HUNGRY || whole <= 2 * len { whole } else { len };
+            heap.surrender_part(id, range.clone());
+            Some(range)
+        })?;
+        self.last_borrower = (ours, row);
         let cut = Cut { address: range.start as u64, block: map.attach(ours, range) };
         map.heap(ours).with(|ours| {
             ours.shorten(cut.block, len);
@@ -68,12 +86,11 @@ impl<B: Backing> Arena<B> {
         Some(cut)
     }
 
-    /// Collects what needs no wait from `other`, and says whether there may have been any. It
-    /// records the fence that the rest needs.
-    fn collect(&self, miss: &Miss<'_, B>, other: &StreamState<B>) -> Result<bool> {
+    /// Collects what needs no wait from `other`, and records the fence that the rest needs.
+    fn collect(&self, miss: &Miss<'_, B>, other: &StreamState<B>) -> Result<()> {
         let (&Miss { env, stream, .. }, idle) = (miss, other.cache.lock().idle_blocks());
         if idle.bytes == 0 || other.serial() == stream.serial() {
-            return Ok(false);
+            return Ok(());
         }
         other.users.has_passed(env.driver, idle.latest)?;
         let (passed, awaited) = (other.users.passed(), other.users.latest_before(&stream.timeline));
@@ -84,7 +101,7 @@ impl<B: Backing> Arena<B> {
             // The stream waits for that epoch already, so it takes all that the wait covers.
             self.map.lock().hand_over(other.cache.id, awaited, stream.cache.id, stream.users.now());
         }
-        Ok(idle.earliest <= awaited)
+        Ok(())
     }
 }
 

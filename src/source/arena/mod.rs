@@ -48,7 +48,9 @@ pub(super) struct Arena<B: Backing> {
     spans: Vec<Span>,
     touched: Touched,
     lacks_addresses: bool,
-    /// The heap that took from the common one last, and how many times in a row.
+    /// Whether the last search for one block found one that another stream's work still holds.
+    has_busy_fit: bool,
+    /// The heap that took another's block last, and how many times in a row.
     last_borrower: (HeapId, u32),
 }
 
@@ -72,6 +74,7 @@ impl<B: Backing> Arena<B> {
                 spans,
                 touched,
                 lacks_addresses,
+                has_busy_fit: false,
                 last_borrower: (HeapId::COMMON, 0),
             }),
             kind: Source::Arena,

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::Arena;
 use super::attempt::Attempt;
 use super::policy::Growth;
+use super::scan::LARGEST;
 use crate::backing::{Backing, Result};
 use crate::cache::Page;
 use crate::heap::Cut;
@@ -31,6 +32,14 @@ impl<B: Backing> Arena<B> {
             Rung::Reuse => {
                 let cut = self.take_one_block(miss)?;
                 return Ok(cut.map_or(Outcome::NotServed, |cut| self.make_page(miss, cut, len)));
+            }
+            // Among many holes a scan costs more than the wait for a block that is known to fit.
+            Rung::Grow
+                if self.has_busy_fit
+                    && self.spans.len() >= LARGEST
+                    && self.within_budget(miss, usize::MAX).most < len =>
+            {
+                return Ok(Outcome::NeedsMore(len));
             }
             Rung::Grow => {
                 // Idle small pages may be all that keeps two free blocks apart.

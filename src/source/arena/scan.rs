@@ -14,7 +14,7 @@ use crate::heap::{BlockId, Heap, HeapId, Touched};
 pub(super) type Pieces = SmallVec<[Span; 1]>;
 
 /// A bounded scan looks at this many of each heap's largest free blocks, and twice as many gaps.
-const LARGEST: usize = 32;
+pub(super) const LARGEST: usize = 64;
 
 /// What a scan must find.
 #[derive(Clone, Copy)]
