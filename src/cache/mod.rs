@@ -113,6 +113,19 @@ impl Cache {
         Some(page)
     }
 
+    /// Like a hit, for another stream. A small page may stay for long, so those gather at the top
+    /// of the heap. The best fit would often lie between large pages that are about to come back.
+    pub fn lend(&mut self, request: Request) -> Option<Page> {
+        if request.size > self.policy.max_bucket_page {
+            return self.cut_from_heap(request, request.size);
+        }
+        self.reuse_idle(request).or_else(|| {
+            let size = self.new_page_size(request);
+            let cut = self.heap.as_mut()?.take_from_top(size)?;
+            Some(self.begin_in(cut, size, request, Count::Hits))
+        })
+    }
+
     /// Notes a request that [`hit`](Self::hit) could not serve, though no upkeep was due.
     pub fn note_miss(&mut self, request: Request) {
         self.until_upkeep -= 1;

@@ -21,6 +21,8 @@ use crate::timeline::Epoch;
 
 /// The blocks of a bin that are compared for the best fit.
 const CANDIDATES: usize = 6;
+/// The blocks that are compared for the highest address.
+const TOP_CANDIDATES: usize = 64;
 
 /// The number of a heap in its arena. It is used again once the heap's stream is forgotten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,6 +113,15 @@ impl Heap {
     pub fn take(&mut self, len: usize) -> Option<Cut> {
         let free = self.find(len)?;
         Some(self.cut_front(free, len))
+    }
+
+    /// Like [`take`](Self::take), but it takes the highest addresses of the smaller free blocks.
+    pub fn take_from_top(&mut self, len: usize) -> Option<Cut> {
+        let fits =
+            self.free_blocks(len).take(TOP_CANDIDATES).filter(|id| self.blocks[*id].len >= len);
+        let free = fits.max_by_key(|id| self.blocks[*id].start).or_else(|| self.find(len))?;
+        let back = self.split_free(free, self.blocks[free].range().end - len);
+        Some(self.cut_front(back, len))
     }
 
     /// Frees a page's block. Only the stream's own work, up to `epoch`, may still use it.
@@ -212,17 +223,23 @@ impl Heap {
     }
 
     /// Makes part of a free block foreign. What lies before the part keeps the block's id.
-    pub fn surrender_part(&mut self, mut id: BlockId, part: Range<usize>) {
-        let Block { start, used_until, .. } = self.blocks[id];
-        if start < part.start {
-            self.unlist(id);
-            let rest = self.split(id, part.start);
-            self.enlist(id, used_until);
-            self.enlist(rest, used_until);
-            id = rest;
-        }
+    pub fn surrender_part(&mut self, id: BlockId, part: Range<usize>) {
+        let id = self.split_free(id, part.start);
         self.cut_front(id, part.len());
         self.surrender(id);
+    }
+
+    /// The part of a free block from `at` on, as a free block that the caller must cut at once.
+    fn split_free(&mut self, id: BlockId, at: usize) -> BlockId {
+        let Block { start, used_until, .. } = self.blocks[id];
+        if start == at {
+            return id;
+        }
+        self.unlist(id);
+        let rest = self.split(id, at);
+        self.enlist(id, used_until);
+        self.enlist(rest, used_until);
+        rest
     }
 
     /// Frees all but the first `len` bytes of a taken block, whose earlier work has passed.

@@ -4,11 +4,11 @@
 //! add work, gets a page from [`find_page`], and calls the reclaim hook if there is none.
 
 use super::buffer::StreamRef;
-use super::miss::find_page;
+use super::miss::{Found, find_page};
 use super::stream::StreamInner;
 use super::{Buffer, Pool, SourceLock, Stream};
 use crate::backing::{Backing, Location};
-use crate::cache::{Page, Request};
+use crate::cache::Request;
 use crate::error::{Error, Result};
 use crate::graph::{Claims, Fit, InCapture};
 use crate::inspect::Caller;
@@ -87,9 +87,13 @@ impl<B: Backing> Pool<B> {
         let core = self.core();
         let guards = core.tracker.as_ref().and_then(|tracker| tracker.guards);
         let request = self.request(bytes, guards.map_or(0, |guards| guards.extra_bytes()))?;
-        let page = self.or_reclaim(request, || find_page(core, &stream.inner.state, request))?;
+        let Found { page, is_lent } =
+            self.or_reclaim(request, || find_page(core, &stream.inner.state, request))?;
         // Made first, so that the page goes back if the guards cannot be written.
         let mut buffer = Buffer::new(StreamRef::new(stream), Some(page), bytes);
+        if is_lent {
+            buffer.extras().is_lent = true;
+        }
         if let (Some(guards), Some(page)) = (guards, &mut buffer.page)
             // SAFETY: the request had the extra bytes, and the page is new to this stream.
             && unsafe { guards.add(&core.driver, stream.timeline(), page, bytes) }?
@@ -118,7 +122,7 @@ impl<B: Backing> Pool<B> {
             if let Some(page) = reuse(Fit::Close)? {
                 return Ok(Some(page));
             }
-            if let Some(page) = find_page(core, &scope.supply, request)? {
+            if let Some(Found { page, .. }) = find_page(core, &scope.supply, request)? {
                 return Ok(Some(core.pages.detach(&scope.supply, page)));
             }
             scope.graph.outside_work().wait_for_reachable(&core.driver)?;
@@ -142,11 +146,7 @@ impl<B: Backing> Pool<B> {
 
     /// Repeats `find` for as long as it finds no room and the reclaim hook helps.
     #[inline(never)]
-    fn or_reclaim(
-        &self,
-        request: Request,
-        find: impl Fn() -> Result<Option<Page>>,
-    ) -> Result<Page> {
+    fn or_reclaim<T>(&self, request: Request, find: impl Fn() -> Result<Option<T>>) -> Result<T> {
         let (core, mut round, mut is_last_try) = (self.core(), 0, false);
         loop {
             if let Some(page) = find()? {

@@ -5,10 +5,11 @@
 //! across a driver call, and a hit never blocks on it. Every other lock comes after them all.
 
 use super::host_visible::Crowding;
+use super::lending::Lending;
 use super::source_lock::{SourceLock, SourceState};
 use crate::backing::{Backing, BackingError, Counter, Driver, MemoryKind, log_failure};
 use crate::cache::{CachePolicy, SizeClasses};
-use crate::config::{Config, ConfigError};
+use crate::config::{Config, ConfigError, CrossStream, Source};
 use crate::error::{OutOfMemory, Result};
 use crate::graph::{Scopes, Unscoped};
 use crate::inspect::{Recorder, Tracker};
@@ -31,6 +32,8 @@ pub(crate) struct Core<B: Backing> {
     pub ceiling: Ceiling,
     pub throttle: Throttle<B>,
     pub(super) crowding: Crowding,
+    /// Only with the arena, and under a throttle, which makes lent pages come back.
+    pub(super) lending: Option<Lending>,
     pub scopes: Scopes<B>,
     pub unscoped: Unscoped<B>,
     /// How many values of graph memory there are, without their clones.
@@ -71,6 +74,9 @@ impl<B: Backing> Core<B> {
         };
         let prefetch = config.prefetch && properties.kind == MemoryKind::Managed;
         driver.slow_path_reasons.add((prefetch || tracker.is_some() || recorder.is_some()).into());
+        let lends = opened.kind == Source::Arena
+            && config.cross_stream == CrossStream::Throttle
+            && !properties.host_visible;
         let (contention, backoff) = Default::default();
         Ok(Self {
             config: Config { source: opened.kind, prefetch, ..config.clone() },
@@ -83,6 +89,7 @@ impl<B: Backing> Core<B> {
             ceiling,
             throttle: Throttle::new(config),
             crowding: Crowding::default(),
+            lending: lends.then(Lending::default),
             scopes: Scopes::default(),
             unscoped: Unscoped::default(),
             graphs: Counter::default(),

@@ -8,8 +8,13 @@ use crate::sync::Arc;
 impl<B: Backing> Pool<B> {
     pub(crate) fn check_invariants(&self) {
         let (core, lock) = (self.core(), SourceLock::new(self.core()));
-        let idle: usize =
-            core.streams.all().iter().map(|s| s.cache.lock().check_invariants()).sum();
+        let idle: usize = core
+            .streams
+            .all()
+            .iter()
+            .chain([&core.streams.common])
+            .map(|s| s.cache.lock().check_invariants())
+            .sum();
         let stats = self.stats();
         let kept = stats.kept_for_graphs.now;
         let (free, leaving) = lock.state.source.check_invariants(kept);

@@ -45,17 +45,30 @@ impl Contention {
     }
 }
 
+/// A page for a new buffer.
+pub(super) struct Found {
+    pub page: Page,
+    /// Whether it is the common cache's, and only [lent](super::lending).
+    pub is_lent: bool,
+}
+
+impl Found {
+    fn own(page: Page) -> Self {
+        Self { page, is_lent: false }
+    }
+}
+
 /// A page by any means but the reclaim hook; `None` if the pool can make no room.
 pub(super) fn find_page<B: Backing>(
     core: &Core<B>,
     stream: &StreamState<B>,
     request: Request,
-) -> Result<Option<Page>, Error> {
+) -> Result<Option<Found>, Error> {
     // The fast path also gives up when a lock is busy or upkeep is due, so this may yet be a hit.
     loop {
         let mut cache = stream.cache.enter();
         if let Some(page) = cache.hit(request) {
-            return Ok(Some(page));
+            return Ok(Some(Found::own(page)));
         }
         if cache.until_upkeep > 0 {
             cache.note_miss(request);
@@ -67,7 +80,11 @@ pub(super) fn find_page<B: Backing>(
     if core.driver.properties.host_visible
         && let Some(page) = host_visible::reuse(core, stream, request)?
     {
-        return Ok(Some(page));
+        return Ok(Some(Found::own(page)));
+    }
+    core.lending.iter().for_each(|lending| lending.note_miss(stream));
+    if let Some(lent) = lend(core, stream, request) {
+        return Ok(Some(lent));
     }
     let mut waits_left =
         if core.budget.cross_stream == CrossStream::Throttle { MAX_WAITS } else { 0 };
@@ -94,9 +111,15 @@ pub(super) fn find_page<B: Backing>(
     Ok(page)
 }
 
+/// A graph keeps its pages, so it is lent none.
+fn lend<B: Backing>(core: &Core<B>, stream: &StreamState<B>, request: Request) -> Option<Found> {
+    let lending = core.lending.as_ref().filter(|_| stream.timeline.stream().is_ok())?;
+    Some(Found { page: lending.lend(&core.streams, request)?, is_lent: true })
+}
+
 /// How a climb ends.
 enum Climb<B: Backing> {
-    Served(Page),
+    Served(Found),
     NoRoom,
     /// The thread is to wait for this work, and climb again.
     WaitFor(Holder<B>),
@@ -142,14 +165,18 @@ impl<B: Backing> SourceLock<'_, B> {
         // Pending pages whose work has passed go back to their caches, maybe to this stream's.
         self.env.poll_pending()?;
         if let Some(page) = stream.cache.enter().reuse_idle(request) {
-            return Ok(Climb::Served(page));
+            return Ok(Climb::Served(Found::own(page)));
+        }
+        self.core.lending.iter().for_each(|lending| lending.review(self.env.streams));
+        if let Some(lent) = lend(self.core, stream, request) {
+            return Ok(Climb::Served(lent));
         }
         self.env.streams.next_sample(stream);
         let (miss, bytes) = (Miss::new(self.env, stream, request), request.bytes);
         let mut rung = if self.state.contention.is_high() { Rung::GrowApart } else { Rung::Reuse };
         loop {
             rung = match (rung, self.state.source.try_rung(rung, &miss)?) {
-                (_, Outcome::Served(page)) => return Ok(Climb::Served(page)),
+                (_, Outcome::Served(page)) => return Ok(Climb::Served(Found::own(page))),
                 (Rung::GrowApart, _) => Rung::Reuse,
                 (Rung::Reuse, _) => Rung::Grow,
                 (Rung::Grow, Outcome::NeedsMore(n)) => match self.env.budget.cross_stream {

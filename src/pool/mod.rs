@@ -11,6 +11,7 @@ mod host_visible;
 mod inspect;
 #[cfg(any(test, fuzzing))]
 mod invariants;
+mod lending;
 mod miss;
 mod reclaim;
 mod release;

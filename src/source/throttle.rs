@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::{Env, Excess, Miss};
 use crate::backing::{Backing, Driver, Result};
 use crate::config::Config;
+use crate::heap::HeapId;
 use crate::sync::Mutex;
 use crate::timeline::{Marks, Waited};
 
@@ -83,7 +84,9 @@ impl<B: Backing> Throttle<B> {
         }
         let least = needed.min(miss.peak() / WORTH_A_WAIT).max(1);
         let sample = env.streams.sample();
-        let others = sample.iter().filter(|other| other.serial() != stream.serial());
+        let others = sample
+            .iter()
+            .filter(|other| ![HeapId::COMMON, stream.cache.id].contains(&other.cache.id));
         let mut offers: Vec<_> =
             others.map(|of| (of.cache.lock().offer(request), &of.users)).collect();
         offers.sort_by_key(|(offer, _)| Reverse((offer.fits, offer.bytes)));

@@ -84,7 +84,7 @@ impl Totals {
         (in_use.now + bytes).max(in_use.peak).max(self.last_sweep.peak)
     }
 
-    fn allocations(&self) -> u64 {
+    pub fn allocations(&self) -> u64 {
         self.usage().hits + self.usage().misses
     }
 

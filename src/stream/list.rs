@@ -23,6 +23,8 @@ pub(crate) type Snapshot<B> = SmallVec<[Arc<StreamState<B>>; 16]>;
 pub(crate) struct Streams<B: Backing> {
     pub policy: CachePolicy,
     pub aggregator: Arc<Aggregator>,
+    /// The state of no stream, which has the common heap. All the work on its memory has passed.
+    pub common: Arc<StreamState<B>>,
     /// `None` if the backing has no calls for all streams.
     context: Option<Arc<Context<B>>>,
     /// Only with undeclared use: the work of all streams, which none counts as coming after.
@@ -52,7 +54,17 @@ impl<B: Backing> Streams<B> {
         let everyone = context.as_ref().filter(|_| undeclared_use);
         let everyone = everyone.map(|context| Arc::new(Timeline::of_context(context, u64::MAX)));
         let aggregator = Arc::new(Aggregator::new());
-        Self { policy, aggregator, context, everyone, list: Mutex::default() }
+        let timeline = Arc::new(Timeline::new(u64::MAX - 1, None, None, false));
+        let common = Arc::new(StreamState {
+            users: Arc::clone(&timeline),
+            timeline,
+            cache: Arc::new(SharedCache::new(HeapId::COMMON, policy, Arc::clone(&aggregator))),
+            can_vanish: false,
+            fence_at_drop: false,
+            last_work: ShortLock::new(None),
+        });
+        drop(common.cache.enter());
+        Self { policy, aggregator, common, context, everyone, list: Mutex::default() }
     }
 
     /// The context, if with undeclared use its work counts for every stream's drops.
@@ -74,10 +86,13 @@ impl<B: Backing> Streams<B> {
         self.owners(self.aggregator.active.sample())
     }
 
+    /// The sample, with `stream` and the common state in any case.
     pub fn sample_with(&self, stream: &StreamState<B>) -> Snapshot<B> {
         let mut caches = self.aggregator.active.sample();
-        if caches.iter().all(|cache| cache.id != stream.cache.id) {
-            caches.push(Arc::clone(&stream.cache));
+        for wanted in [&stream.cache, &self.common.cache] {
+            if caches.iter().all(|cache| cache.id != wanted.id) {
+                caches.push(Arc::clone(wanted));
+            }
         }
         self.owners(caches)
     }
@@ -88,7 +103,11 @@ impl<B: Backing> Streams<B> {
         let active = &self.aggregator.active;
         if active.is_crowded() {
             let shrink = self.list.lock().all.len() > MANY_STREAMS;
-            for cache in active.sample().iter().filter(|cache| cache.id != asking.cache.id) {
+            for cache in active
+                .sample()
+                .iter()
+                .filter(|cache| ![HeapId::COMMON, asking.cache.id].contains(&cache.id))
+            {
                 cache.deactivate_if_empty(shrink);
             }
         }
@@ -97,7 +116,8 @@ impl<B: Backing> Streams<B> {
 
     fn owners(&self, caches: Caches) -> Snapshot<B> {
         let list = self.list.lock();
-        caches.iter().filter_map(|cache| list.get(cache.id).cloned()).collect()
+        let owner = |id| if id == HeapId::COMMON { Some(&self.common) } else { list.get(id) };
+        caches.iter().filter_map(|cache| owner(cache.id).cloned()).collect()
     }
 
     pub fn has_several(&self) -> bool {
@@ -167,7 +187,7 @@ impl<B: Backing> Streams<B> {
         new
     }
 
-    pub fn new_cache(&self, id: HeapId) -> Arc<SharedCache> {
+    fn new_cache(&self, id: HeapId) -> Arc<SharedCache> {
         Arc::new(SharedCache::new(id, self.policy, Arc::clone(&self.aggregator)))
     }
 

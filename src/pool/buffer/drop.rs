@@ -12,7 +12,7 @@ use crate::pool::stream::StreamInner;
 use crate::stats::Place;
 use crate::stream::DroppedPage;
 use crate::sync::{Arc, Ordering};
-use crate::timeline::Marks;
+use crate::timeline::{Epoch, Marks};
 
 impl<B: Backing> Drop for Buffer<B> {
     #[inline(never)]
@@ -74,8 +74,15 @@ impl<B: Backing> Buffer<B> {
 #[inline(never)]
 fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, extras: Extras<B>) {
     let (StreamInner { state, core, .. }, driver) = (home, &home.core.driver);
-    let Extras { other_streams, mut claims, wait_for_graphs, has_unscoped_graph, guards, .. } =
-        extras;
+    let Extras {
+        other_streams,
+        mut claims,
+        wait_for_graphs,
+        has_unscoped_graph,
+        guards,
+        is_lent,
+        ..
+    } = extras;
     core.recorder.iter().for_each(|recorder| recorder.freed(page.address));
     if core.scopes.is_any_open(driver) {
         let streams: Vec<_> = other_streams.iter().chain([&state.timeline]).map(|s| &**s).collect();
@@ -99,8 +106,17 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, ext
         }
     }
 
+    // To the common cache, the buffer's own stream is one more that has used the page.
+    let dropped = |page: Page, mut marks: Marks<B>| {
+        if !is_lent {
+            return DroppedPage { page, home: Arc::clone(state), marks };
+        }
+        marks.add(&state.users, page.epoch);
+        let home = Arc::clone(&core.streams.common);
+        DroppedPage { page: Page { epoch: Epoch::PAST, ..page }, home, marks }
+    };
     if is_for_graphs {
-        let dropped = DroppedPage { page, home: Arc::clone(state), marks };
+        let dropped = dropped(page, marks);
         return match failed_wait {
             Some(wait) => core.unscoped.push((dropped, claims, wait), from),
             None => graph::keep(core.env(), dropped, claims, from),
@@ -117,13 +133,15 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, ext
     }
     // Fenced now, as a later fence would wait for later work too, and a stream may be gone by then.
     // After a failure the marks stand, so whoever needs the page next records the fence.
-    log_failure(core.crowding.watch(|| marks.fence(driver)));
+    if marks.streams() > 0 {
+        log_failure(core.crowding.watch(|| marks.fence(driver)));
+    }
     if state.fence_at_drop {
         log_failure(state.users.fence(driver, page.epoch));
     }
     core.scopes.fence_for_capture(driver, state);
-    if marks.have_passed() {
+    if marks.have_passed() && !is_lent {
         return state.cache.enter().put(page, from);
     }
-    core.pending.push(DroppedPage { page, home: Arc::clone(state), marks }, from);
+    core.pending.push(dropped(page, marks), from);
 }

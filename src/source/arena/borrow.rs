@@ -10,7 +10,7 @@ use super::Arena;
 use super::attempt::Attempt;
 use super::plan::Donor;
 use crate::backing::{Backing, Result};
-use crate::heap::{Block, Cut, Heap, HeapId};
+use crate::heap::{Block, Cut, HeapId};
 use crate::source::{Borrow, Miss};
 use crate::stream::{Snapshot, StreamState};
 use crate::timeline::Epoch;
@@ -30,31 +30,24 @@ impl<B: Backing> Arena<B> {
             // Emptied heaps drop out of the sample, and make room for others.
             streams.iter().try_for_each(|other| self.collect(miss, other))?;
         }
-        let common = self.map.lock().heap(HeapId::COMMON).clone();
-        let best_fit = |heap: &Heap| heap.find(len).map(|id| *heap.block(id));
-        let mut fits: SmallVec<[_; 8]> = streams
-            .iter()
-            .filter_map(|of| Some((best_fit(of.cache.lock().heap.as_ref()?)?, Some(of))))
-            .chain(common.with(|heap| best_fit(heap)).map(|block| (block, None)))
-            .collect();
-        fits.sort_by_key(|(block, of)| {
-            (block.len, of.is_none_or(|of| of.serial() != stream.serial()))
-        });
+        let best_fit = |of: &StreamState<B>| {
+            of.cache.lock().heap.as_ref().and_then(|heap| Some(*heap.block(heap.find(len)?)))
+        };
+        let mut fits: SmallVec<[_; 8]> =
+            streams.iter().filter_map(|of| Some((best_fit(of)?, of))).collect();
+        fits.sort_by_key(|(block, of)| (block.len, of.serial() != stream.serial()));
         self.has_busy_fit = false;
         for (Block { used_until, .. }, of) in fits {
-            let taken = match of {
-                Some(of) if of.serial() == stream.serial() => {
-                    self.map.lock().heap(of.cache.id).with(|heap| {
-                        heap.shares_holes = false;
-                        heap.take(len)
-                    })
-                }
-                Some(of) if !of.users.has_passed(env.driver, used_until)? => {
-                    self.has_busy_fit = true;
-                    continue;
-                }
-                Some(of) => self.take_from(of.cache.id, of.users.passed(), miss),
-                None => self.take_from(HeapId::COMMON, Epoch::PAST, miss),
+            let taken = if of.serial() == stream.serial() {
+                self.map.lock().heap(of.cache.id).with(|heap| {
+                    heap.shares_holes = false;
+                    heap.take(len)
+                })
+            } else if of.users.has_passed(env.driver, used_until)? {
+                self.take_from(of.cache.id, of.users.passed(), miss)
+            } else {
+                self.has_busy_fit = true;
+                None
             };
             if taken.is_some() {
                 return Ok(taken);
@@ -89,7 +82,7 @@ impl<B: Backing> Arena<B> {
     /// Collects what needs no wait from `other`, and records the fence that the rest needs.
     fn collect(&self, miss: &Miss<'_, B>, other: &StreamState<B>) -> Result<()> {
         let (&Miss { env, stream, .. }, idle) = (miss, other.cache.lock().idle_blocks());
-        if idle.bytes == 0 || other.serial() == stream.serial() {
+        if idle.bytes == 0 || [HeapId::COMMON, stream.cache.id].contains(&other.cache.id) {
             return Ok(());
         }
         other.users.has_passed(env.driver, idle.latest)?;
@@ -117,7 +110,8 @@ impl<B: Backing> Attempt<'_, B> {
             _ if self.growth.exact => env.streams.active(),
             _ => env.streams.sample(),
         };
-        for other in others.iter().filter(|other| other.cache.id != ours) {
+        for other in others.iter().filter(|other| ![HeapId::COMMON, ours].contains(&other.cache.id))
+        {
             self.arena.collect(self.miss, other)?;
             let idle = other.cache.lock().idle_blocks();
             if self.borrow == Borrow::AfterWait && idle.bytes > 0 {

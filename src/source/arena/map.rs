@@ -81,13 +81,6 @@ impl Map {
         Self { heaps: Vec::new(), owners: RangeMap::new(), gaps, untouched }
     }
 
-    /// Makes the common heap, in a cache from `new_cache`, unless the map has it already.
-    pub fn admit_common(&mut self, new_cache: impl FnOnce(HeapId) -> Arc<SharedCache>) {
-        if self.heaps.first().is_none_or(Option::is_none) {
-            self.admit(&new_cache(HeapId::COMMON));
-        }
-    }
-
     /// Gives `cache` an empty heap, unless it has one.
     pub fn admit(&mut self, cache: &Arc<SharedCache>) {
         let id = cache.id;

@@ -135,7 +135,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         let has_passed = stream.cache.lock().idle_blocks().latest <= stream.users.passed();
         if has_passed {
             let mut map = self.map.lock();
-            map.admit_common(|id| env.streams.new_cache(id));
+            map.admit(&env.streams.common.cache);
             map.forget(stream.cache.id);
         }
         has_passed

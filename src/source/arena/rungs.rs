@@ -20,7 +20,7 @@ impl<B: Backing> Arena<B> {
     pub(super) fn attempt_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
         let (env, len) = (miss.env, miss.page_size);
         let mut map = self.map.lock();
-        map.admit_common(|id| env.streams.new_cache(id));
+        map.admit(&env.streams.common.cache);
         map.admit(&miss.stream.cache);
         drop(map);
         let (borrow, growth) = match rung {
@@ -33,19 +33,19 @@ impl<B: Backing> Arena<B> {
                 let cut = self.take_one_block(miss)?;
                 return Ok(cut.map_or(Outcome::NotServed, |cut| self.make_page(miss, cut, len)));
             }
-            // Among many holes a scan costs more than the wait for a block that is known to fit.
-            Rung::Grow
-                if self.has_busy_fit
-                    && self.spans.len() >= LARGEST
-                    && self.within_budget(miss, usize::MAX).most < len =>
-            {
-                return Ok(Outcome::NeedsMore(len));
-            }
             Rung::Grow => {
                 // Idle small pages may be all that keeps two free blocks apart.
                 self.empty_buckets(env, miss.streams(), usize::MAX, None);
                 self.unmap_passed(env.driver)?;
-                (Borrow::IfPassed, self.within_budget(miss, env.headroom()?))
+                let growth = self.within_budget(miss, env.headroom()?);
+                // Among many holes, a scan costs more than a wait that is likely to serve.
+                if growth.most < len
+                    && self.spans.len() >= LARGEST
+                    && (self.has_busy_fit || env.pending.bytes() >= len)
+                {
+                    return Ok(Outcome::NeedsMore(len));
+                }
+                (Borrow::IfPassed, growth)
             }
             Rung::Wait(bytes) | Rung::Poll(bytes) if !env.streams.has_several() => {
                 return Ok(Outcome::NeedsMore(bytes));

@@ -8,7 +8,7 @@ use super::chunks::Chunks;
 use super::plan::{self, Span};
 use super::scan::Search;
 use crate::backing::{Backing, Driver, Result};
-use crate::heap::{HeapId, Touched};
+use crate::heap::Touched;
 use crate::source::{Effort, Env};
 
 impl<B: Backing> Arena<B> {
@@ -73,8 +73,7 @@ impl<B: Backing> Arena<B> {
             map.heaps()
                 .for_each(|heap| heap.with(|heap| self.touched.take_from(&mut heap.touched)));
         }
-        let ids = active.iter().map(|cache| cache.id);
-        let mut heaps = map.lock_heaps([HeapId::COMMON].into_iter().chain(ids));
+        let mut heaps = map.lock_heaps(active.iter().map(|cache| cache.id));
         // One heap's free blocks merge, so only several heaps can hide a chunk among small blocks.
         let every_block = effort == Effort::Thorough && heaps.with_free_blocks().nth(1).is_some();
         let min_len = if every_block { 0 } else { self.policy.unit };
