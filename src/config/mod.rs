@@ -51,7 +51,7 @@ pub struct Config {
     /// Whether any stream may use a buffer without [`use_on`](crate::Buffer::use_on), as under
     /// PyTorch's allocator. Memory then leaves its stream or its address only when every stream has
     /// finished what it had queued at the drop. The buffer's own stream still reuses it at once, so
-    /// make that wait for the other before its next allocation is used. Default: false.
+    /// make that wait for the other before it allocates again. Default: false.
     pub undeclared_use: bool,
     /// Every address is a multiple of this: a power of two from 256 to 1 GiB. Default: 256.
     pub alignment: usize,

@@ -60,7 +60,7 @@ impl<B: Backing> Pool<B> {
         if bytes == 0 {
             return Ok(Buffer::new(StreamRef::new(stream), None, 0));
         }
-        let context = core.streams.context_for_all();
+        let context = core.streams.context.as_ref();
         let _pause = context.and_then(|context| context.protect(&core.driver, stream.timeline()));
         if core.ceiling.is_exceeded() {
             SourceLock::new(core).enforce_limit()?;

@@ -13,7 +13,7 @@ use crate::source::{Holder, Miss, Outcome, Rung};
 use crate::stats::Place;
 use crate::stream::StreamState;
 use crate::sync::{AtomicU64, Ordering};
-use crate::timeline::{Epoch, Waited};
+use crate::timeline::Epoch;
 
 const BATCH_PAGES: usize = 32;
 /// With this, a batch holds back no more than one of the driver's blocks.
@@ -101,10 +101,11 @@ fn fill_or_reuse_batch<B: Backing>(
     };
     drop(cache);
     if pages < BATCH_PAGES && request.size <= MAX_BATCHED_PAGE {
+        let mut lock = SourceLock::new(core);
+        // Another miss may just have taken the batch, and found the cache empty.
+        drop(stream.cache.enter());
         let miss = Miss::new(core.env(), stream, request);
-        if let Outcome::Served(page) =
-            SourceLock::new(core).state.source.try_rung(Rung::Grow, &miss)?
-        {
+        if let Outcome::Served(page) = lock.state.source.try_rung(Rung::Grow, &miss)? {
             return Ok(Some(page));
         }
     }
@@ -138,10 +139,10 @@ fn wait_if_far_ahead<B: Backing>(core: &Core<B>, request: Request) -> Result<boo
     }
     core.unscoped.retry_wait(core.env())?;
     let oldest = pending.marks_beyond(allowed);
-    let holder = Holder::new(oldest.clone(), request.size, reserved);
-    // A driver without context fences leaves only the wait for the whole device.
-    if budget.may_wait() || throttle.wait(driver, &holder)? == Waited::OutOfReach {
+    if budget.may_wait() || core.streams.needs_device_waits() {
         oldest.wait_for_reachable(driver)?;
+    } else {
+        throttle.wait(driver, &Holder::new(oldest, request.size, reserved))?;
     }
     Ok(true)
 }

@@ -202,8 +202,7 @@ impl<B: Backing> SourceLock<'_, B> {
                 }
                 (Rung::Squeeze, _) => {
                     let Env { driver, streams, .. } = self.env;
-                    if streams.context_for_all().is_some_and(|context| !context.has_fences) {
-                        // Nothing else lets memory leave its stream on such a driver.
+                    if streams.needs_device_waits() {
                         streams.all_work().wait_for_reachable(driver)?;
                     }
                     self.core.wait_for_pending()?;

@@ -108,7 +108,11 @@ impl<B: Backing> Stream<B> {
     ///
     /// It takes [`undeclared_use`](crate::Config::undeclared_use) and a driver of CUDA 12.5 or
     /// later; otherwise the error is [`BackingError::Unavailable`]. Give each capture on such a
-    /// stream a [scope](crate::Capture), since the pool cannot look for it.
+    /// stream a [scope](crate::Capture), since the pool cannot look for it. If the stream joins
+    /// another's capture, give its older buffers to [`use_on`](crate::Buffer::use_on) there.
+    ///
+    /// It covers plain buffers. Drop the typed and host buffers that have used the stream before it
+    /// is destroyed, and make none of a buffer that has used it.
     pub fn allow_destruction(&self) -> Result<()> {
         let StreamInner { state, core, .. } = &*self.inner;
         core.driver.check()?;

@@ -114,14 +114,18 @@ impl<B: Backing> Throttle<B> {
     pub fn wait(&self, driver: &Driver<B>, holder: &Holder<B>) -> Result<Waited> {
         let (patience, mut stalled) = (self.state.lock().patience, Marks::default());
         let waited = holder.work.wait_within(driver, patience, &mut stalled)?;
+        let most = self.least_patience.saturating_mul(MAX_PATIENCE);
         let mut state = self.state.lock();
         match waited {
             Waited::No | Waited::OutOfReach => {}
-            Waited::For(_) => state.last_concession = 0,
+            // Work that is slow but steady must not be taken for stalled again and again.
+            Waited::For(time) => {
+                state.last_concession = 0;
+                state.patience = time.saturating_mul(2).min(most).max(state.patience);
+            }
             Waited::InVain => {
                 state.last_concession = holder.growth.max(state.last_concession.saturating_mul(2));
                 state.conceded = holder.reserved.saturating_add(state.last_concession);
-                let most = self.least_patience.saturating_mul(MAX_PATIENCE);
                 state.patience = patience.saturating_mul(2).min(most);
                 state.stalled.merge(&stalled);
                 tracing::info!(

@@ -15,7 +15,8 @@ use crate::stats::{Totals, Usage};
 use crate::sync::{Arc, Mutex, ShortLock};
 use crate::timeline::{Context, Marks, Timeline};
 
-/// With more streams than this, a cache that is found empty gives up its tables.
+/// With more streams than this, the pool spends less on each: an empty cache gives up its tables,
+/// and a look for stalled work takes a sample.
 const MANY_STREAMS: usize = 256;
 
 pub(crate) type Snapshot<B> = SmallVec<[Arc<StreamState<B>>; 16]>;
@@ -26,7 +27,7 @@ pub(crate) struct Streams<B: Backing> {
     /// The state of no stream, which has the common heap. All the work on its memory has passed.
     pub common: Arc<StreamState<B>>,
     /// `None` if the backing has no calls for all streams.
-    context: Option<Arc<Context<B>>>,
+    pub context: Option<Arc<Context<B>>>,
     /// Only with undeclared use: the work of all streams, which none counts as coming after.
     everyone: Option<Arc<Timeline<B>>>,
     list: Mutex<List<B>>,
@@ -70,6 +71,11 @@ impl<B: Backing> Streams<B> {
     /// The context, if with undeclared use its work counts for every stream's drops.
     pub fn context_for_all(&self) -> Option<&Arc<Context<B>>> {
         self.context.as_ref().filter(|_| self.everyone.is_some())
+    }
+
+    /// Whether only a wait for the whole device lets memory leave its stream.
+    pub fn needs_device_waits(&self) -> bool {
+        self.context_for_all().is_some_and(|context| !context.has_fences)
     }
 
     pub fn all(&self) -> Snapshot<B> {
@@ -246,6 +252,9 @@ impl<B: Backing> Streams<B> {
 
     /// Like [`all_work`](Self::all_work) in bounded time. With many streams it leaves some out.
     pub fn sampled_work(&self) -> Marks<B> {
+        if self.list.lock().all.len() <= MANY_STREAMS {
+            return self.all_work();
+        }
         Marks::now(self.sample().iter().map(|stream| self.last_users(stream)))
     }
 

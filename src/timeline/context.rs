@@ -20,6 +20,8 @@ pub(crate) struct Context<B: Backing> {
     pub has_fences: bool,
     /// The most recently watched is last.
     watched: Mutex<VecDeque<Weak<Timeline<B>>>>,
+    /// How often a stream has had to make way there.
+    evictions: Counter,
     /// How many requests are under way on capturing streams that cannot be watched.
     unwatched_captures: Counter,
 }
@@ -37,23 +39,36 @@ impl<B: Backing> Context<B> {
     /// `None` if the backing has no calls for all streams.
     pub fn new(driver: &Driver<B>) -> Option<Arc<Self>> {
         let has_fences = driver.backing.all_streams()?.can_record_all();
-        let (watched, unwatched_captures) = Default::default();
-        Some(Arc::new(Self { clock: Clock::new(true), has_fences, watched, unwatched_captures }))
+        let (watched, evictions, unwatched_captures) = Default::default();
+        Some(Arc::new(Self {
+            clock: Clock::new(true),
+            has_fences,
+            watched,
+            evictions,
+            unwatched_captures,
+        }))
     }
 
     /// Makes `stream` one of those that are asked, in place of the longest unused.
     pub fn watch(&self, stream: &Arc<Timeline<B>>) {
         let mut watched = self.watched.lock();
         let known = watched.iter().rposition(|known| known.as_ptr() == Arc::as_ptr(stream));
-        let oldest = (watched.len() >= MAX_WATCHED).then_some(0);
-        known.or(oldest).map(|index| watched.remove(index));
+        known.map(|index| watched.remove(index));
+        watched.retain(|stream| stream.strong_count() > 0);
+        if watched.len() >= MAX_WATCHED {
+            watched.pop_front();
+            self.evictions.add(1);
+        }
         watched.push_back(Arc::downgrade(stream));
     }
 
     /// Sees to it that a request on `stream` breaks no capture that the stream is in.
     pub fn protect(&self, driver: &Driver<B>, stream: &Arc<Timeline<B>>) -> Option<Pause<'_>> {
         if !stream.may_be_destroyed() {
-            self.watch(stream);
+            // Each stream is watched from the start, so few programs pay for this lock.
+            if self.evictions.get() > 0 {
+                self.watch(stream);
+            }
             return None;
         }
         (stream.is_capturing(driver) != Ok(false)).then(|| {

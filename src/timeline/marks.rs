@@ -23,7 +23,7 @@ pub(crate) enum Waited {
     No,
     /// It passed after this long.
     For(Duration),
-    /// No fence can cover it now.
+    /// No fence can cover the last of it now. The rest has passed.
     OutOfReach,
     /// It made no progress.
     InVain,
@@ -135,7 +135,7 @@ impl<B: Backing> Marks<B> {
         for Mark { timeline, epoch } in &self.0 {
             waited = waited.max(timeline.wait_within(driver, *epoch, patience)?);
             if waited == Waited::InVain {
-                stalled.add(timeline, Epoch(timeline.passed().0 + 1));
+                stalled.add(timeline, Epoch(timeline.passed().0.saturating_add(1)));
                 break;
             }
         }

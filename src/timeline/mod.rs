@@ -188,26 +188,26 @@ impl<B: Backing> Timeline<B> {
         self.host_wait(driver, self.fence(driver, epoch)?)
     }
 
-    /// Blocks until `epoch` has passed, or until no fence has for as long as `patience`.
+    /// Blocks until all that is within reach of `epoch` has passed, or no fence has for `patience`.
     fn wait_within(&self, driver: &Driver<B>, epoch: Epoch, patience: Duration) -> Result<Waited> {
         if self.has_passed(driver, epoch)? {
             return Ok(Waited::No);
         }
-        if epoch > self.clock.covered() {
-            return Ok(Waited::OutOfReach);
+        let reachable = epoch.min(self.clock.covered());
+        if reachable > self.passed() {
+            tracing::debug!(on = self.serial, "host wait");
+            driver.counts.host_waits.add(1);
         }
-        tracing::debug!(on = self.serial, "host wait");
-        driver.counts.host_waits.add(1);
         let mut total = Duration::ZERO;
         while let Some((ends, oldest)) = self.clock.fence_for(Epoch::PAST)
-            && epoch > self.passed()
+            && reachable > self.passed()
         {
             let waited = driver.timed(|| driver.backing.host_wait_within(&oldest, patience))?;
             let Some(time) = waited else { return Ok(Waited::InVain) };
             self.clock.note_passed(ends);
             total += time;
         }
-        Ok(Waited::For(total))
+        Ok(if reachable < epoch { Waited::OutOfReach } else { Waited::For(total) })
     }
 
     /// Records a last fence that covers every epoch, so that the stream is never touched again.

@@ -96,3 +96,26 @@ fn the_holes_of_several_streams_merge_for_a_larger_request() {
     bench.main.touch(390 * MIB);
     assert_eq!(bench.reserved(), reserved);
 }
+
+/// Pages are lent then. Heaps of their own would reserve 1.4 to 1.5 times live.
+#[test]
+fn buffers_of_many_streams_that_come_and_go_in_any_order_share_their_holes() {
+    for streams in [4, 8, 32] {
+        let (mut below, mut text) = (random(1), String::new());
+        for count in 0..20_000 {
+            let (id, size) =
+                (if count < 1000 { count } else { below(1000) }, (64 * KIB) << below(8));
+            if count >= 1000 {
+                writeln!(text, "f {id}").unwrap();
+            }
+            writeln!(text, "a {id} {} {}", size + below(size), below(streams)).unwrap();
+            if count % 7 == 0 {
+                writeln!(text, "u {id} {}", below(streams)).unwrap();
+            }
+        }
+        for settings in ["", "undeclared_use=true"] {
+            let waste = replay(&read(&text).unwrap(), settings).reserved_over_live().unwrap();
+            assert!(waste < 1.3, "{waste} on {streams} streams with `{settings}`");
+        }
+    }
+}

@@ -1,10 +1,13 @@
 //! What a pool does differently for pinned memory.
 
+use std::collections::HashSet;
+use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use pagepool::MemoryKind::Pinned;
+use pagepool::backing::sim::Call;
 
-use crate::support::{Bench, GIB, MIB, device_with};
+use crate::support::{Bench, GIB, KIB, MIB, device_with};
 
 #[test]
 fn a_new_page_fits_its_request_whatever_came_before() {
@@ -59,4 +62,27 @@ fn two_threads_that_fit_the_limit_never_run_out_as_they_pass_pages_around() {
     let work = || (0..40_000).for_each(|_| _ = bench.main.touch(2 * MIB));
     std::thread::scope(|scope| _ = [scope.spawn(work), scope.spawn(work)]);
     assert_eq!(bench.usage().hits + bench.usage().misses, 80_000);
+}
+
+#[test]
+fn after_two_threads_have_met_in_the_driver_small_pages_share_their_fences() {
+    let bench = Bench::of(Pinned, "");
+    let (meeting, side) = (Arc::new(Barrier::new(2)), bench.lane());
+    let buffers = [&bench.main, &side].map(|lane| lane.take(KIB));
+    bench.device.set_call_hook(move |call| _ = (call == Call::Record).then(|| meeting.wait()));
+    std::thread::scope(|scope| _ = buffers.map(|buffer| scope.spawn(|| drop(buffer))));
+    bench.device.set_call_hook(|_| ());
+
+    let mut busy = HashSet::new();
+    for count in 0..3200 {
+        assert!(busy.insert(bench.main.touch(KIB)), "the CPU got a page that is in flight");
+        if count % 4 == 3 {
+            bench.device.synchronize();
+            busy.clear();
+        }
+    }
+    assert!(bench.pool.stats().fences < 400, "{}", bench.pool.stats().fences);
+    assert_eq!(bench.reserved(), 2 * MIB);
+    bench.pool.trim().unwrap();
+    assert_eq!(bench.reserved(), 0);
 }

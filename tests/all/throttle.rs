@@ -6,6 +6,7 @@ use std::thread;
 use pagepool::backing::sim::{Call, SimDevice};
 use pagepool::{Config, CrossStream};
 
+use crate::support::quirky::{Quirk, Quirky};
 use crate::support::{Bench, GIB, MIB, pool_on, setups};
 
 #[test]
@@ -137,4 +138,30 @@ fn other_threads_get_new_memory_while_one_waits() {
         assert_eq!(other.take(2 * GIB).len(), 2 * GIB);
         drop(done);
     });
+}
+
+#[test]
+fn a_direct_pool_keeps_its_pages_while_any_stream_that_it_knows_is_stalled() {
+    let bench = Bench::new("source=direct, suspect_threshold=1");
+    let lanes: Vec<_> = (0..40).map(|_| bench.lane()).collect();
+    (1..8).for_each(|size| _ = bench.main.touch(size * 100 * MIB));
+    let stall = lanes[20].queue.stall();
+    assert_eq!((0..4).map(|_| bench.pool.sweep().unwrap()).sum::<usize>(), 0);
+    drop(stall);
+    assert!(bench.pool.sweep().unwrap() > 0);
+}
+
+#[test]
+fn work_that_is_slow_but_steady_is_conceded_memory_only_at_first() {
+    let device = SimDevice::default();
+    let pool = pool_on(Quirky(device.clone(), Quirk::Slow), "sweep_period=5");
+    let queues = [(); 2].map(|()| device.new_stream());
+    let [main, side] = queues.clone().map(|queue| pool.stream(queue).unwrap());
+    let _model = pool.allocate(GIB, &main).unwrap();
+    for _ in 0..2000 {
+        let batch = pool.allocate(32 * MIB, &side).unwrap();
+        batch.use_on(&main).unwrap();
+        queues[0].write(batch.address(), batch.len()).unwrap();
+    }
+    assert!(pool.stats().total.reserved.peak < 2 * GIB, "{:?}", pool.stats().total);
 }

@@ -4,7 +4,7 @@ use pagepool::backing::sim::{Call, SimDevice, SimStream};
 use pagepool::{BackingError, Error, MemoryKind, Pool};
 
 use crate::support::quirky::{Quirk, Quirky};
-use crate::support::{Bench, GIB, KIB, MIB, SOURCES, config, device_with, pool_on, setups};
+use crate::support::{Bench, GIB, KIB, MIB, SOURCES, config, device_with, pool_on, random, setups};
 
 const ON: &str = "undeclared_use=true";
 
@@ -207,4 +207,42 @@ fn destruction_is_refused_where_the_pool_needs_the_stream() {
 fn a_backing_that_cannot_cover_all_streams_refuses_the_setting() {
     let refusal = Pool::new(Quirky(SimDevice::default(), Quirk::OneId), &config(ON)).unwrap_err();
     assert!(refusal.to_string().contains("`undeclared_use`"), "{refusal}");
+}
+
+#[test]
+fn a_kernel_that_never_ends_holds_no_request_up() {
+    let bench = Bench::on(SimDevice::new(4 * GIB), &format!("{ON}, chunk_size=64MiB"));
+    let (_stall, mut below) = (bench.device.new_stream().stall(), random(1));
+    let mut held: Vec<_> = (0..4).map(|_| bench.main.take(MIB)).collect();
+    for _ in 0..20_000 {
+        held.swap_remove(below(4));
+        held.push(bench.main.take((1 + below(400)) * MIB));
+    }
+    assert!(bench.pool.stats().chunk_moves > 0 && bench.device.mappings() < 1000);
+    assert_eq!(bench.waits(), (0, 0));
+}
+
+#[test]
+fn a_stall_before_a_capture_holds_no_request_up_in_it() {
+    Bench::for_each_setup(8 * GIB, &format!("{ON}, suspect_threshold=1"), |bench| {
+        let (origin, memory) = (bench.lane(), bench.pool.graph_memory());
+        let _stall = bench.device.new_stream().stall();
+        bench.main.touch(100 * MIB);
+        let _scope = memory.capture(&origin.stream).unwrap();
+        for size in 1..6 {
+            bench.main.touch(size * 200 * MIB);
+            bench.pool.sweep().unwrap();
+        }
+        assert_eq!(bench.device.breaches(), [""; 0]);
+    });
+}
+
+#[test]
+fn a_capture_on_the_asking_stream_is_seen_however_many_streams_came_since() {
+    let bench = Bench::new(ON);
+    let lanes: Vec<_> = (0..300).map(|_| bench.lane()).collect();
+    let address = lanes[299].touch(GIB);
+    bench.main.queue.begin_capture().unwrap();
+    assert_ne!(bench.pool.allocate(GIB, &bench.main.stream).unwrap().address(), address);
+    bench.main.queue.end_capture().unwrap();
 }

@@ -15,6 +15,8 @@ use crate::stream::DroppedPage;
 
 /// About as long as the driver takes to map a few hundred MiB.
 const POLL_TIME: Duration = Duration::from_millis(1);
+/// The bytes of stale mappings, for each byte of the peak, from which moves may have to stop.
+const MAX_STALE: usize = 4;
 
 impl<B: Backing> Arena<B> {
     pub(super) fn attempt_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
@@ -93,7 +95,13 @@ impl<B: Backing> Arena<B> {
     fn within_budget(&self, miss: &Miss<'_, B>, headroom: usize) -> Growth {
         let (budget, reserved) = (miss.env.budget, miss.env.streams.reserved());
         let allowed = budget.for_peak(miss.peak()).max(budget.idle_allowance);
-        self.policy.growth(miss.peak(), allowed.saturating_sub(reserved).min(headroom))
+        let growth =
+            self.policy.growth(miss.peak(), allowed.saturating_sub(reserved).min(headroom));
+        // With undeclared use, one kernel that never ends keeps all stale mappings for good. More
+        // moves would use up the addresses, and then have to wait for it.
+        let is_stuck = miss.env.streams.context_for_all().is_some()
+            && self.chunks.stale_bytes() > miss.peak().saturating_mul(MAX_STALE);
+        Growth { may_move: growth.may_move && !is_stuck, ..growth }
     }
 
     /// An attempt that takes as little new memory as can be: it waits for other streams, moves

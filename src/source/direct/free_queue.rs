@@ -73,6 +73,10 @@ impl<B: Backing> FreeQueue<B> {
         }
         match env.throttle.wait_unless_conceded(env, work, self.bytes())? {
             Waited::InVain => Ok(()),
+            // During a capture there is no telling whether the device would ever come to an end.
+            Waited::OutOfReach if env.streams.context_for_all().is_some_and(|c| c.has_fences) => {
+                Ok(())
+            }
             Waited::For(_) => self.free_passed(env),
             Waited::No | Waited::OutOfReach => self.free_all(env),
         }

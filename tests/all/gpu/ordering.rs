@@ -13,7 +13,7 @@ use super::memory::setups;
 use super::rig::{Gpu, LONG, copy, fill, holds};
 use super::take;
 use crate::support::quirky::{Quirk, Quirky};
-use crate::support::{MIB, config, pool_on};
+use crate::support::{MIB, SOURCES, config, pool_on};
 
 on_gpu_and_stand_in!(
     an_upload_keeps_its_bytes_when_the_cpu_writes_the_next_buffer,
@@ -138,10 +138,37 @@ fn each_threads_default_stream_is_a_stream_of_its_own(gpu: &Gpu) {
     }
     with_control!(gpu, |_| true, dropped_at_home);
 
-    // The fence on the legacy stream orders the two threads by itself, so there is no control.
+    // The control would fence the legacy stream, which orders the two threads by itself.
     let race = Race::new(gpu);
     for (backing, source) in setups(gpu) {
         scenario(&race, &pool_on(backing, &format!("{source}, limit={SIZE}")), true);
         assert!(holds(&race.seen, 1));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU with CUDA 12.5 or later"]
+fn the_work_of_a_stream_that_is_gone_still_holds_its_memory() {
+    let gpu = &Gpu::take();
+    let (race, context) = (Race::new(gpu), gpu.device.context());
+    for source in SOURCES {
+        let pool = gpu.pool(&format!("{source}, limit={SIZE}"));
+        let on_default_stream = || {
+            context.bind_to_thread().unwrap();
+            let per_thread = context.per_thread_stream();
+            drop(race.read_late(&pool, &per_thread, &per_thread));
+        };
+        thread::scope(|scope| scope.spawn(on_default_stream).join().unwrap());
+        assert_eq!(pool.stats().fences, 0);
+        race.overwrite(&pool, &gpu.queue());
+        assert!(holds(&race.seen, 1));
+
+        for (settings, seen) in [("undeclared_use=true", 1), ("", 2)] {
+            let pool = gpu.pool(&format!("{source}, limit={SIZE}, {settings}"));
+            let [home, reader, next] = [(); 3].map(|()| gpu.queue());
+            drop((race.read_late(&pool, &home, &reader), reader));
+            race.overwrite(&pool, &next);
+            assert!(holds(&race.seen, seen), "{source}, {settings}");
+        }
     }
 }

@@ -18,6 +18,8 @@ pub enum Quirk {
     FencesPassAtOnce,
     SkipsStreamWaits,
     StreamsVanish,
+    /// A wait with a time limit takes 600 ms, though no real time goes by.
+    Slow,
     /// Every fence seems to have passed, and no wait takes place. It is the control for tests of
     /// ordering. Only this quirk passes on the optional parts of a backing.
     Careless,
@@ -74,12 +76,14 @@ impl<B: Backing> Backing for Quirky<B> {
     fn host_wait_within(
         &self,
         fence: &B::Fence,
-        time: Duration,
+        patience: Duration,
     ) -> Result<Option<Duration>, BackingError> {
-        if self.1 == Quirk::Careless {
-            Ok(Some(Duration::ZERO))
-        } else {
-            self.0.host_wait_within(fence, time)
+        let slow = Duration::from_millis(600);
+        match self.1 {
+            Quirk::Careless => Ok(Some(Duration::ZERO)),
+            Quirk::Slow if patience < slow => Ok(None),
+            Quirk::Slow => self.0.host_wait(fence).map(|()| Some(slow)),
+            _ => self.0.host_wait_within(fence, patience),
         }
     }
     fn mapping(&self) -> Option<&dyn Mapping> {
