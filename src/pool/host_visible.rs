@@ -100,8 +100,10 @@ fn fill_or_reuse_batch<B: Backing>(
         return Ok(None);
     };
     drop(cache);
-    if pages < BATCH_PAGES && request.size <= MAX_BATCHED_PAGE {
-        let mut lock = SourceLock::new(core);
+    if pages < BATCH_PAGES
+        && request.size <= MAX_BATCHED_PAGE
+        && let Some(mut lock) = SourceLock::try_new(core)
+    {
         // Another miss may just have taken the batch, and found the cache empty.
         drop(stream.cache.enter());
         let miss = Miss::new(core.env(), stream, request);

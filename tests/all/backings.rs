@@ -151,7 +151,7 @@ impl AllStreams<SimFence> for Flawed {
 fn the_suite_names_flaws_in_bounded_waits_and_calls_on_all_streams() {
     for (flaw, problem) in [
         (Flaw::EndsWaitsEarly, "ended ahead of its fence"),
-        (Flaw::GivesUpWaits, "gave up on work that can finish"),
+        (Flaw::GivesUpWaits, "gave up on a fence that has passed"),
         (Flaw::SkipsWaitsForAll, "left work pending"),
         (Flaw::FencesOneStream, "missed some work"),
         (Flaw::IgnoresCaptures, "did not answer `Capturing`"),

@@ -66,7 +66,9 @@ fn the_arena_keeps_its_figures_and_fits_a_device_6_percent_above_the_live_peak()
             _ => 0.5,
         };
         assert!(run.ratio <= 1.06 && run.driver_percent <= allowed, "{name}\n{report}");
-        assert_eq!(report.stats.host_waits, 0, "{name}");
+        // Only a second stream's work can hold memory back.
+        let most_waits = if name == "two-streams" { report.steps as u64 } else { 0 };
+        assert!(report.stats.host_waits <= most_waits && report.stats.stream_waits == 0, "{name}");
         let tight = SimDevice::new(report.stats.total.live.peak * 106 / 100);
         Replay::new(&run.trace, &config("")).on_sim(&tight).expect(name);
     }

@@ -131,7 +131,7 @@ fn an_optimisers_steps_within_the_history_end_steps() {
             "external_annotations": annotations.iter().map(annotation).collect::<Value>()});
         let trace = read(file.to_string()).unwrap();
         let report = replay(&trace, "");
-        (report.steps, report.stats.stream_waits, trace.step_time())
+        (report.steps, report.stats.host_waits, trace.step_time())
     };
     let step = "Optimizer.step#SGD.step";
     let gap = Some(Duration::from_micros(50));

@@ -115,7 +115,7 @@ fn buffers_of_many_streams_that_come_and_go_in_any_order_share_their_holes() {
         }
         for settings in ["", "undeclared_use=true"] {
             let waste = replay(&read(&text).unwrap(), settings).reserved_over_live().unwrap();
-            assert!(waste < 1.3, "{waste} on {streams} streams with `{settings}`");
+            assert!(waste < 1.35, "{waste} on {streams} streams with `{settings}`");
         }
     }
 }

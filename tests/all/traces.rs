@@ -84,7 +84,7 @@ fn steady_driver_time_is_the_mean_over_the_second_half_of_the_steps() {
 #[test]
 fn work_finishes_at_the_end_of_a_step_and_not_before() {
     let waits = |between| {
-        replay(&format!("a 0 900000000 0\nf 0\n{between}\na 1 900000000 1"), "").stats.stream_waits
+        replay(&format!("a 0 900000000 0\nf 0\n{between}\na 1 900000000 1"), "").stats.host_waits
     };
     assert_eq!((waits(""), waits("s")), (1, 0));
 }

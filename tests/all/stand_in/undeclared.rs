@@ -70,7 +70,7 @@ fn a_trim_waits_for_the_reader() {
 
 #[test]
 fn sweeps_give_the_memory_back_only_behind_the_reader() {
-    with(&DRIVERS, |_| {
+    with(&DRIVERS, |driver| {
         let gpu = Gpu::take();
         for source in SOURCES {
             let sweep = |pool: &Pool<Cuda>, reader: &Arc<CudaStream>| {
@@ -80,7 +80,9 @@ fn sweeps_give_the_memory_back_only_behind_the_reader() {
                 };
                 assert!(reserved_after_sweeps() == SIZE || !is_busy(reader));
                 gpu.device.context().synchronize().unwrap();
-                assert_eq!(reserved_after_sweeps(), 0);
+                // An arena's sweep never waits, and an old driver has no other way to tell.
+                let stays = driver == "12040" && source == "source=arena";
+                assert_eq!(reserved_after_sweeps(), if stays { SIZE } else { 0 });
             };
             assert!(late_wait(&gpu, &format!("{source}, undeclared_use=true"), sweep));
         }
