@@ -50,12 +50,10 @@ impl Active {
         self.0.lock().sampled().filter_map(|(_, cache)| cache.upgrade()).collect()
     }
 
-    /// Moves the sample on to the next caches, or by one if it has them all.
+    /// Moves the sample on to the next caches.
     pub fn rotate(&self) {
         let mut set = self.0.lock();
-        let step = if set.by_id.len() > AT_ONCE { AT_ONCE } else { 1 };
-        let last = set.sampled().take(step).last().map(|(id, _)| *id);
-        set.next = last.map_or(0, |id| id + 1);
+        set.next = set.sampled().last().map_or(0, |(id, _)| id + 1);
     }
 }
 

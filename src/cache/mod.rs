@@ -203,7 +203,7 @@ impl Cache {
     }
 
     /// What another stream could use for `request`, once the work on it has passed.
-    pub fn offer(&self, request: Request) -> Offer {
+    pub fn offer(&self, request: Request, passed: Epoch) -> Offer {
         let Some(heap) = &self.heap else {
             let pages = self.idle_for(request).min_by_key(|pages| pages.epoch);
             let (bytes, epoch) = pages.map_or((0, Epoch::PAST), |pages| (pages.size, pages.epoch));
@@ -211,6 +211,8 @@ impl Cache {
         };
         let (fit, idle) = (heap.find(request.size).map(|id| heap.block(id)), self.idle_blocks());
         let epoch = fit.map_or(idle.earliest, |block| block.used_until);
+        // Blocks that have passed may not have been collected.
+        let epoch = if epoch > passed { epoch } else { idle.latest };
         Offer { fits: fit.is_some(), bytes: idle.bytes, epoch }
     }
 

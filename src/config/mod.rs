@@ -120,7 +120,8 @@ pub enum Source {
 #[non_exhaustive]
 pub enum WasteBudget {
     /// 1% with the arena, and 50% in a direct pool. While threads queue for each other's idle
-    /// memory it is 100%, so that each can have its own.
+    /// memory it is 100%, so that each can have its own. While streams keep waiting for that, it is
+    /// up to 10%.
     Auto,
     /// Grow until memory runs out.
     Unlimited,

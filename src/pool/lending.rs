@@ -39,15 +39,17 @@ impl Lending {
         self.misses.add((row < ALONE).into());
     }
 
-    /// Turns lending on or off, if a period is over.
-    pub fn review<B: Backing>(&self, streams: &Streams<B>) {
+    /// Turns lending on or off, if a period is over. Threads that have `rivals` would only queue for
+    /// lent pages too, and get memory of their own instead.
+    pub fn review<B: Backing>(&self, streams: &Streams<B>, rivals: bool) {
         let now = streams.aggregator.with(|totals| totals.allocations());
         let allocations = now.saturating_sub(self.since.get());
         if allocations >= PERIOD {
             let common = streams.common.cache.lock();
             let has_holes =
                 common.heap.iter().flat_map(|heap| heap.free_blocks(0)).nth(HOLES).is_some();
-            self.is_on.set((has_holes && self.misses.get() * MISS_ODDS >= allocations).into());
+            self.is_on
+                .set((!rivals && has_holes && self.misses.get() * MISS_ODDS >= allocations).into());
             self.misses.set(0);
             self.since.set(now);
         }

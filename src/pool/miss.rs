@@ -25,6 +25,9 @@ const MAX_WAITS: usize = 100;
 /// just have met a sweep or some growth.
 const CONTENDED: u32 = 32;
 
+/// For how many sweep periods it is remembered that several threads have missed at once.
+const THREADS_REMEMBERED: u8 = 64;
+
 /// How many misses have had to queue for the source lock.
 ///
 /// Streams share idle memory under that lock, and one that has lost memory soon misses in turn.
@@ -33,11 +36,21 @@ const CONTENDED: u32 = 32;
 pub(super) struct Contention {
     this_sweep_period: u32,
     last_sweep_period: u32,
+    /// The sweep periods left before it is forgotten that several misses have queued.
+    remembered: u8,
 }
 
 impl Contention {
     pub fn start_sweep_period(&mut self) {
         self.last_sweep_period = std::mem::take(&mut self.this_sweep_period);
+        self.remembered = self.remembered.saturating_sub(1);
+    }
+
+    fn note_queued(&mut self) {
+        self.this_sweep_period = self.this_sweep_period.saturating_add(1);
+        if self.this_sweep_period.saturating_add(self.last_sweep_period) >= CONTENDED / 4 {
+            self.remembered = THREADS_REMEMBERED;
+        }
     }
 
     fn is_high(&self) -> bool {
@@ -91,8 +104,7 @@ pub(super) fn find_page<B: Backing>(
     let page = loop {
         let mut lock = SourceLock::try_new(core).unwrap_or_else(|| {
             let mut lock = SourceLock::new(core);
-            let queued = &mut lock.state.contention.this_sweep_period;
-            *queued = queued.saturating_add(1);
+            lock.state.contention.note_queued();
             lock
         });
         let holder = match lock.serve(stream, request, waits_left > 0)? {
@@ -167,12 +179,14 @@ impl<B: Backing> SourceLock<'_, B> {
         if let Some(page) = stream.cache.enter().reuse_idle(request) {
             return Ok(Climb::Served(Found::own(page)));
         }
-        self.core.lending.iter().for_each(|lending| lending.review(self.env.streams));
+        let has_rivals = self.state.contention.remembered > 0;
+        self.core.lending.iter().for_each(|lending| lending.review(self.env.streams, has_rivals));
         if let Some(lent) = lend(self.core, stream, request) {
             return Ok(Climb::Served(lent));
         }
         self.env.streams.next_sample(stream);
-        let (miss, bytes) = (Miss::new(self.env, stream, request), request.bytes);
+        let (mut miss, bytes) = (Miss::new(self.env, stream, request), request.bytes);
+        miss.has_rivals = has_rivals;
         let mut rung = if self.state.contention.is_high() { Rung::GrowApart } else { Rung::Reuse };
         loop {
             rung = match (rung, self.state.source.try_rung(rung, &miss)?) {

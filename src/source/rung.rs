@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use super::Env;
 use crate::backing::Backing;
 use crate::cache::{Page, Request};
+use crate::heap::HeapId;
 use crate::stream::{Snapshot, StreamState};
 
 /// The ways to serve a miss. From `Reuse` on, each costs more than those before it.
@@ -65,13 +66,15 @@ pub(crate) struct Miss<'a, B: Backing> {
     pub request: Request,
     /// The size that a new page should have while there is room; at least `request.size`.
     pub page_size: usize,
+    /// Whether threads have lately queued for the source lock.
+    pub has_rivals: bool,
     peak: OnceCell<usize>,
 }
 
 impl<'a, B: Backing> Miss<'a, B> {
     pub fn new(env: Env<'a, B>, stream: &'a StreamState<B>, request: Request) -> Self {
         let page_size = stream.cache.lock().new_page_size(request);
-        Self { env, stream, request, page_size, peak: OnceCell::new() }
+        Self { env, stream, request, page_size, has_rivals: false, peak: OnceCell::new() }
     }
 
     /// The recent peak of live bytes, with this request. Budgets are shares of it. It is worked out
@@ -81,6 +84,11 @@ impl<'a, B: Backing> Miss<'a, B> {
         *self
             .peak
             .get_or_init(|| self.env.streams.recent_totals(|totals| totals.recent_peak_with(bytes)))
+    }
+
+    /// Whether `other` is a stream, and not the one that asks.
+    pub fn is_lender(&self, other: &StreamState<B>) -> bool {
+        ![HeapId::COMMON, self.stream.cache.id].contains(&other.cache.id)
     }
 
     /// The stream itself, and a bounded number of others that may have idle memory.

@@ -6,12 +6,12 @@
 //! waits, and work that is only slow gets little memory before a wait outlasts it.
 
 use std::cmp::Reverse;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::leeway::Leeway;
 use super::{Env, Excess, Miss};
 use crate::backing::{Backing, Driver, Result};
-use crate::config::Config;
-use crate::heap::HeapId;
+use crate::config::{Config, WasteBudget};
 use crate::sync::Mutex;
 use crate::timeline::{Marks, Waited};
 
@@ -25,6 +25,8 @@ const FIRST_CONCESSION: usize = 8;
 
 pub(crate) struct Throttle<B: Backing> {
     least_patience: Duration,
+    /// A waste budget that the user has set gets no leeway.
+    has_leeway: bool,
     state: Mutex<State<B>>,
 }
 
@@ -36,6 +38,7 @@ struct State<B: Backing> {
     last_concession: usize,
     /// The work that has outlasted a wait.
     stalled: Marks<B>,
+    leeway: Leeway,
 }
 
 /// Some bytes, and the first of the work that holds them.
@@ -44,6 +47,8 @@ pub(crate) type Held<B> = (usize, Marks<B>);
 /// Queued work that holds memory which a miss could use.
 pub(crate) struct Holder<B: Backing> {
     work: Marks<B>,
+    /// Whether it holds another stream's idle memory, and so may be all that this has queued.
+    drains: bool,
     /// What to concede at least, if the wait fails.
     growth: usize,
     reserved: usize,
@@ -51,15 +56,16 @@ pub(crate) struct Holder<B: Backing> {
 
 impl<B: Backing> Holder<B> {
     pub fn new(work: Marks<B>, growth: usize, reserved: usize) -> Self {
-        Self { work, growth: growth.max(reserved / FIRST_CONCESSION), reserved }
+        Self { work, drains: false, growth: growth.max(reserved / FIRST_CONCESSION), reserved }
     }
 }
 
 impl<B: Backing> Throttle<B> {
-    pub fn new(&Config { patience, .. }: &Config) -> Self {
-        let (conceded, last_concession, stalled) = Default::default();
-        let state = State { patience, conceded, last_concession, stalled };
-        Self { least_patience: patience, state: Mutex::new(state) }
+    pub fn new(&Config { patience, max_waste, .. }: &Config) -> Self {
+        let (conceded, last_concession, stalled, leeway) = Default::default();
+        let state = State { patience, conceded, last_concession, stalled, leeway };
+        let has_leeway = max_waste == WasteBudget::Auto;
+        Self { least_patience: patience, has_leeway, state: Mutex::new(state) }
     }
 
     /// Whether a pool of this size has to wait for queued work before it grows.
@@ -77,25 +83,29 @@ impl<B: Backing> Throttle<B> {
         excess: Excess,
         leaving: Held<B>,
     ) -> Option<Holder<B>> {
-        let &Miss { env, stream, request, .. } = miss;
+        let &Miss { env, request, .. } = miss;
         let (reserved, needed) = (env.streams.reserved(), excess.min(request.size));
         if !self.applies_at(reserved + needed) {
             return None;
         }
         let least = needed.min(miss.peak() / WORTH_A_WAIT).max(1);
         let sample = env.streams.sample();
-        let others = sample
-            .iter()
-            .filter(|other| ![HeapId::COMMON, stream.cache.id].contains(&other.cache.id));
-        let mut offers: Vec<_> =
-            others.map(|of| (of.cache.lock().offer(request), &of.users)).collect();
+        let others = sample.iter().filter(|other| miss.is_lender(other));
+        let mut offers: Vec<_> = others
+            .map(|of| (of.cache.lock().offer(request, of.users.passed()), &of.users))
+            .collect();
         offers.sort_by_key(|(offer, _)| Reverse((offer.fits, offer.bytes)));
         let held =
             offers.iter().map(|(offer, users)| (offer.bytes, Marks::one(users, offer.epoch)));
-        let mut idle: Vec<_> = held.chain([leaving]).filter(|(bytes, _)| *bytes > 0).collect();
+        let mut idle: Vec<_> = held
+            .chain([leaving])
+            .filter(|(bytes, work)| *bytes > 0 && !work.have_passed())
+            .collect();
         // Streams outside the sample may hold more.
         let is_little = idle.iter().map(|(bytes, _)| bytes).sum::<usize>() < least;
-        if is_little && !env.streams.aggregator.active.is_crowded() {
+        let leeway = self.state.lock().leeway.share(Instant::now());
+        let is_tolerated = ((reserved + excess) as f64) < miss.peak() as f64 * (1.0 + leeway);
+        if is_tolerated || is_little && !env.streams.aggregator.active.is_crowded() {
             idle.clear();
         }
 
@@ -103,11 +113,13 @@ impl<B: Backing> Throttle<B> {
             // The CPU has waited for pending pages of host-visible memory already, if it should.
             let is_on_device = !env.driver.properties.host_visible;
             let pending = is_on_device.then(|| env.pending.oldest(least, wanted)).flatten();
-            pending.or_else(|| idle.iter().map(|(_, work)| work).find(|work| wanted(work)).cloned())
+            let idle = || idle.iter().map(|(_, work)| work).find(|work| wanted(work)).cloned();
+            pending.map(|work| (work, false)).or_else(|| Some((idle()?, true)))
         };
         let stalled = self.state.lock().stalled.clone();
-        let work = first(&|work| !work.are_behind(&stalled)).or_else(|| first(&|_| true))?;
-        Some(Holder::new(work, excess.max(request.size), reserved))
+        let (work, drains) =
+            first(&|work| !work.are_behind(&stalled)).or_else(|| first(&|_| true))?;
+        Some(Holder { drains, ..Holder::new(work, excess.max(request.size), reserved) })
     }
 
     /// Waits for the work, for as long as it makes progress.
@@ -121,6 +133,9 @@ impl<B: Backing> Throttle<B> {
             // Work that is slow but steady must not be taken for stalled again and again.
             Waited::For(time) => {
                 state.last_concession = 0;
+                if holder.drains && self.has_leeway {
+                    state.leeway.note_wait(time, Instant::now());
+                }
                 state.patience = time.saturating_mul(2).min(most).max(state.patience);
             }
             Waited::InVain => {

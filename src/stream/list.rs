@@ -116,8 +116,8 @@ impl<B: Backing> Streams<B> {
             {
                 cache.deactivate_if_empty(shrink);
             }
+            active.rotate();
         }
-        active.rotate();
     }
 
     fn owners(&self, caches: Caches) -> Snapshot<B> {

@@ -1,7 +1,7 @@
 //! How an attempt comes by memory that other streams have dropped.
 //!
-//! Mostly one free block of some heap will do. Before a plan, free blocks whose work has passed are
-//! *collected*: they go to the common heap, where they merge. That happens at most once for each
+//! Mostly one free block of some heap will do. Where there are many holes or streams, free blocks
+//! whose work has passed are *collected*: they go to the common heap, where they merge. That happens at most once for each
 //! drop, and a plan then need not look through the other heaps.
 
 use smallvec::SmallVec;
@@ -9,8 +9,9 @@ use smallvec::SmallVec;
 use super::Arena;
 use super::attempt::Attempt;
 use super::plan::Donor;
-use crate::backing::{Backing, Result};
-use crate::heap::{Block, Cut, HeapId};
+use super::scan::LARGEST;
+use crate::backing::{Backing, Driver, Result};
+use crate::heap::{Block, Cut, HeapId, Idle};
 use crate::source::{Borrow, Miss};
 use crate::stream::{Snapshot, StreamState};
 use crate::timeline::Epoch;
@@ -28,7 +29,8 @@ impl<B: Backing> Arena<B> {
         let (&Miss { env, stream, page_size: len, .. }, streams) = (miss, miss.streams());
         if env.streams.aggregator.active.is_crowded() {
             // Emptied heaps drop out of the sample, and make room for others.
-            streams.iter().try_for_each(|other| self.collect(miss, other))?;
+            let mut others = streams.iter().filter(|other| miss.is_lender(other));
+            others.try_for_each(|other| self.collect(env.driver, other))?;
         }
         let best_fit = |of: &StreamState<B>| {
             of.cache.lock().heap.as_ref().and_then(|heap| Some(*heap.block(heap.find(len)?)))
@@ -60,7 +62,7 @@ impl<B: Backing> Arena<B> {
     fn take_from(&mut self, lender: HeapId, passed: Epoch, miss: &Miss<'_, B>) -> Option<Cut> {
         let (ours, len, mut map) = (miss.stream.cache.id, miss.page_size, self.map.lock());
         let (last, row) = self.last_borrower;
-        let row = if last == ours { row.saturating_add(1) } else { 0 };
+        let row = if last == ours && !miss.has_rivals { row.saturating_add(1) } else { 0 };
         let range = map.heap(lender).with(|heap| {
             let id = heap.find(len).filter(|id| heap.block(*id).used_until <= passed)?;
             let Block { start, len: whole, .. } = *heap.block(id);
@@ -74,25 +76,19 @@ impl<B: Backing> Arena<B> {
         let cut = Cut { address: range.start as u64, block: map.attach(ours, range) };
         map.heap(ours).with(|ours| {
             ours.shorten(cut.block, len);
-            ours.shares_holes = true;
+            ours.shares_holes = !miss.has_rivals;
         });
         Some(cut)
     }
 
-    /// Collects what needs no wait from `other`, and records the fence that the rest needs.
-    fn collect(&self, miss: &Miss<'_, B>, other: &StreamState<B>) -> Result<()> {
-        let (&Miss { env, stream, .. }, idle) = (miss, other.cache.lock().idle_blocks());
-        if idle.bytes == 0 || [HeapId::COMMON, stream.cache.id].contains(&other.cache.id) {
-            return Ok(());
-        }
-        other.users.has_passed(env.driver, idle.latest)?;
-        let (passed, awaited) = (other.users.passed(), other.users.latest_before(&stream.timeline));
-        if idle.earliest <= passed {
+    /// Collects the free blocks of `other` whose work has passed. It records the fence that the
+    /// rest need.
+    fn collect(&self, driver: &Driver<B>, other: &StreamState<B>) -> Result<()> {
+        let idle = other.cache.lock().idle_blocks();
+        other.users.has_passed(driver, idle.latest)?;
+        let passed = other.users.passed();
+        if idle.bytes > 0 && idle.earliest <= passed {
             self.map.lock().hand_over(other.cache.id, passed, HeapId::COMMON, Epoch::PAST);
-        }
-        if awaited > passed && idle.earliest <= awaited {
-            // The stream waits for that epoch already, so it takes all that the wait covers.
-            self.map.lock().hand_over(other.cache.id, awaited, stream.cache.id, stream.users.now());
         }
         Ok(())
     }
@@ -110,13 +106,33 @@ impl<B: Backing> Attempt<'_, B> {
             _ if self.growth.exact => env.streams.active(),
             _ => env.streams.sample(),
         };
-        for other in others.iter().filter(|other| ![HeapId::COMMON, ours].contains(&other.cache.id))
-        {
-            self.arena.collect(self.miss, other)?;
-            let idle = other.cache.lock().idle_blocks();
-            if self.borrow == Borrow::AfterWait && idle.bytes > 0 {
+        // A stream that loses all its idle memory at once will miss for a while. That is worth it
+        // only among many holes, and not where threads would queue for those misses.
+        let collects = self.arena.spans.len() >= LARGEST / 2 && !self.miss.has_rivals;
+        for other in others.iter().filter(|other| self.miss.is_lender(other)) {
+            if collects {
+                self.arena.collect(env.driver, other)?;
+            }
+            let (id, users) = (other.cache.id, &other.users);
+            let Idle { bytes, earliest, latest } = other.cache.lock().idle_blocks();
+            if bytes == 0 {
+                continue;
+            }
+            if self.borrow == Borrow::AfterWait {
                 // Any epoch can be waited for, unless a capture keeps a fence from covering it.
-                lenders.push((other.cache.id, other.users.fence(env.driver, idle.latest)?));
+                lenders.push((id, users.fence(env.driver, latest)?));
+                continue;
+            }
+            if !collects {
+                users.has_passed(env.driver, latest)?;
+            }
+            let safe = users.latest_before(&stream.timeline);
+            if earliest <= safe && safe > users.passed() {
+                // The stream waits for that epoch already, so it takes all that the wait covers. In
+                // its own heap the blocks can merge, and serve hits.
+                self.arena.map.lock().hand_over(id, safe, ours, stream.users.now());
+            } else if earliest <= safe {
+                lenders.push((id, safe));
             }
         }
         lenders.sort_unstable();

@@ -82,7 +82,8 @@ impl<B: Backing> Arena<B> {
     pub(super) fn make_page(&mut self, miss: &Miss<'_, B>, cut: Cut, len: usize) -> Outcome {
         let &Miss { env, stream, request, .. } = miss;
         let served = if self.chunks.has_mapped() { Count::Misses } else { Count::Hits };
-        env.streams.aggregator.with(|totals| {
+        // The block's last drop must be counted first, and may be that of a racing thread.
+        env.streams.recent_totals(|totals| {
             let mut cache = stream.cache.lock();
             let page = cache.begin_in(cut, len, request, served);
             totals.absorb(&mut cache.counters);

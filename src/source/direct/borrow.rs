@@ -19,7 +19,11 @@ pub(super) fn borrow<B: Backing>(
     if let Some(page) = stream.cache.enter().reuse_idle(request) {
         return Ok(Some(page));
     }
-    let reuse = |page, from| stream.cache.enter().reuse(page, request, from);
+    let reuse = |page, from| {
+        // The page's last drop must be counted first, and may be that of a racing thread.
+        env.streams.recent_totals(|_| ());
+        stream.cache.enter().reuse(page, request, from)
+    };
     for other in others.iter().filter(|other| other.serial() != stream.serial()) {
         let (theirs, ours) = (&other.users, &stream.timeline);
         let fitting: SmallVec<[_; 8]> = other.cache.lock().idle_for(request).collect();
