@@ -1,6 +1,7 @@
 //! The handles for graph memory and capture scopes.
 
 use std::fmt;
+use std::panic::RefUnwindSafe;
 
 use super::{Core, Stream, release};
 use crate::backing::Backing;
@@ -52,6 +53,10 @@ struct GraphMemoryInner<B: Backing> {
     core: Arc<Core<B>>,
     graph: Arc<Graph<B>>,
 }
+
+// Programs may hold a `GraphMemory` across `catch_unwind`. Left to the compiler, that would depend
+// on which kinds of lock the pool uses inside.
+impl<B: Backing + RefUnwindSafe> RefUnwindSafe for GraphMemoryInner<B> {}
 
 /// A capture scope, from [`GraphMemory::capture`]. It ends when this is dropped.
 #[must_use = "the scope ends when this is dropped"]

@@ -13,7 +13,6 @@ mod throttle;
 
 use std::cmp::Reverse;
 use std::ops::Range;
-use std::panic::RefUnwindSafe;
 
 use self::arena::Arena;
 pub(crate) use self::budget::Budget;
@@ -156,7 +155,7 @@ pub(crate) trait PageSource<B: Backing>: Send {
 }
 
 /// Says where a source's pages lie. It needs no source lock, so it never waits for the driver.
-pub(crate) trait PageMap<B: Backing>: Send + Sync + RefUnwindSafe {
+pub(crate) trait PageMap<B: Backing>: Send + Sync {
     /// The page, or the free block, that `address` lies in.
     fn page_at(&self, address: u64) -> Option<Range<u64>>;
 
