@@ -1,4 +1,4 @@
-"""`python -m pagepool run`, with a stub in place of CuPy."""
+"""`python -m pagepool run`, with a stub in place of a CuPy that has no `ExternalStream`."""
 
 import subprocess
 import sys
@@ -11,6 +11,8 @@ seen_at_import = os.getenv("SET_BY_THE_SCRIPT")
 allocator = None
 
 class Stream:
+    def begin_capture(self): pass
+    def end_capture(self): pass
     def __del__(self): pass
 
 def set_allocator(malloc):

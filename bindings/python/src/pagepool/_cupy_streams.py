@@ -28,7 +28,8 @@ def is_borrowed(cuda: Any, stream: Any) -> bool:
 def watch(cuda: Any, pool_of: Callable[[int], Pool]) -> None:
     """Wraps methods of the stream classes in `cupy.cuda`. Call it once."""
     captures = _Captures(cuda, pool_of)
-    for stream_class in (cuda.Stream, cuda.ExternalStream):
+    # CuPy 14 deprecates `ExternalStream`, so a later one may not have it.
+    for stream_class in filter(None, [cuda.Stream, getattr(cuda, "ExternalStream", None)]):
         _wrap(stream_class, "begin_capture", captures.begin)
         _wrap(stream_class, "end_capture", captures.end)
         _clean_up_before_destruction(cuda, stream_class, captures)
