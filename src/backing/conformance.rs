@@ -92,6 +92,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         }
         if let Some(mapping) = self.backing.mapping() {
             check("mapping", self.mappings(mapping))?;
+            check("host chunks", self.host_chunks(mapping))?;
             check("under an arena", self.pooled(Source::Arena))?;
         }
         if let Some(ordered) = self.backing.stream_order() {
@@ -268,6 +269,44 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
             mapping.release_chunk(first, size)?;
             mapping.release_chunk(second, size)?;
             Ok(mapping.release_addresses(start, 4 * size)?)
+        }
+    }
+
+    fn host_chunks(&self, mapping: &dyn Mapping) -> CheckResult {
+        let (backing, size) = (&self.backing, self.backing.properties().granule.max(2 * MIB));
+        if let Err(BackingError::Unavailable(_)) = mapping.check_host_chunks() {
+            let refused =
+                matches!(mapping.create_host_chunk(size), Err(BackingError::Unavailable(_)));
+            return ensure(refused, "the check refuses them, but making one is not `Unavailable`");
+        }
+        mapping.check_host_chunks()?;
+        let on_host = match mapping.create_host_chunk(size) {
+            // A host that is short of memory breaks no rule.
+            Err(BackingError::OutOfMemory) => return Ok(()),
+            other => other?,
+        };
+        let on_device = mapping.create_chunk(size)?;
+        ensure(on_device != on_host, "two chunks share a handle")?;
+        let start = mapping.reserve_addresses(3 * size)?;
+        let [border, alias] = [1, 2].map(|index| start + index * size as u64);
+        let mut seen = [0; 2];
+        // SAFETY: as in `mappings`. The fill and the read lie in mapped memory that nothing else
+        // uses, and are done when they return.
+        let outcome = unsafe {
+            mapping.map(start, on_device, size)?;
+            mapping.map(border, on_host, size)?;
+            mapping.map(alias, on_host, size)?;
+            let filled = backing.fill(border - 2, 4, 7);
+            let outcome = filled.and_then(|()| backing.read(alias, &mut seen));
+            [start, border, alias].into_iter().try_for_each(|at| mapping.unmap(at, size))?;
+            mapping.release_chunk(on_device, size)?;
+            mapping.release_chunk(on_host, size)?;
+            mapping.release_addresses(start, 3 * size)?;
+            outcome
+        };
+        match outcome {
+            Err(BackingError::Unavailable(_)) => Ok(()),
+            other => ensure(other.map(|()| seen)? == [7; 2], "a host chunk missed a fill"),
         }
     }
 

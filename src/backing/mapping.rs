@@ -21,6 +21,21 @@ pub trait Mapping: Send + Sync {
     /// [`BackingError::OutOfMemory`].
     fn create_chunk(&self, bytes: usize) -> Result<u64, BackingError>;
 
+    /// Succeeds if host memory can stand in for this device's chunks. If it cannot, the error is
+    /// [`BackingError::Unavailable`] and says why.
+    fn check_host_chunks(&self) -> Result<(), BackingError> {
+        Err(no_host_chunks())
+    }
+
+    /// The handle of a new chunk of host memory, which the other calls treat like any chunk.
+    ///
+    /// It must be [`BackingError::OutOfMemory`] if the host would be left with too little to go on,
+    /// and [`BackingError::Unavailable`] where [`check_host_chunks`](Self::check_host_chunks) is.
+    fn create_host_chunk(&self, bytes: usize) -> Result<u64, BackingError> {
+        let _ = bytes;
+        Err(no_host_chunks())
+    }
+
     /// Gives a chunk back.
     ///
     /// # Safety
@@ -41,4 +56,8 @@ pub trait Mapping: Send + Sync {
     ///
     /// The addresses are those of one live mapping. No queued work uses them, and nothing will.
     unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<(), BackingError>;
+}
+
+fn no_host_chunks() -> BackingError {
+    BackingError::Unavailable("this backing cannot map host memory".into())
 }

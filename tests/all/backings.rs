@@ -20,13 +20,14 @@ fn suite<B: Backing<Stream = SimStream> + Clone>(backing: B, device: &SimDevice)
 
 #[test]
 fn the_simulated_device_conforms_within_48_mib() {
-    let variants: [fn(&mut SimOptions); 6] = [
+    let variants: [fn(&mut SimOptions); 7] = [
         |_| (),
         |o| o.mapping = false,
         |o| o.free_waits = false,
         |o| o.host_visible = true,
         |o| o.stream_ordered = true,
         |o| o.context_fence = false,
+        |o| o.host_memory = 0,
     ];
     for memory in [MemoryKind::Device, MemoryKind::Managed, MemoryKind::Pinned] {
         for variant in variants {
@@ -35,7 +36,10 @@ fn the_simulated_device_conforms_within_48_mib() {
                 variant(options);
             });
             suite(device.clone(), &device).with_host_memory().run().unwrap();
-            assert_eq!((device.used_bytes(), device.breaches()), (0, vec![]));
+            assert_eq!(
+                (device.used_bytes(), device.host_bytes(), device.breaches()),
+                (0, 0, vec![])
+            );
         }
     }
 }

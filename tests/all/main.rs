@@ -15,6 +15,7 @@ mod gpu;
 mod graphs;
 mod handles;
 mod host_access;
+mod host_chunks;
 mod host_memory;
 mod imports;
 mod imports_rmm;

@@ -17,13 +17,22 @@ fn write_text(text: &str, place: *mut u8, room: i32) -> Status {
 fn attribute(machine: &Machine, attribute: i32, device: i32) -> Option<i32> {
     let pools = cfg!(not(no_pools));
     Some(match attribute {
+        18 => machine.is("integrated").into(),
         19 | 83 => 1,
         75 => 9,
-        76 | 110 => 0,
+        76 => 0,
         89 => (device == 0 || !machine.is("no-concurrent-access")).into(),
         102 => cfg!(not(no_mapping)).into(),
+        110 => machine.is("rdma").into(),
         115 => pools.into(),
-        134 if machine.version >= 12020 => -1,
+        134 if machine.version >= 12020 => {
+            if machine.is("numa") {
+                device + 1
+            } else {
+                -1
+            }
+        }
+        141 if machine.version >= 12090 => (!machine.is("no-host-chunks")).into(),
         142 if machine.version >= 12090 => pools.into(),
         144 if machine.version >= 13000 => pools.into(),
         _ => return None,

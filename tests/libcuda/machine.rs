@@ -59,7 +59,8 @@ pub struct Machine {
     pub pools: HashMap<u64, crate::memory::Pool>,
     /// Lengths by start.
     pub reservations: BTreeMap<u64, usize>,
-    pub chunks: HashMap<u64, (usize, crate::memory::Bytes)>,
+    /// Each with its device, or `None` if it lies on the host.
+    pub chunks: HashMap<u64, (Option<usize>, crate::memory::Bytes)>,
 }
 
 pub fn require(holds: bool, rule: &str) {

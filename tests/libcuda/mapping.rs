@@ -1,11 +1,33 @@
 //! Virtual memory management.
 
-use crate::machine::{DEVICES, OUT_OF_MEMORY, require};
+use crate::machine::{DEVICES, INVALID_VALUE, Machine, OUT_OF_MEMORY, require};
 use crate::memory::{Kind, Origin, Region, Storage, devices_in};
 
+/// The device that a `CUmemAllocationProp` names, or `None` for the host.
+fn place(machine: &Machine, properties: &[i32; 8]) -> Result<Option<usize>, i32> {
+    let for_rdma = properties[6].to_ne_bytes()[1] != 0;
+    match *properties {
+        [1, 0, 1, device, ..] => {
+            require(for_rdma == machine.is("rdma"), "a chunk that is not as the network needs it");
+            Ok(Some(device as usize))
+        }
+        [1, 0, 3, ..] if machine.version < 12020 || machine.is("no-host-chunks") => {
+            Err(INVALID_VALUE)
+        }
+        [1, 0, 3, node, ..] => {
+            let nearest = if machine.is("numa") { machine.current() + 1 } else { 0 };
+            require(node as usize == nearest, "a host chunk on a far node, or on none");
+            require(!for_rdma, "a host chunk for a network card");
+            Ok(None)
+        }
+        _ => Err(INVALID_VALUE),
+    }
+}
+
 driver_calls! { machine;
-    fn cuMemGetAllocationGranularity(bytes: &mut usize, _properties: &[i32; 4], _which: i32) {
-        *bytes = 2 << 20;
+    fn cuMemGetAllocationGranularity(bytes: &mut usize, properties: &[i32; 8], _which: i32) {
+        let is_coarse = place(machine, properties)?.is_none() && machine.is("coarse-host-chunks");
+        *bytes = if is_coarse { 512 << 20 } else { 2 << 20 };
         Ok(())
     }
 
@@ -20,14 +42,15 @@ driver_calls! { machine;
         Ok(())
     }
 
-    fn cuMemCreate(chunk: &mut u64, len: usize, properties: &[i32; 4], _flags: u64) {
-        let [1, _, 1, device] = *properties else { panic!("a chunk off the device") };
-        if len > machine.free_bytes(device as usize) {
+    fn cuMemCreate(chunk: &mut u64, len: usize, properties: &[i32; 8], _flags: u64) {
+        let device = place(machine, properties)?;
+        if device.is_some_and(|device| len > machine.free_bytes(device)) {
             machine.count("refusal");
             return Err(OUT_OF_MEMORY);
         }
         *chunk = machine.addresses(1);
-        machine.chunks.insert(*chunk, (device as usize, Storage::new(len)));
+        machine.chunks.insert(*chunk, (device, Storage::new(len)));
+        machine.count(if device.is_some() { "device chunk" } else { "host chunk" });
         Ok(())
     }
 
@@ -40,7 +63,9 @@ driver_calls! { machine;
         let (device, bytes) = machine.chunks[&chunk].clone();
         require(bytes.len() == len, "a mapping of part of a chunk");
         let origin = Origin::Mapped([false; DEVICES]);
-        machine.regions.insert(address, Region { kind: Kind::Device, origin, device, bytes });
+        let kind = if device.is_some() { Kind::Device } else { Kind::Pinned };
+        let device = device.unwrap_or_else(|| machine.current());
+        machine.regions.insert(address, Region { kind, origin, device, bytes });
         Ok(())
     }
 

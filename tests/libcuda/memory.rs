@@ -74,7 +74,8 @@ impl Machine {
     pub fn free_bytes(&self, device: usize) -> usize {
         let takes = |r: &&Region| r.kind == Kind::Device && !matches!(r.origin, Origin::Mapped(_));
         let regions = self.regions.values().filter(takes).map(|r| (r.device, r.bytes.len()));
-        let all = regions.chain(self.chunks.values().map(|(device, bytes)| (*device, bytes.len())));
+        let chunks = self.chunks.values().filter_map(|(on, bytes)| Some(((*on)?, bytes.len())));
+        let all = regions.chain(chunks);
         CAPACITY - all.filter(|(on, _)| *on == device).map(|(_, len)| len).sum::<usize>()
     }
 

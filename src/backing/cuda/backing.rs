@@ -9,8 +9,8 @@ use cudarc::driver::CudaContext;
 use super::driver::{CudarcRef, Permit, api, capture, library, within};
 use super::memory::driver_pool::DriverPool;
 use super::memory::mapping::Mapper;
-use super::memory::pinned::{self, Pinned};
-use super::memory::{device, managed};
+use super::memory::pinned::Pinned;
+use super::memory::{device, host_room, managed};
 use super::options::{Choice, CudaOptions};
 use super::streams::fence::CudaFence;
 use super::streams::own_stream::OwnStream;
@@ -203,7 +203,7 @@ impl Cuda {
 }
 
 fn free_and_total(kind: MemoryKind, context: &CudaContext) -> Result<(usize, usize)> {
-    if kind.is_on_host() { pinned::free_and_total() } else { device::free_and_total(context) }
+    if kind.is_on_host() { host_room::free_and_total() } else { device::free_and_total(context) }
 }
 
 impl Backing for Cuda {
@@ -221,7 +221,7 @@ impl Backing for Cuda {
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
         if self.0.properties.kind.is_on_host() {
-            pinned::check_room(bytes)?;
+            host_room::check(bytes)?;
         }
         within(self.context(), || match &self.0.method {
             AllocMethod::Device => device::allocate(bytes),

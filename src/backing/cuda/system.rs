@@ -11,6 +11,7 @@ use crate::backing::Result;
 /// The driver's numbers for the attributes of a device.
 #[derive(Clone, Copy)]
 pub(super) enum Attribute {
+    Integrated = 18,
     CanMapHostMemory = 19,
     ComputeMajor = 75,
     ComputeMinor = 76,
@@ -20,6 +21,7 @@ pub(super) enum Attribute {
     RdmaWithVirtualMemory = 110,
     MemoryPools = 115,
     HostNumaNode = 134,
+    HostNumaVirtualMemory = 141,
     HostNumaPools = 142,
     HostPools = 144,
 }
@@ -127,10 +129,15 @@ pub(super) fn pci_bus_id(device: CUdevice) -> Option<String> {
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
 }
 
+/// The part of the host's memory that is closest to `device`.
+pub(super) fn nearest_host_node(device: CUdevice) -> MemLocation {
+    // A host without NUMA has no id, and is node 0.
+    MemLocation::numa_node(Attribute::HostNumaNode.of(device).max(0))
+}
+
 /// Where a driver's pool of host memory for `device` can lie, if anywhere.
 pub(super) fn host_pool_place(device: CUdevice, driver: (u32, u32)) -> Option<MemLocation> {
-    // A host without NUMA has no id, and is node 0.
-    let node = MemLocation::numa_node(Attribute::HostNumaNode.of(device).max(0));
+    let node = nearest_host_node(device);
     match driver {
         (13.., _) if Attribute::HostPools.holds(device) => Some(MemLocation::HOST),
         // These drivers have host pools, but not yet the attribute that reports them.

@@ -32,6 +32,7 @@ pub enum Call {
     Fill,
     Read,
     RecordAll,
+    CreateHostChunk,
 }
 
 /// A failure for [`SimDevice::inject`](super::SimDevice::inject). Unless changed, it strikes the

@@ -17,11 +17,14 @@ pub(super) struct VirtualMemory {
     reservations: BTreeMap<u64, usize>,
     /// The chunks by handle. A handle doubles as the chunk's physical address, for finding races.
     chunks: HashMap<u64, PhysicalChunk>,
+    /// The sum of the chunks that lie on the host.
+    pub host_bytes: usize,
 }
 
 struct PhysicalChunk {
     bytes: usize,
     mappings: usize,
+    is_on_host: bool,
 }
 
 impl VirtualMemory {
@@ -75,8 +78,39 @@ impl Mapping for SimDevice {
             check_size("chunk", bytes)?;
             let device = &mut machine.devices[self.ordinal];
             let handle = device.memory.allocate(bytes)?;
-            device.mapped.chunks.insert(handle, PhysicalChunk { bytes, mappings: 0 });
+            device
+                .mapped
+                .chunks
+                .insert(handle, PhysicalChunk { bytes, mappings: 0, is_on_host: false });
             device.driver_time += prices::CREATE_CHUNK.of(bytes);
+            Ok(handle)
+        })
+    }
+
+    fn check_host_chunks(&self) -> Result<()> {
+        self.check_process()?;
+        if self.options.host_memory == 0 {
+            let problem = "the simulated driver cannot map host memory";
+            return Err(BackingError::Unavailable(problem.into()));
+        }
+        Ok(())
+    }
+
+    fn create_host_chunk(&self, bytes: usize) -> Result<u64> {
+        self.call(Call::CreateHostChunk, |machine| {
+            self.check_host_chunks()?;
+            check_size("chunk", bytes)?;
+            let device = &mut machine.devices[self.ordinal];
+            if bytes > self.options.host_memory - device.mapped.host_bytes {
+                return Err(BackingError::OutOfMemory);
+            }
+            let handle = device.memory.take_addresses(bytes)?;
+            device
+                .mapped
+                .chunks
+                .insert(handle, PhysicalChunk { bytes, mappings: 0, is_on_host: true });
+            device.mapped.host_bytes += bytes;
+            device.driver_time += prices::PIN.of(bytes);
             Ok(handle)
         })
     }
@@ -89,9 +123,13 @@ impl Mapping for SimDevice {
                 let problem = "is mapped, gone or of another size";
                 return breach!("release of chunk {chunk:#x}, which {problem}");
             }
-            device.mapped.chunks.remove(&chunk);
-            device.memory.free(chunk, bytes);
-            device.driver_time += prices::RELEASE_CHUNK.of(bytes);
+            if device.mapped.chunks.remove(&chunk).is_some_and(|chunk| chunk.is_on_host) {
+                device.mapped.host_bytes -= bytes;
+                device.driver_time += prices::UNPIN.of(bytes);
+            } else {
+                device.memory.free(chunk, bytes);
+                device.driver_time += prices::RELEASE_CHUNK.of(bytes);
+            }
             Ok(())
         })
     }

@@ -79,6 +79,9 @@ pub struct SimOptions {
     /// Whether it can [record a fence on all streams](super::AllStreams::record_all), as drivers
     /// since CUDA 12.5 can. If not, that call is a breach. Default: true.
     pub context_fence: bool,
+    /// The bytes that the host has for [host chunks](super::Mapping::create_host_chunk). With 0
+    /// the driver cannot make any. Default: 256 GiB.
+    pub host_memory: usize,
 }
 
 impl Default for SimOptions {
@@ -91,6 +94,7 @@ impl Default for SimOptions {
             memory: MemoryKind::Device,
             stream_ordered: false,
             context_fence: true,
+            host_memory: 256 * GIB,
         }
     }
 }
@@ -197,6 +201,11 @@ impl SimDevice {
     /// The bytes in use, with the driver's rounding.
     pub fn used_bytes(&self) -> usize {
         self.with_state(|device| device.memory.used())
+    }
+
+    /// The bytes in host chunks, which are no part of [`used_bytes`](Self::used_bytes).
+    pub fn host_bytes(&self) -> usize {
+        self.with_state(|device| device.mapped.host_bytes)
     }
 
     /// The number of addresses at which chunks are mapped.

@@ -158,7 +158,7 @@ impl Program {
             host_visible: reader.one_in(5),
             memory: reader.pick(&[Device, Device, Device, Device, Managed, Pinned]),
             stream_ordered: reader.one_in(4),
-            mapping: true,
+            ..SimOptions::default()
         };
         let mut config = Config::default();
         config.apply_list(&SETTINGS.map(|choices| reader.pick(choices)).join(",")).unwrap();

@@ -25,6 +25,7 @@ macro_rules! on_gpu_and_stand_in {
 mod compare;
 mod graphs;
 pub mod green;
+mod host_chunks;
 pub mod memory;
 mod ordering;
 mod pointers;

@@ -6,6 +6,7 @@ mod compare;
 mod doctor;
 pub mod driver;
 mod faults;
+mod host_chunks;
 mod older_drivers;
 mod raw_streams;
 mod status_codes;

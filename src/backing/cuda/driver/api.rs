@@ -10,7 +10,7 @@ use std::ffi::{c_char, c_void};
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUevent, CUmemAllocationProp, CUmemoryPool, CUpointer_attribute, CUstream,
+    CUcontext, CUdevice, CUevent, CUmemoryPool, CUpointer_attribute, CUstream,
 };
 #[cfg(feature = "trace")]
 use cudarc::driver::sys::{CUfunction, CUmodule};
@@ -48,6 +48,7 @@ calls! { Status;
     fn cuEventQuery(event: CUevent);
     fn cuEventRecord(event: CUevent, stream: CUstream);
     fn cuGreenCtxRecordEvent(green: *mut c_void, event: CUevent);
+    fn cuMemGetAllocationGranularity(bytes: *mut usize, kind: *const ChunkProperties, which: u32);
     fn cuPointerGetAttributes(
         count: u32, names: *mut CUpointer_attribute, places: *mut *mut c_void, address: u64
     );
@@ -104,10 +105,7 @@ calls! { Result<()>;
 
     fn cuMemAddressFree(address: u64, bytes: usize);
     fn cuMemAddressReserve(start: *mut u64, bytes: usize, alignment: usize, near: u64, flags: u64);
-    fn cuMemCreate(chunk: *mut u64, bytes: usize, kind: *const CUmemAllocationProp, flags: u64);
-    fn cuMemGetAllocationGranularity(
-        bytes: *mut usize, kind: *const CUmemAllocationProp, which: u32
-    );
+    fn cuMemCreate(chunk: *mut u64, bytes: usize, kind: *const ChunkProperties, flags: u64);
     fn cuMemMap(address: u64, bytes: usize, offset: usize, chunk: u64, flags: u64);
     fn cuMemRelease(chunk: u64);
     fn cuMemSetAccess(address: u64, bytes: usize, access: *const AccessDesc, count: usize);
@@ -167,6 +165,36 @@ impl AccessDesc {
     /// Read and write access for `device`.
     pub fn by(device: CUdevice) -> Self {
         Self { place: MemLocation::device(device), flags: 3 }
+    }
+}
+
+/// `CUmemAllocationProp`. cudarc's cannot name a host node when it is built for an older CUDA.
+#[repr(C)]
+pub(crate) struct ChunkProperties {
+    allocation_type: i32,
+    handle_types: i32,
+    place: MemLocation,
+    windows_metadata: *mut c_void,
+    compression: u8,
+    for_rdma: u8,
+    rest: [u8; 6],
+}
+
+const _: () =
+    assert!(size_of::<ChunkProperties>() == size_of::<cudarc::driver::sys::CUmemAllocationProp>());
+
+impl ChunkProperties {
+    /// Memory that does not move from `place`. With `for_rdma` a network card may register it.
+    pub fn new(place: MemLocation, for_rdma: bool) -> Self {
+        Self {
+            allocation_type: 1,
+            handle_types: 0,
+            place,
+            windows_metadata: std::ptr::null_mut(),
+            compression: 0,
+            for_rdma: for_rdma.into(),
+            rest: [0; 6],
+        }
     }
 }
 

@@ -8,7 +8,7 @@ pub mod library;
 pub mod lifetime;
 pub mod status;
 
-pub(super) use self::api::{AccessDesc, MemLocation, PoolProperties};
+pub(super) use self::api::{AccessDesc, ChunkProperties, MemLocation, PoolProperties};
 pub(super) use self::context::{CudarcRef, within, within_handle};
 pub(super) use self::lifetime::Permit;
 pub(super) use self::status::{Status, failure};

@@ -1,43 +1,67 @@
-//! Device memory behind chosen addresses, by CUDA's virtual memory calls.
+//! Device or host memory behind chosen addresses, by CUDA's virtual memory calls.
 
 use std::collections::BTreeMap;
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{
-    CUdevice, CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmemAllocationType,
-    CUmemLocation,
-};
+use cudarc::driver::sys::{CUdevice, CUmemAllocationGranularity_flags};
 
+use super::host_room::{self, ChunkRoom};
 use crate::backing::cuda::Cuda;
-use crate::backing::cuda::driver::{AccessDesc, CudarcRef, MemLocation, api, library, within};
-use crate::backing::cuda::system::Attribute;
-use crate::backing::{Mapping, Result};
+use crate::backing::cuda::driver::{
+    AccessDesc, ChunkProperties, CudarcRef, MemLocation, Status, api, library, status, within,
+};
+use crate::backing::cuda::system::{self, Attribute};
+use crate::backing::{BackingError, Mapping, Result};
 use crate::sync::Mutex;
 
-fn chunk_properties(device: CUdevice) -> CUmemAllocationProp {
-    // SAFETY: it is a C struct of integers, a pointer, and enums that all have a variant for zero.
-    let mut properties: CUmemAllocationProp = unsafe { std::mem::zeroed() };
-    properties.type_ = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    // CUDA 13.2 put the ordinal in a union, so no one struct literal suits every version of cudarc.
-    // SAFETY: the layout is the same in all, and each knows devices as a type of location.
-    properties.location =
-        unsafe { std::mem::transmute::<MemLocation, CUmemLocation>(MemLocation::device(device)) };
+fn device_chunk(device: CUdevice) -> ChunkProperties {
     // Memory from `cuMemAlloc` can be registered with a network card; chunks must ask for that.
-    properties.allocFlags.gpuDirectRDMACapable =
-        Attribute::RdmaWithVirtualMemory.holds(device).into();
-    properties
+    let for_rdma = Attribute::RdmaWithVirtualMemory.holds(device);
+    ChunkProperties::new(MemLocation::device(device), for_rdma)
+}
+
+/// What to ask for to get a chunk of host memory for `device`, or why there are none.
+fn host_chunk(device: CUdevice) -> Result<ChunkProperties> {
+    const UNSUPPORTED: &str = "the driver cannot map host memory for this device";
+    let refuse = |why: &str| Err(BackingError::Unavailable(why.into()));
+    if Attribute::Integrated.holds(device) {
+        return refuse("an integrated GPU shares the host's memory, so the host has none to add");
+    }
+    match system::driver_version()? {
+        version if version < (12, 2) => {
+            return refuse("mapping host memory needs a driver for CUDA 12.2");
+        }
+        // Drivers in between have host chunks, but not yet the attribute that reports them.
+        version if version >= (12, 9) && !Attribute::HostNumaVirtualMemory.holds(device) => {
+            return refuse(UNSUPPORTED);
+        }
+        _ => {}
+    }
+    let properties = ChunkProperties::new(system::nearest_host_node(device), false);
+    match granularity(&properties) {
+        Ok(step) if Cuda::GRANULE.is_multiple_of(step) => Ok(properties),
+        Ok(_) => refuse("the driver cannot map host memory in steps of 2 MiB"),
+        Err(asked) if [status::INVALID_VALUE, status::NOT_SUPPORTED].contains(&asked.code) => {
+            refuse(UNSUPPORTED)
+        }
+        Err(asked) => Err(asked.error()),
+    }
+}
+
+/// The size that such chunks must be a multiple of.
+fn granularity(properties: &ChunkProperties) -> Result<usize, Status> {
+    let mut minimum = 0;
+    let which = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as u32;
+    // SAFETY: both pointers are valid.
+    let asked = unsafe { api::cuMemGetAllocationGranularity(&mut minimum, properties, which) };
+    if asked.code == status::SUCCESS { Ok(minimum) } else { Err(asked) }
 }
 
 /// Whether the device can map memory in multiples of our granule.
 pub(crate) fn is_supported(device: CUdevice) -> bool {
-    if !Attribute::VirtualMemory.holds(device) || !library::has_symbol("cuMemCreate") {
-        return false;
-    }
-    let (mut minimum, properties) = (0, chunk_properties(device));
-    let which = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as u32;
-    // SAFETY: both pointers are valid, and the virtual memory calls all came together.
-    let asked = unsafe { api::cuMemGetAllocationGranularity(&mut minimum, &properties, which) };
-    asked.is_ok() && Cuda::GRANULE.is_multiple_of(minimum)
+    Attribute::VirtualMemory.holds(device)
+        && library::has_symbol("cuMemCreate")
+        && granularity(&device_chunk(device)).is_ok_and(|step| Cuda::GRANULE.is_multiple_of(step))
 }
 
 /// The virtual memory calls of a [`Cuda`] whose device has them.
@@ -46,6 +70,8 @@ pub(crate) struct Mapper {
     context: CudarcRef<CudaContext>,
     /// Locked during the driver calls, so that a new mapping cannot miss a new peer.
     state: Mutex<MapperState>,
+    /// The live chunks of host memory, by handle.
+    host_chunks: Mutex<BTreeMap<u64, ChunkRoom>>,
 }
 
 #[derive(Debug)]
@@ -59,7 +85,8 @@ struct MapperState {
 impl Mapper {
     pub fn new(context: CudarcRef<CudaContext>) -> Self {
         let access = vec![AccessDesc::by(context.cu_device())];
-        Self { context, state: Mutex::new(MapperState { access, mappings: BTreeMap::new() }) }
+        let state = Mutex::new(MapperState { access, mappings: BTreeMap::new() });
+        Self { context, state, host_chunks: Mutex::default() }
     }
 
     /// Opens every mapping, present and future, to `device`.
@@ -91,15 +118,38 @@ impl Mapping for Mapper {
     }
 
     fn create_chunk(&self, bytes: usize) -> Result<u64> {
-        let (mut chunk, properties) = (0, chunk_properties(self.context.cu_device()));
+        let (mut chunk, properties) = (0, device_chunk(self.context.cu_device()));
         // SAFETY: both pointers are valid.
         within(&self.context, || unsafe { api::cuMemCreate(&mut chunk, bytes, &properties, 0) })?;
         Ok(chunk)
     }
 
+    fn check_host_chunks(&self) -> Result<()> {
+        within(&self.context, || host_chunk(self.context.cu_device()))?;
+        let unknown = |error: BackingError| BackingError::Unavailable(error.to_string());
+        host_room::free_and_total().map(drop).map_err(unknown)
+    }
+
+    fn create_host_chunk(&self, bytes: usize) -> Result<u64> {
+        within(&self.context, || {
+            let (mut chunk, properties) = (0, host_chunk(self.context.cu_device())?);
+            let room = ChunkRoom::take(bytes)?;
+            // SAFETY: both pointers are valid.
+            unsafe { api::cuMemCreate(&mut chunk, bytes, &properties, 0) }?;
+            self.host_chunks.lock().insert(chunk, room);
+            Ok(chunk)
+        })
+    }
+
     unsafe fn release_chunk(&self, chunk: u64, _bytes: usize) -> Result<()> {
-        // SAFETY: the caller promises a live chunk.
-        within(&self.context, || unsafe { api::cuMemRelease(chunk) })
+        within(&self.context, || {
+            // Locked first, as the driver may give the handle to another thread's new chunk.
+            let mut host_chunks = self.host_chunks.lock();
+            // SAFETY: the caller promises a live chunk.
+            unsafe { api::cuMemRelease(chunk) }?;
+            host_chunks.remove(&chunk);
+            Ok(())
+        })
     }
 
     unsafe fn map(&self, address: u64, chunk: u64, bytes: usize) -> Result<()> {

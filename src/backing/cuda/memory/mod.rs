@@ -1,7 +1,8 @@
-//! The driver's ways to allocate memory, one in each file.
+//! The driver's ways to allocate memory, one in each file, and the room that the host has for it.
 
 pub mod device;
 pub mod driver_pool;
+pub mod host_room;
 #[cfg(feature = "cli")]
 pub mod malloc_async;
 pub mod managed;

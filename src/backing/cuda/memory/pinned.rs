@@ -6,14 +6,9 @@ use std::ptr;
 use cudarc::driver::sys;
 use rangemap::RangeMap;
 
+use crate::backing::Result;
 use crate::backing::cuda::driver::api;
-use crate::backing::{BackingError, Result};
-use crate::size::MIB;
 use crate::sync::Mutex;
-
-/// Allocations from this size on are checked against the host's free memory first. Beside the time
-/// to pin that much, the check costs little.
-const CHECKED_SIZE: usize = 2 * MIB;
 
 #[derive(Debug)]
 pub(crate) struct Pinned {
@@ -80,29 +75,4 @@ impl Pinned {
     pub fn device_address(&self, on_host: u64) -> u64 {
         translate(&self.to_device, on_host)
     }
-}
-
-/// The host's available and total memory, within a container's limit.
-pub(crate) fn free_and_total() -> Result<(usize, usize)> {
-    let unknown = |why| BackingError::Failed(format!("cannot tell the host's memory: {why}"));
-    let mut system = sysinfo::System::new().map_err(|error| unknown(error.to_string()))?;
-    system.refresh_memory();
-    let (mut free, mut total) = (system.available_memory(), system.total_memory());
-    if total == 0 {
-        return Err(unknown("the system reports none".into()));
-    }
-    if let Some(group) = system.cgroup_limits() {
-        // Not its `free_memory`, which counts the page cache as used.
-        free = free.min(group.total_memory.saturating_sub(group.rss));
-        total = total.min(group.total_memory);
-    }
-    Ok((free as usize, total as usize))
-}
-
-/// Refuses more than the host has free, since the system may kill the process rather than refuse.
-pub(crate) fn check_room(bytes: usize) -> Result<()> {
-    if bytes >= CHECKED_SIZE && free_and_total().is_ok_and(|(free, _)| bytes > free) {
-        return Err(BackingError::OutOfMemory);
-    }
-    Ok(())
 }
