@@ -191,7 +191,9 @@ impl Machine {
 
 driver_calls! { machine;
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) {
-        (*free, *total) = (machine.free_bytes(machine.current()), CAPACITY);
+        // As when the page cache has the rest, which allocations can still take.
+        let most = if machine.is("little-free") { 16 << 20 } else { CAPACITY };
+        (*free, *total) = (machine.free_bytes(machine.current()).min(most), CAPACITY);
         Ok(())
     }
 

@@ -16,7 +16,7 @@ use super::streams::fence::CudaFence;
 use super::streams::own_stream::OwnStream;
 use super::streams::peers::{Found, Peers};
 use super::streams::queue::CudaQueue;
-use super::system::{self, DeviceInfo};
+use super::system::{self, Attribute, DeviceInfo};
 use crate::backing::{
     Advice, AllStreams, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind,
     Properties, Result, StreamInfo, StreamOrder, unless_capturing,
@@ -36,6 +36,8 @@ struct Inner {
     peers: Peers,
     /// Whether the driver can record a fence on a whole context.
     can_record_all: bool,
+    /// Whether the device has no memory but the host's.
+    is_integrated: bool,
     /// The stream on which [`Backing::fill`] and [`Backing::read`] run.
     stream: OwnStream,
     properties: Properties,
@@ -94,9 +96,19 @@ impl Cuda {
             (None, _) => AllocMethod::Pinned(Pinned::new(choice.write_combined)),
         };
         let mapper = choice.mapping.then(|| Mapper::new(context.clone()));
+        let is_integrated = Attribute::Integrated.holds(context.cu_device());
         let (stream, peers) = (OwnStream::apart(context.clone()), Peers::new(context));
-        let inner =
-            Inner { method, mapper, peers, can_record_all, stream, properties, choice, info };
+        let inner = Inner {
+            method,
+            mapper,
+            peers,
+            can_record_all,
+            is_integrated,
+            stream,
+            properties,
+            choice,
+            info,
+        };
         Ok(Self(Arc::new(inner)))
     }
 
@@ -216,7 +228,14 @@ impl Backing for Cuda {
 
     fn free_bytes(&self) -> Result<usize> {
         let _permit = Permit::new()?;
-        Ok(free_and_total(self.0.properties.kind, self.context())?.0)
+        let kind = self.0.properties.kind;
+        let (free, total) = free_and_total(kind, self.context())?;
+        if !self.0.is_integrated || kind.is_on_host() {
+            return Ok(free);
+        }
+        // The driver counts the page cache as used, but the system gives that up on demand.
+        let available = host_room::free_and_total().map_or(0, |(available, _)| available);
+        Ok(available.min(total).max(free))
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {

@@ -7,6 +7,7 @@ mod doctor;
 pub mod driver;
 mod faults;
 mod host_chunks;
+mod integrated;
 mod older_drivers;
 mod raw_streams;
 mod status_codes;
