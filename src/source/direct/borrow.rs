@@ -6,7 +6,7 @@ use crate::backing::{Backing, Result, unless_capturing};
 use crate::cache::{IdlePages, Page};
 use crate::source::{Borrow, Miss};
 use crate::stats::Place;
-use crate::stream::Snapshot;
+use crate::stream::{Snapshot, StreamState};
 
 /// Serves a miss with a page of its bucket: a pending one, or an idle one of `others`.
 pub(super) fn borrow<B: Backing>(
@@ -25,17 +25,9 @@ pub(super) fn borrow<B: Backing>(
         stream.cache.enter().reuse(page, request, from)
     };
     for other in others.iter().filter(|other| other.serial() != stream.serial()) {
-        let (theirs, ours) = (&other.users, &stream.timeline);
         let fitting: SmallVec<[_; 8]> = other.cache.lock().idle_for(request).collect();
-        for idle @ IdlePages { epoch, .. } in fitting {
-            let is_safe = if terms == Borrow::AfterWait {
-                unless_capturing(theirs.order_before(env.driver, epoch, ours))?.is_some()
-            } else {
-                epoch <= theirs.latest_before(ours) || theirs.has_passed(env.driver, epoch)?
-            };
-            // Its stream may have reused the page meanwhile, and dropped it with a later epoch.
-            let taken = is_safe.then(|| other.cache.lock().take_idle(idle, Some(epoch)));
-            if let Some(page) = taken.flatten() {
+        for idle in fitting {
+            if let Some(page) = take_idle(miss, other, idle, terms)? {
                 return Ok(Some(reuse(page, Place::Bucket)));
             }
         }
@@ -45,6 +37,26 @@ pub(super) fn borrow<B: Backing>(
         return Ok(None);
     }
     Ok(take_pending(miss, terms)?.map(|page| reuse(page, Place::Pending)))
+}
+
+/// Takes one of `owner`'s idle pages out of its bucket, if the miss may have it on these terms.
+pub(super) fn take_idle<B: Backing>(
+    miss: &Miss<'_, B>,
+    owner: &StreamState<B>,
+    idle: IdlePages,
+    terms: Borrow,
+) -> Result<Option<Page>> {
+    let (driver, epoch) = (miss.env.driver, idle.epoch);
+    let (theirs, ours) = (&owner.users, &miss.stream.timeline);
+    let is_safe = if owner.serial() == miss.stream.serial() {
+        true
+    } else if terms == Borrow::AfterWait {
+        unless_capturing(theirs.order_before(driver, epoch, ours))?.is_some()
+    } else {
+        epoch <= theirs.latest_before(ours) || theirs.has_passed(driver, epoch)?
+    };
+    // Its stream may have reused the page meanwhile, and dropped it with a later epoch.
+    Ok(is_safe.then(|| owner.cache.lock().take_idle(idle, Some(epoch))).flatten())
 }
 
 fn take_pending<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Option<Page>> {

@@ -2,16 +2,18 @@
 //!
 //! All its idle memory lies in the streams' buckets, as whole pages. A miss borrows a page from the
 //! same bucket of another stream, or allocates one and frees idle pages to stay within the budget.
+//! [Pinned memory](pinned) has some rules of its own.
 
 mod allocations;
 mod borrow;
 mod free_queue;
+mod pinned;
 
 use self::allocations::Allocations;
 use self::borrow::borrow;
 use self::free_queue::FreeQueue;
 use super::{Borrow, Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
-use crate::backing::{Backing, BackingError, Properties, Result, if_room};
+use crate::backing::{Backing, BackingError, MemoryKind, Properties, Result, if_room};
 use crate::cache::{Cache, Page, Request};
 use crate::config::Source;
 use crate::stats::{Count, Place, Totals};
@@ -23,6 +25,7 @@ pub(super) struct Direct<B: Backing> {
     free_queue: FreeQueue<B>,
     /// Set once a large allocation has come back less aligned than the granule.
     always_pad: bool,
+    is_pinned: bool,
 }
 
 impl<B: Backing> PageSource<B> for Direct<B> {
@@ -30,9 +33,17 @@ impl<B: Backing> PageSource<B> for Direct<B> {
         Ok(match rung {
             Rung::GrowApart if miss.page_size > miss.room_apart() => Outcome::NotServed,
             Rung::GrowApart => self.grow(miss, miss.page_size)?.into(),
-            Rung::Reuse => borrow(miss, miss.streams(), Borrow::IfPassed)?.into(),
+            Rung::Reuse => match borrow(miss, miss.streams(), Borrow::IfPassed)? {
+                None if self.is_pinned => pinned::take_oversized(miss)?.into(),
+                page => page.into(),
+            },
             Rung::Grow => match excess(miss) {
-                0 => self.grow(miss, affordable_size(miss))?.into(),
+                0 => {
+                    if self.is_pinned && pinned::give_up_outgrown(miss, &mut self.free_queue) {
+                        self.free_queue.free_for(miss.env, &miss.stream.timeline)?;
+                    }
+                    self.grow(miss, affordable_size(miss))?.into()
+                }
                 bytes => Outcome::NeedsMore(bytes),
             },
             Rung::Wait(bytes) => borrow(miss, miss.streams(), Borrow::AfterWait)?
@@ -42,7 +53,11 @@ impl<B: Backing> PageSource<B> for Direct<B> {
             Rung::GrowPastBudget(bytes) => {
                 tracing::debug!(excess = bytes, "over the waste budget");
                 let more = bytes.saturating_sub(self.free_queue.bytes());
-                self.empty_buckets(miss.env, miss.streams(), more, Some(miss.request));
+                if !self.is_pinned {
+                    self.empty_buckets(miss.env, miss.streams(), more, Some(miss.request));
+                } else if let Some(page) = pinned::make_room(miss, &mut self.free_queue, more)? {
+                    return Ok(Outcome::Served(page));
+                }
                 self.free_queue.free_for(miss.env, &miss.stream.timeline)?;
                 self.grow(miss, affordable_size(miss))?.into()
             }
@@ -87,12 +102,17 @@ impl<B: Backing> PageSource<B> for Direct<B> {
 }
 
 impl<B: Backing> Direct<B> {
-    pub fn open(&Properties { granule, .. }: &Properties) -> Opened<B> {
+    pub fn open(&Properties { granule, kind, .. }: &Properties) -> Opened<B> {
         let allocations = Arc::new(Allocations::new(granule));
         let free_queue = FreeQueue::new(Arc::clone(&allocations));
         Opened {
             pages: Arc::<Allocations>::clone(&allocations),
-            source: Box::new(Self { allocations, free_queue, always_pad: false }),
+            source: Box::new(Self {
+                allocations,
+                free_queue,
+                always_pad: false,
+                is_pinned: kind == MemoryKind::Pinned,
+            }),
             kind: Source::Direct,
             granule,
             max_bucket_page: usize::MAX,
