@@ -63,8 +63,10 @@ pub fn time(
 
 /// What one round gives. Times are in nanoseconds.
 pub struct Figures {
-    pub reserved_over_live: f64,
     pub cold_pass: f64,
+    pub cold_reserved_over_live: f64,
+    /// The peak over the cold and the warm passes, since an allocator may buy speed by growing.
+    pub warm_reserved_over_live: f64,
     pub warm: f64,
     pub warm_outside_driver: Option<f64>,
     pub cold_latency: Latency,
@@ -77,23 +79,31 @@ pub struct Latency {
     pub p50: f64,
     pub p99: f64,
     pub worst: f64,
+    /// The peak up to the end of the pass that was timed.
+    pub reserved_over_live: f64,
 }
 
 impl Latency {
-    fn of(pass: Pass) -> Self {
-        let mut times = pass.nanoseconds;
+    fn of_next_pass(run: &mut dyn Run, events: &Events) -> Result<Self> {
+        let mut times = run.pass(Clock::EachEvent)?.nanoseconds;
+        let reserved_over_live = reserved_over_live(run, events)?;
         times.sort_unstable();
         let at = |percent: usize| times[(times.len() - 1) * percent / 100] as f64;
-        Self { p50: at(50), p99: at(99), worst: at(100) }
+        Ok(Self { p50: at(50), p99: at(99), worst: at(100), reserved_over_live })
     }
+}
+
+fn reserved_over_live(run: &mut dyn Run, events: &Events) -> Result<f64> {
+    Ok(run.peak_reserved()? as f64 / events.peak_live as f64)
 }
 
 pub fn measure(contender: &mut dyn Contender, events: &Events) -> Result<Figures> {
     let mut run = contender.start(events)?;
     let cold_pass = run.pass(Clock::WholePass)?.nanoseconds[0] as f64;
-    let reserved_over_live = run.peak_reserved()? as f64 / events.peak_live as f64;
+    let cold_reserved_over_live = reserved_over_live(run.as_mut(), events)?;
     let warm = (0..WARM_PASSES).map(|_| run.pass(Clock::WholePass));
     let mut warm = warm.collect::<Result<Vec<_>>>()?;
+    let warm_reserved_over_live = reserved_over_live(run.as_mut(), events)?;
     warm.sort_by_key(|pass| pass.nanoseconds[0]);
     let Pass { nanoseconds, in_driver } = &warm[WARM_PASSES / 2];
     let (whole, count) = (nanoseconds[0] as f64, events.all.len() as f64);
@@ -102,11 +112,12 @@ pub fn measure(contender: &mut dyn Contender, events: &Events) -> Result<Figures
     // Reading the clock costs as much as an operation, so latencies get passes of their own.
     let mut run = contender.start(events)?;
     Ok(Figures {
-        reserved_over_live,
         cold_pass,
+        cold_reserved_over_live,
+        warm_reserved_over_live,
         warm: whole / count,
         warm_outside_driver: in_driver.map(|time| (whole - time.as_nanos() as f64) / count),
-        cold_latency: Latency::of(run.pass(Clock::EachEvent)?),
-        warm_latency: Latency::of(run.pass(Clock::EachEvent)?),
+        cold_latency: Latency::of_next_pass(run.as_mut(), events)?,
+        warm_latency: Latency::of_next_pass(run.as_mut(), events)?,
     })
 }
