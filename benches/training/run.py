@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean, median
 
 import side_streams
+import spill
 import streams
 from tables import decimals, heading, row
 from worker import PROCESSES, Job, Result, Worker
@@ -20,9 +21,11 @@ from pagepool._torch.build import built_library
 
 ALLOCATORS = ("pagepool", "default", "expandable")
 DETERMINISTIC = ("gpt2-train", "bert-varlen", "two-streams")
-# Each with a batch that is sure not to fit.
-CAPPED = {"bert-varlen": 64, "resnet50-train": 256}
+# Each with the batch from which the search starts.
+CAPPED = {"bert-varlen": 19, "resnet50-train": 183}
 CAP = 8 << 30
+# Those that run the programs in `workloads`.
+WORKLOAD_PARTS = ("steps", "losses", "cap")
 
 
 def in_turns(jobs: Sequence[Job]) -> list[Result]:
@@ -55,14 +58,18 @@ def against(result: Result, base: Result) -> list[float]:
     return [step_ms(result) / step_ms(base), fmean(times) / fmean(base_times), median(ratios)]
 
 
-def compare_steps(names: Sequence[str], with_control: bool) -> list[Result]:
-    allocators = [*ALLOCATORS, *["default"] * with_control]
-    others = ["pagepool", "expandable", *["default again"] * with_control]
+def compare_steps(
+    names: Sequence[str], compared: Sequence[str], with_control: bool
+) -> list[Result]:
+    """The second allocator is the base for the times."""
+    first, base, *more = compared
+    allocators = [*compared, *[base] * with_control]
+    others = [first, *more, *[f"{base} again"] * with_control]
     heading(
-        "Peak reserved / live; the default's median step; against it, the others' median / mean / "
-        "median of the ratios step by step",
+        f"Peak reserved / live; the median step of `{base}`; against it, the others' median / "
+        "mean / median of the ratios step by step",
         "Live, MiB",
-        *ALLOCATORS,
+        *compared,
         "Step, ms",
         *others,
     )
@@ -71,21 +78,21 @@ def compare_steps(names: Sequence[str], with_control: bool) -> list[Result]:
         results = in_turns([Job(name, allocator) for allocator in allocators])
         if any(result.ran_out or result.retries for result in results):
             sys.exit(f"{name}: the card has no room for all at once; try --no-control")
-        ours, default, *rest = results
-        wastes.append([result.reserved / result.live for result in results[:3]])
-        times = [" / ".join(decimals(against(other, default))) for other in [ours, *rest]]
-        row(name, f"{ours.live >> 20:,}", *decimals(wastes[-1]), f"{step_ms(default):.1f}", *times)
+        ours, theirs, *rest = results
+        wastes.append([result.reserved / result.live for result in results[: len(compared)]])
+        times = [" / ".join(decimals(against(other, theirs))) for other in [ours, *rest]]
+        row(name, f"{ours.live >> 20:,}", *decimals(wastes[-1]), f"{step_ms(theirs):.1f}", *times)
         all_results += results
     means = [geometric_mean(column) for column in zip(*wastes, strict=True)]
     row("geometric mean", "", *decimals(means), *[""] * (len(others) + 1))
     return all_results
 
 
-def compare_losses(names: Sequence[str]) -> list[Result]:
+def compare_losses(names: Sequence[str], allocators: Sequence[str]) -> list[Result]:
     heading("Losses with deterministic algorithms", "Steps", "First", "Last", "Identical")
     all_results = []
     for name in names:
-        jobs = [Job(name, allocator, deterministic=True) for allocator in ALLOCATORS]
+        jobs = [Job(name, allocator, deterministic=True) for allocator in allocators]
         with ThreadPoolExecutor(len(jobs)) as threads:
             results = list(threads.map(lambda job: Worker(job).finish(), jobs))
         losses = results[0].losses
@@ -96,25 +103,27 @@ def compare_losses(names: Sequence[str]) -> list[Result]:
 
 
 def largest_batch(name: str, allocator: str) -> int:
-    """By bisection, so a larger one that happens to fit may be missed."""
-    fits, too_large = 0, CAPPED[name]
+    """By doubling steps and then bisection, so a larger one that happens to fit may be missed."""
+    fits, too_large, batch, stride = 0, sys.maxsize, CAPPED[name], 1
     while too_large - fits > 1:
-        batch = (fits + too_large) // 2
         if Worker(Job(name, allocator, batch, CAP)).finish().ran_out:
-            too_large = batch
+            too_large, batch = batch, batch - stride
         else:
-            fits = batch
+            fits, batch = batch, batch + stride
+        stride *= 2
+        if not fits < batch < too_large:
+            batch = (fits + too_large) // 2
     return fits
 
 
-def compare_under_cap(names: Sequence[str]) -> list[Result]:
-    heading(f"The largest batch in {CAP >> 30} GiB, and its median (mean) step", *ALLOCATORS)
-    pairs = [(name, allocator) for name in names for allocator in ALLOCATORS]
+def compare_under_cap(names: Sequence[str], allocators: Sequence[str]) -> list[Result]:
+    heading(f"The largest batch in {CAP >> 30} GiB, and its median (mean) step", *allocators)
+    pairs = [(name, allocator) for name in names for allocator in allocators]
     with ThreadPoolExecutor(len(pairs)) as threads:
         batches = dict(zip(pairs, threads.map(lambda p: largest_batch(*p), pairs), strict=True))
     all_results = []
     for name in names:
-        results = in_turns([Job(name, each, batches[name, each], CAP) for each in ALLOCATORS])
+        results = in_turns([Job(name, each, batches[name, each], CAP) for each in allocators])
         cells = [
             f"{result.job.batch}, but not a second time"
             if result.ran_out
@@ -128,14 +137,19 @@ def compare_under_cap(names: Sequence[str]) -> list[Result]:
 
 
 def parse_options() -> argparse.Namespace:
-    parts = ["steps", "losses", "cap", "streams"]
+    parts = [*WORKLOAD_PARTS, "streams", "spill"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="by default all of them")
     parser.add_argument(
         "--no-control",
         action="store_true",
-        help="leave out the second run of the default, which shows the noise; for an 80 GB card",
+        help="leave out the second run of the base, which shows the noise; for an 80 GB card",
+    )
+    parser.add_argument(
+        "--no-default",
+        action="store_true",
+        help="leave out PyTorch's default allocator; expandable segments are then the base",
     )
     parser.add_argument(
         "--runs", type=int, default=3, metavar="N", help="for `streams`: runs of each allocator"
@@ -152,7 +166,8 @@ def parse_options() -> argparse.Namespace:
     if options.runs < 1:
         parser.error("--runs must be at least 1")
     known = list(side_streams.ALL) if "streams" in options.parts else []
-    if set(options.parts) != {"streams"}:
+    known += [spill.NAME] * ("spill" in options.parts)
+    if set(options.parts) & set(WORKLOAD_PARTS):
         import workloads
 
         known = [*workloads.ALL, *known]
@@ -168,7 +183,10 @@ def prepare_workers(parts: Sequence[str]) -> None:
     folders = [str(Path(__file__).parent), os.getenv("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    modules = ["workloads"] if set(parts) != {"streams"} else []
+    modules = ["workloads"] if set(parts) & set(WORKLOAD_PARTS) else []
+    if "spill" in parts:
+        # The optimiser imports the second when it first runs.
+        modules += ["spill", "torch._dynamo"]
     if "streams" in parts:
         modules += ["streams", *side_streams.SLOW_IMPORTS]
     PROCESSES.set_forkserver_preload(modules)
@@ -180,21 +198,23 @@ def prepare_workers(parts: Sequence[str]) -> None:
 def main() -> None:
     options = parse_options()
     prepare_workers(options.parts)
-    results: list[Result | streams.Run] = []
-    if "steps" in options.parts and (
-        names := [n for n in options.only if n not in side_streams.ALL]
-    ):
-        results += compare_steps(names, not options.no_control)
-    if "losses" in options.parts and (names := [n for n in DETERMINISTIC if n in options.only]):
-        results += compare_losses(names)
-    if "cap" in options.parts and (names := [n for n in CAPPED if n in options.only]):
-        results += compare_under_cap(names)
+    results: list[Result | streams.Run | spill.Run] = []
+    allocators = [name for name in ALLOCATORS if name != "default" or not options.no_default]
+    programs = [name for name in options.only if name not in [*side_streams.ALL, spill.NAME]]
+    if "steps" in options.parts and programs:
+        results += compare_steps(programs, allocators, not options.no_control)
+    if "losses" in options.parts and (names := [n for n in DETERMINISTIC if n in programs]):
+        results += compare_losses(names, allocators)
+    if "cap" in options.parts and (names := [n for n in CAPPED if n in programs]):
+        results += compare_under_cap(names, allocators)
     if "streams" in options.parts and (names := [n for n in options.only if n in side_streams.ALL]):
         results += streams.compare(names, options.runs, options.variant)
+    if "spill" in options.parts and spill.NAME in options.only:
+        results += spill.compare()
     print("\nOn", *{result.card for result in results})
     if options.json:
         options.json.write_text(json.dumps([dataclasses.asdict(result) for result in results]))
-    if any(isinstance(result, streams.Run) and result.failure for result in results):
+    if any(not isinstance(result, Result) and result.failure for result in results):
         sys.exit("some runs failed")
 
 

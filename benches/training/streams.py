@@ -13,7 +13,7 @@ from statistics import median, median_low
 import side_streams
 import torch
 from tables import decimals, heading, row
-from worker import PROCESSES, check_allocator, choose_allocator
+from worker import answer_of, check_allocator, choose_allocator
 
 import pagepool
 
@@ -68,20 +68,8 @@ def serve(program: str, column: Column, pipe: Connection) -> None:
 
 
 def run_alone(program: str, column: Column) -> Run:
-    ours, theirs = PROCESSES.Pipe(duplex=False)
-    process = PROCESSES.Process(target=serve, args=(program, column, theirs), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        if not ours.poll(SECONDS_FOR_A_RUN):
-            process.kill()
-            return Run(program, column, "timed out")
-        run: Run = ours.recv()
-        return run
-    except EOFError:
-        return Run(program, column, "failed")
-    finally:
-        process.join()
+    answer = answer_of(serve, program, column, seconds=SECONDS_FOR_A_RUN)
+    return answer if isinstance(answer, Run) else Run(program, column, str(answer))
 
 
 def mean_step(runs: Sequence[Run]) -> float | None:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import torch
@@ -71,6 +72,26 @@ class Worker:
         self.pipe.send(None)
         self.process.join()
         return self.result
+
+
+def answer_of(serve: Callable[..., None], *arguments: object, seconds: float) -> object:
+    """What `serve` sends from a process of its own, or else a word for why it sent nothing.
+
+    It is called with the arguments and then a pipe.
+    """
+    ours, theirs = PROCESSES.Pipe(duplex=False)
+    process = PROCESSES.Process(target=serve, args=(*arguments, theirs), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        if not ours.poll(seconds):
+            process.kill()
+            return "timed out"
+        return ours.recv()
+    except EOFError:
+        return "failed"
+    finally:
+        process.join()
 
 
 def serve(job: Job, pipe: Connection) -> None:
