@@ -12,6 +12,7 @@ pub mod sim;
 mod stream_order;
 
 use std::fmt;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use self::all_streams::AllStreams;
@@ -88,6 +89,13 @@ pub trait Backing: Send + Sync + 'static {
             }
         }
         Ok(Some(start.elapsed()))
+    }
+
+    /// The time since any fixed start, by which the pool [paces](crate::Config::max_move_time) its
+    /// calls. With `None` it paces nothing. Unless a backing knows better, it is the host's clock.
+    fn clock(&self) -> Option<Duration> {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        Some(START.elapsed())
     }
 
     /// The calls that cover every stream, if there are any. The answer must not change.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{ExpectedSize, Page, Request, Suspicion};
+use super::{Aging, ExpectedSize, Page, Request, Suspicion};
 use crate::timeline::Epoch;
 
 /// Idle pages of one suspicion and size, which are interchangeable. The longest idle is first.
@@ -81,15 +81,15 @@ impl Bucket {
     }
 
     /// Raises the suspicion of pages unused since the last sweep, and moves those that reach
-    /// `threshold` to `expired`.
-    pub fn sweep(&mut self, threshold: u8, expired: &mut Vec<Page>) {
+    /// the threshold to `expired`.
+    pub fn sweep(&mut self, aging: Aging, expired: &mut Vec<Page>) {
         let mut raised = Vec::new();
         for list in &mut self.lists {
             for _ in 0..list.pages.len() {
                 let Some(mut page) = list.pages.pop_front() else { break };
                 if std::mem::take(&mut page.used) {
                     list.pages.push_back(page);
-                } else if page.suspicion.raise(threshold) {
+                } else if page.suspicion.raise(aging) {
                     expired.push(page);
                 } else {
                     raised.push(page);

@@ -21,7 +21,7 @@ pub(crate) use self::page::Page;
 pub(crate) use self::policy::CachePolicy;
 pub(crate) use self::shared::{Aggregator, CacheGuard, SharedCache};
 pub(crate) use self::size_class::{MAX_REQUEST, Request, SizeClasses};
-pub(crate) use self::suspicion::Suspicion;
+pub(crate) use self::suspicion::{Aging, Suspicion};
 use crate::heap::{Cut, Heap, Idle};
 use crate::stats::{Count, Counters, Place};
 use crate::timeline::Epoch;
@@ -240,9 +240,9 @@ impl Cache {
     }
 
     /// Ages the idle pages by one sweep, and takes out those that have become too suspect.
-    pub fn sweep(&mut self) -> Vec<Page> {
-        let (threshold, mut expired) = (self.policy.suspect_threshold, Vec::new());
-        self.buckets.iter_mut().for_each(|bucket| bucket.sweep(threshold, &mut expired));
+    pub fn sweep(&mut self, aging: Aging) -> Vec<Page> {
+        let mut expired = Vec::new();
+        self.buckets.iter_mut().for_each(|bucket| bucket.sweep(aging, &mut expired));
         expired
     }
 

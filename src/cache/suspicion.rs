@@ -5,6 +5,14 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Suspicion(u8);
 
+/// The terms of one sweep.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Aging {
+    pub threshold: u8,
+    /// Whether only memory that is one sweep from release ages, as new memory is until its reuse.
+    pub spares_reused: bool,
+}
+
 impl Suspicion {
     /// New memory starts one idle sweep from release, so that a one-off request leaves soon.
     #[inline(always)]
@@ -17,9 +25,11 @@ impl Suspicion {
         self.0 = self.0.saturating_sub(1);
     }
 
-    /// Raises it by one, and says whether the memory is now to be released.
-    pub fn raise(&mut self, threshold: u8) -> bool {
-        self.0 = self.0.saturating_add(1);
+    /// Ages idle memory, and says whether it is now to be released.
+    pub fn raise(&mut self, Aging { threshold, spares_reused }: Aging) -> bool {
+        if !spares_reused || *self >= Self::of_new(threshold) {
+            self.0 = self.0.saturating_add(1);
+        }
         self.0 >= threshold
     }
 }

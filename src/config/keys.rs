@@ -39,8 +39,18 @@ macro_rules! key {
 pub(super) const KEYS: &[Key] = &[
     key!(source),
     key!(limit or "none"),
+    key!(spill),
     key!(max_cached or "none"),
     key!(max_waste),
+    Key {
+        name: "max_move_time",
+        read: |config, text| {
+            let problem = || format!("{text:?} is not a share such as 2% or 0.02");
+            config.max_move_time = read_share(text, 1.0).ok_or_else(problem)?;
+            Ok(())
+        },
+        show: |config| config.max_move_time.show(),
+    },
     key!(idle_allowance),
     key!(cross_stream),
     key!(patience),
@@ -187,18 +197,23 @@ impl Value for usize {
     }
 }
 
+/// A share such as `50%` or `0.5`, in units of which `whole` make 100%.
+fn read_share(text: &str, whole: f64) -> Option<f64> {
+    match text.strip_suffix('%') {
+        Some(number) => f64::read(number).ok().map(|percent| percent / (100.0 / whole)),
+        // A bare 50 could mean half or fifty times, so only shares up to 1 go without a sign.
+        None => f64::read(text).ok().filter(|share| *share <= 1.0).map(|share| share * whole),
+    }
+}
+
 impl Value for WasteBudget {
     fn read(text: &str) -> Result<Self, String> {
-        let percent = match (text, text.strip_suffix('%')) {
-            ("auto", _) => return Ok(Self::Auto),
-            ("none", _) => return Ok(Self::Unlimited),
-            (_, Some(number)) => f64::read(number).ok(),
-            // A bare 50 could mean half or fifty times, so only shares up to 1 go without a sign.
-            (_, None) => f64::read(text).ok().filter(|share| *share <= 1.0).map(|s| s * 100.0),
-        };
-        percent
-            .map(Self::Percent)
-            .ok_or_else(|| format!("{text:?} is not auto, none or a share such as 50% or 0.5"))
+        let problem = || format!("{text:?} is not auto, none or a share such as 50% or 0.5");
+        match text {
+            "auto" => Ok(Self::Auto),
+            "none" => Ok(Self::Unlimited),
+            _ => read_share(text, 100.0).map(Self::Percent).ok_or_else(problem),
+        }
     }
 
     fn show(&self) -> String {

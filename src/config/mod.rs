@@ -10,6 +10,9 @@ use std::time::Duration;
 pub use self::error::ConfigError;
 use crate::size::{GIB, KIB, MIB, Size};
 
+/// The highest `chunk_size`.
+pub(crate) const MAX_CHUNK: usize = GIB;
+
 /// The settings of a [`Pool`](crate::Pool).
 ///
 /// Start from the default or a [preset](Self::preset), then set fields or apply text. Each field's
@@ -33,11 +36,18 @@ pub struct Config {
     /// driver block over for a moment, as it learns only afterwards whether a small page was
     /// packed. Default: none.
     pub limit: Option<Size>,
+    /// The most host memory that may stand in for the device's, once that or the `limit` is full
+    /// and all else has failed. Work on such buffers is many times slower. It takes an arena of
+    /// device memory, and a driver that can map host memory there. Default: 0.
+    pub spill: Size,
     /// The most the pool may keep idle; a drop that passes it releases memory. Default: none.
     pub max_cached: Option<Size>,
     /// How far reserved bytes may exceed the recent peak of live bytes before the pool makes room
     /// instead of growing. Default: [`WasteBudget::Auto`].
     pub max_waste: WasteBudget,
+    /// The share of the time, from 0 to 1, that [`WasteBudget::Auto`] spends on moving the arena's
+    /// chunks while there is room to grow instead. Default: 0.01.
+    pub max_move_time: f64,
     /// Keeps small programs from thrashing: whatever the waste budget says, a direct pool may keep
     /// this much idle, and an arena may grow to this size. Default: 64 MiB.
     pub idle_allowance: Size,
@@ -151,8 +161,10 @@ impl Default for Config {
         Self {
             source: Source::Auto,
             limit: None,
+            spill: Size::Bytes(0),
             max_cached: None,
             max_waste: WasteBudget::Auto,
+            max_move_time: 0.015,
             idle_allowance: Size::Bytes(64 * MIB),
             cross_stream: CrossStream::Throttle,
             patience: Duration::from_millis(250),
@@ -165,7 +177,7 @@ impl Default for Config {
             sweep_period: Some(20_000),
             sweep_interval: Duration::from_secs(10),
             sweep_thread: false,
-            chunk_size: 24 * MIB,
+            chunk_size: 128 * MIB,
             move_chunks: true,
             max_bucket_page: 64 * KIB,
             oversubscribe: Size::Bytes(0),
@@ -227,6 +239,7 @@ impl Config {
         };
         let sizes = [
             ("limit", self.limit),
+            ("spill", Some(self.spill)),
             ("max_cached", self.max_cached),
             ("idle_allowance", Some(self.idle_allowance)),
             ("oversubscribe", Some(self.oversubscribe)),
@@ -240,6 +253,7 @@ impl Config {
         if let WasteBudget::Percent(percent) = self.max_waste {
             require("max_waste", percent.is_finite() && percent >= 0.0, "0% or more")?;
         }
+        require("max_move_time", (0.0..=1.0).contains(&self.max_move_time), "from 0% to 100%")?;
         for (key, bytes) in [("alignment", self.alignment), ("min_page", self.min_page)] {
             let holds = bytes.is_power_of_two() && (256..=GIB).contains(&bytes);
             require(key, holds, "a power of two from 256 to 1GiB")?;
@@ -248,7 +262,11 @@ impl Config {
         require("buckets_per_doubling", matches!(buckets, None | Some(1..=64)), "from 1 to 64")?;
         require("average_weight", (0.0..=1.0).contains(&self.average_weight), "from 0 to 1")?;
         require("suspect_threshold", self.suspect_threshold > 0, "from 1 to 255")?;
-        require("chunk_size", (2 * MIB..=GIB).contains(&self.chunk_size), "from 2MiB to 1GiB")?;
+        require(
+            "chunk_size",
+            (2 * MIB..=MAX_CHUNK).contains(&self.chunk_size),
+            "from 2MiB to 1GiB",
+        )?;
         let is_plain = |path: &PathBuf| {
             path.file_name().is_some() && path.extension().is_none_or(|ending| ending != "gz")
         };

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::backing::MemoryKind;
-use crate::size::rounded;
+use crate::size::{GIB, rounded};
 
 /// A request that does not fit, and where the memory is. All figures are bytes.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,20 +29,38 @@ pub struct OutOfMemory {
     pub device_capacity: usize,
     /// The most that a pool of managed memory may reserve at present, whatever its `limit`.
     pub managed_cap: Option<usize>,
+    /// Host memory that stands in for the device's. It is not part of `reserved`.
+    pub spilled: usize,
+    /// The most that may be spilled; `None` if this pool could not spill.
+    pub(crate) spill: Option<usize>,
     pub(crate) kind: MemoryKind,
+    /// Whether a smaller `chunk_size` would have made any chunk smaller.
+    pub(crate) has_large_chunks: bool,
     pub(crate) lacks_addresses: bool,
+    pub(crate) host_is_full: bool,
     pub(crate) in_capture: bool,
 }
 
 impl OutOfMemory {
-    fn advice(&self) -> &'static str {
-        let needed = self.live.saturating_add(self.requested);
-        let left_to_us = self.device_free.map_or(self.device_capacity, |free| free + self.reserved);
-        let left_to_us = self.managed_cap.unwrap_or(left_to_us);
-        let ceiling = self.limit.map_or(left_to_us, |limit| limit.min(left_to_us));
-        if needed <= ceiling && needed.saturating_add(self.kept_for_graphs) > ceiling {
+    /// The most that the pool could reserve if it had no limit.
+    fn left_to_us(&self) -> usize {
+        let left = self.device_free.map_or(self.device_capacity, |free| free + self.reserved);
+        self.managed_cap.unwrap_or(left)
+    }
+
+    fn ceiling(&self) -> usize {
+        self.limit.unwrap_or(usize::MAX).min(self.left_to_us())
+    }
+
+    /// The cause, and what would remove it.
+    fn advice(&self) -> String {
+        let (needed, ceiling) = (self.live.saturating_add(self.requested), self.ceiling());
+        let could_fit = needed <= ceiling;
+        // The driver's own context takes about this much, and nobody can free that.
+        let usable = self.device_capacity - GIB.min(self.device_capacity / 8);
+        let advice = if could_fit && needed.saturating_add(self.kept_for_graphs) > ceiling {
             "Release the memory of graphs that are done with, or let graphs share theirs"
-        } else if self.managed_cap == Some(ceiling) && needed > ceiling {
+        } else if self.managed_cap == Some(ceiling) && !could_fit {
             "Drop buffers first or use smaller ones, or raise the cap with `oversubscribe`"
         } else if self.requested > self.device_capacity && self.kind.is_on_host() {
             "The request is larger than the host's memory: check how its size was computed"
@@ -50,18 +68,48 @@ impl OutOfMemory {
             "The request is larger than the device: check how its size was computed"
         } else if self.lacks_addresses {
             "The arena has no addresses left between its live buffers: use source=direct"
-        } else if needed <= ceiling && self.in_capture {
+        } else if could_fit && self.in_capture {
             "A running capture keeps some memory out of reach: free it before the capture begins"
-        } else if needed <= ceiling && self.reserved == 0 {
-            "It does not fit once it is rounded up to the driver's blocks: allow more memory"
-        } else if needed <= ceiling {
-            "It would fit but for rounding and slack: allow a little more, or try preset=low_memory"
-        } else if ceiling < left_to_us {
+        } else if could_fit {
+            return self.advice_on_waste();
+        } else if needed <= self.left_to_us() {
             "Raise `limit`, or drop buffers first"
-        } else if self.device_capacity.saturating_sub(left_to_us) >= self.requested {
+        } else if needed <= usable && self.limit.is_some_and(|limit| needed > limit) {
+            "Memory held outside this pool is in the way too: free that, and raise `limit`"
+        } else if needed <= usable {
             "Memory held outside this pool would cover it: free that, or use smaller buffers"
         } else {
             "Drop buffers first or use smaller ones, as with a smaller batch"
+        };
+        advice.into()
+    }
+
+    /// For a request that would fit beside the live bytes.
+    fn advice_on_waste(&self) -> String {
+        let is_limited = self.ceiling() < self.left_to_us();
+        let more = if is_limited { "raise `limit`" } else { "drop buffers first" };
+        let (room, idle) =
+            (self.ceiling().saturating_sub(self.reserved), self.cached + self.pending);
+        if idle == 0 || room + idle < self.requested {
+            return format!("It does not fit once buffers are rounded up to whole blocks: {more}");
+        }
+        let smaller = if self.has_large_chunks { "set a smaller `chunk_size`, or " } else { "" };
+        format!(
+            "The idle memory would do, but lies between live buffers in pieces too small to move \
+             or release: {smaller}{more}"
+        )
+    }
+
+    fn advice_on_spilling(&self) -> Option<&'static str> {
+        let most = self.spill.filter(|_| !self.lacks_addresses)?;
+        if self.host_is_full {
+            Some("The host has no memory to spare for `spill`")
+        } else if self.requested > self.device_capacity.saturating_add(most) {
+            None
+        } else if most > 0 {
+            Some("A larger `spill` would let it through")
+        } else {
+            Some("For a rare spike, `spill` lets host memory stand in")
         }
     }
 }
@@ -80,6 +128,9 @@ impl fmt::Display for OutOfMemory {
         if self.kept_for_graphs > 0 {
             write!(f, "; graphs keep {}", rounded(self.kept_for_graphs))?;
         }
+        if let Some(most) = self.spill.filter(|most| *most > 0) {
+            write!(f, "; {} are spilled, of {}", rounded(self.spilled), rounded(most))?;
+        }
         if let Some(limit) = self.limit {
             write!(f, "; the limit is {}", rounded(limit))?;
         }
@@ -89,6 +140,7 @@ impl fmt::Display for OutOfMemory {
         let place = if self.kind.is_on_host() { "host" } else { "device" };
         let free = self.device_free.map_or_else(|| "an unknown amount".into(), rounded);
         let capacity = rounded(self.device_capacity);
-        write!(f, "; the {place} has {free} free of {capacity}. {}.", self.advice())
+        write!(f, "; the {place} has {free} free of {capacity}. {}.", self.advice())?;
+        self.advice_on_spilling().map_or(Ok(()), |advice| write!(f, " {advice}."))
     }
 }

@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut, Range};
 
+use super::Zone;
 use super::index::Bin;
 use crate::timeline::Epoch;
 
@@ -28,6 +29,8 @@ pub(crate) struct Block {
     pub start: usize,
     pub len: usize,
     pub state: BlockState,
+    /// Zones never touch, so blocks that merge are of one. A foreign block's means nothing.
+    pub zone: Zone,
     /// Its neighbours by address.
     pub left: Option<BlockId>,
     pub right: Option<BlockId>,

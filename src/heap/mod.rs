@@ -6,6 +6,7 @@ mod blocks;
 mod index;
 mod lookup;
 mod touched;
+mod zone;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,6 +18,7 @@ pub(crate) use self::blocks::{Block, BlockId, BlockState};
 pub(crate) use self::index::Bin;
 use self::index::Index;
 pub(crate) use self::touched::{RESOLUTION, Touched};
+pub(crate) use self::zone::{PerZone, Zone};
 use crate::timeline::Epoch;
 
 /// The blocks of a bin that are compared for the best fit.
@@ -48,13 +50,13 @@ pub(crate) struct Cut {
 /// ```
 pub(crate) struct Heap {
     blocks: Blocks,
-    free: Index,
+    free: PerZone<Index>,
     /// The foreign blocks by address. Hits and drops never change them.
     foreign: BTreeMap<usize, BlockId>,
     /// Blocks by the address where they once started; see [`lookup`].
     signposts: BTreeMap<usize, BlockId>,
     /// Where pages were returned since the last sweep.
-    pub touched: Touched,
+    pub touched: PerZone<Touched>,
     pub idle: Idle,
     /// Whether it has lately found a better fit in another heap than among its own blocks.
     pub shares_holes: bool,
@@ -80,7 +82,7 @@ impl Idle {
 }
 
 impl Heap {
-    pub fn new(touched: Touched) -> Self {
+    pub fn new(touched: PerZone<Touched>) -> Self {
         let mut blocks = Blocks::new();
         let all = blocks.add();
         blocks[all] = Block { len: usize::MAX, state: BlockState::Foreign, ..Block::default() };
@@ -88,7 +90,7 @@ impl Heap {
         let signposts = BTreeMap::new();
         Self {
             blocks,
-            free: Index::new(),
+            free: PerZone::new(|_| Index::new()),
             foreign,
             signposts,
             touched,
@@ -99,8 +101,8 @@ impl Heap {
 
     /// Gives the host back the tables of a heap that has no free block.
     pub fn shrink(&mut self) {
-        self.free = Index::new();
-        self.touched.shrink();
+        self.free = PerZone::new(|_| Index::new());
+        self.touched.0.iter_mut().for_each(Touched::shrink);
     }
 
     #[inline]
@@ -117,8 +119,8 @@ impl Heap {
 
     /// Like [`take`](Self::take), but it takes the highest addresses of the smaller free blocks.
     pub fn take_from_top(&mut self, len: usize) -> Option<Cut> {
-        let fits =
-            self.free_blocks(len).take(TOP_CANDIDATES).filter(|id| self.blocks[*id].len >= len);
+        let candidates = self.free_blocks_in(Zone::of(len), len).take(TOP_CANDIDATES);
+        let fits = candidates.filter(|id| self.blocks[*id].len >= len);
         let free = fits.max_by_key(|id| self.blocks[*id].start).or_else(|| self.find(len))?;
         let back = self.split_free(free, self.blocks[free].range().end - len);
         Some(self.cut_front(back, len))
@@ -128,19 +130,20 @@ impl Heap {
     #[inline]
     pub fn take_back(&mut self, block: BlockId, epoch: Epoch, used: bool) {
         if used {
-            self.touched.mark(self.blocks[block].range());
+            let block = &self.blocks[block];
+            self.touched[block.zone].mark(block.range());
         }
         self.put(block, epoch);
     }
 
     /// Makes the free blocks up to `epoch` foreign, and hands their addresses to `receive`.
-    pub fn surrender_up_to(&mut self, epoch: Epoch, mut receive: impl FnMut(Range<usize>)) {
+    pub fn surrender_up_to(&mut self, epoch: Epoch, mut receive: impl FnMut(Range<usize>, Zone)) {
         let mut kept = Idle::NONE;
-        for id in self.free_blocks(0).collect::<SmallVec<[_; 16]>>() {
-            let Block { len, used_until, .. } = self.blocks[id];
+        for id in self.free_blocks().collect::<SmallVec<[_; 16]>>() {
+            let Block { len, used_until, zone, .. } = self.blocks[id];
             if used_until <= epoch {
                 self.unlist(id);
-                receive(self.surrender(id));
+                receive(self.surrender(id), zone);
             } else {
                 kept.add(len, used_until);
             }
@@ -149,7 +152,7 @@ impl Heap {
     }
 
     /// Makes foreign addresses a taken block.
-    pub fn receive(&mut self, range: Range<usize>) -> BlockId {
+    pub fn receive(&mut self, range: Range<usize>, zone: Zone) -> BlockId {
         let mut id = self.foreign_below(range.start).expect("no mapped address is zero");
         if range.end < self.blocks[id].range().end {
             let above = self.split(id, range.end);
@@ -159,7 +162,7 @@ impl Heap {
         if self.foreign.remove(&range.start).is_none() {
             id = self.split(id, range.start);
         }
-        self.blocks[id].state = BlockState::Taken;
+        (self.blocks[id].state, self.blocks[id].zone) = (BlockState::Taken, zone);
         id
     }
 
@@ -193,12 +196,12 @@ impl Heap {
         Cut { block: id, address }
     }
 
-    /// One of the smallest free blocks that have `len` bytes.
+    /// One of the smallest free blocks that have `len` bytes, in the zone for that size.
     #[inline(always)]
     pub fn find(&self, len: usize) -> Option<BlockId> {
-        let bin = Bin::of(len);
-        match self.free.head(bin).and_then(|head| self.best_fit(head, len)) {
-            None => self.best_fit(self.free.head(self.free.first_from(bin.next())?)?, len),
+        let (free, bin) = (&self.free[Zone::of(len)], Bin::of(len));
+        match free.head(bin).and_then(|head| self.best_fit(head, len)) {
+            None => self.best_fit(free.head(free.first_from(bin.next())?)?, len),
             id => id,
         }
     }
@@ -274,17 +277,23 @@ impl Heap {
         id
     }
 
-    /// The free blocks of about `min_len` bytes or more.
-    pub fn free_blocks(&self, min_len: usize) -> impl Iterator<Item = BlockId> {
-        let first = self.free.first_from(Bin::of(min_len));
-        let bins = std::iter::successors(first, |bin| self.free.first_from(bin.next()));
-        bins.flat_map(|bin| self.list(self.free.head(bin)))
+    pub fn free_blocks(&self) -> impl Iterator<Item = BlockId> {
+        Zone::ALL.into_iter().flat_map(|zone| self.free_blocks_in(zone, 0))
+    }
+
+    /// A zone's free blocks of about `min_len` bytes or more.
+    fn free_blocks_in(&self, zone: Zone, min_len: usize) -> impl Iterator<Item = BlockId> {
+        let free = &self.free[zone];
+        let first = free.first_from(Bin::of(min_len));
+        let bins = std::iter::successors(first, |bin| free.first_from(bin.next()));
+        bins.flat_map(|bin| self.list(free.head(bin)))
     }
 
     /// The same, from about the largest down.
-    pub fn largest_free_blocks(&self, min_len: usize) -> impl Iterator<Item = BlockId> {
-        let bins = self.free.descending().take_while(move |bin| *bin >= Bin::of(min_len));
-        bins.flat_map(|bin| self.list(self.free.head(bin)))
+    pub fn largest_free_blocks(&self, zone: Zone, min_len: usize) -> impl Iterator<Item = BlockId> {
+        let free = &self.free[zone];
+        let bins = free.descending().take_while(move |bin| *bin >= Bin::of(min_len));
+        bins.flat_map(|bin| self.list(free.head(bin)))
     }
 
     #[inline]
@@ -297,10 +306,10 @@ impl Heap {
     fn split(&mut self, id: BlockId, at: usize) -> BlockId {
         let rest = self.blocks.add();
         let block = &mut self.blocks[id];
-        let Block { start, len, right, .. } = *block;
+        let Block { start, len, right, zone, .. } = *block;
         (block.len, block.right) = (at - start, Some(rest));
         let block = &mut self.blocks[rest];
-        (block.start, block.len) = (at, start + len - at);
+        (block.start, block.len, block.zone) = (at, start + len - at, zone);
         (block.left, block.right) = (Some(id), right);
         self.blocks[right].left = Some(rest);
         rest
@@ -322,17 +331,17 @@ impl Heap {
         let block = &mut self.blocks[id];
         (block.state, block.used_until) = (BlockState::Free, epoch);
         let bin = Bin::of(block.len);
-        let next = self.free.push(bin, id);
+        let next = self.free[block.zone].push(bin, id);
         (block.bin, block.previous, block.next) = (bin, None, next);
         self.blocks[next].previous = Some(id);
     }
 
     #[inline(always)]
     fn unlist(&mut self, id: BlockId) {
-        let Block { bin, previous, next, .. } = self.blocks[id];
+        let Block { bin, zone, previous, next, .. } = self.blocks[id];
         match previous {
             Some(previous) => self.blocks[previous].next = next,
-            None => self.free.pop(bin, next),
+            None => self.free[zone].pop(bin, next),
         }
         self.blocks[next].previous = previous;
     }
@@ -354,10 +363,13 @@ impl Heap {
         assert!(foreign.map(|(block, id)| (block.start, id)).eq(self.foreign.clone()));
         let is_listed =
             |block: Block| block.state == BlockState::Free && block.bin == Bin::of(block.len);
-        assert!(self.free_blocks(0).all(|id| is_listed(self.blocks[id])));
+        assert!(self.free_blocks().all(|id| is_listed(self.blocks[id])));
         let free = blocks().filter(|(block, _)| block.epoch().is_some());
-        assert_eq!(self.free_blocks(0).count(), free.clone().count());
-        assert_eq!(self.largest_free_blocks(0).count(), free.clone().count());
+        for zone in Zone::ALL {
+            let count = free.clone().filter(|(block, _)| block.zone == zone).count();
+            assert_eq!(self.free_blocks_in(zone, 0).count(), count);
+            assert_eq!(self.largest_free_blocks(zone, 0).count(), count);
+        }
         let Idle { bytes, earliest, latest } = self.idle;
         assert_eq!(free.clone().map(|(block, _)| block.len).sum::<usize>(), bytes);
         assert!(free.into_iter().all(|(block, _)| (earliest..=latest).contains(&block.used_until)));

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::PerZone;
+
 /// A bit stands for 2 MiB, and no chunk is smaller.
 const SHIFT: u32 = 21;
 pub(crate) const RESOLUTION: usize = 1 << SHIFT;
@@ -9,7 +11,7 @@ pub(crate) const RESOLUTION: usize = 1 << SHIFT;
 /// Bounds `Touched::reach` to 128 KiB, which covers the first 128 GiB of addresses.
 const MAX_REACH: usize = 1 << 16;
 
-/// The bitmap wraps around after the length of the first range. In an arena that has more ranges,
+/// The bitmap wraps around after the length of its zone's first range. In a zone that has more,
 /// an idle chunk can thus look used, but never the other way round.
 #[derive(Clone)]
 pub(crate) struct Touched {
@@ -110,6 +112,12 @@ impl Touched {
                 }
             }
         }
+    }
+}
+
+impl PerZone<Touched> {
+    pub fn take_from(&mut self, other: &mut Self) {
+        self.0.iter_mut().zip(&mut other.0).for_each(|(ours, theirs)| ours.take_from(theirs));
     }
 }
 

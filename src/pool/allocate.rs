@@ -6,7 +6,7 @@
 use super::buffer::StreamRef;
 use super::miss::{Found, find_page};
 use super::stream::StreamInner;
-use super::{Buffer, Pool, SourceLock, Stream};
+use super::{Buffer, Pool, SourceLock, Stream, spill};
 use crate::backing::{Backing, Location};
 use crate::cache::Request;
 use crate::error::{Error, Result};
@@ -65,6 +65,7 @@ impl<B: Backing> Pool<B> {
         if core.ceiling.is_exceeded() {
             SourceLock::new(core).enforce_limit()?;
         }
+        spill::release_after_spike(core, bytes);
         core.tracker.as_ref().map_or(Ok(()), |tracker| tracker.report())?;
         let buffer = match core.scopes.capture_on(&core.driver, stream.timeline())? {
             Some(capture) => self.allocate_for_graph(bytes, stream, &capture)?,
@@ -87,8 +88,9 @@ impl<B: Backing> Pool<B> {
         let core = self.core();
         let guards = core.tracker.as_ref().and_then(|tracker| tracker.guards);
         let request = self.request(bytes, guards.map_or(0, |guards| guards.extra_bytes()))?;
-        let Found { page, is_lent } =
-            self.or_reclaim(request, || find_page(core, &stream.inner.state, request))?;
+        let Found { page, is_lent } = self.or_reclaim(request, |may_spill| {
+            find_page(core, &stream.inner.state, request, may_spill)
+        })?;
         // Made first, so that the page goes back if the guards cannot be written.
         let mut buffer = Buffer::new(StreamRef::new(stream), Some(page), bytes);
         if is_lent {
@@ -118,11 +120,11 @@ impl<B: Backing> Pool<B> {
             Ok(page
                 .inspect(|page| state.cache.count_move(page, Place::Graph, Place::Buffer(bytes))))
         };
-        let page = self.or_reclaim(request, || {
+        let page = self.or_reclaim(request, |may_spill| {
             if let Some(page) = reuse(Fit::Close)? {
                 return Ok(Some(page));
             }
-            if let Some(Found { page, .. }) = find_page(core, &scope.supply, request)? {
+            if let Some(Found { page, .. }) = find_page(core, &scope.supply, request, may_spill)? {
                 return Ok(Some(core.pages.detach(&scope.supply, page)));
             }
             scope.graph.outside_work().wait_for_reachable(&core.driver)?;
@@ -144,12 +146,17 @@ impl<B: Backing> Pool<B> {
         }
     }
 
-    /// Repeats `find` for as long as it finds no room and the reclaim hook helps.
+    /// Repeats `find` for as long as it finds no room and the reclaim hook helps. Then, if the
+    /// config allows that, it tells `find` to spill.
     #[inline(never)]
-    fn or_reclaim<T>(&self, request: Request, find: impl Fn() -> Result<Option<T>>) -> Result<T> {
+    fn or_reclaim<T>(
+        &self,
+        request: Request,
+        find: impl Fn(bool) -> Result<Option<T>>,
+    ) -> Result<T> {
         let (core, mut round, mut is_last_try) = (self.core(), 0, false);
         loop {
-            if let Some(page) = find()? {
+            if let Some(page) = find(false)? {
                 return Ok(page);
             }
             let report = SourceLock::new(core).out_of_memory(request.bytes);
@@ -158,6 +165,11 @@ impl<B: Backing> Pool<B> {
                 // have freed everything.
                 (round, is_last_try) = (round + 1, !helped);
                 continue;
+            }
+            if core.ceiling.spill > 0
+                && let Some(page) = find(true)?
+            {
+                return Ok(page);
             }
             tracing::warn!("{report}");
             core.recorder.iter().for_each(|recorder| recorder.refused(request.bytes));

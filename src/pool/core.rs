@@ -44,6 +44,8 @@ pub(crate) struct Core<B: Backing> {
     pub(super) recorder: Option<Arc<Recorder>>,
     /// What new host buffers start with.
     pub implicit_wait: AtomicBool,
+    /// Whether it may hold spilled memory. It changes only under the source lock.
+    pub(super) has_spilled: AtomicBool,
     /// Set when the last `Pool` is gone. Nothing can reuse a page then, so drops release them.
     pub(super) closed: AtomicBool,
     /// Last, so that the backing outlives its streams and fences.
@@ -77,12 +79,12 @@ impl<B: Backing> Core<B> {
         let lends = opened.kind == Source::Arena
             && config.cross_stream == CrossStream::Throttle
             && !properties.host_visible;
-        let (contention, backoff) = Default::default();
+        let (contention, backoff, stride) = Default::default();
         Ok(Self {
             config: Config { source: opened.kind, prefetch, ..config.clone() },
             max_cached: config.max_cached.map(|size| size.of(properties.capacity)),
             pages: opened.pages,
-            source: Mutex::new(SourceState { source: opened.source, contention, backoff }),
+            source: Mutex::new(SourceState { source: opened.source, contention, backoff, stride }),
             pending: Pending::default(),
             streams: Streams::new(policy, context, config.undeclared_use),
             budget: Budget::new(config, properties.capacity, opened.max_waste),
@@ -96,6 +98,7 @@ impl<B: Backing> Core<B> {
             tracker,
             recorder,
             implicit_wait: AtomicBool::new(true),
+            has_spilled: AtomicBool::new(false),
             closed: AtomicBool::new(false),
             driver,
         })
@@ -116,8 +119,11 @@ impl<B: Backing> Core<B> {
 
     /// The report for a request that does not fit.
     pub(super) fn out_of_memory(&self, requested: usize) -> OutOfMemory {
-        let (usage, kept) =
-            self.streams.totals(|totals| (totals.usage(), totals.kept_for_graphs()));
+        let (usage, kept, spilled) = self.streams.totals(|totals| {
+            (totals.usage(), totals.kept_for_graphs(), totals.spilled.level().now)
+        });
+        let can_spill =
+            self.config.source == Source::Arena && source::check_spill(&self.driver).is_ok();
         let (reserved, properties) = (usage.reserved.now, &self.driver.properties);
         let device_free = self.driver.call(|| self.driver.backing.free_bytes()).ok();
         OutOfMemory {
@@ -131,8 +137,12 @@ impl<B: Backing> Core<B> {
             device_free,
             device_capacity: properties.capacity,
             managed_cap: device_free.and_then(|free| self.ceiling.managed_cap(free, reserved)),
+            spilled,
+            spill: can_spill.then_some(self.ceiling.spill),
             kind: properties.kind,
+            has_large_chunks: false,
             lacks_addresses: false,
+            host_is_full: false,
             in_capture: false,
         }
     }

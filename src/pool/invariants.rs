@@ -25,13 +25,20 @@ impl<B: Backing> Pool<B> {
             |s: &Arc<StreamState<B>>| s.cache.lock().batch.iter().map(|p| p.size).sum::<usize>();
         let waiting = core.pending.bytes() + core.streams.all().iter().map(batch).sum::<usize>();
         assert_eq!(total.pending.now, waiting + core.unscoped.bytes() + leaving);
-        assert!(total.live.now + total.cached.now + total.pending.now + kept <= total.reserved.now);
+        assert!(
+            total.live.now + total.cached.now + total.pending.now + kept
+                <= total.reserved.now + stats.spilled.now
+        );
         let buckets = || stats.buckets.iter().map(|bucket| bucket.usage);
         assert_eq!(buckets().map(|usage| usage.cached.now).sum::<usize>(), idle);
         assert_eq!(buckets().map(|usage| usage.live.now).sum::<usize>(), stats.total.live.now);
+        let spilled = stats.spilled;
         for usage in buckets().chain([stats.total]) {
-            assert!(usage.live.now + usage.cached.now + usage.pending.now <= usage.reserved.now);
-            assert!(usage.cached.peak.max(usage.live.peak) <= usage.reserved.peak);
+            assert!(
+                usage.live.now + usage.cached.now + usage.pending.now
+                    <= usage.reserved.now + spilled.now
+            );
+            assert!(usage.cached.peak.max(usage.live.peak) <= usage.reserved.peak + spilled.peak);
         }
     }
 }

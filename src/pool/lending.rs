@@ -47,7 +47,7 @@ impl Lending {
         if allocations >= PERIOD {
             let common = streams.common.cache.lock();
             let has_holes =
-                common.heap.iter().flat_map(|heap| heap.free_blocks(0)).nth(HOLES).is_some();
+                common.heap.iter().flat_map(|heap| heap.free_blocks()).nth(HOLES).is_some();
             self.is_on
                 .set((!rivals && has_holes && self.misses.get() * MISS_ODDS >= allocations).into());
             self.misses.set(0);

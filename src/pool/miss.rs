@@ -6,7 +6,7 @@
 
 use super::{Core, SourceLock, host_visible, sweep};
 use crate::backing::{Backing, Result};
-use crate::cache::{Page, Request};
+use crate::cache::{Page, Request, Suspicion};
 use crate::config::CrossStream;
 use crate::error::{Error, OutOfMemory};
 use crate::source::{Env, Holder, Miss, Outcome, Rung};
@@ -76,6 +76,7 @@ pub(super) fn find_page<B: Backing>(
     core: &Core<B>,
     stream: &StreamState<B>,
     request: Request,
+    may_spill: bool,
 ) -> Result<Option<Found>, Error> {
     // The fast path also gives up when a lock is busy or upkeep is due, so this may yet be a hit.
     loop {
@@ -109,6 +110,7 @@ pub(super) fn find_page<B: Backing>(
         });
         let holder = match lock.serve(stream, request, waits_left > 0)? {
             Climb::Served(page) => break Some(page),
+            Climb::NoRoom if may_spill => break lock.spill(stream, request)?.map(Found::own),
             Climb::NoRoom => break None,
             Climb::WaitFor(holder) => holder,
         };
@@ -187,10 +189,18 @@ impl<B: Backing> SourceLock<'_, B> {
         self.env.streams.next_sample(stream);
         let (mut miss, bytes) = (Miss::new(self.env, stream, request), request.bytes);
         miss.has_rivals = has_rivals;
+        let kept = self.state.stride.expects_regrowth().then(|| self.kept());
+        if kept.is_some() {
+            miss.suspicion = Suspicion::default();
+        }
         let mut rung = if self.state.contention.is_high() { Rung::GrowApart } else { Rung::Reuse };
         loop {
             rung = match (rung, self.state.source.try_rung(rung, &miss)?) {
-                (_, Outcome::Served(page)) => return Ok(Climb::Served(Found::own(page))),
+                (_, Outcome::Served(page)) => {
+                    let growth = kept.map(|was| self.kept().saturating_sub(was));
+                    self.state.stride.note_growth(growth.unwrap_or(0));
+                    return Ok(Climb::Served(Found::own(page)));
+                }
                 (Rung::GrowApart, _) => Rung::Reuse,
                 (Rung::Reuse, _) => Rung::Grow,
                 (Rung::Grow, Outcome::NeedsMore(n)) => match self.env.budget.cross_stream {
@@ -222,9 +232,17 @@ impl<B: Backing> SourceLock<'_, B> {
                     self.core.wait_for_pending()?;
                     Rung::LastResort
                 }
-                (Rung::LastResort, _) => return Ok(Climb::NoRoom),
+                (Rung::LastResort | Rung::Spill, _) => return Ok(Climb::NoRoom),
             };
         }
+    }
+
+    /// The rung beyond the ladder.
+    fn spill(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
+        let outcome =
+            self.state.source.try_rung(Rung::Spill, &Miss::new(self.env, stream, request));
+        self.note_spill(request.bytes, matches!(outcome, Ok(Outcome::Served(_))));
+        Ok(if let Outcome::Served(page) = outcome? { Some(page) } else { None })
     }
 
     /// The report for a request that has just found no room, with the causes that a miss can find.
@@ -234,6 +252,6 @@ impl<B: Backing> SourceLock<'_, B> {
             |of: &Arc<StreamState<B>>| of.timeline.is_known_to_capture(self.env.driver) == Ok(true);
         let has_idle = report.cached + report.pending > 0;
         let in_capture = has_idle && self.env.streams.all().iter().any(is_capturing);
-        OutOfMemory { lacks_addresses: self.state.source.lacks_addresses(), in_capture, ..report }
+        self.state.source.explain(OutOfMemory { in_capture, ..report })
     }
 }

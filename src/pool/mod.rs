@@ -16,7 +16,9 @@ mod miss;
 mod reclaim;
 mod release;
 mod source_lock;
+mod spill;
 mod stream;
+mod stride;
 mod sweep;
 
 use std::fmt;
@@ -27,7 +29,7 @@ pub(crate) use self::core::Core;
 use self::reclaim::Reclaim;
 use self::source_lock::SourceLock;
 pub use self::stream::Stream;
-use self::sweep::SweepThread;
+use self::sweep::{Clock, SweepThread};
 use crate::backing::{Backing, BackingError, Driver, log_failure};
 use crate::config::{Config, ConfigError};
 use crate::error::{OutOfMemory, Result};
@@ -142,7 +144,7 @@ impl<B: Backing> Pool<B> {
     /// Ages idle memory by one step, releases what has been idle for long enough, and returns how
     /// many bytes that was. Allocations start sweeps by themselves; see [`Config::sweep_period`].
     pub fn sweep(&self) -> Result<usize> {
-        self.released_by(|lock| lock.sweep())
+        self.released_by(|lock| lock.sweep(Clock::Caller))
     }
 
     /// Sweeps if there has been no sweep for [`Config::sweep_interval`]. Call it from an idle loop,

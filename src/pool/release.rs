@@ -45,6 +45,7 @@ impl<B: Backing> SourceLock<'_, B> {
             self.core.wait_for_pending()?;
             self.trim_idle_to(target, effort)?;
         }
+        self.state.source.release_spilled(self.env, effort)?;
         self.state.source.finish_trim(self.env)?;
         self.forget_unused_streams();
         Ok(())

@@ -3,6 +3,7 @@
 use super::core::Core;
 use super::miss::Contention;
 use super::release::Backoff;
+use super::stride::Stride;
 use crate::backing::Backing;
 use crate::source::{Env, PageSource};
 use crate::sync::MutexGuard;
@@ -11,6 +12,7 @@ pub(super) struct SourceState<B: Backing> {
     pub source: Box<dyn PageSource<B>>,
     pub contention: Contention,
     pub backoff: Backoff,
+    pub stride: Stride,
 }
 
 /// The pool with its source locked. Its three jobs have a file each: [`miss`](super::miss),
@@ -24,6 +26,11 @@ pub(super) struct SourceLock<'a, B: Backing> {
 impl<'a, B: Backing> SourceLock<'a, B> {
     pub fn new(core: &'a Core<B>) -> Self {
         Self { core, env: core.env(), state: core.source.lock() }
+    }
+
+    /// The reserved bytes that are not on their way back to the driver.
+    pub fn kept(&self) -> usize {
+        self.env.streams.reserved().saturating_sub(self.state.source.leaving_bytes())
     }
 
     /// For work that can be left to whoever has the lock, or to next time.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::{Core, SourceLock};
 use crate::backing::{Backing, BackingError, log_failure};
+use crate::cache::Aging;
 use crate::error::{Error, Result};
 use crate::stats::Count;
 use crate::stream::StreamState;
@@ -15,6 +16,15 @@ use crate::timeline::{Epoch, Marks};
 
 /// The most allocations that a stream makes between two stops for upkeep.
 const UPKEEP_EVERY: u64 = 1024;
+
+/// What has started a sweep.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Clock {
+    /// The count of allocations. Only these sweeps learn a [stride](super::stride).
+    Allocations,
+    /// The user, or time.
+    Caller,
+}
 
 /// Reports a stream's allocations, and sweeps if a sweep period is over. Otherwise it only moves
 /// along what was waiting for a fence. It fails if the stream is retired.
@@ -29,7 +39,7 @@ pub(super) fn upkeep<B: Backing>(core: &Core<B>, stream: &StreamState<B>) -> Res
         // Asked again, as another thread may have swept since.
         let is_due = count >= period
             && core.streams.aggregator.with(|totals| totals.allocations_since_sweep()) >= period;
-        log_failure(if is_due { lock.sweep() } else { lock.catch_up() });
+        log_failure(if is_due { lock.sweep(Clock::Allocations) } else { lock.catch_up() });
         elapsed = Some(if count >= period { 0 } else { count });
     }
     let left = elapsed.and_then(|count| period.checked_sub(count)).filter(|left| *left > 0);
@@ -56,14 +66,17 @@ impl<B: Backing> SourceLock<'_, B> {
     }
 
     /// A failed driver call does not end the sweep. The first is reported at its end.
-    pub fn sweep(&mut self) -> Result<(), BackingError> {
+    pub fn sweep(&mut self, clock: Clock) -> Result<(), BackingError> {
+        let is_counted = clock == Clock::Allocations;
+        let spares_reused = is_counted && self.state.stride.next_sweep();
+        let aging = Aging { threshold: self.env.streams.policy.suspect_threshold, spares_reused };
         self.env.streams.totals(|totals| totals.start_sweep_period());
         self.state.contention.start_sweep_period();
         self.env.throttle.sweep(self.env.streams.reserved());
         let caught_up = self.core.unscoped.retry_wait(self.env).and(self.catch_up());
-        let mut swept = 0;
+        let (mut swept, kept) = (0, self.kept());
         for stream in self.env.streams.active() {
-            let expired = stream.cache.lock().sweep();
+            let expired = stream.cache.lock().sweep(aging);
             swept += expired.len();
             stream.cache.visit(|cache| {
                 for page in expired {
@@ -73,7 +86,11 @@ impl<B: Backing> SourceLock<'_, B> {
             });
         }
         tracing::debug!(pages = swept, "sweep");
-        let released = self.state.source.sweep(self.env);
+        let released = self.state.source.sweep(self.env, aging, is_counted);
+        if is_counted {
+            let expired = kept.saturating_sub(self.kept());
+            self.state.stride.note_released(expired);
+        }
         self.forget_unused_streams();
         caught_up.and(released)
     }
@@ -114,7 +131,7 @@ impl SweepThread {
         let run = move || {
             while stopped.recv_timeout(until_due(&core)) == Err(RecvTimeoutError::Timeout) {
                 if until_due(&core).is_zero() {
-                    log_failure(SourceLock::new(&core).sweep());
+                    log_failure(SourceLock::new(&core).sweep(Clock::Caller));
                 }
             }
         };

@@ -10,6 +10,8 @@ pub(crate) struct Budget {
     /// Shares of the recent peak of live bytes; infinite for no budget.
     max_waste: f64,
     max_contended_waste: f64,
+    /// Whether the user has left `max_waste` to the pool.
+    pub is_auto: bool,
     /// The budget's floor: the bytes that a direct pool may keep idle, or an arena may reserve.
     pub idle_allowance: usize,
     /// What to do when the budget is spent.
@@ -27,6 +29,7 @@ impl Budget {
         Self {
             max_waste: share.unwrap_or(auto),
             max_contended_waste: share.unwrap_or(CONTENDED_WASTE),
+            is_auto: share.is_none(),
             idle_allowance: config.idle_allowance.of(capacity),
             cross_stream: config.cross_stream,
         }

@@ -9,6 +9,8 @@ use crate::sync::{AtomicBool, AtomicU64, Ordering};
 pub(crate) struct Ceiling {
     /// Larger requests cannot succeed, whatever the pool gives up.
     pub max_request: usize,
+    /// The most bytes of host memory that may stand in beyond the ceiling.
+    pub spill: usize,
     /// The limit in the config and the one in force, which is no higher; `usize::MAX` for none.
     configured_limit: usize,
     limit: AtomicU64,
@@ -27,8 +29,10 @@ impl Ceiling {
         let oversubscribe =
             (kind == MemoryKind::Managed).then(|| config.oversubscribe.of(capacity));
         let most = capacity.saturating_add(oversubscribe.unwrap_or(0));
+        let spill = config.spill.of(capacity);
         Self {
-            max_request: most.min(MAX_REQUEST).min(limit),
+            max_request: most.min(limit).saturating_add(spill).min(MAX_REQUEST),
+            spill,
             configured_limit: limit,
             limit: AtomicU64::new(limit as u64),
             is_exceeded: AtomicBool::new(false),

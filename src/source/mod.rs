@@ -20,16 +20,22 @@ pub(crate) use self::ceiling::Ceiling;
 use self::direct::Direct;
 pub(crate) use self::rung::{Borrow, Excess, Miss, Outcome, Rung};
 pub(crate) use self::throttle::{Held, Holder, Throttle};
-use crate::backing::{Backing, Driver, Result};
-use crate::cache::{Cache, Page, Request};
+use crate::backing::{Backing, Driver, Properties, Result};
+use crate::cache::{Aging, Cache, Page, Request};
 use crate::config::{Config, ConfigError, Source};
-use crate::error::Error;
+use crate::error::{Error, OutOfMemory};
 use crate::stream::{Pending, Snapshot, StreamState, Streams};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
 
 /// The source that the config asks for. `Auto` is the arena wherever the backing allows one.
 pub(crate) fn open<B: Backing>(driver: &Driver<B>, config: &Config) -> Result<Opened<B>, Error> {
+    let spills = config.spill.of(driver.properties.capacity) > 0;
+    let no_spill =
+        |why: String| Error::from(ConfigError::new("spill", format!("{why}; set it to 0")));
+    if spills {
+        check_spill(driver).map_err(no_spill)?;
+    }
     let lack = match (config.source, driver.backing.mapping()) {
         (Source::Direct, _) | (_, None) => "cannot map memory",
         (_, Some(_)) => match Arena::open(driver, config)? {
@@ -41,7 +47,23 @@ pub(crate) fn open<B: Backing>(driver: &Driver<B>, config: &Config) -> Result<Op
         let problem = format!("no arena, as {} {lack}; use auto or direct", driver.properties.name);
         return Err(ConfigError::new("source", problem).into());
     }
+    if spills {
+        return Err(no_spill(match config.source {
+            Source::Direct => "it needs the arena, which source=direct rules out".into(),
+            _ => format!("it needs the arena, and {} {lack}", driver.properties.name),
+        }));
+    }
     Ok(Direct::open(&driver.properties))
+}
+
+/// Says why host memory cannot stand in for the backing's, if it cannot.
+pub(crate) fn check_spill<B: Backing>(driver: &Driver<B>) -> Result<(), String> {
+    let Properties { name, kind, host_visible, .. } = &driver.properties;
+    match driver.backing.mapping() {
+        _ if *host_visible => Err(format!("it is not for {kind} memory that the CPU can reach")),
+        Some(mapping) => mapping.check_host_chunks().map_err(|why| why.to_string()),
+        None => Err(format!("it needs the arena, and {name} cannot map memory")),
+    }
 }
 
 /// A new source, and how it wants the caches in front of it set up.
@@ -74,8 +96,14 @@ pub(crate) trait PageSource<B: Backing>: Send {
     /// Goes on with earlier releases that were waiting for a fence, as far as that does not block.
     fn release_passed(&mut self, env: Env<'_, B>) -> Result<()>;
 
-    /// The source's part of a sweep, once it has taken back the pages that expired in buckets.
-    fn sweep(&mut self, env: Env<'_, B>) -> Result<()>;
+    /// Gives the driver the idle host memory that stood in for the device's.
+    fn release_spilled(&mut self, _env: Env<'_, B>, _effort: Effort) -> Result<()> {
+        Ok(())
+    }
+
+    /// The source's part of a sweep, once it has taken back the pages that expired in buckets. In a
+    /// request, which waits meanwhile, it may leave some releases for later.
+    fn sweep(&mut self, env: Env<'_, B>, aging: Aging, is_in_request: bool) -> Result<()>;
 
     /// Ends a trim, by waiting for any release that the driver has yet to carry out.
     fn finish_trim(&mut self, _env: Env<'_, B>) -> Result<()> {
@@ -92,6 +120,9 @@ pub(crate) trait PageSource<B: Backing>: Send {
         true
     }
 
+    /// The bytes on their way back to the driver.
+    fn leaving_bytes(&self) -> usize;
+
     /// The memory on its way back to the driver that a miss could use, but for other streams' work.
     fn leaving(&self, _miss: &Miss<'_, B>) -> Held<B> {
         Held::default()
@@ -102,9 +133,9 @@ pub(crate) trait PageSource<B: Backing>: Send {
         0
     }
 
-    /// Whether the last miss failed for want of addresses, not of memory.
-    fn lacks_addresses(&self) -> bool {
-        false
+    /// Adds what it knows of why the last miss failed.
+    fn explain(&self, report: OutOfMemory) -> OutOfMemory {
+        report
     }
 
     /// Gives the driver what is left after the last trim. No call follows.

@@ -4,8 +4,9 @@ use std::cell::OnceCell;
 
 use super::Env;
 use crate::backing::Backing;
-use crate::cache::{Page, Request};
+use crate::cache::{Page, Request, Suspicion};
 use crate::heap::HeapId;
+use crate::stats::Totals;
 use crate::stream::{Snapshot, StreamState};
 
 /// The ways to serve a miss. From `Reuse` on, each costs more than those before it.
@@ -30,6 +31,8 @@ pub(crate) enum Rung {
     Squeeze,
     /// The host has waited for all pending pages. Use them, or trade all idle memory for new.
     LastResort,
+    /// Only with `spill`, once the reclaim hook has failed too: let host memory stand in.
+    Spill,
 }
 
 /// The bytes of new chunks that an arena needs, or of idle pages that a direct source must free.
@@ -68,22 +71,41 @@ pub(crate) struct Miss<'a, B: Backing> {
     pub page_size: usize,
     /// Whether threads have lately queued for the source lock.
     pub has_rivals: bool,
-    peak: OnceCell<usize>,
+    /// What new memory starts with.
+    pub suspicion: Suspicion,
+    /// The recent peak of live bytes, without this request and with it.
+    peaks: OnceCell<[usize; 2]>,
 }
 
 impl<'a, B: Backing> Miss<'a, B> {
     pub fn new(env: Env<'a, B>, stream: &'a StreamState<B>, request: Request) -> Self {
         let page_size = stream.cache.lock().new_page_size(request);
-        Self { env, stream, request, page_size, has_rivals: false, peak: OnceCell::new() }
+        let suspicion = Suspicion::of_new(env.streams.policy.suspect_threshold);
+        Self {
+            env,
+            stream,
+            request,
+            page_size,
+            has_rivals: false,
+            suspicion,
+            peaks: OnceCell::new(),
+        }
     }
 
     /// The recent peak of live bytes, with this request. Budgets are shares of it. It is worked out
     /// only when first asked for, as that locks several caches.
     pub fn peak(&self) -> usize {
-        let bytes = self.request.bytes;
-        *self
-            .peak
-            .get_or_init(|| self.env.streams.recent_totals(|totals| totals.recent_peak_with(bytes)))
+        self.peaks()[1]
+    }
+
+    pub fn raises_peak(&self) -> bool {
+        self.peaks()[0] < self.peak()
+    }
+
+    fn peaks(&self) -> [usize; 2] {
+        let peaks =
+            |totals: &mut Totals| [0, self.request.bytes].map(|b| totals.recent_peak_with(b));
+        *self.peaks.get_or_init(|| self.env.streams.recent_totals(peaks))
     }
 
     /// Whether `other` is a stream, and not the one that asks.

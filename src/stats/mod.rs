@@ -30,6 +30,11 @@ pub struct Stats {
     pub buckets: Vec<BucketStats>,
     /// Reserved bytes that no buffer has, but that a [`GraphMemory`](crate::GraphMemory) keeps.
     pub kept_for_graphs: Level,
+    /// Host memory that stands in for the device's, by [`Config::spill`](crate::Config::spill). It
+    /// is not part of the reserved bytes.
+    pub spilled: Level,
+    /// Requests that the device had no room for, and that were served by spilling.
+    pub spills: u64,
     /// Sweeps run.
     pub sweeps: u64,
     /// Times the arena mapped a chunk at a new address.
@@ -120,6 +125,10 @@ impl fmt::Display for Stats {
         if self.kept_for_graphs.peak > 0 {
             let Level { now, peak } = self.kept_for_graphs;
             writeln!(f, "graphs keep {} besides, peak {}", rounded(now), rounded(peak))?;
+        }
+        if self.spills > 0 {
+            let (now, peak) = (rounded(self.spilled.now), rounded(self.spilled.peak));
+            writeln!(f, "{} requests spilled; {now} on the host, peak {peak}", self.spills)?;
         }
         write!(
             f,

@@ -16,6 +16,8 @@ pub(crate) struct Totals {
     /// Live bytes must come by [`absorb`](Self::absorb), so that `in_use` follows them.
     pub counters: Counters,
     pub chunk_moves: u64,
+    pub spilled: Gauge,
+    pub spills: u64,
     kept_for_graphs: Gauge,
     /// Live bytes and those kept for graphs. Their peak is since the last sweep, for the budget.
     in_use: Gauge,
@@ -36,8 +38,18 @@ impl Totals {
     pub fn new() -> Self {
         let (chunk_moves, kept_for_graphs, in_use, sweeps, racers) = Default::default();
         let last_sweep = LastSweep { time: Instant::now(), allocations: 0, peak: 0 };
-        let counters = Counters::default();
-        Self { counters, chunk_moves, kept_for_graphs, in_use, sweeps, last_sweep, racers }
+        let (counters, spilled, spills) = Default::default();
+        Self {
+            counters,
+            chunk_moves,
+            spilled,
+            spills,
+            kept_for_graphs,
+            in_use,
+            sweeps,
+            last_sweep,
+            racers,
+        }
     }
 
     /// Takes in a stream's changes, and clears them.
@@ -76,6 +88,7 @@ impl Totals {
     pub fn reset_peaks(&mut self) {
         self.counters.reset_peaks();
         self.kept_for_graphs.reset_peak();
+        self.spilled.reset_peak();
     }
 
     /// The peak of bytes in use over this sweep period and the last, were `bytes` more live now.
@@ -125,6 +138,8 @@ impl Totals {
             total: self.usage(),
             buckets: buckets.collect(),
             kept_for_graphs: self.kept_for_graphs.level(),
+            spilled: self.spilled.level(),
+            spills: self.spills,
             sweeps: self.sweeps,
             chunk_moves: self.chunk_moves,
             fences: calls.fences.get(),

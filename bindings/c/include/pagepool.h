@@ -103,6 +103,12 @@ typedef struct pagepool_stats {
   uint64_t driver_nanoseconds;
   // Capture scopes that are open now.
   uint64_t open_captures;
+  // Host memory that stands in for the device's, by the `spill` setting. It is not `reserved`.
+  uint64_t spilled;
+  // Its peak.
+  uint64_t peak_spilled;
+  // Requests that the device had no room for, and that were served by spilling.
+  uint64_t spills;
 } pagepool_stats;
 
 // What lies at an address.

@@ -53,6 +53,12 @@ pub struct pagepool_stats {
     pub driver_nanoseconds: u64,
     /// Capture scopes that are open now.
     pub open_captures: u64,
+    /// Host memory that stands in for the device's, by the `spill` setting. It is not `reserved`.
+    pub spilled: u64,
+    /// Its peak.
+    pub peak_spilled: u64,
+    /// Requests that the device had no room for, and that were served by spilling.
+    pub spills: u64,
 }
 
 /// What lies at an address.
@@ -171,6 +177,9 @@ fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
         host_waits: stats.host_waits,
         driver_nanoseconds: stats.driver_time.as_nanos() as u64,
         open_captures: handle.open_scopes() as u64,
+        spilled: stats.spilled.now as u64,
+        peak_spilled: stats.spilled.peak as u64,
+        spills: stats.spills,
     }
 }
 

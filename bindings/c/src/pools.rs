@@ -72,8 +72,13 @@ pub unsafe extern "C" fn pagepool_create(
             PAGEPOOL_MEMORY_UNIFIED => CudaOptions::unified(),
             _ => return Err(invalid(format!("{memory} is no kind of memory for a pool"))),
         };
+        let mut config = from_environment(Config::default())?;
+        if memory != PAGEPOOL_MEMORY_DEVICE {
+            // The variable serves every pool of the process, and this key is for device memory.
+            config.spill = Size::Bytes(0);
+        }
         // SAFETY: the header asks for null or a C string.
-        let config = unsafe { with_text(from_environment(Config::default())?, settings) }?;
+        let config = unsafe { with_text(config, settings) }?;
         let handle = Handle::new(options.open(ordinal(device)?)?, config)?;
         place.write(Box::into_raw(Box::new(pagepool_pool(AnyHandle::Cuda(handle)))));
         Ok(())

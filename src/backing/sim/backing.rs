@@ -93,6 +93,10 @@ impl Backing for SimDevice {
         })
     }
 
+    fn clock(&self) -> Option<Duration> {
+        self.with_state(|device| Some(device.program_time?.saturating_add(device.driver_time)))
+    }
+
     fn all_streams(&self) -> Option<&dyn AllStreams<SimFence>> {
         Some(self)
     }

@@ -49,6 +49,8 @@ pub(super) struct DeviceState {
     pub hook: Option<Arc<dyn Fn(Call) + Send + Sync>>,
     pub calls: HashMap<Call, u64>,
     pub driver_time: Duration,
+    /// The time outside the driver, once the program has said that any has passed.
+    pub program_time: Option<Duration>,
     pub breaches: Vec<String>,
 }
 

@@ -228,6 +228,16 @@ impl SimDevice {
         self.with_state(|device| device.driver_time)
     }
 
+    /// Lets the program's own time pass. The device's [clock](super::Backing::clock) is that time
+    /// plus [`driver_time`](Self::driver_time). Until the first call it has none, so a pool paces
+    /// nothing.
+    pub fn advance_clock(&self, time: Duration) {
+        self.with_state(|device| {
+            device.program_time =
+                Some(device.program_time.unwrap_or_default().saturating_add(time));
+        });
+    }
+
     /// Where the allocation at `address` was last prefetched to.
     pub fn prefetched(&self, address: u64) -> Option<Location> {
         self.with_state(|device| device.region_at(address)?.prefetched)

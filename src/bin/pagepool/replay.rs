@@ -70,6 +70,8 @@ fn to_json(report: &Report) -> serde_json::Value {
         "peak_live_bytes": usage.live.peak,
         "peak_reserved_bytes": usage.reserved.peak,
         "final_reserved_bytes": usage.reserved.now,
+        "peak_spilled_bytes": stats.spilled.peak,
+        "final_spilled_bytes": stats.spilled.now,
         "observed_peak_bytes": report.observed_peak_bytes,
         "misses": usage.misses,
         "driver_allocations": usage.driver_allocations,

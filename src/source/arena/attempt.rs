@@ -1,33 +1,35 @@
 //! One attempt to serve a miss: scan the map, make a plan, claim its addresses, and map its chunks.
 
-use std::ops::Range;
-
 use super::Arena;
-use super::plan::{self, Donor, Plan, Span, SpanState};
-use super::policy::Growth;
+use super::donors::Donors;
+use super::plan::{self, Donor, Plan, Side, Span, SpanState};
 use super::scan::{Pieces, Search};
+use super::terms::Terms;
 use crate::backing::{Backing, Result, if_room};
-use crate::cache::Suspicion;
+use crate::config::MAX_CHUNK;
+use crate::heap::Zone;
 use crate::source::{Borrow, Miss, Outcome};
 use crate::timeline::{Epoch, Marks};
 
 pub(super) struct Attempt<'a, B: Backing> {
     pub arena: &'a mut Arena<B>,
     pub miss: &'a Miss<'a, B>,
-    /// The size of the page to cut.
+    /// Where to cut the page, and its size.
+    pub zone: Zone,
     pub len: usize,
     pub borrow: Borrow,
-    pub growth: Growth,
+    pub terms: Terms,
 }
 
 impl<B: Backing> Attempt<'_, B> {
     pub fn run(mut self) -> Result<Outcome> {
-        let search = if self.growth.exact {
-            Search { min_len: 0, enough: None }
+        let zone = Some(self.zone);
+        let search = if self.terms.is_thorough {
+            Search { zone, min_len: 0, enough: None }
         } else {
             // Not all of a free block is whole chunks, so it looks for more than it needs.
             let enough = Some(self.len.saturating_mul(4));
-            Search { min_len: self.len.min(self.arena.policy.unit), enough }
+            Search { zone, min_len: self.len.min(self.arena.policy.unit), enough }
         };
         let outcome = self.cut_page(search);
         // An attempt that fails may have changed chunks too.
@@ -37,9 +39,10 @@ impl<B: Backing> Attempt<'_, B> {
 
     fn cut_page(&mut self, search: Search) -> Result<Outcome> {
         let ours = self.miss.stream.cache.id;
-        self.arena.lacks_addresses = false;
-        // These two ask the driver, so they come before the map is locked.
-        let (lenders, unplaced) = (self.lenders()?, self.usable_unplaced()?);
+        (self.arena.lacks_addresses, self.arena.host_is_full) = (false, false);
+        // These ask the driver or lock the totals, so they come before the map is locked.
+        let (lenders, unplaced, peak) =
+            (self.lenders()?, self.usable_unplaced()?, self.miss.peak());
         let is_usable = |span: &Span| match span.state {
             SpanState::Free(heap, epoch) => lenders
                 .binary_search_by_key(&heap, |(id, _)| *id)
@@ -52,9 +55,12 @@ impl<B: Backing> Attempt<'_, B> {
         let mut heaps = map.lock_heaps(ids());
         heaps.scan(search, &mut self.arena.spans);
         self.arena.spans.retain(is_usable);
-        let plan = match self.plan(unplaced) {
-            Some(plan) if plan.growth > self.growth.most => {
+        let plan = match self.plan(&unplaced, peak) {
+            Some(plan) if plan.growth > self.terms.most => {
                 return Ok(Outcome::NeedsMore(plan.growth));
+            }
+            Some(plan) if plan.host_growth > self.terms.most_on_host => {
+                return Ok(Outcome::NotServed);
             }
             Some(plan) => plan,
             None => {
@@ -97,32 +103,33 @@ impl<B: Backing> Attempt<'_, B> {
         }
         let range = arena.addresses.reserve(self.miss.env.driver)?;
         arena.lacks_addresses = range.is_none();
-        arena.map.lock().gaps.extend(range);
+        range.into_iter().for_each(|range| arena.map.lock().extend(self.zone, range));
         Ok(!arena.lacks_addresses)
     }
 
     /// The best window among the scanned spans, and chunks for its gaps; `None` if there is none.
-    /// `donors` starts as the unplaced chunks.
-    fn plan(&self, mut donors: Vec<Donor>) -> Option<Plan> {
-        let Arena { chunks, spans, policy, .. } = &*self.arena;
-        let window = plan::choose_window(spans, self.len)?;
+    fn plan(&self, unplaced: &[Donor], peak: usize) -> Option<Plan> {
+        let (Arena { chunks, spans, .. }, terms) = (&*self.arena, &self.terms);
+        let fill = |window| {
+            let donors = Donors::find(chunks, unplaced, (spans, &window), terms, peak);
+            plan::fill(spans, window, donors, terms)
+        };
+        let is_in_zone = |span: &Span| span.zone == self.zone;
+        let window = plan::choose_window(spans, self.len, is_in_zone)?;
         if plan::is_backed(spans, &window) {
-            return Some(Plan { window, fills: Vec::new(), growth: 0 });
+            return Some(Plan { window, fills: Vec::new(), growth: 0, host_growth: 0 });
         }
-        let growth = self.growth;
-        if growth.may_move {
-            let beside_window = |run: Range<usize>| {
-                [run.start..run.end.min(window.start), run.start.max(window.end)..run.end]
-            };
-            let holes = plan::free_runs(spans).flat_map(beside_window);
-            let mut holes: Vec<_> = holes.filter(|hole| hole.len() >= policy.unit).collect();
-            // Small holes first: large ones are the likelier to serve a request as they are.
-            holes.sort_by_key(Range::len);
-            for (range, chunk) in holes.into_iter().flat_map(|hole| chunks.within(hole).rev()) {
-                donors.push(Donor { chunk, size: range.len(), at: Some(range.start) });
-            }
+        let plan = fill(window);
+        if plan.growth <= terms.preferred || terms.moves == 0 {
+            return Some(plan);
         }
-        Some(plan::fill(spans, window, donors, growth, policy.unit))
+        // The idle chunks may have been too large for a short gap. Any fits a long one.
+        let is_roomy = |span: &Span| {
+            span.state != SpanState::Gap || span.end - span.start >= self.len + MAX_CHUNK
+        };
+        let other = plan::choose_window(spans, self.len, |span| is_in_zone(span) && is_roomy(span));
+        let other = other.filter(|other| !plan.window.contains(&other.start)).map(fill);
+        Some(other.filter(|other| other.growth < plan.growth).unwrap_or(plan))
     }
 
     /// Orders the stream after the memory's last users, and maps the chunks. It updates the states
@@ -147,15 +154,23 @@ impl<B: Backing> Attempt<'_, B> {
         let (count, moved) = (plan.fills.len(), moving.len());
         tracing::debug!(chunks = count, moved, growth = plan.growth, "mapping");
         // Chunk by chunk, a hopeless request would fill the device before it failed.
-        if count - moved > 1 && plan.growth > env.driver.free_bytes()? {
-            return Ok(false);
+        if count - moved > 1 {
+            let free = env.driver.free_bytes()?;
+            self.arena.device_room = Some(env.streams.reserved().saturating_add(free));
+            if plan.growth > free {
+                return Ok(false);
+            }
         }
-        let suspicion = Suspicion::of_new(env.streams.policy.suspect_threshold);
+        let start = env.driver.backing.clock();
         for (fill, gap) in plan.fills.iter().zip(gaps) {
-            if if_room(chunks.place(env.driver, fill, suspicion))?.is_none() {
+            if if_room(chunks.place(env.driver, fill, self.zone, self.miss.suspicion))?.is_none() {
+                self.arena.host_is_full = fill.side == Side::Host;
                 return Ok(false);
             }
             gap.state = ours;
+        }
+        if let Some((start, end)) = start.zip(env.driver.backing.clock()) {
+            self.arena.pace.note_mapped(end.saturating_sub(start), count - moved, moved);
         }
         // Fenced now, so that the stale mappings do not wait for work that is queued later.
         chunks.stale_users().fence(env.driver)?;

@@ -103,7 +103,7 @@ impl<B: Backing> Attempt<'_, B> {
         let others = match self.borrow {
             Borrow::Never => Snapshot::new(),
             // The request may fail after this attempt, so it leaves no stream out.
-            _ if self.growth.exact => env.streams.active(),
+            _ if self.terms.is_thorough => env.streams.active(),
             _ => env.streams.sample(),
         };
         // A stream that loses all its idle memory at once will miss for a while. That is worth it
@@ -142,7 +142,7 @@ impl<B: Backing> Attempt<'_, B> {
     /// The chunks that have no address and that the attempt may map.
     pub(super) fn usable_unplaced(&self) -> Result<Vec<Donor>> {
         let (&Miss { env, stream, .. }, mut donors) = (self.miss, Vec::new());
-        if self.growth.may_move {
+        if self.terms.moves > 0 {
             for (donor, users) in self.arena.chunks.unplaced() {
                 let may_wait = self.borrow == Borrow::AfterWait;
                 if users.are_before(&stream.timeline) || may_wait && users.fence(env.driver)? {

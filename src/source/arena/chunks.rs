@@ -6,9 +6,11 @@ use std::ops::Range;
 use derive_where::derive_where;
 use slab::Slab;
 
-use super::plan::{self, Donor, Fill, Span};
+use super::pace::TimeSlice;
+use super::plan::{self, Donor, Fill, Side, Span};
 use crate::backing::{Backing, BackingError, Driver, Mapping, Result};
-use crate::cache::Suspicion;
+use crate::cache::{Aging, Suspicion};
+use crate::heap::{PerZone, Zone};
 use crate::stats::{Bytes, Count, Totals};
 use crate::stream::Streams;
 use crate::timeline::Marks;
@@ -16,6 +18,9 @@ use crate::timeline::Marks;
 struct Chunk {
     handle: u64,
     size: usize,
+    side: Side,
+    /// The zone that it is placed in, or was last.
+    zone: Zone,
     /// How many mappings it has: one if it is placed, and its stale ones.
     mappings: usize,
     suspicion: Suspicion,
@@ -36,6 +41,8 @@ struct StaleMapping<B: Backing> {
 struct Tally {
     placed_bytes: usize,
     unplaced_bytes: usize,
+    /// The part of those two that is in host chunks.
+    host_bytes: usize,
     created: u64,
     released: u64,
     moved: u64,
@@ -52,6 +59,8 @@ pub(super) struct Chunks<B: Backing> {
     /// One is released once its stale mappings are gone, unless a miss maps it again first.
     unplaced: BTreeMap<usize, Marks<B>>,
     stale: Vec<StaleMapping<B>>,
+    /// The bytes of the placed chunks.
+    pub by_zone: PerZone<usize>,
     tally: Tally,
     /// The tally as the pool's totals last saw it.
     reported: Tally,
@@ -75,10 +84,27 @@ impl<B: Backing> Chunks<B> {
         self.tally.unplaced_bytes
     }
 
+    pub fn largest(&self) -> usize {
+        self.all.iter().map(|(_, chunk)| chunk.size).max().unwrap_or(0)
+    }
+
+    pub fn host_bytes(&self) -> usize {
+        self.tally.host_bytes
+    }
+
+    pub fn side(&self, key: usize) -> Side {
+        self.all[key].side
+    }
+
+    /// A chunk as a donor, from where it is `at` if it is placed.
+    pub fn donor(&self, chunk: usize, at: Option<usize>) -> Donor {
+        let Chunk { size, side, .. } = self.all[chunk];
+        Donor { chunk, size, side, at }
+    }
+
     /// The unplaced chunks, each with the work that may still use it.
     pub fn unplaced(&self) -> impl Iterator<Item = (Donor, &Marks<B>)> {
-        let donor = |chunk| Donor { chunk, size: self.all[chunk].size, at: None };
-        self.unplaced.iter().map(move |(&key, users)| (donor(key), users))
+        self.unplaced.iter().map(|(&key, users)| (self.donor(key, None), users))
     }
 
     /// Adds the work that may still use an unplaced chunk.
@@ -97,21 +123,27 @@ impl<B: Backing> Chunks<B> {
         chunks.filter(move |(addresses, _)| addresses.end <= end)
     }
 
-    /// Maps the fill's donor, which must be unplaced, or else a new chunk with this `suspicion`.
-    /// The caller has claimed the fill's addresses from a gap.
+    /// Maps the fill's donor, which must be unplaced, or else a new chunk. It gets at most `suspicion`.
+    /// The caller has claimed the fill's addresses from a gap of `zone`.
     pub fn place(
         &mut self,
         driver: &Driver<B>,
-        &Fill { start, size, donor }: &Fill,
+        &Fill { start, size, side, donor }: &Fill,
+        zone: Zone,
         suspicion: Suspicion,
     ) -> Result<()> {
         let mapping = mapping(driver)?;
         let key = match donor {
             Some(donor) => donor.chunk,
             None => {
-                let handle = driver.timed(|| mapping.create_chunk(size))?;
-                let key =
-                    self.all.insert(Chunk { handle, size, mappings: 0, suspicion, is_new: true });
+                let handle = driver.timed(|| match side {
+                    Side::Device => mapping.create_chunk(size),
+                    Side::Host => mapping.create_host_chunk(size),
+                })?;
+                let chunk =
+                    Chunk { handle, size, side, zone, mappings: 0, suspicion, is_new: true };
+                let key = self.all.insert(chunk);
+                self.tally.host_bytes += side.on_host(size);
                 // If the mapping fails it stays unplaced, and is released later.
                 self.unplaced.insert(key, Marks::default());
                 self.tally.unplaced_bytes += size;
@@ -124,6 +156,8 @@ impl<B: Backing> Chunks<B> {
         // becomes one only once it is unmapped.
         driver.timed(|| unsafe { mapping.map(start as u64, chunk.handle, chunk.size) })?;
         chunk.mappings += 1;
+        (chunk.zone, chunk.suspicion) = (zone, chunk.suspicion.min(suspicion));
+        self.by_zone[zone] += size;
         self.unplaced.remove(&key);
         self.placed.insert(start, key);
         self.tally.unplaced_bytes -= size;
@@ -137,8 +171,10 @@ impl<B: Backing> Chunks<B> {
     pub fn unplace(&mut self, pieces: &[Span], streams: &Streams<B>) {
         let (start, users) = (pieces[0].start, plan::users(pieces, streams));
         let Some(chunk) = self.placed.remove(&start) else { return };
-        self.tally.placed_bytes -= self.all[chunk].size;
-        self.tally.unplaced_bytes += self.all[chunk].size;
+        let Chunk { size, zone, .. } = self.all[chunk];
+        self.by_zone[zone] -= size;
+        self.tally.placed_bytes -= size;
+        self.tally.unplaced_bytes += size;
         self.unplaced.insert(chunk, users.clone());
         self.stale.push(StaleMapping { start, chunk, users });
     }
@@ -147,8 +183,8 @@ impl<B: Backing> Chunks<B> {
     /// are now too suspect. `is_idle` says whether a chunk had no page since the last sweep.
     pub fn sweep(
         &mut self,
-        threshold: u8,
-        mut is_idle: impl FnMut(Range<usize>) -> bool,
+        aging: Aging,
+        mut is_idle: impl FnMut(Range<usize>, Zone) -> bool,
     ) -> Vec<Range<usize>> {
         let mut expired = Vec::new();
         for (&start, &key) in &self.placed {
@@ -156,14 +192,20 @@ impl<B: Backing> Chunks<B> {
             if std::mem::take(&mut chunk.is_new) {
                 continue;
             }
-            if !is_idle(start..start + chunk.size) {
+            if !is_idle(start..start + chunk.size, chunk.zone) {
                 chunk.suspicion.lower();
-            } else if chunk.suspicion.raise(threshold) {
+            } else if chunk.suspicion.raise(aging) {
                 expired.push(start..start + chunk.size);
             }
         }
         self.tally.swept += expired.len() as u64;
         expired
+    }
+
+    /// How many separate stretches of addresses are stale, or a few more.
+    pub fn stale_runs(&self) -> impl Iterator {
+        let end = |stale: &StaleMapping<B>| stale.start + self.all[stale.chunk].size;
+        self.stale.chunk_by(move |a, b| end(a) == b.start)
     }
 
     pub fn stale_bytes(&self) -> usize {
@@ -181,12 +223,15 @@ impl<B: Backing> Chunks<B> {
     pub fn unmap_passed(
         &mut self,
         driver: &Driver<B>,
+        slice: TimeSlice,
         mut unmapped: impl FnMut(Range<usize>),
     ) -> Result<()> {
         let mapping = mapping(driver)?;
         let mut outcome = self.stale_users().poll(driver);
         self.stale.retain(|stale| {
-            if outcome.is_err() || !stale.users.have_passed() {
+            // The unmapping after a move is paid for, and a backlog would keep gaps from reuse.
+            let can_wait = || self.unplaced.contains_key(&stale.chunk) && slice.is_over(driver);
+            if outcome.is_err() || !stale.users.have_passed() || can_wait() {
                 return true;
             }
             let chunk = &mut self.all[stale.chunk];
@@ -203,12 +248,12 @@ impl<B: Backing> Chunks<B> {
     }
 
     /// Releases the unplaced chunks that are mapped nowhere.
-    pub fn release_unmapped(&mut self, driver: &Driver<B>) -> Result<()> {
+    pub fn release_unmapped(&mut self, driver: &Driver<B>, slice: TimeSlice) -> Result<()> {
         let mapping = mapping(driver)?;
         let mut outcome = Ok(());
         self.unplaced.retain(|&key, _| {
-            let Chunk { handle, size, mappings, .. } = self.all[key];
-            if outcome.is_err() || mappings > 0 {
+            let Chunk { handle, size, side, mappings, .. } = self.all[key];
+            if outcome.is_err() || mappings > 0 || slice.is_over(driver) {
                 return true;
             }
             // SAFETY: chunks in the table are live, and this one has no mapping.
@@ -216,6 +261,7 @@ impl<B: Backing> Chunks<B> {
             if outcome.is_ok() {
                 self.all.remove(key);
                 self.tally.unplaced_bytes -= size;
+                self.tally.host_bytes -= side.on_host(size);
                 self.tally.released += 1;
             }
             outcome.is_err()
@@ -240,8 +286,8 @@ impl<B: Backing> Chunks<B> {
     pub fn report(&mut self, totals: &mut Totals, bucket: Option<u16>) {
         let (old, new) = (std::mem::replace(&mut self.reported, self.tally), self.tally);
         let total = &mut totals.counters.total;
-        let bytes = |Tally { placed_bytes, unplaced_bytes, .. }| {
-            [placed_bytes + unplaced_bytes, placed_bytes, unplaced_bytes]
+        let bytes = |Tally { placed_bytes, unplaced_bytes, host_bytes, .. }| {
+            [placed_bytes + unplaced_bytes - host_bytes, placed_bytes, unplaced_bytes]
         };
         for (n, gauge) in [Bytes::Reserved, Bytes::Cached, Bytes::Pending].into_iter().enumerate() {
             total.gauge(gauge).lower(bytes(old)[n]);
@@ -250,6 +296,8 @@ impl<B: Backing> Chunks<B> {
         *total.count(Count::DriverAllocations) += new.created - old.created;
         *total.count(Count::DriverFrees) += new.released - old.released;
         *total.count(Count::Swept) += new.swept - old.swept;
+        totals.spilled.lower(old.host_bytes);
+        totals.spilled.raise(new.host_bytes);
         totals.chunk_moves += new.moved - old.moved;
         if let Some(rows) = bucket.map(|bucket| totals.counters.rows(bucket)) {
             *rows.bucket.count(Count::DriverAllocations) += new.created - old.created;
@@ -262,6 +310,11 @@ impl<B: Backing> Chunks<B> {
         let size = |key: &usize| self.all[*key].size;
         assert_eq!(self.tally.placed_bytes, self.placed.values().map(size).sum::<usize>());
         assert_eq!(self.tally.unplaced_bytes, self.unplaced.keys().map(size).sum::<usize>());
+        assert_eq!(self.tally.placed_bytes, self.by_zone.0.iter().sum::<usize>());
+        let on_host = self.all.iter().map(|(_, chunk)| chunk.side.on_host(chunk.size));
+        assert_eq!(self.tally.host_bytes, on_host.sum::<usize>());
+        let is_in_place = |chunk: &Chunk| chunk.side == Side::Device || chunk.zone == Zone::Spill;
+        assert!(self.all.iter().all(|(_, chunk)| is_in_place(chunk)));
         assert_eq!(self.all.len(), self.placed.len() + self.unplaced.len());
         let range = |(at, key): (&usize, &usize)| *at..at + size(key);
         let old = self.stale.iter().map(|stale| (&stale.start, &stale.chunk));

@@ -7,7 +7,7 @@ use rangemap::{RangeMap, RangeSet};
 use super::scan::LockedHeaps;
 use crate::backing::Backing;
 use crate::cache::{Page, SharedCache};
-use crate::heap::{BlockId, Heap, HeapId, Touched};
+use crate::heap::{BlockId, Heap, HeapId, PerZone, Touched, Zone};
 use crate::source::PageMap;
 use crate::stream::StreamState;
 use crate::sync::{Arc, Mutex};
@@ -25,9 +25,10 @@ pub(super) struct Map {
     heaps: Vec<Option<HeapRef>>,
     owners: RangeMap<usize, HeapId>,
     /// Nothing is mapped here.
-    pub gaps: RangeSet<usize>,
+    pub gaps: PerZone<RangeSet<usize>>,
+    zones: RangeMap<usize, Zone>,
     /// What each heap's bitmap starts as.
-    untouched: Touched,
+    pub untouched: PerZone<Touched>,
 }
 
 /// A heap, by way of the cache whose lock it shares.
@@ -76,9 +77,28 @@ impl<B: Backing> PageMap<B> for SharedMap {
 }
 
 impl Map {
-    pub fn new(addresses: Range<usize>) -> Self {
-        let (untouched, gaps) = (Touched::new(&addresses), [addresses].into_iter().collect());
-        Self { heaps: Vec::new(), owners: RangeMap::new(), gaps, untouched }
+    pub fn new(addresses: PerZone<Range<usize>>) -> Self {
+        let (heaps, owners, gaps, zones) = Default::default();
+        let untouched = PerZone::new(|zone| Touched::new(&addresses[zone]));
+        let mut map = Self { heaps, owners, gaps, zones, untouched };
+        let used = Zone::ALL.into_iter().filter(|zone| !addresses[*zone].is_empty());
+        used.for_each(|zone| map.extend(zone, addresses[zone].clone()));
+        map
+    }
+
+    /// Gives a zone new addresses.
+    pub fn extend(&mut self, zone: Zone, addresses: Range<usize>) {
+        self.zones.insert(addresses.clone(), zone);
+        self.add_gap(addresses);
+    }
+
+    pub fn add_gap(&mut self, addresses: Range<usize>) {
+        let zone = self.zone_at(addresses.start);
+        self.gaps[zone].insert(addresses);
+    }
+
+    fn zone_at(&self, address: usize) -> Zone {
+        *self.zones.get(&address).expect("each address of the arena is in a zone")
     }
 
     /// Gives `cache` an empty heap, unless it has one.
@@ -109,9 +129,9 @@ impl Map {
         let [giver, taker] = [from, to].map(|id| heaps[id.0].as_ref().expect(ADMITTED));
         giver.with(|giver| {
             taker.with(|taker| {
-                giver.surrender_up_to(up_to, |range| {
+                giver.surrender_up_to(up_to, |range, zone| {
                     owners.insert(range.clone(), to);
-                    let received = taker.receive(range);
+                    let received = taker.receive(range, zone);
                     taker.put(received, epoch);
                 });
             });
@@ -137,7 +157,8 @@ impl Map {
     /// Makes detached addresses a taken block of `heap`.
     pub fn attach(&mut self, heap: HeapId, range: Range<usize>) -> BlockId {
         self.owners.insert(range.clone(), heap);
-        self.heap(heap).with(|heap| heap.receive(range))
+        let zone = self.zone_at(range.start);
+        self.heap(heap).with(|heap| heap.receive(range, zone))
     }
 
     /// Locks those of these heaps that exist. Their ids are in order. Only a thread that has the
@@ -154,7 +175,9 @@ impl Map {
         let (mut all, mut owners) = (Vec::new(), RangeMap::new());
         for heap in self.heaps() {
             for block in heap.with(|heap| heap.check_invariants()) {
-                assert!(!owners.overlaps(&block.range()) && !self.gaps.overlaps(&block.range()));
+                assert_eq!(block.zone, self.zone_at(block.start));
+                assert!(!owners.overlaps(&block.range()));
+                assert!(!self.gaps[block.zone].overlaps(&block.range()));
                 owners.insert(block.range(), heap.0.id);
                 all.push(block);
             }

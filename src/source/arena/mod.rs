@@ -17,23 +17,29 @@ mod addresses;
 mod attempt;
 mod borrow;
 mod chunks;
+mod donors;
 mod map;
+mod pace;
 mod plan;
 mod policy;
 mod rungs;
 mod scan;
 mod shrink;
+mod spill;
+mod terms;
 
 use self::addresses::Addresses;
 use self::chunks::Chunks;
 use self::map::{Map, SharedMap};
+use self::pace::{Pace, TimeSlice};
 use self::plan::Span;
 use self::policy::ChunkPolicy;
 use super::{Effort, Env, Held, Miss, Opened, Outcome, PageSource, Rung};
 use crate::backing::{Backing, Driver, Result};
-use crate::cache::{Cache, Page};
+use crate::cache::{Aging, Cache, Page};
 use crate::config::{Config, Source};
-use crate::heap::{HeapId, Touched};
+use crate::error::OutOfMemory;
+use crate::heap::{HeapId, PerZone, Touched};
 use crate::stats::Place;
 use crate::stream::StreamState;
 use crate::sync::Arc;
@@ -44,10 +50,15 @@ pub(super) struct Arena<B: Backing> {
     addresses: Addresses,
     chunks: Chunks<B>,
     policy: ChunkPolicy,
+    pace: Pace,
+    /// The reserved bytes plus the device's free ones, unless that is to be asked again.
+    device_room: Option<usize>,
     /// The last scan of the map and the last sweep's bitmap, kept so that their memory is reused.
     spans: Vec<Span>,
-    touched: Touched,
+    touched: PerZone<Touched>,
+    /// Why the last attempt failed, if not for the device's memory.
     lacks_addresses: bool,
+    host_is_full: bool,
     /// Whether the last search for one block found one that another stream's work still holds.
     has_busy_fit: bool,
     /// The heap that took another's block last, and how many times in a row.
@@ -60,9 +71,11 @@ impl<B: Backing> Arena<B> {
         let (policy, all) =
             (ChunkPolicy::new(config, &driver.properties), driver.properties.capacity);
         let memory = config.limit.map_or(all, |limit| limit.of(all).min(all));
-        let mut addresses = Addresses::new(memory, policy.unit);
-        let Some(range) = addresses.reserve(driver)? else { return Ok(None) };
-        let (touched, map) = (Touched::new(&range), Arc::new(SharedMap::new(Map::new(range))));
+        let spill = config.spill.of(all);
+        let mut addresses = Addresses::new(memory.saturating_add(spill), policy.unit);
+        let Some(zones) = addresses.reserve_zones(driver, spill > 0)? else { return Ok(None) };
+        let map = Map::new(zones);
+        let (touched, map) = (map.untouched.clone(), Arc::new(SharedMap::new(map)));
         let (chunks, spans, lacks_addresses) = Default::default();
         Ok(Some(Opened {
             pages: Arc::<SharedMap>::clone(&map),
@@ -71,9 +84,12 @@ impl<B: Backing> Arena<B> {
                 addresses,
                 chunks,
                 policy,
+                pace: Pace::new(config.max_move_time),
+                device_room: None,
                 spans,
                 touched,
                 lacks_addresses,
+                host_is_full: false,
                 has_busy_fit: false,
                 last_borrower: (HeapId::COMMON, 0),
             }),
@@ -82,7 +98,7 @@ impl<B: Backing> Arena<B> {
             max_bucket_page: config.max_bucket_page,
             // Pages of any size are cheap to make, so fine buckets and a tight budget cost little.
             buckets_per_doubling: 8,
-            max_waste: 0.01,
+            max_waste: 0.0025,
         }))
     }
 }
@@ -103,20 +119,24 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         // Any small page may be what keeps a chunk from being idle.
         self.empty_buckets(env, env.streams.active(), usize::MAX, None);
         let waited = self.unplace_idle(env, bytes, effort);
-        let released = waited.and_then(|()| self.release_unplaced(env.driver));
+        let released = waited.and_then(|()| self.release_unplaced(env, TimeSlice::ENDLESS));
         self.chunks.report_to(env.streams, None);
         released
     }
 
     fn release_passed(&mut self, env: Env<'_, B>) -> Result<()> {
-        let released = self.release_unplaced(env.driver);
-        self.chunks.report_to(env.streams, None);
-        released
+        self.release_unplaced(env, TimeSlice::start(env.driver))
     }
 
-    fn sweep(&mut self, env: Env<'_, B>) -> Result<()> {
-        self.sweep_chunks(env);
-        self.release_passed(env)
+    fn release_spilled(&mut self, env: Env<'_, B>, effort: Effort) -> Result<()> {
+        if self.chunks.host_bytes() == 0 { Ok(()) } else { self.release_host_chunks(env, effort) }
+    }
+
+    fn sweep(&mut self, env: Env<'_, B>, aging: Aging, is_in_request: bool) -> Result<()> {
+        self.device_room = None;
+        self.sweep_chunks(env, aging);
+        let slice = if is_in_request { TimeSlice::start(env.driver) } else { TimeSlice::ENDLESS };
+        self.release_unplaced(env, slice)
     }
 
     /// Other streams borrow from the heap but not from the buckets, so those are emptied into it.
@@ -141,6 +161,10 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         has_passed
     }
 
+    fn leaving_bytes(&self) -> usize {
+        self.chunks.unplaced_bytes()
+    }
+
     fn leaving(&self, miss: &Miss<'_, B>) -> Held<B> {
         let unplaced = self.chunks.unplaced().filter(|_| self.policy.move_chunks);
         let mut held = unplaced.filter(|(_, users)| !users.are_before(&miss.stream.timeline));
@@ -152,8 +176,10 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         self.spans.len()
     }
 
-    fn lacks_addresses(&self) -> bool {
-        self.lacks_addresses
+    fn explain(&self, report: OutOfMemory) -> OutOfMemory {
+        let &Self { lacks_addresses, host_is_full, .. } = self;
+        let has_large_chunks = self.chunks.largest() > self.policy.unit;
+        OutOfMemory { lacks_addresses, host_is_full, has_large_chunks, ..report }
     }
 
     /// Gives the addresses back, unless driver failures have left chunks behind.
@@ -171,8 +197,9 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         let blocks = map.check_invariants();
         let (placed, mapped) = self.chunks.check_invariants();
         assert!(blocks.iter().all(|block| placed.gaps(&block.range()).next().is_none()));
-        assert!(mapped.iter().all(|range| !map.gaps.overlaps(range)));
-        let covered: usize = mapped.iter().chain(map.gaps.iter()).map(|range| range.len()).sum();
+        assert!(map.gaps.0.iter().all(|gaps| mapped.iter().all(|range| !gaps.overlaps(range))));
+        let gaps = map.gaps.0.iter().flat_map(|gaps| gaps.iter());
+        let covered: usize = mapped.iter().chain(gaps).map(|range| range.len()).sum();
         assert_eq!(covered, self.addresses.usable());
         let in_heaps: usize = blocks.iter().map(|block| block.len).sum();
         assert_eq!(in_heaps + detached, placed.iter().map(|range| range.len()).sum::<usize>());

@@ -2,12 +2,12 @@
 //!
 //! This only computes; [`super::attempt`] carries a plan out.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use super::policy::Growth;
+use super::donors::Donors;
+use super::terms::Terms;
 use crate::backing::Backing;
-use crate::heap::{BlockId, HeapId};
+use crate::heap::{BlockId, HeapId, Zone};
 use crate::stream::Streams;
 use crate::timeline::{Epoch, Marks};
 
@@ -26,17 +26,32 @@ pub(super) struct Span {
     pub block: Option<BlockId>,
     pub start: usize,
     pub end: usize,
+    pub zone: Zone,
     pub state: SpanState,
 }
 
 impl Span {
-    pub fn gap(range: &Range<usize>) -> Self {
-        Self { block: None, start: range.start, end: range.end, state: SpanState::Gap }
+    pub fn gap(range: &Range<usize>, zone: Zone) -> Self {
+        Self { block: None, start: range.start, end: range.end, zone, state: SpanState::Gap }
     }
 
     /// A part of the span, once that part has been claimed.
     pub fn piece(&self, part: Range<usize>) -> Self {
-        Self { block: None, start: part.start, end: part.end, state: self.state }
+        Self { block: None, start: part.start, end: part.end, ..*self }
+    }
+}
+
+/// Where a chunk's memory lies. In a pool of host-visible memory, `Device` is the backing's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Side {
+    Device,
+    Host,
+}
+
+impl Side {
+    /// How many of a chunk's `bytes` are on the host.
+    pub fn on_host(self, bytes: usize) -> usize {
+        if self == Self::Host { bytes } else { 0 }
     }
 }
 
@@ -45,6 +60,7 @@ impl Span {
 pub(super) struct Donor {
     pub chunk: usize,
     pub size: usize,
+    pub side: Side,
     /// Where it is now; `None` for an unplaced chunk.
     pub at: Option<usize>,
 }
@@ -54,6 +70,7 @@ pub(super) struct Donor {
 pub(super) struct Fill {
     pub start: usize,
     pub size: usize,
+    pub side: Side,
     /// `None` for a new chunk.
     pub donor: Option<Donor>,
 }
@@ -64,8 +81,9 @@ pub(super) struct Plan {
     pub window: Range<usize>,
     /// In address order.
     pub fills: Vec<Fill>,
-    /// The bytes in new chunks.
+    /// The bytes in new chunks, on the device and on the host.
     pub growth: usize,
+    pub host_growth: usize,
 }
 
 impl Plan {
@@ -99,9 +117,18 @@ pub(super) fn users<B: Backing>(spans: &[Span], streams: &Streams<B>) -> Marks<B
 
 /// The runs of neighbouring free blocks, whichever heaps they are in.
 pub(super) fn free_runs(spans: &[Span]) -> impl Iterator<Item = Range<usize>> {
+    free_runs_in(spans, |_| true)
+}
+
+/// The same, in some zones only.
+pub(super) fn free_runs_in(
+    spans: &[Span],
+    wanted: impl Fn(Zone) -> bool,
+) -> impl Iterator<Item = Range<usize>> {
     let is_free = |span: &Span| span.state != SpanState::Gap;
     let runs = spans.chunk_by(move |a, b| a.end == b.start && is_free(a) && is_free(b));
-    runs.filter(move |run| is_free(&run[0])).map(|run| run[0].start..run[run.len() - 1].end)
+    runs.filter(move |run| is_free(&run[0]) && wanted(run[0].zone))
+        .map(|run| run[0].start..run[run.len() - 1].end)
 }
 
 /// The spans that overlap `range`, each with the overlap.
@@ -116,12 +143,16 @@ pub(super) fn overlapping<'a>(
 }
 
 /// The `len` bytes of `spans` with the fewest bytes of gaps; among equals, those in the shortest
-/// stretch of neighbouring spans.
-pub(super) fn choose_window(spans: &[Span], len: usize) -> Option<Range<usize>> {
+/// stretch of neighbouring spans. It keeps to the spans that it `may_use`.
+pub(super) fn choose_window(
+    spans: &[Span],
+    len: usize,
+    may_use: impl Fn(&Span) -> bool,
+) -> Option<Range<usize>> {
     let (mut best, mut sums) = (None, Vec::new());
-    for stretch in spans.chunk_by(|a, b| a.end == b.start) {
+    for stretch in spans.chunk_by(|a, b| a.end == b.start && may_use(a) && may_use(b)) {
         let (first, end) = (stretch[0].start, stretch[stretch.len() - 1].end);
-        if end - first < len {
+        if end - first < len || !may_use(&stretch[0]) {
             continue;
         }
         // Running sums, so that rating a window does not walk through it.
@@ -155,16 +186,15 @@ pub(super) fn is_backed(spans: &[Span], window: &Range<usize>) -> bool {
     overlapping(spans, window).all(|(span, _)| span.state != SpanState::Gap)
 }
 
-/// Chooses chunks for the gaps in `window`. `donors` are in order of preference.
+/// Chooses chunks for the gaps in `window`.
 pub(super) fn fill(
     spans: &[Span],
     mut window: Range<usize>,
-    donors: Vec<Donor>,
-    terms: Growth,
-    unit: usize,
+    mut donors: Donors,
+    terms: &Terms,
 ) -> Plan {
-    let mut donors = Donors::new(donors);
-    let (mut fills, mut growth) = (Vec::new(), 0);
+    let (mut fills, mut growth, mut host_growth, mut moves) = (Vec::new(), 0, 0, terms.moves);
+    let (least, most) = terms.chunk_sizes.clone().into_inner();
     for (gap, part) in overlapping(spans, &window).filter(|(s, _)| s.state == SpanState::Gap) {
         // Only a gap at an end of the window is partly inside it. It is filled from the inside out,
         // and the last chunk may stick out.
@@ -172,40 +202,28 @@ pub(super) fn fill(
         let mut filled = 0;
         while filled < part.len() {
             let (need, room) = (part.len() - filled, gap.end - gap.start - filled);
-            let whole = if terms.exact { need.next_multiple_of(unit) } else { room };
-            let new = terms.chunk_size.min(whole);
-            let donor =
-                (growth + new > terms.preferred).then(|| donors.choose(need, room)).flatten();
+            let mut new = need.next_multiple_of(least).min(most).min(room);
+            let may_move = growth + new > terms.preferred && moves > 0;
+            let mut donor = may_move.then(|| donors.take(Side::Device, need, room)).flatten();
+            let mut side = Side::Device;
+            if donor.is_none() && terms.most_on_host > 0 {
+                match terms.most.saturating_sub(growth) / least * least {
+                    0 => (side, donor) = (Side::Host, donors.take(Side::Host, need, room)),
+                    left => new = new.min(left),
+                }
+            }
+            match (donor, side) {
+                (Some(_), _) => moves -= 1,
+                (None, Side::Device) => growth += new,
+                (None, Side::Host) => host_growth += new,
+            }
             let size = donor.map_or(new, |donor| donor.size);
-            growth += if donor.is_none() { size } else { 0 };
             let start = if backwards { gap.end - filled - size } else { gap.start + filled };
             window = window.start.min(start)..window.end.max(start + size);
-            fills.push(Fill { start, size, donor });
+            fills.push(Fill { start, size, side, donor });
             filled += size;
         }
     }
     fills.sort_unstable_by_key(|fill| fill.start);
-    Plan { window, fills, growth }
-}
-
-/// For each size, the donors with their places in the order of preference.
-struct Donors(BTreeMap<usize, VecDeque<(usize, Donor)>>);
-
-impl Donors {
-    fn new(donors: Vec<Donor>) -> Self {
-        let mut by_size = BTreeMap::<_, VecDeque<_>>::new();
-        for (place, donor) in donors.into_iter().enumerate() {
-            by_size.entry(donor.size).or_default().push_back((place, donor));
-        }
-        Self(by_size)
-    }
-
-    /// A move costs the same at any size, so this takes the donor that covers most of the need.
-    fn choose(&mut self, need: usize, room: usize) -> Option<Donor> {
-        let firsts = self.0.range(..=room).filter_map(|(_, donors)| donors.front());
-        let &(_, donor) =
-            firsts.min_by_key(|(place, donor)| (need.saturating_sub(donor.size), *place))?;
-        self.0.get_mut(&donor.size)?.pop_front();
-        Some(donor)
-    }
+    Plan { window, fills, growth, host_growth }
 }

@@ -4,77 +4,92 @@ use std::time::{Duration, Instant};
 
 use super::Arena;
 use super::attempt::Attempt;
-use super::policy::Growth;
+use super::pace::TimeSlice;
 use super::scan::LARGEST;
+use super::terms::Terms;
 use crate::backing::{Backing, Result};
 use crate::cache::Page;
-use crate::heap::Cut;
+use crate::heap::{Cut, Zone};
 use crate::source::{Borrow, Effort, Miss, Outcome, PageSource, Rung};
 use crate::stats::{Count, Place};
 use crate::stream::DroppedPage;
 
 /// About as long as the driver takes to map a few hundred MiB.
 const POLL_TIME: Duration = Duration::from_millis(1);
-/// The bytes of stale mappings, for each byte of the peak, from which moves may have to stop.
-const MAX_STALE: usize = 4;
 
 impl<B: Backing> Arena<B> {
     pub(super) fn attempt_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
-        let (env, len) = (miss.env, miss.page_size);
+        let (env, len, zone) = (miss.env, miss.page_size, Zone::of(miss.page_size));
         let mut map = self.map.lock();
         map.admit(&env.streams.common.cache);
         map.admit(&miss.stream.cache);
         drop(map);
-        let (borrow, growth) = match rung {
+        let (borrow, terms) = match rung {
             Rung::GrowApart => {
-                let growth = self.policy.growth(miss.peak(), miss.room_apart());
-                let most = growth.most.min(env.headroom()?);
-                (Borrow::Never, Growth { most, may_move: false, ..growth })
+                let most = miss.room_apart().min(env.headroom()?);
+                (Borrow::Never, Terms { most, moves: 0, ..self.budget_terms(miss, most)? })
             }
             Rung::Reuse => {
                 let cut = self.take_one_block(miss)?;
                 return Ok(cut.map_or(Outcome::NotServed, |cut| self.make_page(miss, cut, len)));
             }
             Rung::Grow => {
-                // Idle small pages may be all that keeps two free blocks apart.
-                self.empty_buckets(env, miss.streams(), usize::MAX, None);
-                self.unmap_passed(env.driver)?;
-                let growth = self.within_budget(miss, env.headroom()?);
+                let terms = self.prepare_to_grow(miss)?;
                 // Among many holes, a scan costs more than a wait that is likely to serve.
-                if growth.most < len
+                if terms.most < len
                     && self.spans.len() >= LARGEST
                     && (self.has_busy_fit || env.pending.bytes() >= len)
                 {
                     return Ok(Outcome::NeedsMore(len));
                 }
-                (Borrow::IfPassed, growth)
+                (Borrow::IfPassed, terms)
             }
             Rung::Wait(bytes) | Rung::Poll(bytes) if !env.streams.has_several() => {
                 return Ok(Outcome::NeedsMore(bytes));
             }
             Rung::Wait(bytes) => {
                 let headroom = env.headroom()?;
-                let growth = self.within_budget(miss, headroom);
-                adopt_pending(miss, growth.chunk_size.min(len))?;
+                let terms = self.budget_terms(miss, headroom)?;
+                adopt_pending(miss, len.min(*terms.chunk_sizes.end()))?;
                 // A wait is worth it only if fewer new chunks are needed than without it.
-                (Borrow::AfterWait, Growth { most: (bytes - 1).min(headroom), ..growth })
+                (Borrow::AfterWait, Terms { most: (bytes - 1).min(headroom), ..terms })
             }
             Rung::Poll(bytes) => return poll_others(miss).map(|()| Outcome::NeedsMore(bytes)),
             Rung::GrowPastBudget(_) => {
                 let most = env.headroom()?;
-                (Borrow::IfPassed, Growth { most, ..self.within_budget(miss, most) })
+                (Borrow::IfPassed, Terms { most, ..self.budget_terms(miss, most)? })
             }
-            Rung::Squeeze => return adopt_pending(miss, 0).and_then(|()| self.smallest_page(miss)),
-            Rung::LastResort => {
-                if let Outcome::Served(page) = self.smallest_page(miss)? {
-                    return Ok(Outcome::Served(page));
-                }
-                // Chunks that fit no gap, or may not move, can still be traded for new ones.
-                self.release_idle(env, usize::MAX, Effort::Thorough)?;
-                return self.smallest_page(miss);
+            Rung::Squeeze => {
+                self.device_room = None;
+                return adopt_pending(miss, 0).and_then(|()| self.smallest_page(miss, zone));
             }
+            Rung::LastResort => return self.last_resort(miss, zone),
+            Rung::Spill => return self.spill(miss),
         };
-        Attempt { arena: self, miss, len, borrow, growth }.run()
+        let wanted = terms.trades.then_some(*terms.chunk_sizes.start());
+        let outcome = Attempt { arena: self, miss, zone, len, borrow, terms }.run()?;
+        if let (Outcome::Served(_), Some(size)) = (&outcome, wanted) {
+            self.trade(env, size, miss.raises_peak());
+        }
+        Ok(outcome)
+    }
+
+    /// Frees the pages and addresses that a plan could use, and gives its terms.
+    fn prepare_to_grow(&mut self, miss: &Miss<'_, B>) -> Result<Terms> {
+        let (env, slice) = (miss.env, TimeSlice::start(miss.env.driver));
+        if self.pace.is_busy() {
+            // What was traded must go before its successors come.
+            self.release_unplaced(env, slice)?;
+        } else {
+            self.unmap_passed(env.driver, slice)?;
+        }
+        let terms = self.budget_terms(miss, env.headroom()?)?;
+        // Idle pages may be all that keeps two free blocks apart, in a zone that the plan can use.
+        let top = Zone::of(env.streams.policy.max_bucket_page);
+        if Zone::ALL.into_iter().any(|zone| zone <= top && terms.donor_zones[zone]) {
+            self.empty_buckets(env, miss.streams(), usize::MAX, None);
+        }
+        Ok(terms)
     }
 
     /// Makes a page of a block. It is counted before its new chunks and in the same step, or they
@@ -92,28 +107,30 @@ impl<B: Backing> Arena<B> {
         })
     }
 
-    /// New chunks while the waste budget lasts, and moves after that.
-    fn within_budget(&self, miss: &Miss<'_, B>, headroom: usize) -> Growth {
-        let (budget, reserved) = (miss.env.budget, miss.env.streams.reserved());
-        let allowed = budget.for_peak(miss.peak()).max(budget.idle_allowance);
-        let growth =
-            self.policy.growth(miss.peak(), allowed.saturating_sub(reserved).min(headroom));
-        // With undeclared use, one kernel that never ends keeps all stale mappings for good. More
-        // moves would use up the addresses, and then have to wait for it.
-        let is_stuck = miss.env.streams.context_for_all().is_some()
-            && self.chunks.stale_bytes() > miss.peak().saturating_mul(MAX_STALE);
-        Growth { may_move: growth.may_move && !is_stuck, ..growth }
+    /// An attempt on [frugal terms](Self::frugal_terms), which also waits for other streams.
+    #[cold]
+    fn smallest_page(&mut self, miss: &Miss<'_, B>, zone: Zone) -> Result<Outcome> {
+        self.empty_buckets(miss.env, miss.env.streams.active(), usize::MAX, None);
+        let terms = self.frugal_terms(miss, zone)?;
+        let (len, borrow) = (miss.request.size, Borrow::AfterWait);
+        Attempt { arena: self, miss, zone, len, borrow, terms }.run()
     }
 
-    /// An attempt that takes as little new memory as can be: it waits for other streams, moves
-    /// every idle chunk that helps, and makes chunks no larger than what is lacking.
     #[cold]
-    fn smallest_page(&mut self, miss: &Miss<'_, B>) -> Result<Outcome> {
-        self.empty_buckets(miss.env, miss.env.streams.active(), usize::MAX, None);
-        let most = miss.env.headroom()?;
-        let growth = Growth { most, exact: true, ..self.policy.growth(miss.peak(), 0) };
-        Attempt { arena: self, miss, len: miss.request.size, borrow: Borrow::AfterWait, growth }
-            .run()
+    fn last_resort(&mut self, miss: &Miss<'_, B>, zone: Zone) -> Result<Outcome> {
+        if let served @ Outcome::Served(_) = self.smallest_page(miss, zone)? {
+            return Ok(served);
+        }
+        // Chunks that fit no gap, or may not move, can still be traded for new ones. Failing that,
+        // another zone may have a hole that fits.
+        self.release_idle(miss.env, usize::MAX, Effort::Thorough)?;
+        let others = Zone::ALL.into_iter().filter(|other| ![zone, Zone::Spill].contains(other));
+        for zone in [zone].into_iter().chain(others) {
+            if let served @ Outcome::Served(_) = self.smallest_page(miss, zone)? {
+                return Ok(served);
+            }
+        }
+        Ok(Outcome::NotServed)
     }
 }
 

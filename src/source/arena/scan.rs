@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::map::ADMITTED;
 use super::plan::{self, Span, SpanState};
 use crate::cache::CacheGuard;
-use crate::heap::{BlockId, Heap, HeapId, Touched};
+use crate::heap::{BlockId, Heap, HeapId, PerZone, RESOLUTION, Touched, Zone};
 
 /// What was claimed for one part of the addresses.
 pub(super) type Pieces = SmallVec<[Span; 1]>;
@@ -19,6 +19,8 @@ pub(super) const LARGEST: usize = 64;
 /// What a scan must find.
 #[derive(Clone, Copy)]
 pub(super) struct Search {
+    /// The zone in which a page is wanted. Elsewhere only chunks are, so gaps do not count.
+    pub zone: Option<Zone>,
     /// Smaller free blocks count only beside a larger one or a gap.
     pub min_len: usize,
     /// With a bound, a heap's [`LARGEST`] blocks will do once they come to this many bytes.
@@ -30,7 +32,7 @@ pub(super) struct LockedHeaps<'a> {
     /// In the order of their ids.
     pub caches: SmallVec<[(HeapId, CacheGuard<'a>); 4]>,
     pub owners: &'a mut RangeMap<usize, HeapId>,
-    pub gaps: &'a mut RangeSet<usize>,
+    pub gaps: &'a mut PerZone<RangeSet<usize>>,
 }
 
 impl LockedHeaps<'_> {
@@ -54,10 +56,14 @@ impl LockedHeaps<'_> {
 
     /// Fills `spans`, in address order, with the stretches of gaps and free blocks that `search`
     /// asks for. Small blocks between live pages are thus never visited.
-    pub fn scan(&self, Search { min_len, enough }: Search, spans: &mut Vec<Span>) {
+    pub fn scan(&self, Search { zone: wanted, min_len, enough }: Search, spans: &mut Vec<Span>) {
         spans.clear();
-        for (owner, heap) in self.all() {
-            let (mut bytes, blocks) = (0, heap.largest_free_blocks(min_len));
+        for (zone, (owner, heap)) in
+            Zone::ALL.into_iter().flat_map(|zone| self.all().map(move |heap| (zone, heap)))
+        {
+            let is_for_chunks = enough.is_some() && Some(zone) != wanted;
+            let least = if is_for_chunks { min_len.max(RESOLUTION) } else { min_len };
+            let (mut bytes, blocks) = (0, heap.largest_free_blocks(zone, least));
             for (count, span) in blocks.filter_map(|id| free_span(owner, heap, id)).enumerate() {
                 if count >= LARGEST && enough.is_some_and(|enough| bytes >= enough) {
                     break;
@@ -66,15 +72,17 @@ impl LockedHeaps<'_> {
                 spans.push(span);
             }
         }
-        if enough.is_some() && self.gaps.len() > 2 * LARGEST {
-            // Those beside the blocks, some for a page with no block in it, and the one at the end.
-            let beside = spans.iter().flat_map(|span| [span.start - 1, span.end]);
-            let beside: Vec<_> =
-                beside.filter_map(|at| self.gaps.get(&at)).map(Span::gap).collect();
-            spans.extend(self.gaps.iter().take(LARGEST).chain(self.gaps.last()).map(Span::gap));
-            spans.extend(beside);
-        } else {
-            spans.extend(self.gaps.iter().map(Span::gap));
+        if let Some(zone) = wanted {
+            let (gaps, span) = (&self.gaps[zone], |gap| Span::gap(gap, zone));
+            if enough.is_some() && gaps.len() > 2 * LARGEST {
+                // Those beside the blocks, some for a page with no block in it, and the last.
+                let beside = spans.iter().flat_map(|span| [span.start - 1, span.end]);
+                let beside: Vec<_> = beside.filter_map(|at| gaps.get(&at)).map(span).collect();
+                spans.extend(gaps.iter().take(LARGEST).chain(gaps.last()).map(span));
+                spans.extend(beside);
+            } else {
+                spans.extend(gaps.iter().map(span));
+            }
         }
         spans.sort_unstable_by_key(|span| span.start);
         spans.dedup_by_key(|span| span.start);
@@ -131,24 +139,24 @@ impl LockedHeaps<'_> {
             self.heap(owner).surrender_part(block, part.clone());
             self.owners.remove(part);
         } else {
-            self.gaps.remove(part);
+            self.gaps[span.zone].remove(part);
         }
     }
 
     /// Puts a claimed piece back as what its state says, and gives the free block that it is in.
     pub fn restore(&mut self, piece: &Span) -> Option<BlockId> {
         let SpanState::Free(owner, epoch) = piece.state else {
-            self.gaps.insert(piece.start..piece.end);
+            self.gaps[piece.zone].insert(piece.start..piece.end);
             return None;
         };
         self.owners.insert(piece.start..piece.end, owner);
         let heap = self.heap(owner);
-        let received = heap.receive(piece.start..piece.end);
+        let received = heap.receive(piece.start..piece.end, piece.zone);
         Some(heap.put(received, epoch))
     }
 
     /// Adds where any page was returned to these heaps since the last call.
-    pub fn take_touched(&mut self, all: &mut Touched) {
+    pub fn take_touched(&mut self, all: &mut PerZone<Touched>) {
         let heaps = self.caches.iter_mut().filter_map(|(_, cache)| cache.heap.as_mut());
         heaps.for_each(|heap| all.take_from(&mut heap.touched));
     }
@@ -157,5 +165,5 @@ impl LockedHeaps<'_> {
 fn free_span(owner: HeapId, heap: &Heap, id: BlockId) -> Option<Span> {
     let block = heap.block(id);
     let (Range { start, end }, state) = (block.range(), SpanState::Free(owner, block.epoch()?));
-    Some(Span { block: Some(id), start, end, state })
+    Some(Span { block: Some(id), start, end, zone: block.zone, state })
 }

@@ -1,30 +1,34 @@
-//! Giving chunks back: by age, or on demand.
+//! Giving chunks back: by age, on demand, or to make way for others of a better size.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::Arena;
 use super::chunks::Chunks;
-use super::plan::{self, Span};
+use super::pace::TimeSlice;
+use super::plan::{self, Side, Span};
 use super::scan::Search;
-use crate::backing::{Backing, Driver, Result};
-use crate::heap::Touched;
+use crate::backing::{Backing, Driver, Result, log_failure};
+use crate::cache::Aging;
+use crate::heap::{PerZone, Touched, Zone};
 use crate::source::{Effort, Env};
+
+/// Traded chunks stay reserved until their work has passed, so many at once would raise the peak.
+const TRADED_AT_ONCE: usize = 16;
 
 impl<B: Backing> Arena<B> {
     /// Ages the chunks by one sweep, and unplaces those that have become too suspect.
-    pub(super) fn sweep_chunks(&mut self, env: Env<'_, B>) {
-        let threshold = env.streams.policy.suspect_threshold;
+    pub(super) fn sweep_chunks(&mut self, env: Env<'_, B>, aging: Aging) {
         self.unplace(env, Effort::Thorough, true, |chunks, spans, touched| {
             let mut runs = plan::free_runs(spans).peekable();
-            chunks.sweep(threshold, |chunk| {
+            chunks.sweep(aging, |chunk, zone| {
                 while runs.next_if(|run| run.end < chunk.end).is_some() {}
-                runs.peek().is_some_and(|run| run.start <= chunk.start) && !touched.any(chunk)
+                runs.peek().is_some_and(|run| run.start <= chunk.start) && !touched[zone].any(chunk)
             })
         });
     }
 
-    /// Unplaces idle chunks of `bytes` in all, or as many as there are, the most suspect first.
+    /// Unplaces idle device chunks of `bytes` in all, or as many as there are, the most suspect first.
     /// Unless it is in the background, it then waits for the work on all the stale mappings.
     pub(super) fn unplace_idle(
         &mut self,
@@ -40,6 +44,7 @@ impl<B: Backing> Arena<B> {
         self.unplace(env, effort, false, |chunks, spans, _| {
             let mut idle: Vec<_> =
                 plan::free_runs(spans).flat_map(|run| chunks.within(run)).collect();
+            idle.retain(|(_, key)| chunks.side(*key) == Side::Device);
             idle.sort_by_key(|(range, key)| Reverse((chunks.suspicion(*key), range.start)));
             let wanted = |range: &Range<usize>| {
                 let before = bytes;
@@ -57,19 +62,37 @@ impl<B: Backing> Arena<B> {
         Ok(())
     }
 
+    /// Unplaces a few idle chunks that are far from `size`, so that later growth makes up for them
+    /// with chunks of that size. Large ones go for the sake of a near ceiling. Small ones go to save
+    /// moves, but only from a pool that `is_growing`: in another the exchange would raise the peak.
+    pub(super) fn trade(&mut self, env: Env<'_, B>, size: usize, is_growing: bool) {
+        let (kept, mut count) = (if is_growing { size / 4 } else { 0 }..=size, 0);
+        self.unplace(env, Effort::Quick, false, |chunks, spans, _| {
+            let runs = plan::free_runs_in(spans, |zone| zone == Zone::Large);
+            let idle = runs.flat_map(|run| chunks.within(run)).map(|(at, _)| at);
+            let chosen: Vec<_> =
+                idle.filter(|at| !kept.contains(&at.len())).take(TRADED_AT_ONCE).collect();
+            count = chosen.len();
+            chosen
+        });
+        self.pace.note_traded(count);
+        self.chunks.report_to(env.streams, None);
+        log_failure(self.chunks.stale_users().fence(env.driver));
+    }
+
     /// Scans the map, and unplaces the idle chunks whose addresses `choose` gives in order. With
     /// `is_sweep` it also collects from the heaps where pages have been since the last sweep.
-    fn unplace(
+    pub(super) fn unplace(
         &mut self,
         env: Env<'_, B>,
         effort: Effort,
         is_sweep: bool,
-        choose: impl FnOnce(&mut Chunks<B>, &[Span], &Touched) -> Vec<Range<usize>>,
+        choose: impl FnOnce(&mut Chunks<B>, &[Span], &PerZone<Touched>) -> Vec<Range<usize>>,
     ) {
         let (active, mut map) = (env.streams.aggregator.active.all(), self.map.lock());
         if is_sweep {
             // A heap that has been emptied still knows where its pages were.
-            self.touched.clear();
+            self.touched.0.iter_mut().for_each(Touched::clear);
             map.heaps()
                 .for_each(|heap| heap.with(|heap| self.touched.take_from(&mut heap.touched)));
         }
@@ -77,7 +100,7 @@ impl<B: Backing> Arena<B> {
         // One heap's free blocks merge, so only several heaps can hide a chunk among small blocks.
         let every_block = effort == Effort::Thorough && heaps.with_free_blocks().nth(1).is_some();
         let min_len = if every_block { 0 } else { self.policy.unit };
-        heaps.scan(Search { min_len, enough: None }, &mut self.spans);
+        heaps.scan(Search { zone: None, min_len, enough: None }, &mut self.spans);
         if is_sweep {
             heaps.take_touched(&mut self.touched);
         }
@@ -90,18 +113,20 @@ impl<B: Backing> Arena<B> {
 
     /// Turns the stale mappings whose work has passed into gaps. It records the fences that the
     /// others need, and does not wait.
-    pub(super) fn unmap_passed(&mut self, driver: &Driver<B>) -> Result<()> {
+    pub(super) fn unmap_passed(&mut self, driver: &Driver<B>, slice: TimeSlice) -> Result<()> {
         let mut unmapped = Vec::new();
-        let outcome = self.chunks.unmap_passed(driver, |stale| unmapped.push(stale));
+        let outcome = self.chunks.unmap_passed(driver, slice, |stale| unmapped.push(stale));
         for run in unmapped.chunk_by(|a, b| a.end == b.start) {
-            self.map.lock().gaps.insert(run[0].start..run[run.len() - 1].end);
+            self.map.lock().add_gap(run[0].start..run[run.len() - 1].end);
         }
         outcome
     }
 
     /// Releases the unplaced chunks that no queued work can reach. It does not wait.
-    pub(super) fn release_unplaced(&mut self, driver: &Driver<B>) -> Result<()> {
-        let unmapped = self.unmap_passed(driver);
-        unmapped.and(self.chunks.release_unmapped(driver))
+    pub(super) fn release_unplaced(&mut self, env: Env<'_, B>, slice: TimeSlice) -> Result<()> {
+        let unmapped = self.unmap_passed(env.driver, slice);
+        let released = self.chunks.release_unmapped(env.driver, slice);
+        self.chunks.report_to(env.streams, None);
+        unmapped.and(released)
     }
 }

@@ -14,7 +14,7 @@ use self::borrow::borrow;
 use self::free_queue::FreeQueue;
 use super::{Borrow, Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
 use crate::backing::{Backing, BackingError, MemoryKind, Properties, Result, if_room};
-use crate::cache::{Cache, Page, Request};
+use crate::cache::{Aging, Cache, Page, Request};
 use crate::config::Source;
 use crate::stats::{Count, Place, Totals};
 use crate::sync::Arc;
@@ -64,6 +64,7 @@ impl<B: Backing> PageSource<B> for Direct<B> {
             // First what is queued to be freed anyway, then enough for the request, then all.
             Rung::Squeeze => self.free_and_retry(miss, &[0, miss.request.size, usize::MAX])?.into(),
             Rung::LastResort => self.free_and_retry(miss, &[usize::MAX])?.into(),
+            Rung::Spill => Outcome::NotServed,
         })
     }
 
@@ -86,7 +87,11 @@ impl<B: Backing> PageSource<B> for Direct<B> {
         self.free_queue.free_in_background(env)
     }
 
-    fn sweep(&mut self, env: Env<'_, B>) -> Result<()> {
+    fn leaving_bytes(&self) -> usize {
+        self.free_queue.bytes()
+    }
+
+    fn sweep(&mut self, env: Env<'_, B>, _: Aging, _: bool) -> Result<()> {
         let freed = self.free_queue.free_in_background(env);
         freed.and(self.free_queue.release_stream_ordered(env.driver, false))
     }
@@ -157,7 +162,8 @@ impl<B: Backing> Direct<B> {
             |totals: &mut Totals| self.allocations.add(&page, base, bytes, &mut totals.counters);
         let cost = env.streams.aggregator.with(add);
         if cost <= headroom && !misaligned {
-            let mut cache = stream.cache.enter();
+            let (page, mut cache) =
+                (Page { suspicion: miss.suspicion, ..page }, stream.cache.enter());
             return Ok(Some(cache.begin_buffer(page, miss.request, Place::Driver, Count::Misses)));
         }
 

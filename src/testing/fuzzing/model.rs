@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use super::graphs::{Graphs, Origin};
 use super::program::{Program, STREAMS, Step};
@@ -28,7 +29,7 @@ pub(super) struct Model {
 
 /// Any steps keep buffers apart and the statistics exact, and leave nothing behind.
 pub fn program(bytes: &[u8]) {
-    let Program { device, config, pool_goes_first, steps } = Program::read(bytes);
+    let Program { device, config, has_clock, pool_goes_first, steps } = Program::read(bytes);
     let device = SimDevice::with_options(&device);
     let pool = Pool::new(device.clone(), &config).unwrap();
     let (streams, live, late_waits, peak_live, calls, faults_until, faulted) = Default::default();
@@ -50,6 +51,9 @@ pub fn program(bytes: &[u8]) {
     model.streams = (0..STREAMS).map(|_| model.new_stream().unwrap()).collect();
     for step in steps {
         model.faulted = model.calls.load(Ordering::Relaxed) < model.faults_until;
+        if has_clock {
+            device.advance_clock(Duration::from_millis(20));
+        }
         model.apply(step);
         model.check();
     }
@@ -65,9 +69,11 @@ pub fn program(bytes: &[u8]) {
         pool.trim().unwrap();
         pool.check_invariants();
         assert_eq!((pool.stats().total.reserved.now, device.used_bytes()), (0, 0));
+        assert_eq!(device.host_bytes(), 0);
         drop((pool, streams));
     }
-    let left = (device.used_bytes(), device.mappings(), device.reserved_addresses());
+    let left =
+        (device.used_bytes() + device.host_bytes(), device.mappings(), device.reserved_addresses());
     assert!(lost || left == (0, 0, 0), "{left:?}");
     assert_eq!(device.breaches(), [""; 0]);
 }
@@ -219,6 +225,8 @@ impl Model {
         let stats = self.pool.stats();
         assert_eq!((stats.total.live.now, stats.total.live.peak), (live, self.peak_live));
         assert_eq!(stats.total.reserved.now, self.device.used_bytes());
+        assert_eq!(stats.spilled.now, self.device.host_bytes());
+        assert!(stats.spilled.peak <= self.config.spill.of(0));
         assert_eq!(stats.kept_for_graphs.now, self.graphs.kept_bytes());
         let limit = self.config.limit.map_or(usize::MAX, |limit| limit.of(0));
         let limit = limit.min(self.device.properties().capacity);

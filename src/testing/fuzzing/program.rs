@@ -2,7 +2,7 @@
 
 use crate::backing::sim::SimOptions;
 use crate::size::MIB;
-use crate::{BackingError, Config, MemoryKind};
+use crate::{BackingError, Config, MemoryKind, Size, Source};
 
 pub(super) const STREAMS: usize = 4;
 pub(super) const MEMORIES: usize = 3;
@@ -80,6 +80,7 @@ pub(super) enum Step {
 pub(super) struct Program {
     pub device: SimOptions,
     pub config: Config,
+    pub has_clock: bool,
     pub pool_goes_first: bool,
     pub steps: Vec<Step>,
 }
@@ -150,7 +151,8 @@ impl Program {
         use MemoryKind::{Device, Managed, Pinned};
 
         let mut reader = Reader(bytes.iter());
-        let model = reader.below(8);
+        let first = reader.below(256);
+        let (model, spills, has_clock) = (first % 8, first >= 160, first % 32 >= 24);
         let device = SimOptions {
             capacity: [256 * MIB, 4096 * MIB][model % 2],
             context_fence: model < 6,
@@ -162,6 +164,12 @@ impl Program {
         };
         let mut config = Config::default();
         config.apply_list(&SETTINGS.map(|choices| reader.pick(choices)).join(",")).unwrap();
+        let has_arena = config.source != Source::Direct && !device.stream_ordered;
+        if spills && has_arena && device.memory == Device && !device.host_visible {
+            config.spill = Size::Bytes(300 * MIB);
+        }
+        // So that a few moves use up their time.
+        config.max_move_time = 0.0002;
         let [pool_goes_first, no_faults, no_graphs] = [2, 2, 3].map(|odds| reader.one_in(odds));
         let steps = std::iter::from_fn(|| (reader.0.len() > 0).then(|| reader.step()));
         let wanted = |step: &Step| match step {
@@ -169,6 +177,6 @@ impl Program {
             Step::BeginCapture { .. } => !no_graphs,
             _ => true,
         };
-        Self { device, config, pool_goes_first, steps: steps.filter(wanted).collect() }
+        Self { device, config, has_clock, pool_goes_first, steps: steps.filter(wanted).collect() }
     }
 }

@@ -31,6 +31,8 @@ pub(crate) trait ReplayDevice {
     /// What the driver's memory calls have cost so far, on a simulated device. A GPU gives `None`,
     /// since its calls are timed instead.
     fn priced_time(&self) -> Option<Duration>;
+    /// Lets the recorded program's time pass, on a simulated device.
+    fn advance_clock(&self, _time: Duration) {}
     /// The running total of time in the driver's memory calls, priced or timed.
     fn driver_time(&self, pool: &Pool<Self::Backing>) -> Duration {
         self.priced_time().unwrap_or_else(|| pool.driver_time())
@@ -75,6 +77,10 @@ impl ReplayDevice for SimDevice {
 
     fn priced_time(&self) -> Option<Duration> {
         Some(SimDevice::driver_time(self))
+    }
+
+    fn advance_clock(&self, time: Duration) {
+        SimDevice::advance_clock(self, time);
     }
 
     #[cfg(feature = "cli")]

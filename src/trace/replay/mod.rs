@@ -70,7 +70,8 @@ impl<'a> Replay<'a> {
     }
 
     /// Runs on a simulated device, which always checks for races. Each allocation and use queues
-    /// work, and none finishes before the end of its step unless the pool waits for it.
+    /// work, and none finishes before the end of its step unless the pool waits for it. The
+    /// device's clock runs at the trace's [step time](Trace::step_time), if it has one.
     pub fn on_sim(&self, device: &SimDevice) -> Result<Report, ReplayError> {
         self.run(device, |_, _| {})
     }
@@ -106,6 +107,13 @@ pub(super) fn steady_time(step_ends: &[Duration], end: Duration) -> Duration {
     }
 }
 
+fn time_per_allocation(trace: &Trace) -> Option<Duration> {
+    let count = |is: fn(&&Event) -> bool| trace.events.iter().filter(is).count().max(1) as f64;
+    let steps = count(|event| matches!(event, Event::Step));
+    let allocations = count(|event| matches!(event, Event::Allocate { .. }));
+    Duration::try_from_secs_f64(trace.step_time?.as_secs_f64() * steps / allocations).ok()
+}
+
 struct LiveSlot<B: Backing> {
     buffer: Buffer<B>,
     seed: u64,
@@ -126,6 +134,8 @@ struct PoolReplay<'a, D: ReplayDevice> {
     events_left: Vec<usize>,
     pool: Pool<D::Backing>,
     allocations: u64,
+    /// The recorded program's time between two allocations.
+    tick: Option<Duration>,
     stopwatch: Stopwatch,
     /// The driver's time at the start, and at the end of each step.
     step_ends: Vec<Duration>,
@@ -157,6 +167,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
             handles: vec![None; trace.streams],
             events_left,
             allocations: 0,
+            tick: time_per_allocation(trace),
             stopwatch: Stopwatch::new(),
             step_ends: vec![device.driver_time(&pool)],
             free_bytes: device.observe_free_bytes()?.map(|free| (free, free)),
@@ -204,6 +215,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
 
     fn allocate(&mut self, stream: u16, bytes: usize) -> Result<LiveSlot<D::Backing>, ReplayError> {
         self.allocations += 1;
+        self.tick.into_iter().for_each(|tick| self.device.advance_clock(tick));
         let (number, step) = (self.allocations, self.step_ends.len());
         let handle = self.handle(stream)?;
         let buffer = self.stopwatch.time(|| self.pool.allocate(bytes, &handle));

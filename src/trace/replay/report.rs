@@ -69,6 +69,10 @@ impl fmt::Display for Report {
             write!(f, " (cuMemGetInfo saw {})", rounded(bytes))?;
         }
         writeln!(f, "\nfinal reserved  {}", rounded(usage.reserved.now))?;
+        if stats.spills > 0 {
+            let (peak, now) = (rounded(stats.spilled.peak), rounded(stats.spilled.now));
+            writeln!(f, "spilled         {peak} at the peak, {now} at the end")?;
+        }
         writeln!(
             f,
             "driver          {} allocations, {} frees and {} moves, for {:.2}% of requests",

@@ -33,6 +33,7 @@ mod pointers;
 mod process;
 pub mod rig;
 mod soak;
+mod spill;
 pub mod typed;
 mod typed_graphs;
 mod typed_ordering;

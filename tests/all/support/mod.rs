@@ -4,6 +4,7 @@ pub mod cli;
 pub mod events;
 pub mod heap;
 pub mod host_memory;
+pub mod programs;
 pub mod quirky;
 pub mod traces;
 

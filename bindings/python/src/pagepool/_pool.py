@@ -39,6 +39,11 @@ class Stats:
     host_waits: int = 0
     driver_nanoseconds: int = 0
     open_captures: int = 0
+    spilled: int = 0
+    """Host memory that stands in for the device's, by the `spill` setting. Not `reserved`."""
+    peak_spilled: int = 0
+    spills: int = 0
+    """Requests that the device had no room for, and that were served by spilling."""
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Stats)]

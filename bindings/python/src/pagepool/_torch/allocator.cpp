@@ -149,7 +149,7 @@ class Allocator final : public Refusals {
   void cacheInfo(DeviceIndex device, size_t* largest) override {
     pool_of(device);
     const pagepool_stats stats = stats_of(device);
-    const size_t in_use = stats.reserved - stats.cached - stats.pending;
+    const size_t in_use = stats.reserved + stats.spilled - stats.cached - stats.pending;
     const size_t ceiling = std::min(stats.limit, stats.reserved + getMemoryInfo(device).first);
     *largest = std::max(*largest, ceiling - std::min(ceiling, in_use));
   }

@@ -1,0 +1,108 @@
+//! How the arena weighs memory against the time of its driver calls.
+
+use std::time::Duration;
+
+use pagepool::backing::sim::{Call, SimDevice};
+use pagepool::trace::Trace;
+
+use crate::support::traces::replay;
+use crate::support::{Bench, GIB, MIB, random};
+
+fn growing_scene() -> Trace {
+    Trace::open("benches/traces/splat-growth.trace.gz").unwrap()
+}
+
+#[test]
+fn the_share_of_the_time_is_a_setting() {
+    let reports = ["0%", "0.5%", "10%"]
+        .map(|share| replay(&growing_scene(), &format!("max_move_time={share}")));
+    let [none, little, much] = reports.each_ref().map(|report| report.stats.chunk_moves);
+    assert!(none == 0 && little < much);
+    // A move costs 42 µs or more, and a second's share may be spent ahead.
+    let time = reports[1].recorded_step_time.unwrap() * reports[1].steps as u32;
+    let made = reports[1].stats.total.driver_allocations;
+    let share = (time + Duration::from_secs(1)).mul_f64(0.005);
+    assert!(Duration::from_micros(42) * (little - made.min(little)) as u32 <= share);
+    let [none, _, much] = reports.map(|report| report.reserved_over_live().unwrap());
+    assert!(none > 1.15 && much < 1.10, "{none}, {much}");
+}
+
+#[test]
+fn a_set_budget_or_a_near_limit_moves_whatever_it_takes() {
+    let live = replay(&growing_scene(), "").stats.total.live.peak;
+    for settings in ["max_waste=1%".into(), format!("limit={}", live * 105 / 100)] {
+        let report = replay(&growing_scene(), &format!("max_move_time=0%, {settings}"));
+        assert!(report.reserved_over_live().unwrap() <= 1.06, "`{settings}`\n{report}");
+    }
+}
+
+/// Others need the device too, not least the driver, for kernels that it has yet to load.
+#[test]
+fn growth_that_only_saves_time_leaves_part_of_the_device_free() {
+    let bench = Bench::on(SimDevice::new(8 * GIB), "max_move_time=0%");
+    let mut buffer = bench.main.take(GIB);
+    while buffer.len() < 3 * GIB {
+        bench.device.advance_clock(Duration::from_millis(1));
+        buffer = bench.main.take(buffer.len() + 64 * MIB);
+        bench.device.synchronize();
+    }
+    let usage = bench.usage();
+    assert!(usage.reserved.peak <= usage.live.peak.midpoint(8 * GIB) + 64 * MIB);
+}
+
+/// The mean size of the chunks that a request gets, in a pool that has `held` bytes.
+fn chunk_for(request: usize, held: usize, settings: &str) -> usize {
+    let bench = Bench::new(settings);
+    let _held = bench.main.take(held);
+    let (before, reserved) = (bench.device.calls(Call::CreateChunk), bench.reserved());
+    let _buffers = [(); 16].map(|()| bench.main.take(request));
+    (bench.reserved() - reserved) / (bench.device.calls(Call::CreateChunk) - before) as usize
+}
+
+#[test]
+fn chunks_follow_the_request_the_pool_and_the_room_up_to_the_set_size() {
+    let usual = chunk_for(512 * MIB, 16 * GIB, "");
+    assert!(usual >= 64 * MIB);
+    assert_eq!(
+        chunk_for(512 * MIB, 16 * GIB, "chunk_size=23MiB").next_multiple_of(4 * MIB),
+        24 * MIB
+    );
+    assert!(chunk_for(32 * MIB, 16 * GIB, "") <= usual / 2);
+    assert!(chunk_for(32 * MIB, 0, "") < chunk_for(32 * MIB, 16 * GIB, ""));
+    assert!(chunk_for(512 * MIB, 16 * GIB, "limit=25GiB") <= usual / 4);
+    assert_eq!(chunk_for(MIB, 16 * GIB, ""), 2 * MIB);
+}
+
+#[test]
+fn chunks_that_keep_moving_are_traded_for_larger_ones() {
+    let mean_chunk = |has_clock: bool| {
+        let (bench, mut below) = (Bench::new(""), random(1));
+        let mut held: Vec<_> = (0..8).map(|_| bench.main.take(MIB)).collect();
+        for _ in 0..2000 {
+            if has_clock {
+                bench.device.advance_clock(Duration::from_millis(2));
+            }
+            held.swap_remove(below(8));
+            held.push(bench.main.take((8 + below(500)) * MIB));
+            bench.device.synchronize();
+        }
+        bench.reserved() / bench.device.mappings()
+    };
+    assert!(mean_chunk(true) >= 2 * mean_chunk(false));
+}
+
+#[test]
+fn no_request_pays_for_the_whole_of_a_large_release() {
+    let bench = Bench::new("chunk_size=2MiB, sweep_period=2000");
+    bench.device.advance_clock(Duration::ZERO);
+    let _held = bench.main.take(MIB);
+    bench.main.touch(GIB);
+    let mut longest = Duration::ZERO;
+    for _ in 0..50_000 {
+        bench.device.synchronize();
+        let before = bench.device.driver_time();
+        bench.main.touch(MIB);
+        longest = longest.max(bench.device.driver_time() - before);
+    }
+    assert!(bench.reserved() == 2 * MIB && longest < Duration::from_millis(1), "{longest:?}");
+}
