@@ -274,12 +274,12 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
 
     fn host_chunks(&self, mapping: &dyn Mapping) -> CheckResult {
         let (backing, size) = (&self.backing, self.backing.properties().granule.max(2 * MIB));
-        if let Err(BackingError::Unavailable(_)) = mapping.check_host_chunks() {
+        if let Err(BackingError::Unavailable(_)) = mapping.room_for_host_chunks() {
             let refused =
                 matches!(mapping.create_host_chunk(size), Err(BackingError::Unavailable(_)));
             return ensure(refused, "the check refuses them, but making one is not `Unavailable`");
         }
-        mapping.check_host_chunks()?;
+        mapping.room_for_host_chunks()?;
         let on_host = match mapping.create_host_chunk(size) {
             // A host that is short of memory breaks no rule.
             Err(BackingError::OutOfMemory) => return Ok(()),

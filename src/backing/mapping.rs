@@ -21,16 +21,16 @@ pub trait Mapping: Send + Sync {
     /// [`BackingError::OutOfMemory`].
     fn create_chunk(&self, bytes: usize) -> Result<u64, BackingError>;
 
-    /// Succeeds if host memory can stand in for this device's chunks. If it cannot, the error is
-    /// [`BackingError::Unavailable`] and says why.
-    fn check_host_chunks(&self) -> Result<(), BackingError> {
+    /// The bytes of host memory that could stand in for this device's chunks now. If none ever can,
+    /// the error is [`BackingError::Unavailable`] and says why.
+    fn room_for_host_chunks(&self) -> Result<usize, BackingError> {
         Err(no_host_chunks())
     }
 
     /// The handle of a new chunk of host memory, which the other calls treat like any chunk.
     ///
-    /// It must be [`BackingError::OutOfMemory`] if the host would be left with too little to go on,
-    /// and [`BackingError::Unavailable`] where [`check_host_chunks`](Self::check_host_chunks) is.
+    /// It must be [`BackingError::OutOfMemory`] past the [room](Self::room_for_host_chunks), and
+    /// [`BackingError::Unavailable`] where asking for that is.
     fn create_host_chunk(&self, bytes: usize) -> Result<u64, BackingError> {
         let _ = bytes;
         Err(no_host_chunks())

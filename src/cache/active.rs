@@ -25,6 +25,8 @@ struct Set {
     by_id: BTreeMap<usize, Weak<SharedCache>>,
     /// The id at which the next sample starts.
     next: usize,
+    /// The last two caches that have missed, the latest first.
+    askers: [usize; 2],
 }
 
 impl Active {
@@ -45,9 +47,20 @@ impl Active {
         self.0.lock().by_id.values().filter_map(Weak::upgrade).collect()
     }
 
-    /// Up to [`AT_ONCE`] of them, the same until the next [rotation](Self::rotate).
+    /// Up to [`AT_ONCE`] of them, the same until the next [rotation](Self::rotate). It adds the one
+    /// that missed before the latest, which is the likeliest to have memory.
     pub fn sample(&self) -> Caches {
-        self.0.lock().sampled().filter_map(|(_, cache)| cache.upgrade()).collect()
+        let set = self.0.lock();
+        let earlier = set.by_id.get_key_value(&set.askers[1]);
+        let earlier = earlier.filter(|(wanted, _)| set.sampled().all(|(id, _)| id != *wanted));
+        set.sampled().chain(earlier).filter_map(|(_, cache)| cache.upgrade()).collect()
+    }
+
+    pub fn note_miss(&self, cache: &SharedCache) {
+        let askers = &mut self.0.lock().askers;
+        if askers[0] != cache.id.0 {
+            *askers = [cache.id.0, askers[0]];
+        }
     }
 
     /// Moves the sample on to the next caches.

@@ -22,7 +22,7 @@ pub(crate) use self::policy::CachePolicy;
 pub(crate) use self::shared::{Aggregator, CacheGuard, SharedCache};
 pub(crate) use self::size_class::{MAX_REQUEST, Request, SizeClasses};
 pub(crate) use self::suspicion::{Aging, Suspicion};
-use crate::heap::{Cut, Heap, Idle};
+use crate::heap::{Cut, Heap, Idle, Zone};
 use crate::stats::{Count, Counters, Place};
 use crate::timeline::Epoch;
 
@@ -177,9 +177,18 @@ impl Cache {
         self.begin_buffer(Page { block: Some(cut.block), ..page }, request, Place::Heap, served)
     }
 
-    /// Takes in a page whose epoch refers to this stream.
-    #[inline(always)]
+    /// Takes in a page whose epoch refers to this stream. No bucket keeps a spilled one, or a hit
+    /// would hand it out.
     pub fn put(&mut self, page: Page, from: Place) {
+        match self.heap.as_ref().zip(page.block) {
+            Some((heap, id)) if heap.block(id).zone == Zone::Spill => self.free_to_heap(page, from),
+            _ => self.put_unspilled(page, from),
+        }
+    }
+
+    /// The same for the fast path, which is closed while anything is spilled.
+    #[inline(always)]
+    pub fn put_unspilled(&mut self, page: Page, from: Place) {
         if page.size > self.policy.max_bucket_page {
             return self.free_to_heap(page, from);
         }

@@ -46,7 +46,7 @@ pub struct Config {
     /// instead of growing. Default: [`WasteBudget::Auto`].
     pub max_waste: WasteBudget,
     /// The share of the time, from 0 to 1, that [`WasteBudget::Auto`] spends on moving the arena's
-    /// chunks while there is room to grow instead. Default: 0.01.
+    /// chunks while there is room to grow instead. Default: 0.015.
     pub max_move_time: f64,
     /// Keeps small programs from thrashing: whatever the waste budget says, a direct pool may keep
     /// this much idle, and an arena may grow to this size. Default: 64 MiB.
@@ -75,8 +75,8 @@ pub struct Config {
     pub average_weight: f64,
     /// The suspicion at which a sweep releases a page, from 1 to 255. Default: 5.
     pub suspect_threshold: u8,
-    /// Allocations between sweeps, or `None` for no such sweeps. It should span a whole training
-    /// step, or pages that each step needs will look idle. Threads that allocate at the same
+    /// Allocations between sweeps, or `None` for no such sweeps. If memory that they release is
+    /// soon wanted again, as after a longer step, they become more patient. Threads that allocate at the same
     /// instant get a period each, up to 16. Default: 20,000.
     pub sweep_period: Option<u64>,
     /// The time without a sweep after which [`Pool::sweep_if_due`](crate::Pool::sweep_if_due) and
@@ -86,7 +86,7 @@ pub struct Config {
     pub sweep_thread: bool,
     /// The arena's largest chunk, from 2 MiB to 1 GiB, rounded up to the device's granule. Driver
     /// calls cost much the same at any size, so larger chunks save time and waste more at their
-    /// edges. A small pool uses smaller ones. Default: 24 MiB.
+    /// edges. Below it the size follows the request, the pool, the room and the moves. Default: 128 MiB.
     pub chunk_size: usize,
     /// Whether the arena may move idle chunks to other addresses. Turn it off if buffers are
     /// registered with NCCL or a network card. Default: true.
@@ -129,7 +129,8 @@ pub enum Source {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum WasteBudget {
-    /// 1% with the arena, and 50% in a direct pool. While threads queue for each other's idle
+    /// About 1% with the arena, and more where its moves would take over
+    /// [`Config::max_move_time`]; 50% in a direct pool. While threads queue for each other's idle
     /// memory it is 100%, so that each can have its own. While streams keep waiting for that, it is
     /// up to 10%.
     Auto,

@@ -66,6 +66,8 @@ impl OutOfMemory {
             "The request is larger than the host's memory: check how its size was computed"
         } else if self.requested > self.device_capacity && self.managed_cap.is_none() {
             "The request is larger than the device: check how its size was computed"
+        } else if self.lacks_addresses && self.spill.is_some_and(|most| most > 0) {
+            "The arena has no addresses left between its live buffers: use source=direct, spill=0"
         } else if self.lacks_addresses {
             "The arena has no addresses left between its live buffers: use source=direct"
         } else if could_fit && self.in_capture {

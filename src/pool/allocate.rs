@@ -155,8 +155,9 @@ impl<B: Backing> Pool<B> {
         find: impl Fn(bool) -> Result<Option<T>>,
     ) -> Result<T> {
         let (core, mut round, mut is_last_try) = (self.core(), 0, false);
+        let mut may_spill = false;
         loop {
-            if let Some(page) = find(false)? {
+            if let Some(page) = find(may_spill)? {
                 return Ok(page);
             }
             let report = SourceLock::new(core).out_of_memory(request.bytes);
@@ -166,10 +167,9 @@ impl<B: Backing> Pool<B> {
                 (round, is_last_try) = (round + 1, !helped);
                 continue;
             }
-            if core.ceiling.spill > 0
-                && let Some(page) = find(true)?
-            {
-                return Ok(page);
+            if core.ceiling.spill > 0 && !may_spill {
+                (may_spill, is_last_try) = (true, true);
+                continue;
             }
             tracing::warn!("{report}");
             core.recorder.iter().for_each(|recorder| recorder.refused(request.bytes));

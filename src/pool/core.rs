@@ -7,6 +7,7 @@
 use super::host_visible::Crowding;
 use super::lending::Lending;
 use super::source_lock::{SourceLock, SourceState};
+use super::spill::Spike;
 use crate::backing::{Backing, BackingError, Counter, Driver, MemoryKind, log_failure};
 use crate::cache::{CachePolicy, SizeClasses};
 use crate::config::{Config, ConfigError, CrossStream, Source};
@@ -44,8 +45,7 @@ pub(crate) struct Core<B: Backing> {
     pub(super) recorder: Option<Arc<Recorder>>,
     /// What new host buffers start with.
     pub implicit_wait: AtomicBool,
-    /// Whether it may hold spilled memory. It changes only under the source lock.
-    pub(super) has_spilled: AtomicBool,
+    pub(super) spike: Spike,
     /// Set when the last `Pool` is gone. Nothing can reuse a page then, so drops release them.
     pub(super) closed: AtomicBool,
     /// Last, so that the backing outlives its streams and fences.
@@ -98,7 +98,7 @@ impl<B: Backing> Core<B> {
             tracker,
             recorder,
             implicit_wait: AtomicBool::new(true),
-            has_spilled: AtomicBool::new(false),
+            spike: Spike::default(),
             closed: AtomicBool::new(false),
             driver,
         })

@@ -157,9 +157,10 @@ impl<B: Backing> SourceLock<'_, B> {
                 Climb::NoRoom => {}
                 other => return Ok(other),
             }
-            let (usage, kept) =
-                env.streams.totals(|totals| (totals.usage(), totals.kept_for_graphs()));
-            let most = env.ceiling.attainable(env.driver, usage.reserved.now)?;
+            let (usage, kept, spilled) =
+                env.streams.totals(|t| (t.usage(), t.kept_for_graphs(), t.spilled.level().now));
+            let most =
+                env.ceiling.attainable(env.driver, usage.reserved.now)?.saturating_add(spilled);
             let could_fit = most.saturating_sub(usage.live.now + kept) >= request.size;
             let seen = Some((usage.hits, usage.live.now));
             if !could_fit || std::mem::replace(&mut last_seen, seen) == seen {
@@ -189,7 +190,8 @@ impl<B: Backing> SourceLock<'_, B> {
         self.env.streams.next_sample(stream);
         let (mut miss, bytes) = (Miss::new(self.env, stream, request), request.bytes);
         miss.has_rivals = has_rivals;
-        let kept = self.state.stride.expects_regrowth().then(|| self.kept());
+        let kind = self.kind(request.bucket);
+        let kept = self.state.stride.expects_regrowth(kind).then(|| self.kept());
         if kept.is_some() {
             miss.suspicion = Suspicion::default();
         }
@@ -198,7 +200,7 @@ impl<B: Backing> SourceLock<'_, B> {
             rung = match (rung, self.state.source.try_rung(rung, &miss)?) {
                 (_, Outcome::Served(page)) => {
                     let growth = kept.map(|was| self.kept().saturating_sub(was));
-                    self.state.stride.note_growth(growth.unwrap_or(0));
+                    self.state.stride.note_growth(kind, growth.unwrap_or(0));
                     return Ok(Climb::Served(Found::own(page)));
                 }
                 (Rung::GrowApart, _) => Rung::Reuse,

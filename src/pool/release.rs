@@ -78,7 +78,11 @@ impl<B: Backing> SourceLock<'_, B> {
     /// Brings cached bytes under `max_cached`.
     pub fn enforce_cap(&mut self) -> Result<()> {
         let Some(cap) = self.core.max_cached else { return Ok(()) };
-        match self.env.streams.usage().cached.now.saturating_sub(cap) {
+        let excess = || self.env.streams.usage().cached.now.saturating_sub(cap);
+        if excess() > 0 {
+            self.state.source.release_spilled(self.env, Effort::Background)?;
+        }
+        match excess() {
             0 => Ok(()),
             // A little more than it must, so that frees come in batches.
             excess => {

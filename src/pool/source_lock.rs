@@ -3,7 +3,7 @@
 use super::core::Core;
 use super::miss::Contention;
 use super::release::Backoff;
-use super::stride::Stride;
+use super::stride::{Kind, Stride};
 use crate::backing::Backing;
 use crate::source::{Env, PageSource};
 use crate::sync::MutexGuard;
@@ -31,6 +31,11 @@ impl<'a, B: Backing> SourceLock<'a, B> {
     /// The reserved bytes that are not on their way back to the driver.
     pub fn kept(&self) -> usize {
         self.env.streams.reserved().saturating_sub(self.state.source.leaving_bytes())
+    }
+
+    /// The kind of memory that a page of `bucket` takes.
+    pub fn kind(&self, bucket: u16) -> Kind {
+        (!self.env.pages.can_split()).then_some(bucket)
     }
 
     /// For work that can be left to whoever has the lock, or to next time.

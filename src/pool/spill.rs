@@ -10,7 +10,19 @@ use super::{Core, SourceLock};
 use crate::backing::{Backing, log_failure};
 use crate::size::rounded;
 use crate::source::Effort;
-use crate::sync::Ordering;
+use crate::sync::{AtomicBool, AtomicU64, Ordering};
+
+/// After a spill, idle host memory is looked for at ever longer intervals, up to this many requests.
+const LOOK_EVERY: u64 = 64;
+/// A spike is over, whatever is live, once this many requests in a row have not spilled.
+const CALM_REQUESTS: u64 = 256;
+
+#[derive(Default)]
+pub(super) struct Spike {
+    /// Whether the pool may hold spilled memory. It changes only under the source lock.
+    is_on: AtomicBool,
+    since_spill: AtomicU64,
+}
 
 impl<B: Backing> SourceLock<'_, B> {
     /// Follows each try to spill a request of `bytes`. One that fails may leave host chunks too.
@@ -22,7 +34,8 @@ impl<B: Backing> SourceLock<'_, B> {
         if is_served && spills == 1 {
             warn(bytes);
         }
-        if !self.core.has_spilled.swap(true, Ordering::Relaxed) {
+        self.core.spike.since_spill.store(0, Ordering::Relaxed);
+        if !self.core.spike.is_on.swap(true, Ordering::Relaxed) {
             self.env.driver.slow_path_reasons.add(1);
         }
     }
@@ -44,15 +57,18 @@ fn warn(bytes: usize) {
 /// Precedes each request on the slow path. Host memory is slow to get, so what is idle is kept for
 /// as long as the spike lasts: while the live bytes are more than the pool has on the device.
 pub(super) fn release_after_spike<B: Backing>(core: &Core<B>, request: usize) {
-    if core.has_spilled.load(Ordering::Relaxed)
+    let Spike { is_on, since_spill } = &core.spike;
+    if is_on.load(Ordering::Relaxed)
+        && let count = since_spill.fetch_add(1, Ordering::Relaxed) + 1
+        && (count.is_power_of_two() || count.is_multiple_of(LOOK_EVERY))
         && let Some(mut lock) = SourceLock::try_new(core)
     {
         let usage = core.streams.recent_totals(|totals| totals.usage());
-        if usage.live.now.saturating_add(request) <= usage.reserved.now {
+        if usage.live.now.saturating_add(request) <= usage.reserved.now || count >= CALM_REQUESTS {
             log_failure(lock.state.source.release_spilled(lock.env, Effort::Background));
         }
         let is_over = core.streams.aggregator.with(|totals| totals.spilled.level().now == 0);
-        if is_over && core.has_spilled.swap(false, Ordering::Relaxed) {
+        if is_over && is_on.swap(false, Ordering::Relaxed) {
             core.driver.slow_path_reasons.subtract(1);
         }
     }

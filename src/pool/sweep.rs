@@ -74,10 +74,15 @@ impl<B: Backing> SourceLock<'_, B> {
         self.state.contention.start_sweep_period();
         self.env.throttle.sweep(self.env.streams.reserved());
         let caught_up = self.core.unscoped.retry_wait(self.env).and(self.catch_up());
-        let (mut swept, kept) = (0, self.kept());
+        let mut swept = 0;
         for stream in self.env.streams.active() {
             let expired = stream.cache.lock().sweep(aging);
             swept += expired.len();
+            for page in &expired {
+                if is_counted && let kind @ Some(_) = self.kind(page.bucket) {
+                    self.state.stride.note_released(kind, page.size);
+                }
+            }
             stream.cache.visit(|cache| {
                 for page in expired {
                     cache.counters.rows(page.bucket).count(Count::Swept);
@@ -86,10 +91,11 @@ impl<B: Backing> SourceLock<'_, B> {
             });
         }
         tracing::debug!(pages = swept, "sweep");
+        let kept = self.kept();
         let released = self.state.source.sweep(self.env, aging, is_counted);
         if is_counted {
             let expired = kept.saturating_sub(self.kept());
-            self.state.stride.note_released(expired);
+            self.state.stride.note_released(None, expired);
         }
         self.forget_unused_streams();
         caught_up.and(released)

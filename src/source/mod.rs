@@ -61,7 +61,7 @@ pub(crate) fn check_spill<B: Backing>(driver: &Driver<B>) -> Result<(), String> 
     let Properties { name, kind, host_visible, .. } = &driver.properties;
     match driver.backing.mapping() {
         _ if *host_visible => Err(format!("it is not for {kind} memory that the CPU can reach")),
-        Some(mapping) => mapping.check_host_chunks().map_err(|why| why.to_string()),
+        Some(mapping) => mapping.room_for_host_chunks().map(drop).map_err(|why| why.to_string()),
         None => Err(format!("it needs the arena, and {name} cannot map memory")),
     }
 }

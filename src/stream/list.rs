@@ -107,6 +107,7 @@ impl<B: Backing> Streams<B> {
     /// The caller has the source lock, and the stream that is `asking` is about to get some.
     pub fn next_sample(&self, asking: &StreamState<B>) {
         let active = &self.aggregator.active;
+        active.note_miss(&asking.cache);
         if active.is_crowded() {
             let shrink = self.list.lock().all.len() > MANY_STREAMS;
             for cache in active

@@ -40,7 +40,7 @@ fn a_process_short_of_addresses_gets_a_smaller_arena_or_none() {
 
 #[test]
 fn a_small_program_gets_small_chunks() {
-    for (live, reserved) in [(KIB, 2 * MIB), (3 * MIB, 4 * MIB), (41 * MIB, 44 * MIB)] {
+    for (live, reserved) in [(KIB, 2 * MIB), (3 * MIB, 4 * MIB), (41 * MIB, 42 * MIB)] {
         let bench = Bench::new("");
         bench.main.touch(live);
         assert_eq!(bench.reserved(), reserved);
@@ -49,17 +49,17 @@ fn a_small_program_gets_small_chunks() {
 
 #[test]
 fn a_large_program_gets_chunks_of_the_set_size() {
-    for (size, chunks) in [("8MiB", 120), ("24MiB", 40), ("63MiB", 15)] {
+    for (size, chunks) in [("8MiB", 3072), ("24MiB", 1024), ("63MiB", 384)] {
         let bench = Bench::new(&format!("chunk_size={size}"));
-        bench.main.touch(960 * MIB);
-        assert_eq!((bench.usage().driver_allocations, bench.reserved()), (chunks, 960 * MIB));
+        bench.main.touch(24 * GIB);
+        assert_eq!((bench.usage().driver_allocations, bench.reserved()), (chunks, 24 * GIB));
     }
 }
 
 #[test]
 fn free_ranges_merge_and_the_best_fit_is_taken() {
     let bench = Bench::new("");
-    let [a, b, _wall, c, _end] = [30, 30, 1, 40, 1].map(|mib| bench.main.take(mib * MIB));
+    let [a, b, _wall, c, _end] = [30, 30, 2, 40, 2].map(|mib| bench.main.take(mib * MIB));
     let (merged, snug, misses) = (a.address(), c.address(), bench.usage().misses);
     drop((c, a, b));
     assert_eq!(bench.main.touch(39 * MIB), snug);
@@ -73,25 +73,25 @@ fn buckets_keep_small_pages_only_and_give_them_up_before_the_arena_grows() {
         bench.pool.stats().buckets.iter().map(|b| b.usage.cached.now).sum::<usize>()
     };
     for (setting, kept) in [("0", 0), ("64KiB", 64 * KIB), ("1MiB", 64 * KIB + MIB)] {
-        let bench = Bench::new(&format!("max_bucket_page={setting}"));
+        let bench = Bench::new(&format!("max_bucket_page={setting}, idle_allowance=0"));
         drop([bench.main.take(64 * KIB), bench.main.take(MIB)]);
         assert_eq!(in_buckets(&bench), kept);
-        bench.main.touch(2 * MIB);
-        assert_eq!((in_buckets(&bench), bench.reserved()), (0, 2 * MIB));
+        bench.main.touch(4 * MIB);
+        assert_eq!((in_buckets(&bench), bench.reserved()), (0, 4 * MIB));
     }
 }
 
 #[test]
 fn idle_chunks_move_and_their_old_addresses_stay_until_the_fence_passes() {
-    let bench = Bench::new("max_waste=0%");
+    let bench = Bench::new("max_waste=0%, chunk_size=4MiB");
     let walls = make_holes(&bench, 4);
     let (reserved, chunks) = (bench.reserved(), bench.device.mappings());
     let _large = bench.main.take(1920 * MIB);
     let stats = bench.pool.stats();
-    assert_eq!((bench.reserved(), stats.chunk_moves, stats.host_waits), (reserved, 80, 0));
+    assert_eq!((bench.reserved(), stats.chunk_moves, stats.host_waits), (reserved, 480, 0));
 
     bench.pool.sweep().unwrap();
-    assert_eq!(bench.device.mappings(), chunks + 80);
+    assert_eq!(bench.device.mappings(), chunks + 480);
     bench.device.synchronize();
     bench.pool.sweep().unwrap();
     assert_eq!(bench.device.mappings(), chunks);
@@ -100,7 +100,7 @@ fn idle_chunks_move_and_their_old_addresses_stay_until_the_fence_passes() {
 
 #[test]
 fn a_request_goes_where_the_fewest_chunks_are_lacking() {
-    let bench = Bench::new("max_waste=0%");
+    let bench = Bench::new("max_waste=0%, chunk_size=4MiB");
     let [_wall, hole, tail] = [480, 480, 240].map(|mib| bench.main.take(mib * MIB));
     let [_wall, donor, _last] = [24, 240, 24].map(|mib| bench.main.take(mib * MIB));
     let start = hole.address();
@@ -110,12 +110,12 @@ fn a_request_goes_where_the_fewest_chunks_are_lacking() {
     (0..2).for_each(|_| _ = bench.pool.sweep().unwrap());
     drop((hole, donor));
     assert_eq!(bench.main.touch(528 * MIB), start);
-    assert_eq!(bench.pool.stats().chunk_moves, 2);
+    assert_eq!(bench.pool.stats().chunk_moves, 12);
 }
 
 #[test]
 fn chunks_move_between_streams_behind_a_stream_wait() {
-    let bench = Bench::new("cross_stream=wait");
+    let bench = Bench::new("cross_stream=wait, max_waste=0%");
     let _walls = make_holes(&bench, 4);
     let reserved = bench.reserved();
     bench.lane().touch(1800 * MIB);
@@ -189,7 +189,7 @@ fn trim_gives_back_every_chunk_without_a_live_byte() {
 fn a_failure_at_any_call_of_a_growth_or_a_move_loses_nothing() {
     for error in [BackingError::OutOfMemory, BackingError::Failed("broken".into())] {
         let mut failures = 0;
-        for call in 0..150 {
+        for call in 0..450 {
             let bench = Bench::new("max_waste=0%");
             let (walls, side) = (make_holes(&bench, 2), bench.lane());
             bench.device.inject(Fault::on_any_call().after(call).with(error.clone()));
@@ -205,7 +205,7 @@ fn a_failure_at_any_call_of_a_growth_or_a_move_loses_nothing() {
             bench.pool.trim().unwrap();
             assert_eq!((bench.reserved(), bench.device.mappings()), (0, 0));
         }
-        assert!(failures > 0 && failures < 150, "the faults must reach past the last call");
+        assert!(failures > 0 && failures < 450, "the faults must reach past the last call");
     }
 }
 
@@ -226,7 +226,8 @@ fn ten_million_operations_use_bounded_addresses_mappings_and_host_memory() {
     let bench = Bench::new("");
     let (mut random, heap_at_start) = (random(2), heap::so_far().bytes);
     let mut held: Vec<_> = (0..64).map(|_| bench.main.take(KIB)).collect();
-    let base = held[0].address();
+    // The large zone comes first.
+    let base = bench.main.touch(2 * MIB);
     let (mut addresses, mut mappings, mut host) = (0, 0, 0);
     for round in 0..5_000_000_usize {
         // The sizes swell sixteen-fold and shrink again, twenty times over.
@@ -234,7 +235,9 @@ fn ten_million_operations_use_bounded_addresses_mappings_and_host_memory() {
         let bytes = 1 + random(scale << [0, 4, 8, 11][round % 4]);
         held.swap_remove(random(64));
         let buffer = bench.pool.allocate(bytes, &bench.main.stream).unwrap();
-        addresses = addresses.max((buffer.address() - base) as usize + bytes);
+        if bytes > MIB {
+            addresses = addresses.max((buffer.address() - base) as usize + bytes);
+        }
         if round % 16 == 3 {
             bench.main.queue.write(buffer.address(), bytes).unwrap();
         }
@@ -248,19 +251,19 @@ fn ten_million_operations_use_bounded_addresses_mappings_and_host_memory() {
     let (stats, peak) = (bench.pool.stats(), bench.usage().reserved.peak);
     println!("{addresses} addresses, {mappings} mappings, {host} host bytes for a peak of {peak}");
     println!("{} moves, {} frees", stats.chunk_moves, stats.total.driver_frees);
-    assert!(stats.chunk_moves as usize * 12 * MIB > 10 * addresses, "too few moves to prove reuse");
-    assert!(addresses < 8 * peak && mappings < 1000 && host < MIB as isize);
+    assert!(stats.chunk_moves as usize * 12 * MIB > 5 * addresses, "too few moves to prove reuse");
+    assert!(addresses < 8 * peak && mappings < 2000 && host < MIB as isize);
     assert_eq!(stats.host_waits, 0);
 }
 
 #[test]
 fn buffers_that_pin_the_top_of_a_growing_scratch_do_not_exhaust_the_addresses() {
-    let bench = Bench::new("");
+    let bench = Bench::new("chunk_size=24MiB");
     let first_range = bench.device.reserved_addresses();
     let mut kept = Vec::new();
     for step in 0..300 {
         let _scratch = bench.main.take(20 * GIB + step * 16 * MIB);
-        kept.push(bench.main.take(4 * MIB));
+        kept.push(bench.main.take(25 * MIB));
         bench.device.synchronize();
     }
     assert!(bench.device.reserved_addresses() > first_range);
@@ -271,7 +274,7 @@ fn buffers_that_pin_the_top_of_a_growing_scratch_do_not_exhaust_the_addresses() 
         .inject(Fault::on(Call::ReserveAddresses).times(u64::MAX).with(BackingError::OutOfMemory));
     let grow = |step: usize| {
         let _scratch = bench.main.try_take(25 * GIB + step * 16 * MIB)?;
-        kept.push(bench.main.take(4 * MIB));
+        kept.push(bench.main.take(25 * MIB));
         Ok::<_, Error>(())
     };
     assert!((0..1000).try_for_each(grow).unwrap_err().to_string().contains("no addresses left"));

@@ -105,7 +105,8 @@ fn stranded_memory_short_lived_streams_keep_neither_memory_nor_bookkeeping() {
             // The CPU may fill one buffer while the device has another.
             let most = if finishes || !bench.is_host_visible() { 600 * MIB } else { 1100 * MIB };
             assert!(bench.usage().reserved.peak <= reserved + 2 * MIB && reserved < most);
-            assert!(!finishes || heap::so_far().bytes - heap < MIB as isize);
+            let more = heap::so_far().bytes - heap;
+            assert!(!finishes || more < MIB as isize, "{more} with `{settings}`");
         });
     }
 }

@@ -11,8 +11,10 @@ use crate::support::{GIB, MIB, config};
 /// the next three it has every key.
 const POOL_KEYS: &str = r#"source = "direct"
 limit = "80%"
+spill = "3GiB"
 max_cached = "512MiB"
 max_waste = "12.5%"
+max_move_time = 0.05
 idle_allowance = 1000
 cross_stream = "grow"
 patience = "2s"
@@ -45,6 +47,7 @@ fn every_key_reaches_its_field_from_toml_and_from_a_list() {
     expected.limit = Some(Size::Percent(80.0));
     expected.max_cached = Some(Size::Bytes(512 * MIB));
     expected.max_waste = WasteBudget::Percent(12.5);
+    (expected.spill, expected.max_move_time) = (Size::Bytes(3072 * MIB), 0.05);
     expected.idle_allowance = Size::Bytes(1000);
     expected.cross_stream = CrossStream::Grow;
     (expected.patience, expected.undeclared_use) = (Duration::from_secs(2), true);

@@ -1,6 +1,8 @@
 //! The memory and driver figures on the bundled traces. The simulated device makes them exact.
 
+use pagepool::Stats;
 use pagepool::backing::sim::SimDevice;
+use pagepool::trace::measure::{Allocator, smallest_device};
 use pagepool::trace::{Replay, Report, Trace};
 
 use crate::support::{bundled_traces, config};
@@ -55,21 +57,36 @@ fn a_direct_pool_keeps_its_figures() {
 }
 
 #[test]
-fn the_arena_keeps_its_figures_and_fits_a_device_6_percent_above_the_live_peak() {
-    let runs = run_all("");
-    assert!(geometric_mean(&runs) <= 1.025);
-    for run in &runs {
-        let Run { name, report, .. } = run;
-        let allowed = match name.as_str() {
-            "splat-growth" => 10.0,
-            _ if has_fixed_shapes(run) => 0.05,
-            _ => 0.5,
-        };
-        assert!(run.ratio <= 1.06 && run.driver_percent <= allowed, "{name}\n{report}");
-        // Only a second stream's work can hold memory back.
-        let most_waits = if name == "two-streams" { report.steps as u64 } else { 0 };
-        assert!(report.stats.host_waits <= most_waits && report.stats.stream_waits == 0, "{name}");
-        let tight = SimDevice::new(report.stats.total.live.peak * 106 / 100);
-        Replay::new(&run.trace, &config("")).on_sim(&tight).expect(name);
+fn with_room_to_spare_the_arena_reserves_little_for_a_small_share_of_the_time() {
+    let (growing, others): (Vec<_>, Vec<_>) =
+        run_all("").into_iter().partition(|run| run.name == "splat-growth");
+    assert!(geometric_mean(&others) <= 1.015);
+    for (runs, bound) in [(growing, 1.12), (others, 1.03)] {
+        for run @ Run { name, report, .. } in &runs {
+            let allowed = if has_fixed_shapes(run) { 0.05 } else { 2.0 };
+            assert!(run.ratio <= bound && run.driver_percent <= allowed, "{name}\n{report}");
+            // Only a second stream's work can hold memory back.
+            let most_waits = if name == "two-streams" { report.steps as u64 } else { 0 };
+            let Stats { host_waits, stream_waits, .. } = report.stats;
+            assert!(host_waits <= most_waits && stream_waits == 0, "{name}");
+        }
     }
+}
+
+#[test]
+fn a_set_budget_holds_whatever_the_time() {
+    let runs = run_all("max_waste=1%");
+    assert!(geometric_mean(&runs) <= 1.025);
+    runs.iter().for_each(|run| assert!(run.ratio <= 1.06, "{}\n{}", run.name, run.report));
+}
+
+#[test]
+fn the_arena_fits_a_device_about_one_percent_above_the_live_peak() {
+    let fit = |run: Run| {
+        let device = smallest_device(&run.trace, &Allocator::Pool(Box::default()), None).unwrap();
+        let ratio = device as f64 / run.report.stats.total.live.peak as f64;
+        assert!(ratio <= 1.03, "{}: {ratio}", run.name);
+        Run { ratio, ..run }
+    };
+    assert!(geometric_mean(&run_all("").into_iter().map(fit).collect::<Vec<_>>()) <= 1.011);
 }

@@ -11,7 +11,7 @@ const SIZE: usize = 32 * MIB;
 #[test]
 fn they_take_the_hosts_memory_and_none_of_the_devices() {
     let device = device_with(|options| (options.capacity, options.host_memory) = (SIZE, 2 * SIZE));
-    device.check_host_chunks().unwrap();
+    device.room_for_host_chunks().unwrap();
     let chunks = [(); 2].map(|()| device.create_host_chunk(SIZE).unwrap());
     assert_eq!(device.create_host_chunk(2 * MIB), Err(BackingError::OutOfMemory));
     assert_eq!((device.host_bytes(), device.used_bytes()), (2 * SIZE, 0));
@@ -57,7 +57,7 @@ fn they_cost_what_pinning_does() {
 #[test]
 fn a_device_without_them_says_so() {
     let device = device_with(|options| options.host_memory = 0);
-    let refusal = device.check_host_chunks().unwrap_err();
+    let refusal = device.room_for_host_chunks().unwrap_err();
     assert!(matches!(refusal, BackingError::Unavailable(_)));
     assert_eq!(device.create_host_chunk(SIZE), Err(refusal));
     assert_eq!(device.breaches(), [""; 0]);

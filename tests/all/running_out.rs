@@ -85,6 +85,42 @@ fn the_advice_fits_the_cause() {
 }
 
 #[test]
+fn the_message_blames_holes_only_where_they_are_the_cause_and_advises_what_would_help() {
+    let with_holes = |settings: &str| {
+        let bench = Bench::on(SimDevice::new(4 * GIB), settings);
+        bench.main.touch(4 * GIB);
+        let teeth: Vec<_> = (0..1360).map(|_| bench.main.take(3 * MIB)).collect();
+        let _every_other: Vec<_> = teeth.into_iter().step_by(2).collect();
+        bench.main.try_take(2040 * MIB).map(drop).map_err(|error| error.to_string())
+    };
+    let message = with_holes("").unwrap_err();
+    assert!(message.ends_with(
+        "The idle memory would do, but lies between live buffers in pieces too small to move or \
+         release: drop buffers first. For a rare spike, `spill` lets host memory stand in."
+    ), "{message}");
+    assert_eq!(with_holes("spill=2GiB"), Ok(()));
+
+    // Large chunks date from when there was room.
+    let bench = Bench::new("");
+    bench.main.touch(4 * GIB);
+    bench.pool.set_limit(Some(Size::Bytes(4 * GIB))).unwrap();
+    let teeth: Vec<_> = (0..512).map(|_| bench.main.take(8 * MIB)).collect();
+    let _every_other: Vec<_> = teeth.into_iter().step_by(2).collect();
+    let message = bench.main.refusal(GIB).to_string();
+    assert!(message.contains("set a smaller `chunk_size`, or raise `limit`"), "{message}");
+}
+
+#[test]
+fn neither_the_limit_nor_others_are_blamed_where_that_alone_would_not_help() {
+    let bench = Bench::on(SimDevice::new(16 * GIB), "limit=15GiB");
+    // As much as the driver's context takes.
+    bench.device.allocate(600 * MIB).unwrap();
+    let _held = bench.main.take(14 * GIB);
+    assert!(bench.main.refusal(1100 * MIB).to_string().contains("Raise `limit`"));
+    assert!(bench.main.refusal(1500 * MIB).to_string().contains("smaller batch"));
+}
+
+#[test]
 fn a_hopeless_request_leaves_the_device_as_it_was() {
     with_one_gib("", |bench| {
         let _held = bench.main.take(600 * MIB);

@@ -95,6 +95,40 @@ fn host_chunks_are_reused_within_a_spike_and_go_back_right_after_it() {
 }
 
 #[test]
+fn a_long_lived_spilled_buffer_brings_no_other_to_the_host_and_keeps_no_idle_memory_there() {
+    with_one_gib("spill=2GiB", |bench| {
+        let (full, _survivor) = (bench.main.take(GIB), bench.main.take(1100 * MIB));
+        let [small, large] = [KIB, 800 * MIB].map(|bytes| bench.main.take(bytes));
+        let on_host = small.address();
+        drop((full, small, large));
+        for _ in 0..400 {
+            assert_ne!(bench.main.touch(KIB), on_host);
+            bench.device.synchronize();
+        }
+        assert_eq!(spilled(&bench), 1100 * MIB);
+    });
+}
+
+#[test]
+fn idle_host_memory_is_the_first_to_go_for_the_cap_on_cached_bytes() {
+    with_one_gib("spill=2GiB, max_cached=64MiB", |bench| {
+        let _full = bench.main.take(GIB);
+        bench.main.touch(800 * MIB);
+        assert_eq!((bench.usage().cached.now, bench.reserved()), (0, GIB));
+    });
+}
+
+#[test]
+fn a_device_that_refuses_the_last_bytes_that_it_calls_free_still_spills() {
+    let bench = Bench::on(SimDevice::new(GIB), "spill=1GiB");
+    let _held = bench.main.take(1020 * MIB);
+    let refusal = Fault::on(Call::CreateChunk).times(u64::MAX).with(BackingError::OutOfMemory);
+    bench.device.inject(refusal);
+    let _more = bench.main.take(100 * MIB);
+    assert_eq!(spilled(&bench), 100 * MIB);
+}
+
+#[test]
 fn sweeps_release_idle_host_chunks_too() {
     with_one_gib("spill=1GiB", |bench| {
         let _full = bench.main.take(GIB);
@@ -126,12 +160,13 @@ fn only_the_first_spill_warns() {
 }
 
 #[test]
-fn a_host_that_is_short_of_memory_refuses_and_keeps_none() {
+fn a_host_that_is_short_of_memory_is_not_even_tried() {
     let bench =
         Bench::on(device_with(|options| options.host_memory = 100 * MIB), "limit=1GiB, spill=8GiB");
     let _full = bench.main.take(GIB);
-    assert!(bench.main.refusal(GIB).to_string().ends_with("no memory to spare for `spill`."));
-    assert_eq!(spilled(&bench), 0);
+    let refusal = bench.main.refusal(GIB).to_string();
+    assert!(refusal.ends_with("no memory to spare for `spill`."), "{refusal}");
+    assert_eq!(bench.device.calls(Call::CreateHostChunk), 0);
     bench.main.touch(100 * MIB);
 }
 
@@ -154,7 +189,7 @@ fn where_it_cannot_work_the_setting_is_an_error() {
 fn a_failure_at_any_call_of_a_spill_or_of_its_release_loses_nothing() {
     for error in [BackingError::OutOfMemory, BackingError::Failed("broken".into())] {
         let (mut failures, mut most_calls) = (0, 0);
-        for call in 0..200 {
+        for call in 0..400 {
             let bench = Bench::on(SimDevice::new(256 * MIB), "spill=64MiB");
             let (held, side) = (bench.main.take(240 * MIB), bench.lane());
             let calls = std::sync::Arc::new(Mutex::new(0));
@@ -177,6 +212,6 @@ fn a_failure_at_any_call_of_a_spill_or_of_its_release_loses_nothing() {
             bench.pool.trim().unwrap();
             assert_eq!((bench.reserved(), spilled(&bench), bench.device.mappings()), (0, 0, 0));
         }
-        assert!(failures > 0 && most_calls < 200, "the faults must reach past the last call");
+        assert!(failures > 0 && most_calls < 400, "the faults must reach past the last call");
     }
 }

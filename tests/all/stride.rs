@@ -59,7 +59,8 @@ fn what_the_steps_needed_drains_within_a_few_steps_once_they_stop() {
 
 #[test]
 fn sweeps_by_time_or_on_demand_are_no_more_patient() {
-    after_long_steps(|bench| assert!(bench.sweeps_until_release() <= 5));
+    // The first finds the memory used.
+    after_long_steps(|bench| assert!(bench.sweeps_until_release() <= 1 + 5));
 }
 
 #[test]

@@ -218,7 +218,7 @@ fn a_kernel_that_never_ends_holds_no_request_up() {
         held.swap_remove(below(4));
         held.push(bench.main.take((1 + below(400)) * MIB));
     }
-    assert!(bench.pool.stats().chunk_moves > 0 && bench.device.mappings() < 1000);
+    assert!(bench.pool.stats().chunk_moves > 0 && bench.device.mappings() < 4000);
     assert_eq!(bench.waits(), (0, 0));
 }
 

@@ -273,9 +273,8 @@ enum pagepool_status pagepool_end_step(const struct pagepool_pool *pool);
 // this thread's next call of this function.
 enum pagepool_status pagepool_settings(const struct pagepool_pool *pool, const char **text);
 
-// Changes the settings of the shared pools, which start as `alignment=512, undeclared_use=true,
-// chunk_size=20MiB` and then `PAGEPOOL_CONF`. Once one of them is made, any real change is an
-// error.
+// Changes the settings of the shared pools, which start as `alignment=512, undeclared_use=true`
+// and then `PAGEPOOL_CONF`. Once one of them is made, any real change is an error.
 enum pagepool_status pagepool_configure_shared(const char *settings);
 
 // The pool of device memory that all users of this library in the process share, made now if need

@@ -30,8 +30,6 @@ fn or_default(config: Option<&Config>) -> Outcome<Config> {
     base.alignment = 512;
     // Their own allocators leave memory with its stream, so programs use it on others unannounced.
     base.undeclared_use = true;
-    // About a tenth less waste than the default, for driver time that a real step hardly shows.
-    base.chunk_size = 20 << 20;
     config.cloned().map_or_else(|| from_environment(base), Ok)
 }
 
@@ -43,9 +41,8 @@ pub(crate) fn is_shared(pool: *const pagepool_pool) -> bool {
     POOLS.iter().filter_map(OnceLock::get).any(|shared| ptr::eq(&**shared, pool))
 }
 
-/// Changes the settings of the shared pools, which start as `alignment=512, undeclared_use=true,
-/// chunk_size=20MiB` and then `PAGEPOOL_CONF`. Once one of them is made, any real change is an
-/// error.
+/// Changes the settings of the shared pools, which start as `alignment=512, undeclared_use=true`
+/// and then `PAGEPOOL_CONF`. Once one of them is made, any real change is an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagepool_configure_shared(settings: *const c_char) -> pagepool_status {
     guarded(|| {

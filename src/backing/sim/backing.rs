@@ -145,7 +145,8 @@ impl Backing for SimDevice {
             }
             let region = machine.devices[self.ordinal].managed_region(address, bytes)?;
             // A prefetch races with nothing, but the memory must not be freed before it is done.
-            region.users.add(machine.queues.enqueue(stream.id));
+            let work = machine.queues.enqueue(stream.id);
+            region.users.add(work, &machine.queues);
             region.prefetched = Some(to);
             Ok(())
         })

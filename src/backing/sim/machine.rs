@@ -73,8 +73,11 @@ pub(super) struct Region {
 pub(super) struct Users(BTreeMap<usize, u64>);
 
 impl Users {
-    pub fn add(&mut self, work: Step) {
-        self.0.insert(work.stream, work.tick);
+    /// Now and then it forgets finished work, so that past streams take no memory.
+    pub fn add(&mut self, work: Step, queues: &WorkQueues) {
+        if self.0.insert(work.stream, work.tick).is_none() && self.0.len().is_power_of_two() {
+            self.0.retain(|&stream, &mut tick| !queues.is_done(Step { stream, tick }));
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Step> {
@@ -293,7 +296,7 @@ impl Machine {
         let work = self.queues.enqueue(stream);
         for (start, physical) in extents {
             regions.entry(start).and_modify(|region| {
-                region.users.add(work);
+                region.users.add(work, &self.queues);
                 if region.chunk.is_none() && !std::mem::replace(&mut region.touched, true) {
                     *touched += region.bytes;
                 }

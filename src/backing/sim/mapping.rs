@@ -87,18 +87,18 @@ impl Mapping for SimDevice {
         })
     }
 
-    fn check_host_chunks(&self) -> Result<()> {
+    fn room_for_host_chunks(&self) -> Result<usize> {
         self.check_process()?;
         if self.options.host_memory == 0 {
             let problem = "the simulated driver cannot map host memory";
             return Err(BackingError::Unavailable(problem.into()));
         }
-        Ok(())
+        Ok(self.options.host_memory - self.host_bytes())
     }
 
     fn create_host_chunk(&self, bytes: usize) -> Result<u64> {
+        self.room_for_host_chunks()?;
         self.call(Call::CreateHostChunk, |machine| {
-            self.check_host_chunks()?;
             check_size("chunk", bytes)?;
             let device = &mut machine.devices[self.ordinal];
             if bytes > self.options.host_memory - device.mapped.host_bytes {

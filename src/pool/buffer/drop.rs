@@ -30,7 +30,7 @@ impl<B: Backing> Drop for Buffer<B> {
             && !core.closed.load(Ordering::Relaxed)
         {
             let page = Page { epoch: clock.now(), used: true, ..*page };
-            cache.put(page, Place::Buffer(self.len));
+            cache.put_unspilled(page, Place::Buffer(self.len));
             // SAFETY: `cache` is the stream's, and unlocking it is the last use of either.
             unsafe { self.home.leave(&cache) }
         } else {

@@ -2,7 +2,7 @@
 
 use super::Arena;
 use super::donors::Donors;
-use super::plan::{self, Donor, Plan, Side, Span, SpanState};
+use super::plan::{self, Donor, Plan, Span, SpanState};
 use super::scan::{Pieces, Search};
 use super::terms::Terms;
 use crate::backing::{Backing, Result, if_room};
@@ -23,13 +23,13 @@ pub(super) struct Attempt<'a, B: Backing> {
 
 impl<B: Backing> Attempt<'_, B> {
     pub fn run(mut self) -> Result<Outcome> {
-        let zone = Some(self.zone);
+        let (zone, zones) = (Some(self.zone), self.terms.donor_zones);
         let search = if self.terms.is_thorough {
-            Search { zone, min_len: 0, enough: None }
+            Search { zone, zones, min_len: 0, enough: None }
         } else {
             // Not all of a free block is whole chunks, so it looks for more than it needs.
             let enough = Some(self.len.saturating_mul(4));
-            Search { zone, min_len: self.len.min(self.arena.policy.unit), enough }
+            Search { zone, zones, min_len: self.len.min(self.arena.policy.unit), enough }
         };
         let outcome = self.cut_page(search);
         // An attempt that fails may have changed chunks too.
@@ -39,7 +39,6 @@ impl<B: Backing> Attempt<'_, B> {
 
     fn cut_page(&mut self, search: Search) -> Result<Outcome> {
         let ours = self.miss.stream.cache.id;
-        (self.arena.lacks_addresses, self.arena.host_is_full) = (false, false);
         // These ask the driver or lock the totals, so they come before the map is locked.
         let (lenders, unplaced, peak) =
             (self.lenders()?, self.usable_unplaced()?, self.miss.peak());
@@ -56,11 +55,10 @@ impl<B: Backing> Attempt<'_, B> {
         heaps.scan(search, &mut self.arena.spans);
         self.arena.spans.retain(is_usable);
         let plan = match self.plan(&unplaced, peak) {
-            Some(plan) if plan.growth > self.terms.most => {
-                return Ok(Outcome::NeedsMore(plan.growth));
-            }
-            Some(plan) if plan.host_growth > self.terms.most_on_host => {
-                return Ok(Outcome::NotServed);
+            Some(plan)
+                if plan.growth > self.terms.most || plan.host_growth > self.terms.most_on_host =>
+            {
+                return Ok(Outcome::NeedsMore(plan.growth + plan.host_growth));
             }
             Some(plan) => plan,
             None => {
@@ -96,9 +94,11 @@ impl<B: Backing> Attempt<'_, B> {
 
     /// Reserves more addresses, for when live pages have cut the rest into pieces that are too
     /// short. If stale mappings are the cause it declines, so that a later rung waits for them.
+    /// Nor does it enlarge a zone that the page does not belong in.
     fn add_addresses(&mut self) -> Result<bool> {
-        let arena = &mut *self.arena;
-        if arena.chunks.stale_bytes() > arena.addresses.total() / 4 {
+        let (is_guest, arena) =
+            (![Zone::of(self.len), Zone::Spill].contains(&self.zone), &mut *self.arena);
+        if is_guest || arena.chunks.stale_bytes() > arena.addresses.total() / 4 {
             return Ok(false);
         }
         let range = arena.addresses.reserve(self.miss.env.driver)?;
@@ -164,7 +164,6 @@ impl<B: Backing> Attempt<'_, B> {
         let start = env.driver.backing.clock();
         for (fill, gap) in plan.fills.iter().zip(gaps) {
             if if_room(chunks.place(env.driver, fill, self.zone, self.miss.suspicion))?.is_none() {
-                self.arena.host_is_full = fill.side == Side::Host;
                 return Ok(false);
             }
             gap.state = ours;

@@ -80,6 +80,7 @@ impl<B: Backing> Chunks<B> {
         self.all[key].suspicion
     }
 
+    #[cfg(any(test, fuzzing))]
     pub fn unplaced_bytes(&self) -> usize {
         self.tally.unplaced_bytes
     }
@@ -105,6 +106,11 @@ impl<B: Backing> Chunks<B> {
     /// The unplaced chunks, each with the work that may still use it.
     pub fn unplaced(&self) -> impl Iterator<Item = (Donor, &Marks<B>)> {
         self.unplaced.iter().map(|(&key, users)| (self.donor(key, None), users))
+    }
+
+    /// Those of them that are on the device.
+    pub fn leaving_device(&self) -> impl Iterator<Item = (Donor, &Marks<B>)> {
+        self.unplaced().filter(|(chunk, _)| chunk.side == Side::Device)
     }
 
     /// Adds the work that may still use an unplaced chunk.

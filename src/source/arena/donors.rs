@@ -37,7 +37,7 @@ impl Donors {
         let beside_window = |run: Range<usize>| {
             [run.start..run.end.min(window.start), run.start.max(window.end)..run.end]
         };
-        let runs = plan::free_runs_in(spans, |zone| terms.donor_zones[zone]);
+        let runs = plan::free_runs(spans);
         let mut holes: Vec<_> = runs.flat_map(beside_window).filter(|h| !h.is_empty()).collect();
         // Small holes first: large ones are the likelier to serve a request as they are.
         holes.sort_by_key(Range::len);

@@ -56,7 +56,7 @@ pub(super) struct Arena<B: Backing> {
     /// The last scan of the map and the last sweep's bitmap, kept so that their memory is reused.
     spans: Vec<Span>,
     touched: PerZone<Touched>,
-    /// Why the last attempt failed, if not for the device's memory.
+    /// Why the last miss failed, if not for the device's memory.
     lacks_addresses: bool,
     host_is_full: bool,
     /// Whether the last search for one block found one that another stream's work still holds.
@@ -162,11 +162,11 @@ impl<B: Backing> PageSource<B> for Arena<B> {
     }
 
     fn leaving_bytes(&self) -> usize {
-        self.chunks.unplaced_bytes()
+        self.chunks.leaving_device().map(|(chunk, _)| chunk.size).sum()
     }
 
     fn leaving(&self, miss: &Miss<'_, B>) -> Held<B> {
-        let unplaced = self.chunks.unplaced().filter(|_| self.policy.move_chunks);
+        let unplaced = self.chunks.leaving_device().filter(|_| self.policy.move_chunks);
         let mut held = unplaced.filter(|(_, users)| !users.are_before(&miss.stream.timeline));
         let Some((first, users)) = held.next() else { return Held::default() };
         (first.size + held.map(|(chunk, _)| chunk.size).sum::<usize>(), users.clone())

@@ -117,18 +117,9 @@ pub(super) fn users<B: Backing>(spans: &[Span], streams: &Streams<B>) -> Marks<B
 
 /// The runs of neighbouring free blocks, whichever heaps they are in.
 pub(super) fn free_runs(spans: &[Span]) -> impl Iterator<Item = Range<usize>> {
-    free_runs_in(spans, |_| true)
-}
-
-/// The same, in some zones only.
-pub(super) fn free_runs_in(
-    spans: &[Span],
-    wanted: impl Fn(Zone) -> bool,
-) -> impl Iterator<Item = Range<usize>> {
     let is_free = |span: &Span| span.state != SpanState::Gap;
     let runs = spans.chunk_by(move |a, b| a.end == b.start && is_free(a) && is_free(b));
-    runs.filter(move |run| is_free(&run[0]) && wanted(run[0].zone))
-        .map(|run| run[0].start..run[run.len() - 1].end)
+    runs.filter(move |run| is_free(&run[0])).map(|run| run[0].start..run[run.len() - 1].end)
 }
 
 /// The spans that overlap `range`, each with the overlap.

@@ -30,6 +30,7 @@ impl<B: Backing> Arena<B> {
                 (Borrow::Never, Terms { most, moves: 0, ..self.budget_terms(miss, most)? })
             }
             Rung::Reuse => {
+                (self.lacks_addresses, self.host_is_full) = (false, false);
                 let cut = self.take_one_block(miss)?;
                 return Ok(cut.map_or(Outcome::NotServed, |cut| self.make_page(miss, cut, len)));
             }
@@ -85,8 +86,11 @@ impl<B: Backing> Arena<B> {
         }
         let terms = self.budget_terms(miss, env.headroom()?)?;
         // Idle pages may be all that keeps two free blocks apart, in a zone that the plan can use.
+        // And they keep their streams active, which crowds others out of the sample.
         let top = Zone::of(env.streams.policy.max_bucket_page);
-        if Zone::ALL.into_iter().any(|zone| zone <= top && terms.donor_zones[zone]) {
+        if Zone::ALL.into_iter().any(|zone| zone <= top && terms.donor_zones[zone])
+            || env.streams.aggregator.active.is_crowded()
+        {
             self.empty_buckets(env, miss.streams(), usize::MAX, None);
         }
         Ok(terms)

@@ -21,6 +21,8 @@ pub(super) const LARGEST: usize = 64;
 pub(super) struct Search {
     /// The zone in which a page is wanted. Elsewhere only chunks are, so gaps do not count.
     pub zone: Option<Zone>,
+    /// The zones whose free blocks count.
+    pub zones: PerZone<bool>,
     /// Smaller free blocks count only beside a larger one or a gap.
     pub min_len: usize,
     /// With a bound, a heap's [`LARGEST`] blocks will do once they come to this many bytes.
@@ -56,10 +58,16 @@ impl LockedHeaps<'_> {
 
     /// Fills `spans`, in address order, with the stretches of gaps and free blocks that `search`
     /// asks for. Small blocks between live pages are thus never visited.
-    pub fn scan(&self, Search { zone: wanted, min_len, enough }: Search, spans: &mut Vec<Span>) {
+    pub fn scan(
+        &self,
+        Search { zone: wanted, zones, min_len, enough }: Search,
+        spans: &mut Vec<Span>,
+    ) {
         spans.clear();
-        for (zone, (owner, heap)) in
-            Zone::ALL.into_iter().flat_map(|zone| self.all().map(move |heap| (zone, heap)))
+        for (zone, (owner, heap)) in Zone::ALL
+            .into_iter()
+            .filter(|zone| zones[*zone])
+            .flat_map(|zone| self.all().map(move |heap| (zone, heap)))
         {
             let is_for_chunks = enough.is_some() && Some(zone) != wanted;
             let least = if is_for_chunks { min_len.max(RESOLUTION) } else { min_len };

@@ -11,15 +11,29 @@ use super::scan::Search;
 use crate::backing::{Backing, Driver, Result, log_failure};
 use crate::cache::Aging;
 use crate::heap::{PerZone, Touched, Zone};
-use crate::source::{Effort, Env};
+use crate::source::{Effort, Env, PageSource};
 
 /// Traded chunks stay reserved until their work has passed, so many at once would raise the peak.
 const TRADED_AT_ONCE: usize = 16;
 
+/// Where to look for idle chunks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scope {
+    All,
+    /// The same, and it collects from the heaps where pages have been since the last sweep.
+    Sweep,
+    /// All of the spill zone.
+    Spilled,
+    /// It may overlook a chunk that several heaps share.
+    LargeBlocks,
+    /// A bounded part of the large zone.
+    LargestHoles,
+}
+
 impl<B: Backing> Arena<B> {
     /// Ages the chunks by one sweep, and unplaces those that have become too suspect.
     pub(super) fn sweep_chunks(&mut self, env: Env<'_, B>, aging: Aging) {
-        self.unplace(env, Effort::Thorough, true, |chunks, spans, touched| {
+        self.unplace(env, Scope::Sweep, |chunks, spans, touched| {
             let mut runs = plan::free_runs(spans).peekable();
             chunks.sweep(aging, |chunk, zone| {
                 while runs.next_if(|run| run.end < chunk.end).is_some() {}
@@ -39,9 +53,10 @@ impl<B: Backing> Arena<B> {
         let waits = effort != Effort::Background;
         if waits {
             // The wait below releases these too.
-            bytes = bytes.saturating_sub(self.chunks.unplaced_bytes());
+            bytes = bytes.saturating_sub(self.leaving_bytes());
         }
-        self.unplace(env, effort, false, |chunks, spans, _| {
+        let scope = if effort == Effort::Thorough { Scope::All } else { Scope::LargeBlocks };
+        self.unplace(env, scope, |chunks, spans, _| {
             let mut idle: Vec<_> =
                 plan::free_runs(spans).flat_map(|run| chunks.within(run)).collect();
             idle.retain(|(_, key)| chunks.side(*key) == Side::Device);
@@ -67,9 +82,8 @@ impl<B: Backing> Arena<B> {
     /// moves, but only from a pool that `is_growing`: in another the exchange would raise the peak.
     pub(super) fn trade(&mut self, env: Env<'_, B>, size: usize, is_growing: bool) {
         let (kept, mut count) = (if is_growing { size / 4 } else { 0 }..=size, 0);
-        self.unplace(env, Effort::Quick, false, |chunks, spans, _| {
-            let runs = plan::free_runs_in(spans, |zone| zone == Zone::Large);
-            let idle = runs.flat_map(|run| chunks.within(run)).map(|(at, _)| at);
+        self.unplace(env, Scope::LargestHoles, |chunks, spans, _| {
+            let idle = plan::free_runs(spans).flat_map(|run| chunks.within(run)).map(|(at, _)| at);
             let chosen: Vec<_> =
                 idle.filter(|at| !kept.contains(&at.len())).take(TRADED_AT_ONCE).collect();
             count = chosen.len();
@@ -80,15 +94,14 @@ impl<B: Backing> Arena<B> {
         log_failure(self.chunks.stale_users().fence(env.driver));
     }
 
-    /// Scans the map, and unplaces the idle chunks whose addresses `choose` gives in order. With
-    /// `is_sweep` it also collects from the heaps where pages have been since the last sweep.
+    /// Scans the map, and unplaces the idle chunks whose addresses `choose` gives in order.
     pub(super) fn unplace(
         &mut self,
         env: Env<'_, B>,
-        effort: Effort,
-        is_sweep: bool,
+        scope: Scope,
         choose: impl FnOnce(&mut Chunks<B>, &[Span], &PerZone<Touched>) -> Vec<Range<usize>>,
     ) {
+        let is_sweep = scope == Scope::Sweep;
         let (active, mut map) = (env.streams.aggregator.active.all(), self.map.lock());
         if is_sweep {
             // A heap that has been emptied still knows where its pages were.
@@ -98,9 +111,15 @@ impl<B: Backing> Arena<B> {
         }
         let mut heaps = map.lock_heaps(active.iter().map(|cache| cache.id));
         // One heap's free blocks merge, so only several heaps can hide a chunk among small blocks.
-        let every_block = effort == Effort::Thorough && heaps.with_free_blocks().nth(1).is_some();
-        let min_len = if every_block { 0 } else { self.policy.unit };
-        heaps.scan(Search { zone: None, min_len, enough: None }, &mut self.spans);
+        let least = if heaps.with_free_blocks().nth(1).is_some() { 0 } else { self.policy.unit };
+        let (only, min_len, enough) = match scope {
+            Scope::Sweep | Scope::All => (None, least, None),
+            Scope::Spilled => (Some(Zone::Spill), least, None),
+            Scope::LargeBlocks => (None, self.policy.unit, None),
+            Scope::LargestHoles => (Some(Zone::Large), self.policy.unit, Some(0)),
+        };
+        let zones = PerZone::new(|zone| only.is_none_or(|only| only == zone));
+        heaps.scan(Search { zone: None, zones, min_len, enough }, &mut self.spans);
         if is_sweep {
             heaps.take_touched(&mut self.touched);
         }

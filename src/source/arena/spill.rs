@@ -2,8 +2,10 @@
 
 use super::Arena;
 use super::attempt::Attempt;
+use super::chunks::mapping;
 use super::pace::TimeSlice;
 use super::plan::{self, Side};
+use super::shrink::Scope;
 use super::terms::Terms;
 use crate::backing::{Backing, Result};
 use crate::heap::Zone;
@@ -13,32 +15,36 @@ impl<B: Backing> Arena<B> {
     /// Serves a miss with what the device has left, and host chunks for the rest.
     #[cold]
     pub(super) fn spill(&mut self, miss: &Miss<'_, B>) -> Result<Outcome> {
-        // Idle host chunks that fit no gap, or may not move, can be traded for new ones. The second
-        // release takes back what a try has made before the host ran short.
-        for _ in 0..2 {
-            if let served @ Outcome::Served(_) = self.try_to_spill(miss)? {
-                return Ok(served);
+        let (env, mut device_bytes) = (miss.env, miss.env.driver.free_bytes()?);
+        for round in 0..3 {
+            match self.try_to_spill(miss, device_bytes)? {
+                served @ Outcome::Served(_) => return Ok(served),
+                // A nearly full device may refuse the last bytes that it calls free.
+                Outcome::NotServed => device_bytes = 0,
+                Outcome::NeedsMore(_) if round > 0 => break,
+                Outcome::NeedsMore(_) => {}
             }
-            self.release_spilled(miss.env, Effort::Thorough)?;
+            // Idle host chunks that fit no gap, or may not move, can be traded for new ones.
+            self.release_spilled(env, Effort::Thorough)?;
         }
         Ok(Outcome::NotServed)
     }
 
-    fn try_to_spill(&mut self, miss: &Miss<'_, B>) -> Result<Outcome> {
+    fn try_to_spill(&mut self, miss: &Miss<'_, B>, device_bytes: usize) -> Result<Outcome> {
         let (env, zone) = (miss.env, Zone::Spill);
         let terms = self.frugal_terms(miss, zone)?;
-        let most = terms.most.min(env.driver.free_bytes()?);
-        let most_on_host = env.ceiling.spill.saturating_sub(self.chunks.host_bytes());
-        let terms = Terms { most, most_on_host, ..terms };
+        let allowed = env.ceiling.spill.saturating_sub(self.chunks.host_bytes());
+        let room = env.driver.call(|| mapping(env.driver)?.room_for_host_chunks())?;
+        self.host_is_full = room < allowed;
+        let terms =
+            Terms { most: terms.most.min(device_bytes), most_on_host: allowed.min(room), ..terms };
         let (len, borrow) = (miss.request.size, Borrow::AfterWait);
         Attempt { arena: self, miss, zone, len, borrow, terms }.run()
     }
 
     /// Gives back the idle host chunks, as far as `effort` lets it wait for their work.
     pub(super) fn release_host_chunks(&mut self, env: Env<'_, B>, effort: Effort) -> Result<()> {
-        // Any small page may be what keeps a chunk from being idle.
-        self.empty_buckets(env, env.streams.active(), usize::MAX, None);
-        self.unplace(env, Effort::Thorough, false, |chunks, spans, _| {
+        self.unplace(env, Scope::Spilled, |chunks, spans, _| {
             let idle = plan::free_runs(spans).flat_map(|run| chunks.within(run));
             idle.filter(|(_, key)| chunks.side(*key) == Side::Host).map(|(at, _)| at).collect()
         });

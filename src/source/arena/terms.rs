@@ -16,7 +16,7 @@ const MAX_STALE: usize = 4;
 const EXTRA_WASTE: f64 = 0.01;
 const EXTRA_WASTE_AT_FULL_LOAD: f64 = 0.16;
 /// A zone of small pages with no more than one part in this many of the peak keeps to its own
-/// chunks. Trading them back and forth would save next to nothing.
+/// chunks, and grows rather than wait for them. Anything else would save next to nothing.
 const MINOR_ZONE: usize = 128;
 /// While the arena is busy, chunks this many times smaller than new ones are not worth a move.
 const NOT_WORTH_A_MOVE: usize = 8;
@@ -59,9 +59,13 @@ impl<B: Backing> Arena<B> {
 
         // Growth that only saves time leaves half of the room, which others may need.
         let (roomy, strict) = (peak + situation.slack / 2, env.budget.for_peak(peak));
-        let eased = if miss.raises_peak() { strict } else { budget_at(load.level).min(roomy) };
+        // It stands in for moves, not for a wait for pending pages.
+        let is_strict = miss.raises_peak() || env.pending.bytes() >= miss.page_size;
+        let eased = if is_strict { strict } else { budget_at(load.level).min(roomy) };
         let allowed = strict.max(eased).max(env.budget.idle_allowance);
-        let allowance = allowed.saturating_sub(reserved).min(headroom);
+        let is_minor = |of: Zone| of.is_small() && self.chunks.by_zone[of] <= peak / MINOR_ZONE;
+        let at_least = if is_minor(zone) && env.budget.is_auto { self.policy.unit } else { 0 };
+        let allowance = allowed.saturating_sub(reserved).max(at_least).min(headroom);
 
         // With undeclared use, one kernel that never ends keeps all stale mappings for good. More
         // moves would use up the addresses, and then have to wait for it.
@@ -80,7 +84,6 @@ impl<B: Backing> Arena<B> {
             false if trades && is_paced => chunk_sizes.start() / NOT_WORTH_A_MOVE..=usize::MAX,
             false => 0..=usize::MAX,
         };
-        let is_minor = |of: Zone| of.is_small() && self.chunks.by_zone[of] <= peak / MINOR_ZONE;
         Ok(Terms {
             preferred: allowance,
             most: allowance,

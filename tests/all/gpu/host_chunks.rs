@@ -14,7 +14,7 @@ on_gpu_and_stand_in!(
 fn a_kernel_writes_across_a_device_chunk_and_a_host_chunk(gpu: &Gpu) {
     const SIZE: usize = 32 * MIB;
     let (mapping, pool, queue) = (gpu.device.mapping().unwrap(), gpu.pool(""), gpu.queue());
-    mapping.check_host_chunks().unwrap();
+    mapping.room_for_host_chunks().unwrap();
     let seen = take(&pool, &queue, 2 * SIZE);
     let start = mapping.reserve_addresses(2 * SIZE).unwrap();
     let on_device = mapping.create_chunk(SIZE).unwrap();

@@ -21,11 +21,11 @@ fn a_driver_or_device_without_them_says_why() {
     ];
     driver::with(&expected.map(|(setup, _)| setup), |setup| {
         let (gpu, cause) = (Gpu::take(), expected.iter().find(|(s, _)| *s == setup).unwrap().1);
-        match gpu.device.mapping().unwrap().check_host_chunks() {
+        match gpu.device.mapping().unwrap().room_for_host_chunks() {
             Err(BackingError::Unavailable(why)) => {
                 assert!(!cause.is_empty() && why.contains(cause))
             }
-            outcome => assert_eq!((outcome, cause), (Ok(()), "")),
+            outcome => assert_eq!((outcome.map(drop), cause), (Ok(()), "")),
         }
         conforms(&gpu, &gpu.device);
         assert_eq!(count("host chunk") > 0, cause.is_empty());

@@ -46,8 +46,7 @@ pub(crate) struct ChunkRoom(usize);
 
 impl ChunkRoom {
     pub fn take(bytes: usize) -> Result<Self> {
-        let (free, total) = free_and_total()?;
-        if bytes > room_for_chunks(free, total) {
+        if bytes > for_chunks()? {
             return Err(BackingError::OutOfMemory);
         }
         IN_CHUNKS.fetch_add(bytes, Ordering::Relaxed);
@@ -59,6 +58,11 @@ impl Drop for ChunkRoom {
     fn drop(&mut self) {
         IN_CHUNKS.fetch_sub(self.0, Ordering::Relaxed);
     }
+}
+
+/// The bytes that new host chunks may take.
+pub(crate) fn for_chunks() -> Result<usize> {
+    free_and_total().map(|(free, total)| room_for_chunks(free, total))
 }
 
 /// The program has not planned for these chunks and they cannot be swapped out, so they leave it a

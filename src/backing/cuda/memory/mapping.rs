@@ -124,10 +124,10 @@ impl Mapping for Mapper {
         Ok(chunk)
     }
 
-    fn check_host_chunks(&self) -> Result<()> {
+    fn room_for_host_chunks(&self) -> Result<usize> {
         within(&self.context, || host_chunk(self.context.cu_device()))?;
         let unknown = |error: BackingError| BackingError::Unavailable(error.to_string());
-        host_room::free_and_total().map(drop).map_err(unknown)
+        host_room::for_chunks().map_err(unknown)
     }
 
     fn create_host_chunk(&self, bytes: usize) -> Result<u64> {
