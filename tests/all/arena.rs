@@ -258,26 +258,28 @@ fn ten_million_operations_use_bounded_addresses_mappings_and_host_memory() {
 
 #[test]
 fn buffers_that_pin_the_top_of_a_growing_scratch_do_not_exhaust_the_addresses() {
-    let bench = Bench::new("chunk_size=24MiB");
+    let bench = Bench::new("");
     let first_range = bench.device.reserved_addresses();
     let mut kept = Vec::new();
-    for step in 0..300 {
-        let _scratch = bench.main.take(20 * GIB + step * 16 * MIB);
-        kept.push(bench.main.take(25 * MIB));
+    let mut grow = |step: usize| {
+        let scratch = bench.main.try_take(20 * GIB + step * 16 * MIB + 256 * KIB)?;
+        let (end, mut lower) = (scratch.address() + scratch.len() as u64, Vec::new());
+        // Holes elsewhere are filled first.
+        while lower.last().is_none_or(|last: &Buffer<_>| last.address() < end) {
+            lower.push(bench.main.try_take(2 * MIB)?);
+        }
+        kept.extend(lower.pop());
         bench.device.synchronize();
-    }
+        Ok::<_, Error>(())
+    };
+    (0..300).try_for_each(&mut grow).unwrap();
     assert!(bench.device.reserved_addresses() > first_range);
     assert_eq!(bench.pool.stats().host_waits, 0);
 
     bench
         .device
         .inject(Fault::on(Call::ReserveAddresses).times(u64::MAX).with(BackingError::OutOfMemory));
-    let grow = |step: usize| {
-        let _scratch = bench.main.try_take(25 * GIB + step * 16 * MIB)?;
-        kept.push(bench.main.take(25 * MIB));
-        Ok::<_, Error>(())
-    };
-    assert!((0..1000).try_for_each(grow).unwrap_err().to_string().contains("no addresses left"));
+    assert!((300..1000).try_for_each(grow).unwrap_err().to_string().contains("no addresses left"));
 
     let device = bench.device.clone();
     drop((kept, bench));

@@ -85,12 +85,8 @@ impl<B: Backing> Arena<B> {
             self.unmap_passed(env.driver, slice)?;
         }
         let terms = self.budget_terms(miss, env.headroom()?)?;
-        // Idle pages may be all that keeps two free blocks apart, in a zone that the plan can use.
-        // And they keep their streams active, which crowds others out of the sample.
-        let top = Zone::of(env.streams.policy.max_bucket_page);
-        if Zone::ALL.into_iter().any(|zone| zone <= top && terms.donor_zones[zone])
-            || env.streams.aggregator.active.is_crowded()
-        {
+        // Idle pages keep their streams active, which crowds others out of the sample.
+        if terms.empties_buckets || env.streams.aggregator.active.is_crowded() {
             self.empty_buckets(env, miss.streams(), usize::MAX, None);
         }
         Ok(terms)

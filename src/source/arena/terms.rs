@@ -16,7 +16,7 @@ const MAX_STALE: usize = 4;
 const EXTRA_WASTE: f64 = 0.01;
 const EXTRA_WASTE_AT_FULL_LOAD: f64 = 0.16;
 /// A zone of small pages with no more than one part in this many of the peak keeps to its own
-/// chunks, and grows rather than wait for them. Anything else would save next to nothing.
+/// chunks, and grows rather than empty its buckets or wait. Anything else would save next to nothing.
 const MINOR_ZONE: usize = 128;
 /// While the arena is busy, chunks this many times smaller than new ones are not worth a move.
 const NOT_WORTH_A_MOVE: usize = 8;
@@ -35,6 +35,9 @@ pub(super) struct Terms {
     pub moves: usize,
     pub donor_sizes: RangeInclusive<usize>,
     pub donor_zones: PerZone<bool>,
+    /// Whether the buckets keep pages where the plan looks. One may be all that keeps two free
+    /// blocks apart.
+    pub empties_buckets: bool,
     /// Whether memory has run out, so that no hole or stream is to be overlooked.
     pub is_thorough: bool,
     /// Whether idle chunks of other sizes should make way for new ones.
@@ -84,6 +87,8 @@ impl<B: Backing> Arena<B> {
             false if trades && is_paced => chunk_sizes.start() / NOT_WORTH_A_MOVE..=usize::MAX,
             false => 0..=usize::MAX,
         };
+        let donor_zones = PerZone::new(|of| of == zone || !is_minor(of) && !is_minor(zone));
+        let top = Zone::of(env.streams.policy.max_bucket_page);
         Ok(Terms {
             preferred: allowance,
             most: allowance,
@@ -91,7 +96,10 @@ impl<B: Backing> Arena<B> {
             chunk_sizes,
             moves,
             donor_sizes,
-            donor_zones: PerZone::new(|of| of == zone || !is_minor(of) && !is_minor(zone)),
+            donor_zones,
+            empties_buckets: Zone::ALL
+                .into_iter()
+                .any(|of| of <= top && donor_zones[of] && !is_minor(of)),
             is_thorough: false,
             trades,
         })
@@ -109,6 +117,7 @@ impl<B: Backing> Arena<B> {
             moves: if self.policy.move_chunks { usize::MAX } else { 0 },
             donor_sizes: 0..=usize::MAX,
             donor_zones: PerZone::new(|_| true),
+            empties_buckets: true,
             is_thorough: true,
             trades: false,
         })
