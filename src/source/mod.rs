@@ -7,6 +7,7 @@ mod arena;
 mod budget;
 mod ceiling;
 mod direct;
+mod lead;
 mod leeway;
 mod rung;
 mod throttle;

@@ -8,6 +8,7 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
+use super::lead::Lead;
 use super::leeway::Leeway;
 use super::{Env, Excess, Miss};
 use crate::backing::{Backing, Driver, Result};
@@ -39,6 +40,7 @@ struct State<B: Backing> {
     /// The work that has outlasted a wait.
     stalled: Marks<B>,
     leeway: Leeway,
+    lead: Lead,
 }
 
 /// Some bytes, and the first of the work that holds them.
@@ -62,8 +64,8 @@ impl<B: Backing> Holder<B> {
 
 impl<B: Backing> Throttle<B> {
     pub fn new(&Config { patience, max_waste, .. }: &Config) -> Self {
-        let (conceded, last_concession, stalled, leeway) = Default::default();
-        let state = State { patience, conceded, last_concession, stalled, leeway };
+        let (conceded, last_concession, stalled, leeway, lead) = Default::default();
+        let state = State { patience, conceded, last_concession, stalled, leeway, lead };
         let has_leeway = max_waste == WasteBudget::Auto;
         Self { least_patience: patience, has_leeway, state: Mutex::new(state) }
     }
@@ -71,6 +73,11 @@ impl<B: Backing> Throttle<B> {
     /// Whether a pool of this size has to wait for queued work before it grows.
     pub fn applies_at(&self, reserved: usize) -> bool {
         reserved > self.state.lock().conceded
+    }
+
+    /// See [`lead`](super::lead).
+    pub fn host_has_time_to_spare(&self) -> bool {
+        self.state.lock().lead.has_time_to_spare(Instant::now())
     }
 
     /// The work to wait for, so that a miss need not go `excess` past the budget; `None` if no wait
@@ -133,7 +140,9 @@ impl<B: Backing> Throttle<B> {
             // Work that is slow but steady must not be taken for stalled again and again.
             Waited::For(time) => {
                 state.last_concession = 0;
-                if holder.drains && self.has_leeway {
+                if !holder.drains {
+                    state.lead.note_wait(time, Instant::now());
+                } else if self.has_leeway {
                     state.leeway.note_wait(time, Instant::now());
                 }
                 state.patience = time.saturating_mul(2).min(most).max(state.patience);

@@ -262,13 +262,9 @@ fn buffers_that_pin_the_top_of_a_growing_scratch_do_not_exhaust_the_addresses() 
     let first_range = bench.device.reserved_addresses();
     let mut kept = Vec::new();
     let mut grow = |step: usize| {
-        let scratch = bench.main.try_take(20 * GIB + step * 16 * MIB + 256 * KIB)?;
-        let (end, mut lower) = (scratch.address() + scratch.len() as u64, Vec::new());
-        // Holes elsewhere are filled first.
-        while lower.last().is_none_or(|last: &Buffer<_>| last.address() < end) {
-            lower.push(bench.main.try_take(2 * MIB)?);
-        }
-        kept.extend(lower.pop());
+        // Its last chunk has room left, which is then the best fit.
+        let _scratch = bench.main.try_take(20 * GIB + step * 64 * MIB + 60 * MIB)?;
+        kept.push(bench.main.try_take(4 * MIB)?);
         bench.device.synchronize();
         Ok::<_, Error>(())
     };

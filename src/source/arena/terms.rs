@@ -56,14 +56,17 @@ impl<B: Backing> Arena<B> {
             let extra = if env.budget.is_auto { (peak as f64 * extra) as usize } else { 0 };
             env.budget.for_peak(peak).saturating_add(extra)
         };
-        let busy_waste = self.pace.is_busy().then(|| budget_at(1.0).saturating_sub(peak));
+        let is_ahead = env.throttle.host_has_time_to_spare();
+        let is_busy = self.pace.is_busy() && !is_ahead;
+        let busy_waste = is_busy.then(|| budget_at(1.0).saturating_sub(peak));
         let situation = Situation { busy_waste, ..self.situation(miss, zone)? };
         let (chunk_sizes, zone_bytes) = (self.policy.sizes(situation), situation.zone_bytes);
 
         // Growth that only saves time leaves half of the room, which others may need.
         let (roomy, strict) = (peak + situation.slack / 2, env.budget.for_peak(peak));
-        // It stands in for moves, not for a wait for pending pages.
-        let is_strict = miss.raises_peak() || env.pending.bytes() >= miss.page_size;
+        // A host that is ahead gets it for any request: it then waits for older work, and the device
+        // has more to do while chunks move.
+        let is_strict = miss.raises_peak() && !is_ahead;
         let eased = if is_strict { strict } else { budget_at(load.level).min(roomy) };
         let allowed = strict.max(eased).max(env.budget.idle_allowance);
         let is_minor = |of: Zone| of.is_small() && self.chunks.by_zone[of] <= peak / MINOR_ZONE;
@@ -74,13 +77,13 @@ impl<B: Backing> Arena<B> {
         // moves would use up the addresses, and then have to wait for it.
         let is_stuck = env.streams.context_for_all().is_some()
             && self.chunks.stale_bytes() > peak.saturating_mul(MAX_STALE);
-        let is_paced = env.budget.is_auto && reserved + miss.page_size <= roomy;
+        let is_paced = env.budget.is_auto && !is_ahead && reserved + miss.page_size <= roomy;
         let moves = match is_paced {
             _ if is_stuck || !self.policy.move_chunks => 0,
             true => load.affordable_moves,
             false => usize::MAX,
         };
-        let trades = self.pace.is_busy() && zone == Zone::Large && self.policy.move_chunks;
+        let trades = is_busy && zone == Zone::Large && self.policy.move_chunks;
         let donor_sizes = match zone.is_small() {
             // One survivor may pin a chunk, so a small zone takes none that is large beside it.
             true => 0..=(zone_bytes / 2).max(self.policy.unit),
