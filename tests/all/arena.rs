@@ -258,24 +258,24 @@ fn ten_million_operations_use_bounded_addresses_mappings_and_host_memory() {
 
 #[test]
 fn buffers_that_pin_the_top_of_a_growing_scratch_do_not_exhaust_the_addresses() {
-    let bench = Bench::new("");
+    // With the smallest chunks, no hole is left but the end of the scratch's last one.
+    let bench = Bench::on(SimDevice::new(4 * GIB), "chunk_size=2MiB, max_waste=0%");
     let first_range = bench.device.reserved_addresses();
     let mut kept = Vec::new();
     let mut grow = |step: usize| {
-        // Its last chunk has room left, which is then the best fit.
-        let _scratch = bench.main.try_take(20 * GIB + step * 64 * MIB + 60 * MIB)?;
-        kept.push(bench.main.try_take(4 * MIB)?);
+        let _scratch = bench.main.try_take(512 * MIB + step * 2 * MIB + 256 * KIB)?;
+        kept.push(bench.main.try_take(2 * MIB - 256 * KIB)?);
         bench.device.synchronize();
         Ok::<_, Error>(())
     };
-    (0..300).try_for_each(&mut grow).unwrap();
+    (0..100).try_for_each(&mut grow).unwrap();
     assert!(bench.device.reserved_addresses() > first_range);
     assert_eq!(bench.pool.stats().host_waits, 0);
 
     bench
         .device
         .inject(Fault::on(Call::ReserveAddresses).times(u64::MAX).with(BackingError::OutOfMemory));
-    assert!((300..1000).try_for_each(grow).unwrap_err().to_string().contains("no addresses left"));
+    assert!((100..1000).try_for_each(grow).unwrap_err().to_string().contains("no addresses left"));
 
     let device = bench.device.clone();
     drop((kept, bench));
