@@ -76,8 +76,8 @@ pub struct Config {
     /// The suspicion at which a sweep releases a page, from 1 to 255. Default: 5.
     pub suspect_threshold: u8,
     /// Allocations between sweeps, or `None` for no such sweeps. If memory that they release is
-    /// soon wanted again, as after a longer step, they become more patient. Threads that allocate at the same
-    /// instant get a period each, up to 16. Default: 20,000.
+    /// soon wanted again, as after a longer step, they become more patient. Threads that allocate
+    /// at the same instant get a period each, up to 16. Default: 20,000.
     pub sweep_period: Option<u64>,
     /// The time without a sweep after which [`Pool::sweep_if_due`](crate::Pool::sweep_if_due) and
     /// the sweep thread run one; 1 ms or more. Default: 10 s.
@@ -86,7 +86,8 @@ pub struct Config {
     pub sweep_thread: bool,
     /// The arena's largest chunk, from 2 MiB to 1 GiB, rounded up to the device's granule. Driver
     /// calls cost much the same at any size, so larger chunks save time and waste more at their
-    /// edges. Below it the size follows the request, the pool, the room and the moves. Default: 128 MiB.
+    /// edges. Below it the size follows the request, the pool, the room and the moves.
+    /// Default: 128 MiB.
     pub chunk_size: usize,
     /// Whether the arena may move idle chunks to other addresses. Turn it off if buffers are
     /// registered with NCCL or a network card. Default: true.

@@ -12,7 +12,7 @@ use crate::size::rounded;
 use crate::source::Effort;
 use crate::sync::{AtomicBool, AtomicU64, Ordering};
 
-/// After a spill, idle host memory is looked for at ever longer intervals, up to this many requests.
+/// After a spill, idle host memory is looked for at growing intervals, up to this many requests.
 const LOOK_EVERY: u64 = 64;
 /// A spike is over, whatever is live, once this many requests in a row have not spilled.
 const CALM_REQUESTS: u64 = 256;

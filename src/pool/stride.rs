@@ -1,8 +1,8 @@
 //! How sweeps learn the length of a program's step.
 //!
 //! If a step has more allocations than a sweep period, memory that each step needs looks idle. It
-//! is released, and soon taken from the driver again. From then on, memory that has been reused ages
-//! only once in a *stride* of sweeps, which spans that absence. New memory ages at every sweep.
+//! is released, and soon taken from the driver again. From then on, memory that has been reused
+//! ages only once in a *stride* of sweeps, which spans that absence. New memory ages at each.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;

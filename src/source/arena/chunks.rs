@@ -129,8 +129,8 @@ impl<B: Backing> Chunks<B> {
         chunks.filter(move |(addresses, _)| addresses.end <= end)
     }
 
-    /// Maps the fill's donor, which must be unplaced, or else a new chunk. It gets at most `suspicion`.
-    /// The caller has claimed the fill's addresses from a gap of `zone`.
+    /// Maps the fill's donor, which must be unplaced, or else a new chunk. It gets at most
+    /// `suspicion`. The caller has claimed the fill's addresses from a gap of `zone`.
     pub fn place(
         &mut self,
         driver: &Driver<B>,

@@ -19,7 +19,7 @@ const IN_REQUEST: usize = 4;
 const IN_SMALL_ZONE: usize = 64;
 /// How many times smaller the chunks for lesser requests, and for the ends of others, may be.
 const SPREAD: usize = 16;
-/// However tight the budget, chunks that keep moving get this large, in a pool with room for so many.
+/// However tight the budget, chunks that keep moving get this large, if the pool has so many.
 const FOR_MOVES: usize = 16 * MIB;
 const IN_BUSY_POOL: usize = 8;
 /// The fewest chunks in the room above the peak, while the arena is calm and while it is busy.

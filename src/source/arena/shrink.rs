@@ -42,7 +42,7 @@ impl<B: Backing> Arena<B> {
         });
     }
 
-    /// Unplaces idle device chunks of `bytes` in all, or as many as there are, the most suspect first.
+    /// Unplaces idle device chunks until they make `bytes`, the most suspect first.
     /// Unless it is in the background, it then waits for the work on all the stale mappings.
     pub(super) fn unplace_idle(
         &mut self,
@@ -78,8 +78,8 @@ impl<B: Backing> Arena<B> {
     }
 
     /// Unplaces a few idle chunks that are far from `size`, so that later growth makes up for them
-    /// with chunks of that size. Large ones go for the sake of a near ceiling. Small ones go to save
-    /// moves, but only from a pool that `is_growing`: in another the exchange would raise the peak.
+    /// with chunks of that size. Large ones go for the sake of a near ceiling. Small ones go to
+    /// save moves, but only if the pool `is_growing`; otherwise the exchange would raise the peak.
     pub(super) fn trade(&mut self, env: Env<'_, B>, size: usize, is_growing: bool) {
         let (kept, mut count) = (if is_growing { size / 4 } else { 0 }..=size, 0);
         self.unplace(env, Scope::LargestHoles, |chunks, spans, _| {

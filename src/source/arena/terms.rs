@@ -16,7 +16,7 @@ const MAX_STALE: usize = 4;
 const EXTRA_WASTE: f64 = 0.01;
 const EXTRA_WASTE_AT_FULL_LOAD: f64 = 0.16;
 /// A zone of small pages with no more than one part in this many of the peak keeps to its own
-/// chunks, and grows rather than empty its buckets or wait. Anything else would save next to nothing.
+/// chunks, and grows rather than empty its buckets. Doing otherwise would save next to nothing.
 const MINOR_ZONE: usize = 128;
 /// While the arena is busy, chunks this many times smaller than new ones are not worth a move.
 const NOT_WORTH_A_MOVE: usize = 8;
@@ -64,14 +64,12 @@ impl<B: Backing> Arena<B> {
 
         // Growth that only saves time leaves half of the room, which others may need.
         let (roomy, strict) = (peak + situation.slack / 2, env.budget.for_peak(peak));
-        // A host that is ahead gets it for any request: it then waits for older work, and the device
-        // has more to do while chunks move.
+        // A host that is ahead gets the eased budget for any request. It then waits for older work,
+        // and the device has more to do while chunks move.
         let is_strict = miss.raises_peak() && !is_ahead;
         let eased = if is_strict { strict } else { budget_at(load.level).min(roomy) };
         let allowed = strict.max(eased).max(env.budget.idle_allowance);
-        let is_minor = |of: Zone| of.is_small() && self.chunks.by_zone[of] <= peak / MINOR_ZONE;
-        let at_least = if is_minor(zone) && env.budget.is_auto { self.policy.unit } else { 0 };
-        let allowance = allowed.saturating_sub(reserved).max(at_least).min(headroom);
+        let allowance = allowed.saturating_sub(reserved).min(headroom);
 
         // With undeclared use, one kernel that never ends keeps all stale mappings for good. More
         // moves would use up the addresses, and then have to wait for it.
@@ -90,6 +88,7 @@ impl<B: Backing> Arena<B> {
             false if trades && is_paced => chunk_sizes.start() / NOT_WORTH_A_MOVE..=usize::MAX,
             false => 0..=usize::MAX,
         };
+        let is_minor = |of: Zone| of.is_small() && self.chunks.by_zone[of] <= peak / MINOR_ZONE;
         let donor_zones = PerZone::new(|of| of == zone || !is_minor(of) && !is_minor(zone));
         let top = Zone::of(env.streams.policy.max_bucket_page);
         Ok(Terms {
