@@ -41,7 +41,9 @@ impl<B: Backing> SourceLock<'_, B> {
     pub fn trim_to(&mut self, target: usize, effort: Effort) -> Result<()> {
         self.env.poll_pending()?;
         self.trim_idle_to(target, effort)?;
-        if self.env.streams.reserved() > target {
+        // Spilled memory is not reserved, and goes whatever the target.
+        let spilled = self.env.streams.aggregator.with(|totals| totals.spilled.level().now);
+        if self.env.streams.reserved() > target || spilled > 0 {
             self.core.wait_for_pending()?;
             self.trim_idle_to(target, effort)?;
         }
