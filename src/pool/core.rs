@@ -119,9 +119,9 @@ impl<B: Backing> Core<B> {
 
     /// The report for a request that does not fit.
     pub(super) fn out_of_memory(&self, requested: usize) -> OutOfMemory {
-        let (usage, kept, spilled) = self.streams.totals(|totals| {
-            (totals.usage(), totals.kept_for_graphs(), totals.spilled.level().now)
-        });
+        let (usage, kept, spilled) = self
+            .streams
+            .totals(|totals| (totals.usage(), totals.kept_for_graphs(), totals.spilled_bytes()));
         let can_spill =
             self.config.source == Source::Arena && source::check_spill(&self.driver).is_ok();
         let (reserved, properties) = (usage.reserved.now, &self.driver.properties);

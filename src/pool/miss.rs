@@ -158,7 +158,7 @@ impl<B: Backing> SourceLock<'_, B> {
                 other => return Ok(other),
             }
             let (usage, kept, spilled) =
-                env.streams.totals(|t| (t.usage(), t.kept_for_graphs(), t.spilled.level().now));
+                env.streams.totals(|t| (t.usage(), t.kept_for_graphs(), t.spilled_bytes()));
             let most =
                 env.ceiling.attainable(env.driver, usage.reserved.now)?.saturating_add(spilled);
             let could_fit = most.saturating_sub(usage.live.now + kept) >= request.size;

@@ -42,7 +42,7 @@ impl<B: Backing> SourceLock<'_, B> {
         self.env.poll_pending()?;
         self.trim_idle_to(target, effort)?;
         // Spilled memory is not reserved, and goes whatever the target.
-        let spilled = self.env.streams.aggregator.with(|totals| totals.spilled.level().now);
+        let spilled = self.env.streams.aggregator.with(|totals| totals.spilled_bytes());
         if self.env.streams.reserved() > target || spilled > 0 {
             self.core.wait_for_pending()?;
             self.trim_idle_to(target, effort)?;

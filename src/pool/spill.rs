@@ -67,7 +67,7 @@ pub(super) fn release_after_spike<B: Backing>(core: &Core<B>, request: usize) {
         if usage.live.now.saturating_add(request) <= usage.reserved.now || count >= CALM_REQUESTS {
             log_failure(lock.state.source.release_spilled(lock.env, Effort::Background));
         }
-        let is_over = core.streams.aggregator.with(|totals| totals.spilled.level().now == 0);
+        let is_over = core.streams.aggregator.with(|totals| totals.spilled_bytes() == 0);
         if is_over && is_on.swap(false, Ordering::Relaxed) {
             core.driver.slow_path_reasons.subtract(1);
         }

@@ -85,6 +85,10 @@ impl Totals {
         self.kept_for_graphs.level().now
     }
 
+    pub fn spilled_bytes(&self) -> usize {
+        self.spilled.level().now
+    }
+
     pub fn reset_peaks(&mut self) {
         self.counters.reset_peaks();
         self.kept_for_graphs.reset_peak();

@@ -18,7 +18,7 @@ const SLIVERS: usize = 8;
 const SPARED: usize = 48;
 
 /// For each side and size, the donors with their places in the order of preference.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Donors(BTreeMap<(Side, usize), VecDeque<(usize, Donor)>>);
 
 impl Donors {
