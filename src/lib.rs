@@ -1,4 +1,4 @@
-#![doc = include_str!("../README.md")]
+#![doc = include_str!("tour.md")]
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("pagepool, like CUDA, needs a 64-bit target");
@@ -13,6 +13,8 @@ mod host; // Buffers that the CPU can read and write.
 mod inspect; // Guards, tracking and recording.
 mod pointer;
 mod pool; // The handles, and the paths of a hit, a miss, a drop and a sweep. Start here.
+pub mod raw; // Buffers by address, and streams by handle.
+pub mod shared; // One pool for each device.
 mod size;
 mod source; // The two sources of pages, the waste budget and the ceiling.
 mod stats;
@@ -39,3 +41,8 @@ pub use stats::{BucketStats, Level, LiveBuffer, Stats, Usage};
 #[doc(hidden)]
 pub use testing::fuzzing;
 pub use typed::{KernelArg, TypedBuffer, View, ViewMut};
+
+/// Has `cargo test` compile the README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

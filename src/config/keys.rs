@@ -10,6 +10,20 @@ pub(super) struct Key {
     pub name: &'static str,
     pub read: fn(&mut Config, &str) -> Result<(), String>,
     pub show: fn(&Config) -> String,
+    /// The word for `None`, if the field is an `Option`.
+    #[cfg_attr(not(feature = "serde"), expect(dead_code, reason = "only serde has nulls"))]
+    pub none: Option<&'static str>,
+}
+
+impl Key {
+    /// The value as a number or a flag where it is one, and else as a string.
+    pub fn value(&self, config: &Config) -> toml::Value {
+        let text = (self.show)(config);
+        let is_exact = |number: f64| number.abs() < 1e15;
+        let is_bare = text.parse().is_ok_and(is_exact) || text.parse::<bool>().is_ok();
+        let bare = text.parse().ok().filter(|_| is_bare && self.name != "record");
+        bare.unwrap_or(toml::Value::String(text))
+    }
 }
 
 /// The key of a field. With `or`, the field is an `Option` and that word stands for `None`.
@@ -21,6 +35,7 @@ macro_rules! key {
                 Value::read(&text.to_lowercase()).map(|value| config.$field = value)
             },
             show: |config| config.$field.show(),
+            none: None,
         }
     };
     ($field:ident or $none:literal) => {
@@ -32,6 +47,7 @@ macro_rules! key {
                 Ok(())
             },
             show: |config| config.$field.as_ref().map_or_else(|| $none.into(), Value::show),
+            none: Some($none),
         }
     };
 }
@@ -50,6 +66,7 @@ pub(super) const KEYS: &[Key] = &[
             Ok(())
         },
         show: |config| config.max_move_time.show(),
+        none: None,
     },
     key!(idle_allowance),
     key!(cross_stream),
@@ -84,6 +101,7 @@ pub(super) const KEYS: &[Key] = &[
             Ok(())
         },
         show: |config| config.record.as_ref().map_or("none".into(), |p| p.display().to_string()),
+        none: Some("none"),
     },
 ];
 

@@ -2,6 +2,9 @@
 
 mod error;
 mod keys;
+#[cfg(feature = "serde")]
+mod serde;
+mod setters;
 mod text;
 
 use std::path::PathBuf;
@@ -15,14 +18,16 @@ pub(crate) const MAX_CHUNK: usize = GIB;
 
 /// The settings of a [`Pool`](crate::Pool).
 ///
-/// Start from the default or a [preset](Self::preset), then set fields or apply text. Each field's
-/// name is also its key in TOML, in `PAGEPOOL_CONF` and in `pagepool replay --set`.
+/// Start from the default or a [preset](Self::preset), then set fields, chain setters or apply
+/// text. Each field's name is also its key in TOML, in `PAGEPOOL_CONF` and in the command's `--set`.
+/// With the `serde` feature it nests in a config of your own, under the same keys.
 ///
 /// ```
 /// use pagepool::{Config, Size};
 ///
-/// let mut config = Config::default();
-/// config.limit = Some(Size::Percent(90.0));
+/// let mut config = Config::default().with_limit(Size::Percent(90.0)).with_sweep_thread(true);
+/// assert_eq!(config, "limit=90%, sweep_thread=true".parse()?);
+///
 /// config.apply_toml("max_cached = '2 GiB'")?;
 /// config.apply_env()?;
 /// # Ok::<(), pagepool::ConfigError>(())
@@ -108,7 +113,8 @@ pub struct Config {
     /// Whether to keep a list for [`live_buffers`](crate::Pool::live_buffers). Default: false.
     pub track_buffers: bool,
     /// A file to write the pool's traffic to, as a trace for `pagepool replay`. A `run.trace` that
-    /// exists already is renamed to `run.1.trace`, or the next free number. See also
+    /// exists already is renamed to `run.1.trace`, or the next free number. Of pools that record
+    /// at the same time, on Linux the busiest has the plain name. See also
     /// [`Pool::end_step`](crate::Pool::end_step). Default: none.
     pub record: Option<PathBuf>,
 }

@@ -1,5 +1,7 @@
 //! Settings as text: single keys, lists, TOML and the environment.
 
+use std::str::FromStr;
+
 use toml_writer::{ToTomlValue, TomlStringBuilder};
 
 use super::keys::{self, KEYS};
@@ -31,8 +33,8 @@ impl Config {
         self.apply(pairs)
     }
 
-    /// Applies the list in the `PAGEPOOL_CONF` environment variable, if it is set. Nothing else in
-    /// the library reads that variable.
+    /// Applies the list in the `PAGEPOOL_CONF` environment variable, if it is set. Besides this,
+    /// only the [shared pools](crate::shared) read that variable.
     pub fn apply_env(&mut self) -> Result<(), ConfigError> {
         let Some(list) = std::env::var_os(VARIABLE) else { return Ok(()) };
         self.apply_list(&list.to_string_lossy()).map_err(|mut error| {
@@ -45,37 +47,37 @@ impl Config {
     pub fn apply_toml(&mut self, document: &str) -> Result<(), ConfigError> {
         let document = document.trim_start_matches('\u{feff}');
         let table: toml::Table = document.parse().map_err(|error| bad_toml(document, &error))?;
-        let mut pairs = Vec::new();
-        for (key, value) in &table {
-            let text = match value {
-                toml::Value::String(text) => text.clone(),
-                toml::Value::Integer(number) => number.to_string(),
-                toml::Value::Float(number) => format!("{number:?}"),
-                toml::Value::Boolean(flag) => flag.to_string(),
-                other => {
-                    let kind = other.type_str();
-                    let problem = format!("is a TOML {kind}; settings are plain top-level values");
-                    return Err(ConfigError::new(key, problem));
-                }
-            };
-            pairs.push((key, text));
-        }
+        let pairs = table.iter().map(|(key, value)| Ok((key, of_value(key, value)?)));
+        let pairs = pairs.collect::<Result<Vec<_>, _>>()?;
         self.apply(pairs.iter().map(|(key, text)| (key.as_str(), text.as_str())))
+    }
+
+    /// Applies a [TOML document](Self::apply_toml) or a [list](Self::apply_list), whichever it is.
+    pub fn apply_text(&mut self, text: &str) -> Result<(), ConfigError> {
+        match self.apply_toml(text) {
+            // Lines with comments or quotes were meant as TOML.
+            Err(_) if !(text.contains(['#', '"']) && text.contains('\n')) => {
+                self.apply_list(text.trim_start_matches('\u{feff}'))
+            }
+            outcome => outcome,
+        }
     }
 
     /// Every setting, as a document that [`apply_toml`](Self::apply_toml) reads.
     pub fn to_toml(&self) -> String {
         let line = |key: &keys::Key| {
-            let value = (key.show)(self);
-            let small_number = value.parse::<f64>().is_ok_and(|number| number.abs() < 1e15);
-            let is_bare = key.name != "record" && (small_number || value.parse::<bool>().is_ok());
-            let quoted = TomlStringBuilder::new(&value).as_basic().to_toml_value();
-            format!("{} = {}\n", key.name, if is_bare { value } else { quoted })
+            let value = match key.value(self) {
+                toml::Value::String(text) => {
+                    TomlStringBuilder::new(&text).as_basic().to_toml_value()
+                }
+                _ => (key.show)(self),
+            };
+            format!("{} = {value}\n", key.name)
         };
         KEYS.iter().map(line).collect()
     }
 
-    fn apply<'a>(
+    pub(super) fn apply<'a>(
         &mut self,
         pairs: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<(), ConfigError> {
@@ -109,7 +111,32 @@ impl Config {
     }
 }
 
-fn name(text: &str) -> String {
+/// The defaults with a list or a TOML document [applied](Config::apply_text).
+impl FromStr for Config {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let mut config = Self::default();
+        config.apply_text(text).map(|()| config)
+    }
+}
+
+/// A value of a document, as it would stand in a list.
+pub(super) fn of_value(key: &str, value: &toml::Value) -> Result<String, ConfigError> {
+    match value {
+        toml::Value::String(text) => Ok(text.clone()),
+        toml::Value::Integer(number) => Ok(number.to_string()),
+        toml::Value::Float(number) => Ok(format!("{number:?}")),
+        toml::Value::Boolean(flag) => Ok(flag.to_string()),
+        other => {
+            let problem =
+                format!("is a TOML {}; settings are plain top-level values", other.type_str());
+            Err(ConfigError::new(key, problem))
+        }
+    }
+}
+
+pub(super) fn name(text: &str) -> String {
     text.trim().to_lowercase().replace('-', "_")
 }
 

@@ -31,6 +31,13 @@ pub enum Error {
     /// The stream was retired.
     #[error("the stream was retired, and takes no more buffers")]
     RetiredStream,
+    /// A [`RawPool`](crate::raw::RawPool) holds no buffer at that address.
+    #[error("no live buffer of this pool starts at {address:#x}; is it freed already?")]
+    #[non_exhaustive]
+    UnknownAddress {
+        /// The address that was given.
+        address: u64,
+    },
     /// The thread that `sweep_thread` asks for did not start.
     #[error("cannot start the sweep thread: {0}")]
     Thread(std::io::Error),

@@ -114,6 +114,11 @@ impl<B: HostMemory> HostBuffer<B> {
         self.len() == 0
     }
 
+    /// The stream that it was allocated on.
+    pub fn stream(&self) -> Stream<B> {
+        self.memory.buffer.stream()
+    }
+
     /// Calls `queue_work` with the device address, to queue work on `stream` that only reads the
     /// buffer. The CPU may go on reading; its next write waits for that work.
     ///

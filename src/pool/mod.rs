@@ -62,6 +62,8 @@ pub struct Pool<B: Backing> {
 /// What goes with the last `Pool`. The core stays for as long as any buffer or stream needs it.
 struct PoolInner<B: Backing> {
     core: Arc<Core<B>>,
+    /// As it was given. The core's has what the pool made of it.
+    config: Config,
     reclaim: Reclaim,
     sweep_thread: Option<SweepThread>,
 }
@@ -73,7 +75,14 @@ impl<B: Backing> Pool<B> {
         let core = Arc::new(Core::new(Driver::new(backing)?, config)?);
         let sweep_thread =
             config.sweep_thread.then(|| SweepThread::start(Arc::clone(&core))).transpose()?;
-        Ok(Self { inner: Arc::new(PoolInner { core, reclaim: Reclaim::default(), sweep_thread }) })
+        let (config, reclaim) = (config.clone(), Reclaim::default());
+        Ok(Self { inner: Arc::new(PoolInner { core, config, reclaim, sweep_thread }) })
+    }
+
+    /// The settings that the pool was made with. [`Stats::source`](crate::Stats::source) has what
+    /// `auto` came to, and [`limit`](Self::limit) the limit in force.
+    pub fn config(&self) -> &Config {
+        &self.inner.config
     }
 
     /// The backing that the pool was made with.

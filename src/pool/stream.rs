@@ -12,6 +12,8 @@ use crate::sync::{Arc, this_thread};
 use crate::timeline::{Clock, Timeline};
 
 /// A stream as one pool knows it, from [`Pool::stream`](crate::Pool::stream). Clones are cheap.
+///
+/// Two are equal if they name the same stream in the same pool.
 #[derive_where::derive_where(Clone)]
 pub struct Stream<B: Backing> {
     pub(super) inner: Arc<StreamInner<B>>,
@@ -66,6 +68,11 @@ impl<B: Backing> Stream<B> {
         Self { inner: Arc::new(inner) }
     }
 
+    /// The backing's stream, to queue work on.
+    pub fn queue(&self) -> &B::Stream {
+        self.timeline().stream().expect("only a backing's stream gets a handle")
+    }
+
     #[inline]
     pub(crate) fn timeline(&self) -> &Arc<Timeline<B>> {
         &self.inner.state.timeline
@@ -116,6 +123,10 @@ impl<B: Backing> Stream<B> {
     pub fn allow_destruction(&self) -> Result<()> {
         let StreamInner { state, core, .. } = &*self.inner;
         core.driver.check()?;
+        // Frameworks call this before each use of a stream.
+        if state.timeline.may_be_destroyed() {
+            return Ok(());
+        }
         if core.streams.context_for_all().is_none_or(|context| !context.has_fences) {
             let problem = "only with undeclared_use, and CUDA 12.5 or later, can the pool do \
                 without a stream; retire it before it is destroyed";
@@ -139,6 +150,14 @@ impl<B: Backing> Stream<B> {
         Ok(())
     }
 }
+
+impl<B: Backing> PartialEq for Stream<B> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.inner.state, &other.inner.state)
+    }
+}
+
+impl<B: Backing> Eq for Stream<B> {}
 
 impl<B: Backing> fmt::Debug for Stream<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

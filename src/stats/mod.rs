@@ -15,11 +15,12 @@ pub(crate) use self::totals::Totals;
 use crate::config::Source;
 use crate::size::rounded;
 
-/// A snapshot of a pool. It prints as a table.
+/// A snapshot of a pool. It prints as a table, and with the `serde` feature it serialises.
 ///
 /// Current figures are exact. So are peaks, except that streams on which several threads allocate
 /// at the same instant report in batches, and a peak reached between two batches is an estimate.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// The source in use; never [`Source::Auto`].
@@ -52,6 +53,7 @@ pub struct Stats {
 
 /// The figures of one bucket.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct BucketStats {
     /// The largest size that the bucket serves. It takes the sizes above the bucket before it.
@@ -63,6 +65,7 @@ pub struct BucketStats {
 
 /// Where memory is, and how requests were served.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Usage {
     /// Bytes asked for by buffers that have not been dropped, before any rounding.
@@ -87,6 +90,7 @@ pub struct Usage {
 
 /// A number of bytes and its highest value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Level {
     /// The value at the snapshot.

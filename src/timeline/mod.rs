@@ -76,11 +76,11 @@ impl<B: Backing> Timeline<B> {
     /// From now on only a call that names the stream may touch it. The context takes its fences.
     pub fn allow_destruction(&self) {
         let _in_service = self.in_service.write();
-        self.may_be_destroyed.store(true, Ordering::Relaxed);
+        self.may_be_destroyed.store(true, Ordering::Release);
     }
 
     pub fn may_be_destroyed(&self) -> bool {
-        self.may_be_destroyed.load(Ordering::Relaxed)
+        self.may_be_destroyed.load(Ordering::Acquire)
     }
 
     /// Tries to cover `epoch` with a fence, and gives the latest epoch up to it that is covered.

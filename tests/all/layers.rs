@@ -21,7 +21,8 @@ const LAYERS: &[&str] = &[
     "graph inspect",
     "pool",
     "host",
-    "backing::conformance pointer trace typed",
+    "backing::conformance pointer raw trace typed",
+    "shared",
     "testing",
 ];
 

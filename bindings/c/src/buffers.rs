@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use crate::device::RawStream;
+use pagepool::raw::RawStream;
+
 use crate::pools::{pagepool_pool, with_handle};
 use crate::status::{guarded, pagepool_status, required};
 
@@ -37,7 +38,7 @@ pub extern "C" fn pagepool_free(
 ) -> pagepool_status {
     guarded(|| match pointer.addr() as u64 {
         0 => required(pool, "pool").map(drop),
-        address => with_handle!(pool, handle => handle.free(address)),
+        address => with_handle!(pool, handle => Ok(handle.raw.free(address)?)),
     })
 }
 
@@ -101,7 +102,7 @@ pub unsafe extern "C" fn pagepool_retire_stream(
 ) -> pagepool_status {
     // SAFETY: only a stream that the pool knows is touched, and the header asks that those live.
     let stream = unsafe { RawStream::new(stream) };
-    guarded(|| with_handle!(pool, handle => handle.retire(stream)))
+    guarded(|| with_handle!(pool, handle => Ok(handle.raw.retire(stream)?)))
 }
 
 /// Says that `stream` may be destroyed at any time, with no `pagepool_retire_stream`. The pool then
@@ -118,5 +119,5 @@ pub unsafe extern "C" fn pagepool_allow_destruction(
 ) -> pagepool_status {
     // SAFETY: the header asks for such a stream.
     let stream = unsafe { RawStream::new(stream) };
-    guarded(|| with_handle!(pool, handle => handle.allow_destruction(stream)))
+    guarded(|| with_handle!(pool, handle => Ok(handle.raw.allow_destruction(stream)?)))
 }

@@ -98,7 +98,7 @@ pub extern "C" fn pagepool_summary(
 ) -> pagepool_status {
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
     guarded(|| {
-        let table = with_handle!(pool, handle => handle.pool.stats().to_string());
+        let table = with_handle!(pool, handle => handle.pool().stats().to_string());
         required(text, "text")?.write(keep(&TEXT, &table));
         Ok(())
     })
@@ -108,7 +108,7 @@ pub extern "C" fn pagepool_summary(
 #[unsafe(no_mangle)]
 pub extern "C" fn pagepool_reset_peaks(pool: Option<&pagepool_pool>) -> pagepool_status {
     guarded(|| {
-        with_handle!(pool, handle => handle.pool.reset_peaks());
+        with_handle!(pool, handle => handle.pool().reset_peaks());
         Ok(())
     })
 }
@@ -124,13 +124,14 @@ pub unsafe extern "C" fn pagepool_lookup(
 ) -> pagepool_status {
     guarded(|| {
         let address = pointer.addr() as u64;
-        let buffer = with_handle!(pool, handle => handle.buffer_at(address));
+        let buffer = with_handle!(pool, handle => handle.raw.buffer_at(address));
+        let buffer = buffer.map(|buffer| (buffer.start, buffer.count()));
         let (kind, device, pooled, around) = match &required(pool, "pool")?.0 {
             AnyHandle::Cuda(handle) => {
-                let found = handle.pool.pointer_info(address)?;
+                let found = handle.pool().pointer_info(address)?;
                 (found.kind, found.device, found.pooled, (found.base, found.size))
             }
-            AnyHandle::Sim(handle) => match handle.pool.page_at(address) {
+            AnyHandle::Sim(handle) => match handle.pool().page_at(address) {
                 Some(page) => (MemoryKind::Device, Some(0), true, (page.start, page.count())),
                 None => (MemoryKind::Pageable, None, false, (address, 0)),
             },
@@ -155,7 +156,7 @@ pub unsafe extern "C" fn pagepool_lookup(
 }
 
 fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
-    let (stats, capacity) = (handle.pool.stats(), handle.pool.backing().properties().capacity);
+    let (stats, capacity) = (handle.pool().stats(), handle.pool().backing().properties().capacity);
     let total = stats.total;
     pagepool_stats {
         live: total.live.now as u64,
@@ -165,7 +166,7 @@ fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
         cached: total.cached.now as u64,
         pending: total.pending.now as u64,
         kept_for_graphs: stats.kept_for_graphs.now as u64,
-        limit: handle.pool.limit().unwrap_or(capacity) as u64,
+        limit: handle.pool().limit().unwrap_or(capacity) as u64,
         capacity: capacity as u64,
         hits: total.hits,
         misses: total.misses,

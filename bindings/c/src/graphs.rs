@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use crate::device::RawStream;
+use pagepool::raw::RawStream;
+
 use crate::pools::{pagepool_pool, with_handle};
 use crate::status::{guarded, pagepool_status, required};
 
@@ -56,8 +57,8 @@ pub extern "C" fn pagepool_expect_capture(
 ) -> pagepool_status {
     guarded(|| {
         with_handle!(pool, handle => match expected {
-            0 => handle.notices.take_back()?,
-            _ => handle.notices.give(),
+            0 => handle.take_notice_back()?,
+            _ => handle.give_notice()?,
         });
         Ok(())
     })
@@ -73,7 +74,9 @@ pub unsafe extern "C" fn pagepool_is_in_scoped_capture(
     guarded(|| {
         // SAFETY: the header asks for such a stream.
         let (stream, place) = (unsafe { RawStream::new(stream) }, required(answer, "answer")?);
-        place.write(with_handle!(pool, handle => handle.is_in_scope(stream))?.into());
+        let is_scoped =
+            with_handle!(pool, handle => handle.raw.stream(stream)?.is_in_scoped_capture());
+        place.write(is_scoped?.into());
         Ok(())
     })
 }

@@ -5,10 +5,11 @@ use std::mem::MaybeUninit;
 
 use pagepool::backing::cuda::{Cuda, CudaOptions};
 use pagepool::backing::sim::SimDevice;
-use pagepool::{Backing, Config, Size};
+use pagepool::raw::RawPool;
+use pagepool::{Backing, Size};
 
 use crate::handle::Handle;
-use crate::settings::{from_environment, with_text};
+use crate::settings::{from_environment, text_of};
 use crate::status::{Outcome, guarded, invalid, pagepool_status, required};
 
 /// Ordinary host memory. Only `pagepool_lookup` gives it.
@@ -36,11 +37,11 @@ macro_rules! with_handle {
     ($pool:expr, $handle:ident => $body:expr) => {
         match &$crate::status::required($pool, "pool")?.0 {
             $crate::pools::AnyHandle::Cuda($handle) => {
-                $handle.pool.check()?;
+                $handle.pool().check()?;
                 $body
             }
             $crate::pools::AnyHandle::Sim($handle) => {
-                $handle.pool.check()?;
+                $handle.pool().check()?;
                 $body
             }
         }
@@ -72,14 +73,14 @@ pub unsafe extern "C" fn pagepool_create(
             PAGEPOOL_MEMORY_UNIFIED => CudaOptions::unified(),
             _ => return Err(invalid(format!("{memory} is no kind of memory for a pool"))),
         };
-        let mut config = from_environment(Config::default())?;
+        let mut config = from_environment()?;
         if memory != PAGEPOOL_MEMORY_DEVICE {
             // The variable serves every pool of the process, and this key is for device memory.
             config.spill = Size::Bytes(0);
         }
         // SAFETY: the header asks for null or a C string.
-        let config = unsafe { with_text(config, settings) }?;
-        let handle = Handle::new(options.open(ordinal(device)?)?, config)?;
+        config.apply_text(unsafe { text_of(settings) }?)?;
+        let handle = Handle::new(RawPool::new(options.open(ordinal(device)?)?, &config)?);
         place.write(Box::into_raw(Box::new(pagepool_pool(AnyHandle::Cuda(handle)))));
         Ok(())
     })
@@ -101,9 +102,10 @@ pub unsafe extern "C" fn pagepool_create_simulated(
         if capacity == 0 || device.properties().capacity != capacity {
             return Err(invalid("`capacity` must be above zero, and 64 TiB at most"));
         }
+        let mut config = from_environment()?;
         // SAFETY: the header asks for null or a C string.
-        let config = unsafe { with_text(from_environment(Config::default())?, settings) }?;
-        let handle = Handle::new(device, config)?;
+        config.apply_text(unsafe { text_of(settings) }?)?;
+        let handle = Handle::new(RawPool::new(device, &config)?);
         place.write(Box::into_raw(Box::new(pagepool_pool(AnyHandle::Sim(handle)))));
         Ok(())
     })
@@ -116,8 +118,8 @@ pub extern "C" fn pagepool_finish_simulated_work(pool: Option<&pagepool_pool>) -
         let AnyHandle::Sim(handle) = &required(pool, "pool")?.0 else {
             return Err(invalid("the pool is not on a simulated device"));
         };
-        handle.pool.check()?;
-        handle.pool.backing().synchronize();
+        handle.pool().check()?;
+        handle.pool().backing().synchronize();
         Ok(())
     })
 }
@@ -155,7 +157,7 @@ pub extern "C" fn pagepool_trim(
     released: Option<&mut MaybeUninit<usize>>,
 ) -> pagepool_status {
     guarded(|| {
-        let bytes = with_handle!(pool, handle => handle.pool.trim_to(keep))?;
+        let bytes = with_handle!(pool, handle => handle.pool().trim_to(keep))?;
         released.map(|place| place.write(bytes));
         Ok(())
     })
@@ -168,7 +170,7 @@ pub extern "C" fn pagepool_set_limit(
     pool: Option<&pagepool_pool>,
     bytes: usize,
 ) -> pagepool_status {
-    guarded(|| Ok(with_handle!(pool, handle => handle.pool.set_limit(Some(Size::Bytes(bytes))))?))
+    guarded(|| Ok(with_handle!(pool, handle => handle.pool().set_limit(Some(Size::Bytes(bytes))))?))
 }
 
 /// Lets the kernels of another device use the pool's memory, present and future. Its streams still
@@ -182,7 +184,7 @@ pub extern "C" fn pagepool_allow_peer(
         let AnyHandle::Cuda(handle) = &required(pool, "pool")?.0 else {
             return Err(invalid("a simulated device has no peers"));
         };
-        Ok(handle.pool.backing().allow_peer(Cuda::new(ordinal(device)?)?.context())?)
+        Ok(handle.pool().backing().allow_peer(Cuda::new(ordinal(device)?)?.context())?)
     })
 }
 
@@ -190,5 +192,5 @@ pub extern "C" fn pagepool_allow_peer(
 /// the setting it does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagepool_end_step(pool: Option<&pagepool_pool>) -> pagepool_status {
-    guarded(|| Ok(with_handle!(pool, handle => handle.pool.end_step())?))
+    guarded(|| Ok(with_handle!(pool, handle => handle.pool().end_step())?))
 }

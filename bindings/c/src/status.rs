@@ -101,6 +101,7 @@ impl From<Error> for Failure {
             }
             Error::Config(_) => PAGEPOOL_BAD_CONFIG,
             Error::RetiredStream => PAGEPOOL_INVALID_ARGUMENT,
+            Error::UnknownAddress { .. } => PAGEPOOL_UNKNOWN_POINTER,
             Error::Backing(BackingError::Unavailable(_)) => PAGEPOOL_UNAVAILABLE,
             Error::ScopeOpen | Error::Backing(BackingError::Capturing) => PAGEPOOL_CAPTURING,
             Error::Backing(BackingError::Lost(_)) => PAGEPOOL_DEVICE_LOST,

@@ -1,15 +1,14 @@
 //! The file of a recording, which is a valid trace after every write.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::names;
+
 /// The first line is this long, so that it can be rewritten as the step time becomes known.
 const HEADER: usize = 40;
-
-/// Bounds the search for a free name.
-const MAX_FILES: usize = 100_000;
 
 /// Errors are text that names the file.
 pub(super) struct TraceFile {
@@ -20,8 +19,10 @@ pub(super) struct TraceFile {
 
 impl TraceFile {
     pub fn create(path: &Path, title: &str) -> Result<Self, String> {
-        let file = claim(path).map_err(|error| describe(path, &error))?;
-        let mut new = Self { path: path.into(), file, written: 0 };
+        let file = names::claim(path).map_err(|error| describe(path, &error))?;
+        // The program may change its folder later.
+        let absolute = std::path::absolute(path).map_err(|error| describe(path, &error))?;
+        let mut new = Self { path: absolute, file, written: 0 };
         new.append(&format!("{:HEADER$}\n# {title}\n", "#")).map(|()| new)
     }
 
@@ -32,6 +33,9 @@ impl TraceFile {
             return Err(describe(&self.path, &error));
         }
         self.written += lines.len() as u64;
+        // If this fails the recording keeps its numbered name, and loses nothing.
+        #[cfg(target_os = "linux")]
+        let _ = names::reclaim_if_longer(&self.path, &self.file);
         Ok(())
     }
 
@@ -43,42 +47,6 @@ impl TraceFile {
             let _ = self.file.seek(SeekFrom::Start(self.written));
         }
     }
-}
-
-/// A new file at `path`. One that is there moves to a numbered name, since it may be the trace of a
-/// crash, or another pool's, which goes on writing to it there.
-fn claim(path: &Path) -> io::Result<File> {
-    if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-        return File::options().write(true).open(path);
-    }
-    for aside in (1..MAX_FILES).map(|number| numbered(path, number)) {
-        if let Some(file) = create_if_free(path)? {
-            return Ok(file);
-        }
-        // Made first, so that the move replaces nothing else, whatever other processes do.
-        if create_if_free(&aside)?.is_some()
-            && let Err(error) = fs::rename(path, &aside)
-        {
-            fs::remove_file(&aside)?;
-            if error.kind() != ErrorKind::NotFound {
-                return Err(error);
-            }
-        }
-    }
-    Err(io::Error::other("too many earlier recordings lie beside it"))
-}
-
-fn create_if_free(path: &Path) -> io::Result<Option<File>> {
-    match File::create_new(path) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(None),
-        other => other.map(Some),
-    }
-}
-
-/// `run.trace` becomes `run.1.trace`.
-fn numbered(path: &Path, number: usize) -> PathBuf {
-    let ending = path.extension().unwrap_or_default();
-    path.with_extension(number.to_string()).with_added_extension(ending)
 }
 
 fn describe(path: &Path, error: &io::Error) -> String {

@@ -1,6 +1,7 @@
 //! The `record` setting: a pool's traffic as a trace.
 
 mod file;
+mod names;
 
 use std::fmt::{self, Write};
 use std::path::Path;

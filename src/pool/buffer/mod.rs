@@ -75,6 +75,11 @@ impl<B: Backing> Buffer<B> {
         self.len == 0
     }
 
+    /// The stream that it was allocated on.
+    pub fn stream(&self) -> Stream<B> {
+        Stream { inner: self.home.to_arc() }
+    }
+
     /// Declares that work on another stream uses this buffer too, like PyTorch's `record_stream`.
     ///
     /// The memory is then not reused until the work queued on that stream before the drop has

@@ -1,10 +1,10 @@
 //! Taking a thread's entries out of shared tables when it ends.
 
 use std::cell::RefCell;
-use std::process;
 use std::sync::{Arc, Weak};
 
-use crate::shards::Shards;
+use super::shards::Shards;
+use crate::sync::Process;
 
 trait Table {
     fn remove(&self, key: u64);
@@ -21,13 +21,13 @@ impl<T> Table for Shards<T> {
 struct Entry {
     table: Weak<dyn Table>,
     key: u64,
-    process: u32,
+    process: Process,
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
         // In a forked child the table's locks may be held for good.
-        if self.process == process::id()
+        if !self.process.is_ancestor()
             && let Some(table) = self.table.upgrade()
         {
             table.remove(self.key);
@@ -38,17 +38,17 @@ impl Drop for Entry {
 thread_local!(static ENTRIES: RefCell<Vec<Entry>> = const { RefCell::new(Vec::new()) });
 
 /// Has `key` removed from `table` when this thread ends. False if it is too late for that.
-pub(crate) fn remove_then<T: 'static>(table: &Arc<Shards<T>>, key: u64) -> bool {
+pub(super) fn remove_then<T: 'static>(table: &Arc<Shards<T>>, key: u64) -> bool {
     let note = |entries: &RefCell<Vec<Entry>>| {
         let (mut entries, table) = (entries.borrow_mut(), Arc::downgrade(table));
         // A thread may outlive any number of pools.
         entries.retain(|entry| entry.table.strong_count() > 0);
-        entries.push(Entry { table, key, process: process::id() });
+        entries.push(Entry { table, key, process: Process::current() });
     };
     ENTRIES.try_with(note).is_ok()
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(feature = "loom")))]
 mod tests {
     use super::*;
 

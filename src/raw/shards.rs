@@ -1,15 +1,15 @@
 //! A map with a lock for each part, so that threads seldom meet.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use hashbrown::HashMap;
+
+use crate::sync::{Mutex, MutexGuard};
 
 const BITS: u32 = 6;
 
 #[repr(align(128))]
 struct Shard<T>(Mutex<HashMap<u64, T>>);
 
-pub(crate) struct Shards<T>(Box<[Shard<T>]>);
+pub(super) struct Shards<T>(Box<[Shard<T>]>);
 
 impl<T> Shards<T> {
     pub fn new() -> Self {
@@ -21,16 +21,10 @@ impl<T> Shards<T> {
     pub fn lock(&self, key: u64) -> MutexGuard<'_, HashMap<u64, T>> {
         // Addresses differ in their middle bits, which this spreads to the top.
         let index = key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - BITS);
-        lock(&self.0[index as usize].0)
+        self.0[index as usize].0.lock()
     }
 
     pub fn clear(&self) {
-        self.0.iter().for_each(|shard| lock(&shard.0).clear());
+        self.0.iter().for_each(|shard| shard.0.lock().clear());
     }
-}
-
-/// A panic is reported once, and must not fail every later call.
-#[inline]
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

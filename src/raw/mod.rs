@@ -1,0 +1,179 @@
+//! Buffers held by address and streams named by handle, as C and the CUDA driver have them.
+//!
+//! A [`RawPool`] owns each buffer until its address is freed, and keeps a [`Stream`] for each
+//! [`RawStream`] that it has met. That suits a runtime whose tensors hold plain pointers.
+//!
+//! ```
+//! use pagepool::raw::{RawPool, RawStream};
+//! use pagepool::{Config, Error, backing::sim::SimDevice};
+//!
+//! let pool = RawPool::new(SimDevice::default(), &Config::default())?;
+//! let address = pool.allocate(1 << 20, RawStream::LEGACY)?;
+//! assert_eq!(pool.buffer_at(address + 8), Some(address..address + (1 << 20)));
+//!
+//! pool.free(address)?;
+//! assert!(matches!(pool.free(address), Err(Error::UnknownAddress { .. })));
+//! # Ok::<(), Error>(())
+//! ```
+
+mod backing;
+mod expected_capture;
+mod shards;
+mod streams;
+mod thread_end;
+
+use std::fmt;
+use std::ops::Range;
+
+pub use self::backing::{RawBacking, RawStream};
+pub use self::expected_capture::ExpectedCapture;
+use self::shards::Shards;
+use self::streams::Streams;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::pool::{Buffer, Pool, Stream};
+use crate::sync::Arc;
+
+/// A [`Pool`] that holds its buffers by address. Clones are cheap, and share everything.
+///
+/// The buffers that are still live go with the last clone.
+#[derive_where::derive_where(Clone)]
+pub struct RawPool<B: RawBacking>(Arc<Tables<B>>);
+
+/// The fields go in this order, so that the pool releases everything in one batch.
+struct Tables<B: RawBacking> {
+    buffers: Shards<Buffer<B>>,
+    streams: Streams<B>,
+    pool: Pool<B>,
+}
+
+impl<B: RawBacking> RawPool<B> {
+    /// An empty pool, as from [`Pool::new`].
+    pub fn new(backing: B, config: &Config) -> Result<Self> {
+        let pool = Pool::new(backing, config)?;
+        Ok(Self(Arc::new(Tables { buffers: Shards::new(), streams: Streams::new(), pool })))
+    }
+
+    /// The pool itself, for its stats, trims, limits and graphs, and for buffers that you own.
+    #[inline]
+    pub fn pool(&self) -> &Pool<B> {
+        &self.0.pool
+    }
+
+    /// The pool's handle for a stream, made at the first call that names it.
+    #[inline]
+    pub fn stream(&self, stream: RawStream) -> Result<Stream<B>> {
+        let Tables { streams, pool, .. } = self.tables()?;
+        streams.find(pool, stream).map_or_else(|| streams.add(pool, stream), Ok)
+    }
+
+    /// Like [`Pool::allocate`], but it gives the address, which is 0 for no bytes.
+    #[inline]
+    #[track_caller]
+    pub fn allocate(&self, bytes: usize, stream: RawStream) -> Result<u64> {
+        let buffer = self.pool().allocate(bytes, &self.stream(stream)?)?;
+        let address = buffer.address();
+        if !buffer.is_empty() {
+            self.0.buffers.lock(address).insert(address, buffer);
+        }
+        Ok(address)
+    }
+
+    /// [`Buffer::use_on`] for the buffer that starts at `address`. The address 0 is ignored.
+    pub fn use_on(&self, address: u64, stream: RawStream) -> Result<()> {
+        if address == 0 {
+            return Ok(());
+        }
+        let stream = self.stream(stream)?;
+        let buffers = self.0.buffers.lock(address);
+        buffers.get(&address).ok_or(Error::UnknownAddress { address })?.use_on(&stream)
+    }
+
+    /// Drops the buffer that starts at `address`. The address 0 is ignored.
+    ///
+    /// A second free is [`Error::UnknownAddress`], unless a new buffer has that address by then.
+    #[inline]
+    pub fn free(&self, address: u64) -> Result<()> {
+        if address == 0 {
+            return Ok(());
+        }
+        self.take(address).map(drop)
+    }
+
+    /// [`use_on`](Self::use_on) and then [`free`](Self::free), like `cuMemFreeAsync`. After an
+    /// error the buffer is still live.
+    pub fn free_on(&self, address: u64, stream: RawStream) -> Result<()> {
+        self.use_on(address, stream)?;
+        self.free(address)
+    }
+
+    /// Hands over the buffer that starts at `address`. The pool then no longer knows that address.
+    #[inline]
+    pub fn take(&self, address: u64) -> Result<Buffer<B>> {
+        let buffer = self.tables()?.buffers.lock(address).remove(&address);
+        buffer.ok_or(Error::UnknownAddress { address })
+    }
+
+    /// The addresses of the live buffer around `address`, if this holds one there.
+    pub fn buffer_at(&self, address: u64) -> Option<Range<u64>> {
+        let start = self.pool().page_at(address)?.start;
+        let bytes = self.0.buffers.lock(start).get(&start)?.len();
+        Some(start..start + bytes as u64).filter(|buffer| buffer.contains(&address))
+    }
+
+    /// [Retires](Stream::retire) a stream that is about to be destroyed, so that a later one may
+    /// have its handle. Default streams, and those that the pool has never met, are ignored.
+    pub fn retire(&self, stream: RawStream) -> Result<()> {
+        let Tables { streams, pool, .. } = self.tables()?;
+        streams.retire(pool, stream)
+    }
+
+    /// [`Stream::allow_destruction`], which then holds for later streams with the same handle too,
+    /// until one is retired. Default streams are ignored.
+    pub fn allow_destruction(&self, stream: RawStream) -> Result<()> {
+        if B::is_default(stream) { Ok(()) } else { self.stream(stream)?.allow_destruction() }
+    }
+
+    /// [`Stream::is_in_scoped_capture`] for a stream whose owner may never retire it.
+    ///
+    /// A stream that is new to the pool stays so unless it is capturing. Then its destruction is
+    /// [allowed](Self::allow_destruction), where that is available.
+    pub fn is_in_scoped_capture(&self, stream: RawStream) -> Result<bool> {
+        let Tables { streams, pool, .. } = self.tables()?;
+        if streams.find(pool, stream).is_none() {
+            if !pool.backing().is_capturing(&pool.backing().queue(stream))? {
+                return Ok(false);
+            }
+            _ = self.allow_destruction(stream);
+        }
+        self.stream(stream)?.is_in_scoped_capture()
+    }
+
+    /// Gives notice of a graph capture that has no [scope](crate::Capture). Call it before the
+    /// capture begins, and drop the result after it ends.
+    pub fn expect_capture(&self) -> Result<ExpectedCapture<B>> {
+        Ok(ExpectedCapture::new(self.tables()?.pool.clone()))
+    }
+
+    /// Fails for a lost device, as in a forked child, where the tables' locks may be held for good.
+    #[inline]
+    fn tables(&self) -> Result<&Tables<B>> {
+        self.pool().check().map(|()| &*self.0)
+    }
+}
+
+impl<B: RawBacking> Drop for Tables<B> {
+    /// A thread that is ending may hold the table of streams, and must not be left with the pool's
+    /// memory.
+    fn drop(&mut self) {
+        if !self.pool.core().driver.is_in_child() {
+            self.streams.clear();
+        }
+    }
+}
+
+impl<B: RawBacking> fmt::Debug for RawPool<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RawPool").field(self.pool()).finish()
+    }
+}

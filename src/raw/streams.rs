@@ -1,0 +1,46 @@
+//! The pool's handle for each raw stream that it has met.
+
+use super::shards::Shards;
+use super::{RawBacking, RawStream, thread_end};
+use crate::error::Result;
+use crate::pool::{Pool, Stream};
+use crate::sync::Arc;
+
+/// By the backing's key. Threads refer to it weakly, to take their default streams out as they end.
+pub(super) struct Streams<B: RawBacking>(Arc<Shards<Stream<B>>>);
+
+impl<B: RawBacking> Streams<B> {
+    pub fn new() -> Self {
+        Self(Arc::new(Shards::new()))
+    }
+
+    #[inline]
+    pub fn find(&self, pool: &Pool<B>, raw: RawStream) -> Option<Stream<B>> {
+        let key = pool.backing().key(raw);
+        self.0.lock(key).get(&key).cloned()
+    }
+
+    #[cold]
+    pub fn add(&self, pool: &Pool<B>, raw: RawStream) -> Result<Stream<B>> {
+        let (key, new) = (pool.backing().key(raw), pool.stream(pool.backing().queue(raw))?);
+        let is_per_thread = B::is_default(raw) && raw == RawStream::PER_THREAD;
+        // A thread that is ending already gets a handle for this call alone.
+        if is_per_thread && !thread_end::remove_then(&self.0, key) {
+            return Ok(new);
+        }
+        Ok(self.0.lock(key).entry(key).or_insert(new).clone())
+    }
+
+    pub fn retire(&self, pool: &Pool<B>, raw: RawStream) -> Result<()> {
+        if let Some(known) = self.find(pool, raw).filter(|_| !B::is_default(raw)) {
+            known.retire()?;
+            let key = pool.backing().key(raw);
+            self.0.lock(key).remove(&key);
+        }
+        Ok(())
+    }
+
+    pub fn clear(&self) {
+        self.0.clear();
+    }
+}

@@ -1,0 +1,94 @@
+//! One pool of device memory for each device, for all the libraries in a program.
+//!
+//! Libraries that each make a pool of their own cannot reuse each other's idle memory. These pools
+//! are in the devices' primary contexts, and last as long as the process. Each linked copy of this
+//! crate has its own.
+//!
+//! ```no_run
+//! use pagepool::{raw::RawStream, shared};
+//!
+//! shared::configure(|config| config.set("limit", "90%"))?;
+//! let pool = shared::pool(0)?;
+//! let address = pool.allocate(64 << 20, RawStream::PER_THREAD)?;
+//! pool.free(address)?;
+//! # Ok::<(), pagepool::Error>(())
+//! ```
+
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use crate::backing::BackingError;
+use crate::backing::cuda::Cuda;
+use crate::config::{Config, ConfigError};
+use crate::error::Result;
+use crate::raw::RawPool;
+
+/// There are shared pools for the devices below this ordinal.
+pub const MAX_DEVICES: usize = 128;
+
+static POOLS: [OnceLock<RawPool<Cuda>>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
+
+/// Locked while a pool is made, so that the settings cannot change meanwhile.
+static CONFIG: Mutex<Option<Config>> = Mutex::new(None);
+
+fn lock_config() -> MutexGuard<'static, Option<Config>> {
+    CONFIG.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn or_default(config: Option<&Config>) -> Result<Config, ConfigError> {
+    if let Some(config) = config {
+        return Ok(config.clone());
+    }
+    // PyTorch, CuPy and the driver align to 512 bytes, so kernels may have come to rely on it. They
+    // also leave memory with its stream, so programs use it on others unannounced.
+    let mut config = Config::default().with_alignment(512).with_undeclared_use(true);
+    config.apply_env().map(|()| config)
+}
+
+/// The settings that the shared pools have, or will have. They start as the defaults with
+/// `alignment=512, undeclared_use=true`, and then `PAGEPOOL_CONF`.
+pub fn config() -> Result<Config, ConfigError> {
+    or_default(lock_config().as_ref())
+}
+
+/// Changes those settings. Once a shared pool is made, any real change is an error.
+///
+/// `change` runs under a lock, so it must not call into this module.
+pub fn configure(
+    change: impl FnOnce(&mut Config) -> Result<(), ConfigError>,
+) -> Result<(), ConfigError> {
+    let mut current = lock_config();
+    let mut changed = or_default(current.as_ref())?;
+    change(&mut changed)?;
+    changed.validate()?;
+    if current.as_ref() != Some(&changed) && POOLS.iter().any(|pool| pool.get().is_some()) {
+        let problem = "the pool is in use already; give its settings before the first allocation";
+        return Err(ConfigError { key: None, problem: problem.into() });
+    }
+    *current = Some(changed);
+    Ok(())
+}
+
+/// The shared pool of the device with this ordinal, made now if need be.
+pub fn pool(ordinal: usize) -> Result<&'static RawPool<Cuda>> {
+    let too_high =
+        || BackingError::Unavailable(format!("there is no shared pool for device {ordinal}"));
+    let slot = POOLS.get(ordinal).ok_or_else(too_high)?;
+    if let Some(pool) = slot.get() {
+        return Ok(pool);
+    }
+    // The device first, as that fails in a forked child, where the lock may be held for good.
+    let (backing, mut current) = (Cuda::new(ordinal)?, lock_config());
+    if let Some(pool) = slot.get() {
+        return Ok(pool);
+    }
+    let config = or_default(current.as_ref())?;
+    let pool = RawPool::new(backing, &config)?;
+    *current = Some(config);
+    Ok(slot.get_or_init(|| pool))
+}
+
+/// The shared pool of a device, if it has been made. It makes no CUDA context.
+#[inline]
+pub fn find(ordinal: usize) -> Option<&'static RawPool<Cuda>> {
+    POOLS.get(ordinal)?.get()
+}
