@@ -35,6 +35,11 @@ const MANAGED_KEYS: &str = "oversubscribe = \"25%\"\nprefetch = true\n";
 const DEBUG_KEYS: &str = "debug_memory = true\ntrack_buffers = true\n";
 const RECORD_KEY: &str = "record = \"Runs/First.trace\"\n";
 
+/// A document in which no key has its default.
+pub fn every_key() -> String {
+    [POOL_KEYS, MANAGED_KEYS, DEBUG_KEYS, RECORD_KEY].concat()
+}
+
 fn from_toml(document: &str) -> Result<Config, pagepool::ConfigError> {
     let mut config = Config::default();
     config.apply_toml(document).map(|()| config)
@@ -62,7 +67,7 @@ fn every_key_reaches_its_field_from_toml_and_from_a_list() {
     (expected.debug_memory, expected.track_buffers) = (true, true);
     expected.record = Some("Runs/First.trace".into());
 
-    let every_key = &[POOL_KEYS, MANAGED_KEYS, DEBUG_KEYS, RECORD_KEY].concat();
+    let every_key = &every_key();
     assert_eq!(from_toml(every_key).unwrap(), expected);
     assert_eq!(
         from_toml(&format!("\u{feff}{}", every_key.replace('\n', "\r\n"))).unwrap(),
@@ -70,6 +75,51 @@ fn every_key_reaches_its_field_from_toml_and_from_a_list() {
     );
     assert_eq!(config(every_key), expected);
     assert_eq!(expected.to_toml(), *every_key);
+}
+
+#[test]
+fn every_field_has_a_setter() {
+    let chained = Config::default()
+        .with_source(Source::Direct)
+        .with_limit(Size::Percent(80.0))
+        .with_spill(Size::Bytes(3 * GIB))
+        .with_max_cached(Some(Size::Bytes(512 * MIB)))
+        .with_max_waste(WasteBudget::Percent(12.5))
+        .with_max_move_time(0.05)
+        .with_idle_allowance(Size::Bytes(1000))
+        .with_cross_stream(CrossStream::Grow)
+        .with_patience(Duration::from_secs(2))
+        .with_undeclared_use(true)
+        .with_alignment(4096)
+        .with_min_page(1024)
+        .with_buckets_per_doubling(3)
+        .with_average_weight(0.25)
+        .with_suspect_threshold(7)
+        .with_sweep_period(None)
+        .with_sweep_interval(Duration::from_secs(90))
+        .with_sweep_thread(true)
+        .with_chunk_size(8 * MIB)
+        .with_move_chunks(false)
+        .with_max_bucket_page(MIB)
+        .with_oversubscribe(Size::Percent(25.0))
+        .with_prefetch(true)
+        .with_debug_memory(true)
+        .with_track_buffers(true)
+        .with_record("Runs/First.trace");
+    assert_eq!(chained.to_toml(), every_key());
+    assert_eq!(Config::default().with("limit", "1GiB"), Ok(config("limit=1GiB")));
+}
+
+#[test]
+fn a_string_parses_as_a_list_or_as_toml() {
+    for text in ["limit=80%", "\u{feff}limit: 80%\r\n", "limit = '80%'", "# Mine\nlimit = \"80%\""]
+    {
+        assert_eq!(text.parse(), Ok(config("limit=80%")), "{text}");
+    }
+    assert_eq!("".parse(), Ok(Config::default()));
+    let error = |text: &str| text.parse::<Config>().unwrap_err().to_string();
+    assert!(error("limt=80%").starts_with("setting `limt`: unknown"));
+    assert!(error("# Mine\nlimit = 80%").contains("line 2"));
 }
 
 #[test]

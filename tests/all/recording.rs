@@ -126,6 +126,33 @@ fn pools_with_one_setting_get_a_file_each_and_overwrite_none() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn of_pools_that_record_together_the_busiest_has_the_name_in_whatever_order_they_come_and_go() {
+    for (busy, first_dropped) in (0..3).flat_map(|busy| (0..3).map(move |first| (busy, first))) {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("run.trace");
+        let mut pools: Vec<_> = (0..3).map(|_| recording(&path, "")).collect();
+        pools.iter().for_each(|pool| _ = pool.main.touch(KIB));
+        (0..99).for_each(|_| _ = pools[busy].main.touch(KIB));
+        pools.rotate_left(first_dropped);
+        drop(pools);
+        let names = ["run.trace", "run.1.trace", "run.2.trace"];
+        assert_eq!(names.map(|name| events(&folder.path().join(name)).len()), [200, 2, 2]);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_busy_pool_takes_its_name_back_at_its_next_step() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.trace");
+    let (busy, _quiet) = (recording(&path, ""), recording(&path, ""));
+    busy.main.touch(KIB);
+    busy.pool.end_step().unwrap();
+    assert_eq!(events(&path), ["a 0 1024 0", "f 0", "s"]);
+}
+
+#[test]
 fn a_file_that_cannot_be_made_is_an_error_that_names_it() {
     let made = Pool::new(SimDevice::default(), &config("record=no/such/folder/run.trace"));
     assert!(matches!(made, Err(Error::Recording(text)) if text.starts_with("no/such/folder/run")));

@@ -122,6 +122,21 @@ driver_calls! { machine;
         Ok(())
     }
 
+    fn cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, active: &mut i32) {
+        (*flags, *active) = (0, (machine.retained[device as usize] > 0).into());
+        Ok(())
+    }
+
+    fn cuDevicePrimaryCtxReset_v2(device: i32) {
+        let device = device as usize;
+        machine.synchronize(device);
+        machine.events.retain(|_, (of, _)| *of != device);
+        // Created streams have addresses for keys. Default streams outlast a reset.
+        let created = machine.streams.iter_mut().filter(|(key, _)| **key >> 60 == 1);
+        created.for_each(|(_, stream)| stream.destroyed |= stream.device == device);
+        Ok(())
+    }
+
     // For programs that link the library. No context here is one that it destroys.
     fn cuCtxDestroy_v2(_context: usize) {
         require(false, "a primary context is destroyed");

@@ -12,6 +12,11 @@ impl Machine {
         self.greens[&green]
     }
 
+    /// The handle of the green context with this id, if it is one.
+    pub fn green_with(&self, id: u64) -> Option<usize> {
+        self.greens.iter().find(|(_, known)| **known == id).map(|(handle, _)| *handle)
+    }
+
     /// The id of a live context, which is also the key of its default stream.
     pub fn context_id(&self, context: usize) -> u64 {
         let device = device_of(context);
@@ -70,8 +75,7 @@ driver_calls! { machine;
 
     fn cuStreamGetGreenCtx(stream: u64, green: &mut usize) {
         let context = machine.stream_mut(stream).context;
-        let found = machine.greens.iter().find(|(_, id)| **id == context);
-        *green = found.map_or(0, |(handle, _)| *handle);
+        *green = machine.green_with(context).unwrap_or(0);
         Ok(())
     }
 

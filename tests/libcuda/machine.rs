@@ -57,6 +57,8 @@ pub struct Machine {
     pub captures: HashMap<u64, Vec<Work>>,
     pub graphs: HashMap<u64, Vec<Work>>,
     pub pools: HashMap<u64, crate::memory::Pool>,
+    /// What each device allocates from in place of its default pool.
+    pub chosen_pools: [Option<u64>; DEVICES],
     /// Lengths by start.
     pub reservations: BTreeMap<u64, usize>,
     /// Each with its device, or `None` if it lies on the host.

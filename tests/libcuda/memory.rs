@@ -22,6 +22,8 @@ pub enum Origin {
     /// Pinned for its own context alone.
     Unportable,
     Pool(u64),
+    /// Allocated in a capture.
+    Graph,
     /// With the devices that were given access.
     Mapped([bool; DEVICES]),
 }
@@ -33,6 +35,7 @@ pub struct Pool {
     /// How much of the most that it has reserved it keeps.
     pub threshold: usize,
     pub most_reserved: usize,
+    pub most_used: usize,
 }
 
 pub struct Storage {

@@ -53,7 +53,7 @@ pub struct Stream {
     done: usize,
     queued: VecDeque<Work>,
     pub capture: Option<u64>,
-    destroyed: bool,
+    pub destroyed: bool,
 }
 
 impl Machine {
@@ -276,6 +276,12 @@ driver_calls! { machine;
     // Its work stays queued.
     fn cuStreamDestroy_v2(stream: u64) {
         machine.stream_mut(stream).destroyed = true;
+        Ok(())
+    }
+
+    fn cuStreamGetCtx(stream: u64, context: &mut usize) {
+        let Stream { device, context: id, .. } = *machine.stream_mut(stream);
+        *context = machine.green_with(id).unwrap_or(context_of(device));
         Ok(())
     }
 

@@ -6,6 +6,7 @@ mod input;
 mod output;
 mod parallel;
 mod replay;
+mod run;
 mod tune;
 
 use std::fmt::Display;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// Try the pagepool CUDA allocator on recorded allocations.
+/// Run programs on the pagepool CUDA allocator, or try it on recorded allocations.
 #[derive(Parser)]
 #[command(version, after_help = "Exit status: 0 on success, 1 if the run fails, 2 for bad input.")]
 struct Cli {
@@ -24,6 +25,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run an unchanged program, such as one of candle's, with its allocations served by pagepool.
+    #[command(
+        after_help = "The exit status is the program's: 127 if it is not found, 126 if it cannot run."
+    )]
+    Run(run::RunArgs),
     /// Run a trace through a pool, and report memory and time.
     Replay(replay::ReplayArgs),
     /// Set the presets, your configs and the driver's own allocators side by side on traces.
@@ -59,6 +65,7 @@ impl CliError {
 
 fn run(command: Command) -> Result<(), CliError> {
     let output = match command {
+        Command::Run(arguments) => match run::run(&arguments).map_err(CliError::printable)? {},
         Command::Replay(arguments) => replay::run(&arguments)?,
         Command::Compare(arguments) => {
             return compare::run(&arguments).map_err(CliError::printable);

@@ -19,7 +19,7 @@ const FINISHED: &str = "finished against the stand-in";
 pub const MODERN: &str = "13000";
 
 /// The folder with the library for `setup`, which is built once for each version of its source.
-fn build(setup: &str) -> PathBuf {
+pub fn build(setup: &str) -> PathBuf {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let lacks: Vec<_> =
@@ -34,6 +34,7 @@ fn build(setup: &str) -> PathBuf {
         let draft = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let built = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))
             .args(["--edition=2024", "--crate-type=cdylib", "--cap-lints=allow"])
+            .arg("-Clink-arg=-Wl,-soname,libcuda.so.1")
             .args(lacks.iter().map(|lack| format!("--cfg={lack}")))
             .args([&format!("{SOURCE}/lib.rs"), "-o"])
             .arg(draft.path().join("libcuda.so.1"))
@@ -48,7 +49,7 @@ fn build(setup: &str) -> PathBuf {
 
 /// The environment in which a process finds the stand-in in place of any driver. `setup` is the
 /// driver's version, and words for what is wrong with it.
-fn variables(setup: &str) -> [(&'static str, String); 2] {
+pub fn variables(setup: &str) -> [(&'static str, String); 2] {
     [("LD_LIBRARY_PATH", build(setup).display().to_string()), (VARIABLE, setup.into())]
 }
 

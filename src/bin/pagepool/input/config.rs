@@ -26,6 +26,11 @@ impl ConfigArgs {
     pub fn load(&self) -> Result<Config, CliError> {
         let mut config = Config::default();
         config.apply_env().map_err(CliError::input)?;
+        self.over(config)
+    }
+
+    /// `config` with the file and the single keys applied.
+    pub fn over(&self, mut config: Config) -> Result<Config, CliError> {
         if let Some(path) = &self.config {
             apply_file(&mut config, path)?;
         }
