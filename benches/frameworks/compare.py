@@ -1,0 +1,149 @@
+"""Runs candle's or Burn's program on a GPU, alone and under `pagepool run`, and compares the two.
+
+It fails if any loss or generated token differs.
+"""
+
+import argparse
+import ctypes
+import json
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+
+HERE = Path(__file__).resolve().parent
+# What each program is given under pagepool, and not alone.
+CHANGES = {"candle": [], "burn": ["--no-pools"]}
+PHASES = ("train", "generate")
+# The steps of each phase that load and compile kernels, and are left out of the times.
+WARM_UP = 10
+
+
+@dataclass
+class Run:
+    milliseconds: dict[str, list[float]]
+    # The loss or the tokens of each step.
+    results: list[str]
+    report: str
+
+
+class Card:
+    """The first GPU as NVML sees it, which takes no CUDA context and so no memory."""
+
+    def __init__(self) -> None:
+        self.nvml, self.handle = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
+        self.call("nvmlInit_v2")
+        self.call("nvmlDeviceGetHandleByIndex_v2", 0, ctypes.byref(self.handle))
+
+    def call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self.nvml, name)(*arguments):
+            raise OSError(f"{name} failed with status {status}")
+
+    def name(self) -> str:
+        text = ctypes.create_string_buffer(96)
+        self.call("nvmlDeviceGetName", self.handle, text, len(text))
+        return text.value.decode()
+
+    def used_mib(self) -> float:
+        total_free_used = (ctypes.c_ulonglong * 3)()
+        self.call("nvmlDeviceGetMemoryInfo", self.handle, total_free_used)
+        return float(total_free_used[2] / 2**20)
+
+
+def build(manifest: Path, *options: str) -> Path:
+    """The command that Cargo builds from it."""
+    cargo = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
+    lines = subprocess.check_output([*cargo, "--manifest-path", manifest, *options]).splitlines()
+    return Path(next(path for line in lines if (path := json.loads(line).get("executable"))))
+
+
+def run(command: Sequence[str | Path]) -> Run:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
+    steps = [line.split(" ", 2) for line in done.stdout.splitlines()]
+    times = {phase: [float(ms) for of, ms, _ in steps if of == phase] for phase in PHASES}
+    return Run(times, [result for _, _, result in steps], done.stderr)
+
+
+def run_watched(command: Sequence[str | Path], card: Card) -> tuple[Run, float]:
+    """With the most that the card had in use, over what it had before, in MiB."""
+    samples, is_done = [card.used_mib()], threading.Event()
+
+    def watch() -> None:
+        while not is_done.wait(0.001):
+            samples.append(card.used_mib())
+
+    threading.Thread(target=watch, daemon=True).start()
+    outcome = run(command)
+    is_done.set()
+    return outcome, max(samples) - samples[0]
+
+
+def step_times(runs: Sequence[Run], phase: str) -> list[float]:
+    """The median time of each step over the runs."""
+    return [median(ms) for ms in zip(*(r.milliseconds[phase][WARM_UP:] for r in runs), strict=True)]
+
+
+def row(label: str, alone: float, pooled: float, decimals: int) -> None:
+    print(f"| {label} | {alone:.{decimals}f} | {pooled:.{decimals}f} | {pooled / alone:.3f} |")
+
+
+def print_times(alone: Sequence[Run], pooled: Sequence[Run]) -> None:
+    for phase in PHASES:
+        before, after = step_times(alone, phase), step_times(pooled, phase)
+        row(f"{phase}: mean step, ms", fmean(before), fmean(after), 2)
+        ratios = [new / old for old, new in zip(before, after, strict=True)]
+        print(f"| {phase}: median of the steps' ratios | | | {median(ratios):.3f} |")
+        sides = [[fmean(step_times([r], phase)) for r in runs] for runs in (alone, pooled)]
+        spreads = " | ".join(f"{min(means):.2f} to {max(means):.2f}" for means in sides)
+        print(f"| {phase}: mean step of single runs, ms | {spreads} | |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("framework", choices=CHANGES)
+    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each (default: 3)")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--program", type=Path, help="a built program, in place of building it")
+    parser.add_argument("--pagepool", type=Path, help="a built command, likewise")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    try:
+        card = Card()
+        root = HERE.parents[1] / "Cargo.toml"
+        program = options.program or build(HERE / options.framework / "Cargo.toml")
+        pagepool = options.pagepool or build(root, "--features=cli")
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"it needs an NVIDIA GPU, and builds that succeed: {error}")
+    launcher = [pagepool, "run", "--report", *(f"--set={setting}" for setting in options.set)]
+    commands = ([program], [*launcher, "--", program, *CHANGES[options.framework]])
+
+    # Watching the card may slow a program, so these two runs are not timed.
+    (first, alone_mib), (watched, pooled_mib) = (run_watched(c, card) for c in commands)
+    timed: tuple[list[Run], list[Run]] = ([], [])
+    for turn in range(options.rounds):
+        for side in (turn % 2, 1 - turn % 2):
+            timed[side].append(run(commands[side]))
+
+    print(f"{options.framework} on {card.name()}\n\n{watched.report}")
+    print("| | Alone | Under pagepool | Ratio |\n|---|--:|--:|--:|")
+    row("Peak device memory with the context, MiB", alone_mib, pooled_mib, 0)
+    print_times(*timed)
+    ratios = re.findall(r"\((\S+) times live\)", "".join(r.report for r in [watched, *timed[1]]))
+    if not ratios:
+        sys.exit("pagepool served nothing")
+    print(f"\nReserved over live in each run: {', '.join(ratios)}")
+    if any(other.results != first.results for other in [watched, *timed[0], *timed[1]]):
+        sys.exit("the losses or tokens differ between runs")
+    losses = first.results[: len(first.milliseconds["train"])]
+    print(f"Every run has the same losses, from {losses[0]} to {losses[-1]}, and the same tokens.")
+
+
+if __name__ == "__main__":
+    main()
