@@ -150,6 +150,13 @@ impl<B: Backing> Pool<B> {
         self.released_by(|lock| lock.trim_to(bytes, Effort::Thorough))
     }
 
+    /// Like [`trim_to`](Self::trim_to), but as `cuMemPoolTrimTo` does, it leaves the memory that
+    /// queued work still uses. So it may be called while the device waits for the host, except with
+    /// [`Config::undeclared_use`] on a driver before CUDA 12.5, where it has to wait.
+    pub fn trim_finished_to(&self, bytes: usize) -> Result<usize> {
+        self.released_by(|lock| lock.trim_finished_to(bytes))
+    }
+
     /// Ages idle memory by one step, releases what has been idle for long enough, and returns how
     /// many bytes that was. Allocations start sweeps by themselves; see [`Config::sweep_period`].
     pub fn sweep(&self) -> Result<usize> {

@@ -1,10 +1,15 @@
 //! Giving memory back on demand: for a trim, a lowered limit, `max_cached`, or a closed pool.
 
+use std::time::Duration;
+
 use super::{Core, SourceLock};
 use crate::backing::{Backing, Result, log_failure};
 use crate::size::MIB;
 use crate::source::Effort;
 use crate::sync::Ordering;
+use crate::timeline::Marks;
+
+const FENCE_PATIENCE: Duration = Duration::from_millis(10);
 
 /// A pause in the searches that drops start. An arena with many small free blocks can stay over its
 /// cap with no chunk to release, and would otherwise look through them all at every drop.
@@ -51,6 +56,28 @@ impl<B: Backing> SourceLock<'_, B> {
         self.state.source.finish_trim(self.env)?;
         self.forget_unused_streams();
         Ok(())
+    }
+
+    /// Releases what it can without waiting for the device's work.
+    pub fn trim_finished_to(&mut self, target: usize) -> Result<()> {
+        let env = self.env;
+        if env.streams.reserved() <= target {
+            return Ok(());
+        }
+        // On an older driver only a wait for the context shows that undeclared use has ended.
+        if env.streams.context_for_all().is_some_and(|context| !context.has_fences) {
+            return self.trim_to(target, Effort::Quick);
+        }
+        // Only a new fence can show that work has ended, and even an idle device takes a moment to
+        // pass one.
+        env.take_batches();
+        let mut work = env.pending.marks();
+        work.merge(&env.streams.sampled_work());
+        work.fence(env.driver)?;
+        work.wait_within(env.driver, FENCE_PATIENCE, &mut Marks::default())?;
+        env.poll_pending()?;
+        self.trim_idle_to(target, Effort::Background)?;
+        self.state.source.release_spilled(env, Effort::Background)
     }
 
     fn trim_idle_to(&mut self, target: usize, effort: Effort) -> Result<()> {

@@ -77,8 +77,8 @@ fn the_handle_of_a_retired_stream_names_a_new_one() {
 fn a_device_has_one_shared_pool_whose_settings_are_fixed_once_it_is_made() {
     use pagepool::shared;
 
-    use crate::stand_in::driver::{MODERN, with};
-    with(&[MODERN], |_| {
+    use crate::stand_in::driver::{MODERN, with_leftovers};
+    with_leftovers(&[MODERN], |_| {
         assert!(shared::configure(|config| Ok(config.alignment = 3)).is_err());
         shared::configure(|config| config.set("limit", "64MiB")).unwrap();
         assert!(shared::find(1).is_none());

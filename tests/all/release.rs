@@ -30,6 +30,24 @@ fn trim_to_reaches_its_target_with_small_pages_that_share_blocks() {
 }
 
 #[test]
+fn trim_finished_to_leaves_what_stalled_work_uses() {
+    for source in SOURCES {
+        for undeclared_use in [false, true] {
+            let settings = format!("{source}, undeclared_use={undeclared_use}");
+            let bench = Bench::new(&settings);
+            let buffers = [bench.main.take(GIB), bench.main.take(GIB)];
+            let stall = bench.main.queue.stall();
+            drop(buffers);
+            assert_eq!(bench.pool.trim_finished_to(0).unwrap(), 0, "{settings}");
+            drop(stall);
+            bench.device.synchronize();
+            assert_eq!(bench.pool.trim_finished_to(2 * GIB).unwrap(), 0, "{settings}");
+            assert_eq!(bench.pool.trim_finished_to(0).unwrap(), 2 * GIB, "{settings}");
+        }
+    }
+}
+
+#[test]
 fn the_pool_waits_for_queued_work_before_a_free_that_would_not() {
     for source in SOURCES {
         let bench = Bench::on(device_with(|options| options.free_waits = false), source);

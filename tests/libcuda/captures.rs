@@ -8,15 +8,13 @@ const RELAXED: i32 = 2;
 const CAPTURE_IMPLICIT: i32 = 906;
 
 /// These break every capture, unless their thread is in relaxed mode.
-const UNSAFE_CALLS: [&str; 12] = [
+const UNSAFE_CALLS: [&str; 10] = [
     "cuEventQuery",
     "cuEventSynchronize",
     "cuMemAdvise",
     "cuMemAlloc_v2",
-    "cuMemAllocFromPoolAsync",
     "cuMemAllocManaged",
     "cuMemFree_v2",
-    "cuMemFreeAsync",
     "cuMemFreeHost",
     "cuMemHostAlloc",
     "cuStreamQuery",
@@ -34,6 +32,12 @@ impl Machine {
         let is_unsafe = UNSAFE_CALLS.contains(&call) && MODE.get() != RELAXED;
         let breaks = !self.captures.is_empty() && (is_unsafe || call == "cuCtxSynchronize");
         require(!breaks, &format!("{call} during a capture"));
+    }
+
+    /// A stream-ordered allocation or free is such a call too, unless it is captured itself.
+    pub fn check_uncaptured_pool_call(&self) {
+        let is_safe = self.captures.is_empty() || MODE.get() == RELAXED;
+        require(is_safe, "a stream-ordered allocation or free beside a capture");
     }
 
     /// Whether `key` is a legacy stream that would have to wait for a stream that is capturing.

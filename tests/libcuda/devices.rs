@@ -167,7 +167,7 @@ driver_calls! { machine;
     }
 
     fn cuCtxPopCurrent_v2(context: &mut usize) {
-        *context = CONTEXTS.with_borrow_mut(Vec::pop).unwrap();
+        *context = CONTEXTS.with_borrow_mut(|stack| stack.pop()).unwrap();
         Ok(())
     }
 

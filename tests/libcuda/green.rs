@@ -53,6 +53,8 @@ driver_calls! { machine;
 
     fn cuGreenCtxDestroy(green: usize) {
         require(machine.greens.remove(&green).is_some(), "no such green context");
+        let has_events = machine.event_contexts.values().any(|context| *context == green);
+        require(!has_events, "an event that goes with its green context");
         Ok(())
     }
 

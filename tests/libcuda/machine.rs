@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, c_char};
+use std::mem::ManuallyDrop;
 use std::sync::{LazyLock, Mutex};
 
 use crate::memory::Region;
@@ -27,7 +28,9 @@ pub static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
 
 thread_local! {
     /// The thread's stack of contexts. Each device has its primary one, and any green ones.
-    pub static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+    /// It is never dropped, as exit handlers make calls too.
+    pub static CONTEXTS: RefCell<ManuallyDrop<Vec<usize>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 #[derive(Default)]
@@ -54,6 +57,8 @@ pub struct Machine {
     pub polls: HashMap<u64, u32>,
     /// The id of each live green context, by its handle.
     pub greens: HashMap<usize, u64>,
+    /// The context in which each live event was made.
+    pub event_contexts: HashMap<u64, usize>,
     pub captures: HashMap<u64, Vec<Work>>,
     pub graphs: HashMap<u64, Vec<Work>>,
     pub pools: HashMap<u64, crate::memory::Pool>,

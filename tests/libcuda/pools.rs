@@ -44,6 +44,7 @@ impl Machine {
         let origin = match self.stream_mut(stream).capture {
             Some(_) => Origin::Graph,
             None => {
+                self.check_uncaptured_pool_call();
                 self.eager_stream(stream);
                 Origin::Pool(pool)
             }
@@ -68,6 +69,7 @@ impl Machine {
         if address == 0 || is_graphs {
             return Ok(());
         }
+        self.check_uncaptured_pool_call();
         self.eager_stream(stream);
         self.queue(stream, Work::Free(address))
     }
@@ -137,6 +139,7 @@ driver_calls! { machine;
         let Pool { threshold, most_reserved, most_used, .. } = machine.pools[&pool];
         match attribute {
             RESERVED_MEM_CURRENT => *value = needed(machine, pool).max(most_reserved.min(threshold)),
+            RELEASE_THRESHOLD => *value = threshold,
             USED_MEM_CURRENT => *value = used(machine, pool),
             USED_MEM_HIGH => *value = most_used,
             _ => require(false, "an attribute of a pool that is not expected"),

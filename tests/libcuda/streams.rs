@@ -315,14 +315,15 @@ driver_calls! { machine;
     }
 
     fn cuEventCreate(event: &mut u64, _flags: u32) {
-        let is_primary = machine.current_context() == context_of(machine.current());
-        require(is_primary, "an event that would go with its green context");
         *event = machine.addresses(1);
+        let context = machine.current_context();
+        machine.event_contexts.insert(*event, context);
         machine.events.insert(*event, (machine.current(), None));
         Ok(())
     }
 
     fn cuEventDestroy_v2(event: u64) {
+        machine.event_contexts.remove(&event);
         require(machine.events.remove(&event).is_some(), "no such event");
         Ok(())
     }

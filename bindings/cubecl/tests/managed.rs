@@ -60,7 +60,11 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        assert!(std::thread::panicking() || self.sim().breaches().is_empty(), "{:?}", self.sim().breaches());
+        assert!(
+            std::thread::panicking() || self.sim().breaches().is_empty(),
+            "{:?}",
+            self.sim().breaches()
+        );
     }
 }
 
@@ -93,7 +97,8 @@ fn waste_in_training(mode: MemoryAllocationMode) -> f64 {
     for step in 0..40 {
         let length = 64 + step * 211 % 449;
         let sizes = [length * 32_768, length * length * 512, length * 131_072, length * 64];
-        let activations: Vec<_> = sizes.repeat(24).into_iter().map(|bytes| lane.tensor(bytes).unwrap()).collect();
+        let activations: Vec<_> =
+            sizes.repeat(24).into_iter().map(|bytes| lane.tensor(bytes).unwrap()).collect();
         peak = peak.max(24 * sizes.iter().sum::<u64>());
         drop(activations);
         device.sim().synchronize();
@@ -105,7 +110,8 @@ fn waste_in_training(mode: MemoryAllocationMode) -> f64 {
 
 #[test]
 fn in_dedicated_mode_it_reserves_little_more_than_the_tensors_and_under_cubecls_pages_much() {
-    let waste = [MemoryAllocationMode::Dedicated, MemoryAllocationMode::Auto].map(waste_in_training);
+    let waste =
+        [MemoryAllocationMode::Dedicated, MemoryAllocationMode::Auto].map(waste_in_training);
     assert!(waste[0] <= 1.05 && waste[1] > 1.25, "{waste:?}");
 }
 
@@ -141,7 +147,9 @@ fn running_out_is_the_error_that_cubecl_retries_and_a_failure_keeps_its_cause() 
     assert!(matches!(&failure, IoError::Unknown { description, .. } if !description.is_empty()));
 
     let held = lane.tensor(100 * MIB).unwrap();
-    assert!(matches!(lane.tensor(50 * MIB), Err(IoError::OutOfMemory { size, .. }) if size == 50 * MIB));
+    assert!(
+        matches!(lane.tensor(50 * MIB), Err(IoError::OutOfMemory { size, .. }) if size == 50 * MIB)
+    );
     drop(held);
     lane.tensor(50 * MIB).unwrap();
 }

@@ -1,6 +1,6 @@
 //! Which allocations the pools serve, and making room for those that the driver does.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
 use pagepool::Error;
 
@@ -76,11 +76,12 @@ unsafe fn serve(bytes: usize, pool: Option<Handle>, stream: Handle) -> Result<Op
 /// driver does the same with its own pools.
 fn with_room(call: impl Fn() -> Status) -> Status {
     let status = call();
-    let trim = |device: &Device| device.raw.pool().trim().unwrap_or(0);
-    if status == Status::OUT_OF_MEMORY && Device::usable().map(trim).sum::<usize>() > 0 {
-        return call();
+    if status != Status::OUT_OF_MEMORY {
+        return status;
     }
-    status
+    // Even a trim that finds nothing may follow one by another thread.
+    let trimmed = Device::usable().filter(|device| device.raw.pool().trim().is_ok()).count();
+    if trimmed > 0 { call() } else { status }
 }
 
 #[unsafe(no_mangle)]
@@ -116,6 +117,15 @@ wrap_calls! { with_room;
     fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
     fn cuMemAllocPitch_v2(address: *mut u64, pitch: *mut usize, width: usize, rows: usize, unit: u32);
     fn cuMemCreate(chunk: *mut u64, bytes: usize, properties: *const c_void, flags: u64);
-    // A graph's allocations get their memory at its launch.
+    // These take memory for code, for kernels' stacks, or for a graph's allocations.
+    fn cuGraphInstantiateWithFlags(runnable: *mut Handle, graph: Handle, flags: u64);
     fn cuGraphLaunch(graph: Handle, stream: Handle);
+    fn cuGraphUpload(graph: Handle, stream: Handle);
+    fn cuLaunchKernel(
+        kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
+        block_z: u32, shared: u32, stream: Handle, values: *const c_void, extra: *const c_void
+    );
+    fn cuModuleGetFunction(kernel: *mut Handle, module: Handle, name: *const c_char);
+    fn cuModuleLoad(module: *mut Handle, path: *const c_char);
+    fn cuModuleLoadData(module: *mut Handle, image: *const c_void);
 }

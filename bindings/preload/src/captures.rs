@@ -79,6 +79,20 @@ unsafe extern "C" fn cuStreamBeginCaptureToGraph(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn cuStreamBeginRecaptureToGraph(
+    stream: Handle,
+    mode: u32,
+    graph: Handle,
+    callback: *const c_void,
+    data: *const c_void,
+) -> Status {
+    // SAFETY: the program's promises are passed on.
+    unsafe {
+        begin(stream, || driver::cuStreamBeginRecaptureToGraph(stream, mode, graph, callback, data))
+    }
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn cuStreamEndCapture(stream: Handle, graph: *mut Handle) -> Status {
     // SAFETY: the program's promises are passed on.
     end_with(stream, || unsafe {
@@ -94,6 +108,9 @@ per_thread_variants! {
     cuStreamBeginCapture_v2_ptsz = cuStreamBeginCapture_v2(; stream; mode: u32);
     cuStreamBeginCaptureToGraph_ptsz = cuStreamBeginCaptureToGraph(
         ; stream; graph: Handle, after: *const c_void, edges: *const c_void, count: usize, mode: u32
+    );
+    cuStreamBeginRecaptureToGraph_ptsz = cuStreamBeginRecaptureToGraph(
+        ; stream; mode: u32, graph: Handle, callback: *const c_void, data: *const c_void
     );
     cuStreamEndCapture_ptsz = cuStreamEndCapture(; stream; graph: *mut Handle);
 }

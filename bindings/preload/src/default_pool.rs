@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::atomic::Ordering;
 
 use pagepool::backing::cuda::Cuda;
@@ -10,6 +11,7 @@ use crate::device::{self, Device};
 use crate::driver::{self, Handle, Status, output};
 use crate::report;
 
+const RELEASE_THRESHOLD: u32 = 4;
 const RESERVED_NOW: u32 = 5;
 const RESERVED_PEAK: u32 = 6;
 const USED_NOW: u32 = 7;
@@ -26,10 +28,30 @@ fn after(status: Status, pool: Handle) -> Option<&'static Device> {
 unsafe extern "C" fn cuMemPoolTrimTo(pool: Handle, keep: usize) -> Status {
     // SAFETY: the program's promises are passed on.
     let status = unsafe { driver::cuMemPoolTrimTo(pool, keep) };
-    if let Some(Err(error)) = after(status, pool).map(|device| device.raw.pool().trim_to(keep)) {
-        report::warn_of(&error);
+    if let Some(device) = after(status, pool) {
+        device.trim_to(keep);
     }
     status
+}
+
+/// At each wait the driver trims its pool to the release threshold, and programs size their caches
+/// by what is free after that. Ours is trimmed only once a program looks.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> Status {
+    // SAFETY: the output is valid for a write.
+    let current = output(|ordinal| unsafe { driver::cuCtxGetDevice(ordinal) });
+    if let Some(device) = Device::usable().find(|device| Ok(device.ordinal) == current)
+        && device.has_waited.swap(false, Ordering::Relaxed)
+        // SAFETY: a default pool is never destroyed, and this attribute is a 64-bit count.
+        && let Ok(threshold) = output(|threshold: &mut u64| unsafe {
+            let value = ptr::from_mut(threshold).cast();
+            driver::cuMemPoolGetAttribute(device.default_pool, RELEASE_THRESHOLD, value)
+        })
+    {
+        device.trim_to(threshold.try_into().unwrap_or(usize::MAX));
+    }
+    // SAFETY: the program's promises are passed on.
+    unsafe { driver::cuMemGetInfo_v2(free, total) }
 }
 
 #[unsafe(no_mangle)]
@@ -88,6 +110,12 @@ unsafe extern "C" fn cuMemPoolSetAccess(
 }
 
 impl Device {
+    fn trim_to(&self, keep: usize) {
+        if let Err(error) = self.raw.pool().trim_finished_to(keep) {
+            report::warn_of(&error);
+        }
+    }
+
     /// The peaks of live and reserved bytes, whatever the program has reset.
     pub fn peaks(&self) -> [usize; 2] {
         let usage = self.raw.pool().stats().total;
@@ -107,6 +135,7 @@ impl Device {
                 driver::cuMemPoolGetAccess(flags, self.default_pool, &place)
             };
             if output(get)? != 0 {
+                self.has_peers.store(true, Ordering::Release);
                 self.raw.pool().backing().allow_peer(Cuda::new(peer as usize)?.context())?;
             }
         }

@@ -33,8 +33,12 @@ pub struct Device {
     pub default_pool: Handle,
     /// A stream that waits for streams of other contexts, on the pool's behalf.
     pub relay: Handle,
-    /// Set once the context has been reset, which destroys the pool's events.
+    /// Set once a context has been reset in which the pool has events.
     pub was_reset: AtomicBool,
+    /// Whether the pool is open to another device, and so has events in that one's context too.
+    pub has_peers: AtomicBool,
+    /// Whether the program has waited for the device since it last asked what is free.
+    pub has_waited: AtomicBool,
     /// Whether anything has been served since the last mark of a recording.
     pub is_in_step: AtomicBool,
     /// The peaks of live and reserved bytes before the program last reset them.
@@ -112,7 +116,7 @@ impl Device {
         // SAFETY: the pool keeps the context alive, and the output is valid for a write.
         let relay =
             unsafe { within(context, || output(|s| driver::cuStreamCreate(s, NON_BLOCKING))) }?;
-        let (was_reset, is_in_step, earlier_peaks) = Default::default();
+        let (was_reset, has_peers, has_waited, is_in_step, earlier_peaks) = Default::default();
         let device = Self {
             ordinal,
             raw,
@@ -120,6 +124,8 @@ impl Device {
             default_pool,
             relay,
             was_reset,
+            has_peers,
+            has_waited,
             is_in_step,
             earlier_peaks,
         };
@@ -140,9 +146,13 @@ impl Device {
         stream
     }
 
-    /// The device whose pool has `address`, in a live buffer or not.
+    /// The device whose pool has `address`, in a live buffer or not. After a reset the driver may
+    /// use such addresses again, so then only a live buffer counts.
     pub fn owning(address: u64) -> Option<&'static Self> {
-        Self::all().find(|device| device.raw.pool().page_at(address).is_some())
+        Self::all().find(|device| match device.was_reset.load(Ordering::Acquire) {
+            true => device.raw.buffer_at(address).is_some(),
+            false => device.raw.pool().page_at(address).is_some(),
+        })
     }
 }
 

@@ -1,6 +1,6 @@
 //! The driver's own calls, behind those that this library exports.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 use std::{fmt, ptr};
 
@@ -63,6 +63,7 @@ unsafe fn next<F>(name: &CStr) -> Option<F> {
 /// Declares driver calls. Each has its C function's preconditions.
 macro_rules! calls {
     ($(fn $name:ident($($argument:ident: $type:ty),*);)+) => {$(
+        #[allow(clippy::too_many_arguments, reason = "they are the driver's")]
         pub unsafe fn $name($($argument: $type),*) -> Status {
             static CALL: OnceLock<Option<unsafe extern "C" fn($($type),*) -> Status>> =
                 OnceLock::new();
@@ -97,6 +98,9 @@ calls! {
         stream: Handle, graph: Handle, after: *const c_void, edges: *const c_void, count: usize,
         mode: u32
     );
+    fn cuStreamBeginRecaptureToGraph(
+        stream: Handle, mode: u32, graph: Handle, callback: *const c_void, data: *const c_void
+    );
     fn cuStreamCreate(stream: *mut Handle, flags: u32);
     fn cuStreamDestroy_v2(stream: Handle);
     fn cuStreamEndCapture(stream: Handle, graph: *mut Handle);
@@ -105,7 +109,17 @@ calls! {
     fn cuStreamSynchronize(stream: Handle);
     fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32);
 
+    fn cuGraphInstantiateWithFlags(runnable: *mut Handle, graph: Handle, flags: u64);
     fn cuGraphLaunch(graph: Handle, stream: Handle);
+    fn cuGraphUpload(graph: Handle, stream: Handle);
+    fn cuLaunchKernel(
+        kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
+        block_z: u32, shared: u32, stream: Handle, values: *const c_void, extra: *const c_void
+    );
+    fn cuModuleGetFunction(kernel: *mut Handle, module: Handle, name: *const c_char);
+    fn cuModuleLoad(module: *mut Handle, path: *const c_char);
+    fn cuModuleLoadData(module: *mut Handle, image: *const c_void);
+
     fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
     fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: Handle);
     fn cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: Handle, stream: Handle);
@@ -116,6 +130,7 @@ calls! {
     fn cuMemFree_v2(address: u64);
     fn cuMemFreeAsync(address: u64, stream: Handle);
     fn cuMemGetAddressRange_v2(start: *mut u64, bytes: *mut usize, address: u64);
+    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
 
     fn cuMemPoolGetAccess(flags: *mut u32, pool: Handle, place: *const [i32; 2]);
     fn cuMemPoolGetAttribute(pool: Handle, attribute: u32, value: *mut c_void);

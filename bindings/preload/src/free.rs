@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering;
 
-use pagepool::Error;
 use pagepool::raw::RawStream;
+use pagepool::{BackingError, Error};
 
 use crate::device::Device;
 use crate::driver::{self, Handle, Status, output, within};
@@ -116,7 +116,8 @@ impl Device {
 
 fn status_of(outcome: Result<(), Error>) -> Status {
     match outcome {
-        Ok(()) => Status::SUCCESS,
+        // As in an exit handler. A lost pool has nothing left to free.
+        Ok(()) | Err(Error::Backing(BackingError::Lost(_))) => Status::SUCCESS,
         Err(Error::UnknownAddress { .. }) => Status::INVALID_VALUE,
         Err(error) => {
             report::warn_of(&error);

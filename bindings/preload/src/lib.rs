@@ -2,7 +2,7 @@
 //! stream-ordered allocations from the shared pools, and passes the rest on.
 //!
 //! Each exported call has the preconditions of the driver's call of that name. To the program the
-//! shared pool is part of the device's default memory pool, with no release threshold.
+//! shared pool is part of the device's default memory pool.
 
 #![cfg(target_os = "linux")]
 #![expect(non_snake_case, reason = "the functions have the driver's names")]
@@ -17,4 +17,4 @@ mod free;
 mod launch; // What the launcher has asked for.
 mod lifetime; // The end of a stream, and of a context.
 mod report;
-mod steps; // The marks of a recording.
+mod steps; // The program's waits, which mark the steps of a recording.

@@ -31,7 +31,9 @@ unsafe extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
 /// The pool's events and streams go with the context, so from here on the driver serves the device.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuDevicePrimaryCtxReset_v2(ordinal: i32) -> Status {
-    if let Some(device) = Device::usable().find(|device| device.ordinal == ordinal) {
+    let is_affected =
+        |device: &&Device| device.ordinal == ordinal || device.has_peers.load(Ordering::Acquire);
+    for device in Device::usable().filter(is_affected) {
         // A context is often reset because it is lost, and then nothing can be given back.
         let _ = device.raw.pool().trim();
         device.was_reset.store(true, Ordering::Release);

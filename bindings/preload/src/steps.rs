@@ -1,5 +1,5 @@
-//! The marks of a recording. An unchanged program marks no steps, so one ends where the program
-//! reads a result back, or waits for a stream or the context.
+//! The program's waits for the device. An unchanged program marks no steps, so in a recording one
+//! ends where the program reads a result back, or waits for a stream or the context.
 
 use std::ffi::c_void;
 use std::sync::atomic::Ordering;
@@ -20,8 +20,11 @@ impl Device {
 
 fn ends_step(call: impl FnOnce() -> Status) -> Status {
     let status = call();
-    for Device { raw, is_in_step, .. } in Device::all() {
-        // Read first, so that threads share no write unless there is a recording.
+    // Each flag is read first, so that threads seldom share a write.
+    for Device { raw, is_in_step, has_waited, .. } in Device::all() {
+        if !has_waited.load(Ordering::Relaxed) {
+            has_waited.store(true, Ordering::Relaxed);
+        }
         if is_in_step.load(Ordering::Relaxed)
             && is_in_step.swap(false, Ordering::Relaxed)
             && let Err(error) = raw.pool().end_step()

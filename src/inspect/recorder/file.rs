@@ -19,9 +19,10 @@ pub(super) struct TraceFile {
 
 impl TraceFile {
     pub fn create(path: &Path, title: &str) -> Result<Self, String> {
-        let file = names::claim(path).map_err(|error| describe(path, &error))?;
-        // The program may change its folder later.
-        let absolute = std::path::absolute(path).map_err(|error| describe(path, &error))?;
+        // The program may change its folder later, and a link must not be moved aside.
+        let absolute = path.canonicalize().or_else(|_| std::path::absolute(path));
+        let absolute = absolute.map_err(|error| describe(path, &error))?;
+        let file = names::claim(&absolute).map_err(|error| describe(path, &error))?;
         let mut new = Self { path: absolute, file, written: 0 };
         new.append(&format!("{:HEADER$}\n# {title}\n", "#")).map(|()| new)
     }

@@ -21,6 +21,10 @@ const AS_THE_DRIVER: &[Case] = &[
     ("streams_destroyed_unseen", &["cuda:0: 40 allocations"]),
     ("capture", &["cuda:0: 4 allocations", "left to the driver: 1 in graph captures"]),
     ("trim", &["cuda:0: peak live 40.0 MiB"]),
+    ("release_threshold", &["cuda:0: 2 allocations"]),
+    ("trim_while_the_device_waits_for_the_host", &["cuda:0: 1 allocations"]),
+    ("stream_destroyed_while_busy", &["cuda:0: 8 allocations"]),
+    ("free_at_exit", &["cuda:0: 1 allocations"]),
     ("green_context", &["cuda:0: 2 allocations", "driver: 1 outside the primary context"]),
     ("reset", &["cuda:0: 2 allocations", "left to the driver: 1 after an error or a reset"]),
     ("forks", &["cuda:0: 1 allocations"]),
@@ -54,7 +58,13 @@ fn programs_keep_the_drivers_contract_on_both_sources() {
 
 #[test]
 fn a_driver_without_context_fences_is_never_given_a_destroyed_stream() {
-    let applies = |(name, _): &&Case| !["streams_destroyed_unseen", "green_context"].contains(name);
+    let need_them = [
+        "streams_destroyed_unseen",
+        "stream_destroyed_while_busy",
+        "green_context",
+        "trim_while_the_device_waits_for_the_host",
+    ];
+    let applies = |(name, _): &&Case| !need_them.contains(name);
     for &case in AS_THE_DRIVER.iter().chain(WITH_PAGEPOOL).filter(applies) {
         check(Some("12020"), "limit=64MiB", case);
     }

@@ -9,7 +9,7 @@ typedef uint64_t Address;
 typedef void *Handle;
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2 };
-enum { RESERVED_NOW = 5, USED_NOW = 7, USED_PEAK = 8 };
+enum { RELEASE_THRESHOLD = 4, RESERVED_NOW = 5, USED_NOW = 7, USED_PEAK = 8 };
 enum { NON_BLOCKING = 1, RELAXED = 2 };
 #define PER_THREAD ((Handle)2)
 
@@ -39,6 +39,7 @@ enum { NON_BLOCKING = 1, RELAXED = 2 };
   X(cuMemFreeAsync_ptsz, Address, Handle)                            \
   X(cuMemFree_v2, Address)                                           \
   X(cuMemGetAddressRange_v2, Address *, size_t *, Address)           \
+  X(cuMemGetInfo_v2, size_t *, size_t *)                             \
   X(cuMemPoolCreate, Handle *, const void *)                         \
   X(cuMemPoolDestroy, Handle)                                        \
   X(cuMemPoolGetAttribute, Handle, int, uint64_t *)                  \

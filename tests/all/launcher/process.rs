@@ -57,6 +57,12 @@ fn children_are_served_and_report_by_themselves() {
 }
 
 #[test]
+fn a_child_that_was_forked_before_cuda_started_reports_too() {
+    let report = succeed(&mut shell(&["--report"], r#"FORK_FIRST=1 exec "$0" steps"#));
+    assert_eq!(report.matches("60 allocations").count(), 1, "{report}");
+}
+
+#[test]
 fn a_child_starts_without_the_search_path_on_which_the_driver_was_found() {
     assert_eq!(succeed(&mut shell(&[], "env -u LD_LIBRARY_PATH ls")), "");
 }

@@ -210,12 +210,16 @@ static void use_and_destroy(int (*destroy)(Handle)) {
 
 static void destroyed_streams(void) { use_and_destroy(cuStreamDestroy_v2); }
 
-// As the CUDA runtime would, behind the back of any preloaded library.
-static void streams_destroyed_unseen(void) {
-  int (*destroy)(Handle);
+typedef int (*Destroy)(Handle);
+
+// As the CUDA runtime has it, behind the back of any preloaded library.
+static Destroy unseen_destroy(void) {
+  Destroy destroy;
   *(void **)&destroy = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuStreamDestroy_v2");
-  use_and_destroy(destroy);
+  return destroy;
 }
+
+static void streams_destroyed_unseen(void) { use_and_destroy(unseen_destroy()); }
 
 // Under a limit with room for one buffer of 48 MiB.
 static void capture(void) {
@@ -251,6 +255,66 @@ static void trim(void) {
   EQUAL(attribute(USED_PEAK), 40 * MIB);
   OK(cuMemPoolSetAttribute(default_pool(0), USED_PEAK, &zero));
   EQUAL(attribute(USED_PEAK), 0);
+}
+
+static size_t reserved_after_a_look(void) {
+  size_t free, total;
+  OK(cuCtxSynchronize());
+  OK(cuMemGetInfo_v2(&free, &total));
+  return attribute(RESERVED_NOW);
+}
+
+static void release_threshold(void) {
+  uint64_t all = UINT64_MAX;
+  overwrite(40 * MIB, NULL);
+  EQUAL(reserved_after_a_look(), 0);
+  OK(cuMemPoolSetAttribute(default_pool(0), RELEASE_THRESHOLD, &all));
+  overwrite(40 * MIB, NULL);
+  EQUAL(reserved_after_a_look() >= 40 * MIB, 1);
+}
+
+static void wait_at(void *gate) {
+  OK(pthread_mutex_lock(gate));
+  OK(pthread_mutex_unlock(gate));
+}
+
+static void trim_while_the_device_waits_for_the_host(void) {
+  static pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+  Handle stream = new_stream();
+  Address buffer = filled(40 * MIB, 1, stream);
+  alarm(60);
+  OK(pthread_mutex_lock(&gate));
+  OK(cuLaunchHostFunc(stream, wait_at, &gate));
+  OK(cuMemFreeAsync(buffer, stream));
+  OK(cuMemPoolTrimTo(default_pool(0), 0));
+  OK(pthread_mutex_unlock(&gate));
+  OK(cuStreamSynchronize(stream));
+}
+
+// The driver may give a new stream the handle of one that was destroyed with work still queued.
+static void stream_destroyed_while_busy(void) {
+  for (int round = 0; round < 4; round++) {
+    Handle stream = new_stream();
+    Address seen = plain(), buffer = filled(MIB, 1, stream);
+    copy_late(seen, buffer, stream);
+    OK(cuMemFreeAsync(buffer, stream));
+    OK((round % 2 ? unseen_destroy() : cuStreamDestroy_v2)(stream));
+    overwrite(MIB, new_stream());
+    OK(cuCtxSynchronize());
+    EQUAL(byte_at(seen, NULL), 1);
+  }
+}
+
+static Address kept_to_the_end;
+
+static void free_what_was_kept(void) {
+  if (cuMemFreeAsync(kept_to_the_end, NULL) != SUCCESS) _exit(1);
+}
+
+// The handler runs after any that the first allocation registers.
+static void free_at_exit(void) {
+  OK(atexit(free_what_was_kept));
+  kept_to_the_end = filled(MIB, 1, NULL);
 }
 
 // Under a limit of 64 MiB.
@@ -342,12 +406,30 @@ int main(int count, char **arguments) {
   struct {
     const char *name;
     void (*run)(void);
-  } cases[] = {CASE(steps),          CASE(other_calls),       CASE(free_on_another_stream),
-               CASE(own_pool),       CASE(undeclared_use),    CASE(free_on_another_thread),
-               CASE(capture),        CASE(destroyed_streams), CASE(streams_destroyed_unseen),
-               CASE(trim),           CASE(run_out),           CASE(plain_and_bad_frees),
-               CASE(make_room),      CASE(two_devices),       CASE(no_current_context),
-               CASE(green_context),  CASE(reset),             CASE(forks)};
+  } cases[] = {CASE(steps),
+               CASE(other_calls),
+               CASE(free_on_another_stream),
+               CASE(free_on_another_thread),
+               CASE(no_current_context),
+               CASE(undeclared_use),
+               CASE(own_pool),
+               CASE(plain_and_bad_frees),
+               CASE(destroyed_streams),
+               CASE(streams_destroyed_unseen),
+               CASE(capture),
+               CASE(trim),
+               CASE(release_threshold),
+               CASE(trim_while_the_device_waits_for_the_host),
+               CASE(stream_destroyed_while_busy),
+               CASE(free_at_exit),
+               CASE(run_out),
+               CASE(make_room),
+               CASE(two_devices),
+               CASE(green_context),
+               CASE(reset),
+               CASE(forks)};
+  // As a server does that starts its workers before CUDA.
+  if (getenv("FORK_FIRST") && fork() != 0) return wait(NULL) < 0;
   find_calls();
   OK(cuInit(0));
   primary = enter(0);

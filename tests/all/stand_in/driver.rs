@@ -66,12 +66,19 @@ pub fn test_binary(setup: &str) -> Command {
     command
 }
 
-/// Runs `test` against each set-up, and checks that it gave everything back. A process has one
-/// driver for good, so the calling test is run again in a process of its own for each.
+/// Runs `test` against each set-up, and checks that it gave everything back.
 pub fn with(setups: &[&str], test: impl FnOnce(&str)) {
+    with_leftovers(setups, |setup| {
+        test(setup);
+        assert_eq!(count("held"), 0, "the driver did not get everything back");
+    });
+}
+
+/// Runs `test` against each set-up. A process has one driver for good, so the calling test is run
+/// again in a process of its own for each.
+pub fn with_leftovers(setups: &[&str], test: impl FnOnce(&str)) {
     if let Ok(setup) = env::var(VARIABLE) {
         test(&setup);
-        assert_eq!(count("held"), 0, "the driver did not get everything back");
         return println!("{FINISHED}");
     }
     let name = thread::current().name().unwrap().to_owned();
