@@ -18,9 +18,6 @@ from statistics import fmean, median
 HERE = Path(__file__).resolve().parent
 # What each program is given under pagepool, and not alone.
 CHANGES = {"candle": [], "burn": ["--no-pools"]}
-PHASES = ("train", "generate")
-# The steps of each phase that load and compile kernels, and are left out of the times.
-WARM_UP = 10
 
 
 @dataclass
@@ -65,9 +62,11 @@ def run(command: Sequence[str | Path]) -> Run:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
-    steps = [line.split(" ", 2) for line in done.stdout.splitlines()]
-    times = {phase: [float(ms) for of, ms, _ in steps if of == phase] for phase in PHASES}
-    return Run(times, [result for _, _, result in steps], done.stderr)
+    outcome = Run({}, [], done.stderr)
+    for phase, milliseconds, result in (line.split("\t") for line in done.stdout.splitlines()):
+        outcome.milliseconds.setdefault(phase, []).append(float(milliseconds))
+        outcome.results.append(result)
+    return outcome
 
 
 def run_watched(command: Sequence[str | Path], card: Card) -> tuple[Run, float]:
@@ -86,22 +85,20 @@ def run_watched(command: Sequence[str | Path], card: Card) -> tuple[Run, float]:
 
 def step_times(runs: Sequence[Run], phase: str) -> list[float]:
     """The median time of each step over the runs."""
-    return [median(ms) for ms in zip(*(r.milliseconds[phase][WARM_UP:] for r in runs), strict=True)]
-
-
-def row(label: str, alone: float, pooled: float, decimals: int) -> None:
-    print(f"| {label} | {alone:.{decimals}f} | {pooled:.{decimals}f} | {pooled / alone:.3f} |")
+    return [median(ms) for ms in zip(*(r.milliseconds[phase] for r in runs), strict=True)]
 
 
 def print_times(alone: Sequence[Run], pooled: Sequence[Run]) -> None:
-    for phase in PHASES:
+    print("| Mean step, ms (range of runs) | Alone | Under pagepool | Ratio | Median ratio |")
+    print("|---|--:|--:|--:|--:|")
+    for phase in alone[0].milliseconds:
         before, after = step_times(alone, phase), step_times(pooled, phase)
-        row(f"{phase}: mean step, ms", fmean(before), fmean(after), 2)
-        ratios = [new / old for old, new in zip(before, after, strict=True)]
-        print(f"| {phase}: median of the steps' ratios | | | {median(ratios):.3f} |")
-        sides = [[fmean(step_times([r], phase)) for r in runs] for runs in (alone, pooled)]
-        spreads = " | ".join(f"{min(means):.2f} to {max(means):.2f}" for means in sides)
-        print(f"| {phase}: mean step of single runs, ms | {spreads} | |")
+        cells = []
+        for times, runs in ((before, alone), (after, pooled)):
+            means = [fmean(one.milliseconds[phase]) for one in runs]
+            cells.append(f"{fmean(times):.2f} ({min(means):.2f} to {max(means):.2f})")
+        typical = median(new / old for old, new in zip(before, after, strict=True))
+        print(f"| {phase} | {' | '.join(cells)} | {sum(after) / sum(before):.3f} | {typical:.3f} |")
 
 
 def main() -> None:
@@ -132,8 +129,7 @@ def main() -> None:
             timed[side].append(run(commands[side]))
 
     print(f"{options.framework} on {card.name()}\n\n{watched.report}")
-    print("| | Alone | Under pagepool | Ratio |\n|---|--:|--:|--:|")
-    row("Peak device memory with the context, MiB", alone_mib, pooled_mib, 0)
+    print(f"Peak device memory: {alone_mib:.0f} MiB alone, {pooled_mib:.0f} under pagepool\n")
     print_times(*timed)
     ratios = re.findall(r"\((\S+) times live\)", "".join(r.report for r in [watched, *timed[1]]))
     if not ratios:
@@ -141,7 +137,7 @@ def main() -> None:
     print(f"\nReserved over live in each run: {', '.join(ratios)}")
     if any(other.results != first.results for other in [watched, *timed[0], *timed[1]]):
         sys.exit("the losses or tokens differ between runs")
-    losses = first.results[: len(first.milliseconds["train"])]
+    losses = [result for result in first.results if not result.startswith("[")]
     print(f"Every run has the same losses, from {losses[0]} to {losses[-1]}, and the same tokens.")
 
 

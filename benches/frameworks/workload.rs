@@ -11,6 +11,9 @@ pub const BATCH: usize = 16;
 pub const MAX_LENGTH: usize = 512;
 pub const LEARNING_RATE: f64 = 3e-4;
 
+/// Training and generation each go through their shapes twice. The first pass compiles the kernels
+/// and grows the pools, and the second is what a long run is like.
+pub const PASSES: [&str; 2] = ["first", "second"];
 pub const TRAINING_STEPS: u64 = 100;
 pub const PROMPT_LENGTH: usize = 64;
 pub const NEW_TOKENS: usize = 384;
@@ -49,7 +52,12 @@ fn hash(seed: u64) -> u64 {
     (spread ^ spread >> 32).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32
 }
 
+/// Each step of each pass of training.
+pub fn training_steps() -> impl Iterator<Item = (&'static str, u64)> {
+    PASSES.into_iter().flat_map(|pass| (0..TRAINING_STEPS).map(move |step| (pass, step)))
+}
+
 /// Prints a step that began at `start`, and whose result has just been read back.
-pub fn report(phase: &str, start: Instant, result: impl Display) {
-    println!("{phase} {:.4} {result}", start.elapsed().as_secs_f64() * 1e3);
+pub fn report(phase: &str, pass: &str, start: Instant, result: impl Display) {
+    println!("{phase}, {pass} pass\t{:.4}\t{result}", start.elapsed().as_secs_f64() * 1e3);
 }

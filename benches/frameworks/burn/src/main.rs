@@ -18,7 +18,7 @@ use crate::workload::*;
 
 /// Has CubeCL ask the driver's stream-ordered allocator for each tensor of this thread.
 fn switch_off_pools() {
-    let mut config = CubeClRuntimeConfig::default();
+    let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
     config.memory.cuda.allocator = CudaAllocator::Async;
     CubeClRuntimeConfig::set(config);
     let client = cubecl::Device::Cuda(Default::default()).client();
@@ -114,7 +114,7 @@ fn upload<const D: usize>(tokens: Vec<u32>, shape: [usize; D], device: &Device) 
 fn train(device: &Device) -> Model {
     let (mut model, mut optimiser) = (Model::new(device), AdamWConfig::new().init());
     let cross_entropy = CrossEntropyLossConfig::new().init(device);
-    for step in 0..TRAINING_STEPS {
+    for (pass, step) in training_steps() {
         let (Batch { length, inputs, targets }, start) = (Batch::for_step(step), Instant::now());
         let inputs = upload(inputs, [BATCH, length], device);
         let targets = upload(targets, [BATCH * length], device);
@@ -122,12 +122,12 @@ fn train(device: &Device) -> Model {
         let loss = cross_entropy.forward(logits.reshape([BATCH * length, VOCABULARY]), targets);
         let gradients = GradientsParams::from_grads(loss.backward(), &model);
         model = optimiser.step(LEARNING_RATE, model, gradients);
-        report("train", start, loss.into_scalar::<f32>());
+        report("train", pass, start, loss.into_scalar::<f32>());
     }
     model
 }
 
-fn generate(model: &Model, device: &Device) {
+fn generate(model: &Model, pass: &str, device: &Device) {
     let mut tokens = upload(Batch::prompt().inputs, [BATCH, PROMPT_LENGTH], device);
     let (mut caches, mut seen) = (vec![None; LAYERS], 0);
     for _ in 0..NEW_TOKENS {
@@ -136,7 +136,7 @@ fn generate(model: &Model, device: &Device) {
         tokens = logits.narrow(1, length - 1, 1).argmax(2).reshape([BATCH, 1]);
         seen += length;
         let chosen: Vec<_> = tokens.to_data().iter::<u32>().collect();
-        report("generate", start, format_args!("{chosen:?}"));
+        report("generate", pass, start, format_args!("{chosen:?}"));
     }
 }
 
@@ -147,5 +147,7 @@ fn main() {
     let device = Device::cuda(0);
     device.seed(0);
     let model = train(&device.clone().autodiff()).valid();
-    generate(&model, &device);
+    for pass in PASSES {
+        generate(&model, pass, &device);
+    }
 }

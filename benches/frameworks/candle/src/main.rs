@@ -102,19 +102,19 @@ impl Model {
 fn train(variables: &VarMap, device: &Device) -> Result<()> {
     let model = Model::new(&VarBuilder::from_varmap(variables, DType::F32, device))?;
     let mut optimiser = AdamW::new_lr(variables.all_vars(), LEARNING_RATE)?;
-    for step in 0..TRAINING_STEPS {
+    for (pass, step) in training_steps() {
         let (Batch { length, inputs, targets }, start) = (Batch::for_step(step), Instant::now());
         let inputs = Tensor::from_vec(inputs, (BATCH, length), device)?;
         let targets = Tensor::from_vec(targets, BATCH * length, device)?;
         let logits = model.forward(&inputs, 0, &mut vec![None; LAYERS])?.flatten_to(1)?;
         let loss = candle_nn::loss::cross_entropy(&logits, &targets)?;
         optimiser.backward_step(&loss)?;
-        report("train", start, loss.to_scalar::<f32>()?);
+        report("train", pass, start, loss.to_scalar::<f32>()?);
     }
     Ok(())
 }
 
-fn generate(variables: &VarMap, device: &Device) -> Result<()> {
+fn generate(variables: &VarMap, pass: &str, device: &Device) -> Result<()> {
     // Detached, so that no step keeps the one before it for a backward pass.
     let variables = variables.data().lock().map_err(candle_core::Error::debug)?;
     let weights = variables.iter().map(|(name, weight)| (name.clone(), weight.detach())).collect();
@@ -125,7 +125,7 @@ fn generate(variables: &VarMap, device: &Device) -> Result<()> {
         let (length, start) = (tokens.dim(1)?, Instant::now());
         let logits = model.forward(&tokens, seen, &mut caches)?;
         (tokens, seen) = (logits.narrow(1, length - 1, 1)?.argmax(2)?, seen + length);
-        report("generate", start, format_args!("{:?}", tokens.to_vec2::<u32>()?.concat()));
+        report("generate", pass, start, format_args!("{:?}", tokens.to_vec2::<u32>()?.concat()));
     }
     Ok(())
 }
@@ -134,5 +134,5 @@ fn main() -> Result<()> {
     let (device, variables) = (Device::new_cuda(0)?, VarMap::new());
     device.set_seed(0)?;
     train(&variables, &device)?;
-    generate(&variables, &device)
+    PASSES.into_iter().try_for_each(|pass| generate(&variables, pass, &device))
 }
