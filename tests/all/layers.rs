@@ -77,6 +77,7 @@ impl Imports {
             match path.file_stem().unwrap().to_str().unwrap() {
                 "bin" => {}
                 name if path.is_dir() => self.add_folder(&path, &join(module, name)),
+                _ if path.extension().is_none_or(|extension| extension != "rs") => {}
                 "lib" | "mod" => self.add_text(module, &fs::read_to_string(&path).unwrap()),
                 name => self.add_text(&join(module, name), &fs::read_to_string(&path).unwrap()),
             }
