@@ -59,7 +59,7 @@ def build(manifest: Path, *options: str) -> Path:
 
 
 def run(command: Sequence[str | Path]) -> Run:
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, check=False, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
     outcome = Run({}, [], done.stderr)
