@@ -59,6 +59,15 @@ pub trait Backing: Send + Sync + 'static {
     /// Tells streams apart, and refuses one that cannot be used with this memory.
     fn identify(&self, stream: &Self::Stream) -> Result<StreamInfo>;
 
+    /// A number that no other stream has had, for a backing that gives a destroyed stream's
+    /// [id](StreamInfo::id) to a new one. `None` if it cannot be known now, as in a capture.
+    ///
+    /// The pool asks only about streams whose [destruction](crate::Stream::allow_destruction) is
+    /// allowed, within calls that name them.
+    fn unique_id(&self, _stream: &Self::Stream) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// A fence behind all the work queued on `stream` so far.
     fn record(&self, stream: &Self::Stream) -> Result<Self::Fence>;
 

@@ -40,7 +40,12 @@ pub(super) struct StreamInner<B: Backing> {
 impl<B: Backing> Stream<B> {
     pub(super) fn register(core: &Arc<Core<B>>, stream: B::Stream) -> Result<Self> {
         let info = core.driver.call(|| core.driver.backing.identify(&stream))?;
-        let (state, is_pruning_due) = core.streams.find_or_add(info, stream);
+        let known = core.streams.find(info.id);
+        let unique_id = match known.is_some_and(|known| known.timeline.may_be_destroyed()) {
+            true => core.driver.call(|| core.driver.backing.unique_id(&stream))?,
+            false => None,
+        };
+        let (state, is_pruning_due) = core.streams.find_or_add(info, unique_id, stream);
         if is_pruning_due && let Some(mut lock) = SourceLock::try_new(core) {
             lock.forget_unused_streams();
         }
@@ -78,6 +83,21 @@ impl<B: Backing> Stream<B> {
         &self.inner.state.timeline
     }
 
+    /// Whether it has been destroyed, for a caller who has a live stream with its id.
+    #[inline]
+    pub(crate) fn is_replaced(&self) -> Result<bool> {
+        let timeline = self.timeline();
+        Ok(timeline.may_be_destroyed()
+            && self.unique_id()?.is_some_and(|id| timeline.is_replaced_by(id)))
+    }
+
+    /// `None` too for a stream that is retired, and so may be gone.
+    fn unique_id(&self) -> Result<Option<u64>> {
+        let driver = &self.inner.core.driver;
+        let ask = |stream: &_| driver.call(|| driver.backing.unique_id(stream));
+        Ok(self.timeline().while_in_service(ask).unwrap_or(Ok(None))?)
+    }
+
     /// Whether the calling thread may queue work on the stream for the pool with this core. A
     /// retired stream may pass: an allocation finds that out when it stops for upkeep.
     pub(super) fn check(&self, core: &Core<B>) -> Result<()> {
@@ -111,7 +131,9 @@ impl<B: Backing> Stream<B> {
     }
 
     /// Says that the stream's owner may destroy it at any time, with no call of
-    /// [`retire`](Self::retire). The pool then touches it only within the calls that name it.
+    /// [`retire`](Self::retire). The pool then touches it only within the calls that name it. A later
+    /// stream to which the driver gives the same handle is a new one to
+    /// [`Pool::stream`](crate::Pool::stream), and may be destroyed too.
     ///
     /// It takes [`undeclared_use`](crate::Config::undeclared_use) and a driver of CUDA 12.5 or
     /// later; otherwise the error is [`BackingError::Unavailable`]. Give each capture on such a
@@ -132,7 +154,7 @@ impl<B: Backing> Stream<B> {
                 without a stream; retire it before it is destroyed";
             return Err(BackingError::Unavailable(problem.into()).into());
         }
-        state.timeline.allow_destruction();
+        state.timeline.allow_destruction(self.unique_id()?);
         Ok(())
     }
 

@@ -63,6 +63,14 @@ impl<B: RawBacking> RawPool<B> {
     /// The pool's handle for a stream, made at the first call that names it.
     #[inline]
     pub fn stream(&self, stream: RawStream) -> Result<Stream<B>> {
+        let known = self.stream_or_forerunner(stream)?;
+        if known.is_replaced()? { self.0.streams.add(self.pool(), stream) } else { Ok(known) }
+    }
+
+    /// It may be a destroyed stream that had the handle. That will do for anything but an
+    /// allocation, since its fences cover all streams.
+    #[inline]
+    fn stream_or_forerunner(&self, stream: RawStream) -> Result<Stream<B>> {
         let Tables { streams, pool, .. } = self.tables()?;
         streams.find(pool, stream).map_or_else(|| streams.add(pool, stream), Ok)
     }
@@ -84,7 +92,7 @@ impl<B: RawBacking> RawPool<B> {
         if address == 0 {
             return Ok(());
         }
-        let stream = self.stream(stream)?;
+        let stream = self.stream_or_forerunner(stream)?;
         let buffers = self.0.buffers.lock(address);
         buffers.get(&address).ok_or(Error::UnknownAddress { address })?.use_on(&stream)
     }
@@ -131,7 +139,10 @@ impl<B: RawBacking> RawPool<B> {
     /// [`Stream::allow_destruction`], which then holds for later streams with the same handle too,
     /// until one is retired. Default streams are ignored.
     pub fn allow_destruction(&self, stream: RawStream) -> Result<()> {
-        if B::is_default(stream) { Ok(()) } else { self.stream(stream)?.allow_destruction() }
+        if B::is_default(stream) {
+            return Ok(());
+        }
+        self.stream_or_forerunner(stream)?.allow_destruction()
     }
 
     /// [`Stream::is_in_scoped_capture`] for a stream whose owner may never retire it.
@@ -146,7 +157,7 @@ impl<B: RawBacking> RawPool<B> {
             }
             _ = self.allow_destruction(stream);
         }
-        self.stream(stream)?.is_in_scoped_capture()
+        self.stream_or_forerunner(stream)?.is_in_scoped_capture()
     }
 
     /// Gives notice of a graph capture that has no [scope](crate::Capture). Call it before the

@@ -28,7 +28,8 @@ impl<B: RawBacking> Streams<B> {
         if is_per_thread && !thread_end::remove_then(&self.0, key) {
             return Ok(new);
         }
-        Ok(self.0.lock(key).entry(key).or_insert(new).clone())
+        let _forerunner = self.0.lock(key).insert(key, new.clone());
+        Ok(new)
     }
 
     pub fn retire(&self, pool: &Pool<B>, raw: RawStream) -> Result<()> {

@@ -148,12 +148,24 @@ impl<B: Backing> Streams<B> {
 
     /// The state of `stream`, made now if it is new. The flag says that so many new streams have
     /// come since the last [pruning](Self::prune) that another is worth its time.
-    pub fn find_or_add(&self, info: StreamInfo, stream: B::Stream) -> (Arc<StreamState<B>>, bool) {
+    ///
+    /// With a `unique_id` it may take the place of a destroyed stream, and may be destroyed too.
+    pub fn find_or_add(
+        &self,
+        info: StreamInfo,
+        unique_id: Option<u64>,
+        stream: B::Stream,
+    ) -> (Arc<StreamState<B>>, bool) {
         let mut list = self.list.lock();
-        if let Some(known) = list.find(info.id) {
+        if let Some(known) = list.find(info.id)
+            && !unique_id.is_some_and(|id| known.timeline.is_replaced_by(id))
+        {
             return (known, false);
         }
         let new = self.add(&mut list, Some(stream), info.fence_at_drop);
+        if unique_id.is_some() {
+            new.timeline.allow_destruction(unique_id);
+        }
         list.by_id.insert(info.id, Arc::downgrade(&new));
         (new, list.all.len() > 2 * list.survivors + 8)
     }

@@ -10,13 +10,14 @@ mod clock;
 mod context;
 mod marks;
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 pub(crate) use self::clock::{Clock, Epoch};
 pub(crate) use self::context::Context;
 pub(crate) use self::marks::{Marks, Waited};
 use crate::backing::{Backing, BackingError, Driver, Result, unless_capturing};
-use crate::sync::{Arc, AtomicBool, Ordering, ReadGuard, RwLock};
+use crate::sync::{Arc, ReadGuard, RwLock};
 
 pub(crate) struct Timeline<B: Backing> {
     /// The stream whose new work comes after all the epochs. No two streams of a pool share one.
@@ -29,7 +30,8 @@ pub(crate) struct Timeline<B: Backing> {
     context: Option<Arc<Context<B>>>,
     /// Whether the backing must be asked, before each fence, if the stream is within reach.
     can_vanish: bool,
-    may_be_destroyed: AtomicBool,
+    /// Set once the stream may be destroyed, to its [unique id](Backing::unique_id) if that is known.
+    destructible: OnceLock<Option<u64>>,
     /// Read during the calls that any thread may make on the stream, so that it is not retired, and
     /// then destroyed, under it.
     in_service: RwLock,
@@ -43,9 +45,9 @@ impl<B: Backing> Timeline<B> {
         context: Option<Arc<Context<B>>>,
         can_vanish: bool,
     ) -> Self {
-        let (clock, may_be_destroyed) = (Clock::new(stream.is_some()), AtomicBool::new(false));
+        let (clock, destructible) = (Clock::new(stream.is_some()), OnceLock::new());
         let in_service = RwLock::default();
-        Self { serial, stream, clock, context, can_vanish, may_be_destroyed, in_service }
+        Self { serial, stream, clock, context, can_vanish, destructible, in_service }
     }
 
     /// The work of all streams. The stream with `serial` counts as coming after it: its user makes
@@ -74,13 +76,20 @@ impl<B: Backing> Timeline<B> {
     }
 
     /// From now on only a call that names the stream may touch it. The context takes its fences.
-    pub fn allow_destruction(&self) {
+    pub fn allow_destruction(&self, unique_id: Option<u64>) {
         let _in_service = self.in_service.write();
-        self.may_be_destroyed.store(true, Ordering::Release);
+        self.destructible.get_or_init(|| unique_id);
     }
 
+    #[inline]
     pub fn may_be_destroyed(&self) -> bool {
-        self.may_be_destroyed.load(Ordering::Acquire)
+        self.destructible.get().is_some()
+    }
+
+    /// Whether the stream that has its id now, and this unique one, may be a later stream. That one
+    /// does not come after the work which was left queued here.
+    pub fn is_replaced_by(&self, unique_id: u64) -> bool {
+        self.destructible.get().is_some_and(|own| *own != Some(unique_id))
     }
 
     /// Tries to cover `epoch` with a fence, and gives the latest epoch up to it that is covered.

@@ -55,6 +55,9 @@ pub struct Machine {
     pub events: HashMap<u64, (usize, Option<Mark>)>,
     /// How often each event has been queried since work was last queued.
     pub polls: HashMap<u64, u32>,
+    /// The key of the latest created stream with each handle, and the handles that are to be reused.
+    pub stream_keys: HashMap<u64, u64>,
+    pub free_stream_handles: Vec<u64>,
     /// The id of each live green context, by its handle.
     pub greens: HashMap<usize, u64>,
     /// The context in which each live event was made.

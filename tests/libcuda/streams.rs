@@ -73,7 +73,7 @@ impl Machine {
         let key = match handle {
             0 | 1 => self.context_id(context),
             2 => per_thread_key(device),
-            _ => handle,
+            _ => self.stream_keys.get(&handle).copied().unwrap_or(handle),
         };
         require(handle != 2 || context == context_of(device), "stream 2 in a green context");
         self.add_stream(key, context, handle == 2);
@@ -268,14 +268,25 @@ driver_calls! { machine;
     }
 
     fn cuStreamCreate(stream: &mut u64, flags: u32) {
-        *stream = machine.addresses(1);
+        let key = machine.addresses(1);
+        *stream = machine.free_stream_handles.pop().unwrap_or(key);
+        machine.stream_keys.insert(*stream, key);
         machine.stream_mut(*stream).blocking = flags == 0;
         Ok(())
     }
 
-    // Its work stays queued.
+    // Its work stays queued. The driver does reuse the handle, but that would hide a late use of it.
     fn cuStreamDestroy_v2(stream: u64) {
         machine.stream_mut(stream).destroyed = true;
+        if machine.is("reuses-stream-handles") {
+            machine.free_stream_handles.push(stream);
+        }
+        Ok(())
+    }
+
+    fn cuStreamGetId(stream: u64, id: &mut u64) {
+        require(machine.version >= 12000, "a stream's id before CUDA 12");
+        *id = machine.eager_stream(stream);
         Ok(())
     }
 

@@ -267,6 +267,10 @@ impl Backing for Cuda {
         Ok(queue.info(context))
     }
 
+    fn unique_id(&self, queue: &CudaQueue) -> Result<Option<u64>> {
+        queue.unique_id()
+    }
+
     fn record(&self, queue: &CudaQueue) -> Result<CudaFence> {
         let (_, recorder) = self.admit(queue)?;
         if !queue.is_in_absent_green() {

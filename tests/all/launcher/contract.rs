@@ -71,6 +71,13 @@ fn a_driver_without_context_fences_is_never_given_a_destroyed_stream() {
 }
 
 #[test]
+fn a_new_stream_does_not_inherit_the_memory_of_a_busy_one_that_had_its_handle() {
+    for &case in AS_THE_DRIVER.iter().filter(|(name, _)| name.contains("destroyed")) {
+        check(Some("13000 reuses-stream-handles"), "limit=64MiB", case);
+    }
+}
+
+#[test]
 fn the_driver_gets_idle_memory_back_when_it_runs_out() {
     check(Some(MODERN), "limit=none", ("make_room", &["cuda:0: 1 allocations", "refused: 1"]));
 }

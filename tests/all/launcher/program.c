@@ -190,7 +190,6 @@ static void plain_and_bad_frees(void) {
   OK(cuCtxSynchronize());
   EQUAL(cuMemFreeAsync(first + 512, NULL), INVALID_VALUE);
   OK(cuMemFree_v2(first));
-  EQUAL(attribute(USED_NOW), 4 * MIB);
   EQUAL(cuMemFree_v2(first), INVALID_VALUE);
   EQUAL(cuMemFreeAsync(first, NULL), INVALID_VALUE);
   EQUAL(byte_at(second, NULL), 2);

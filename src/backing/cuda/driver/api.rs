@@ -76,6 +76,7 @@ calls! { Result<()>;
     fn cuStreamDestroy_v2(stream: CUstream);
     fn cuStreamGetCaptureInfo(stream: CUstream, status: *mut i32, id: *mut u64);
     fn cuStreamGetGreenCtx(stream: CUstream, green: *mut *mut c_void);
+    fn cuStreamGetId(stream: CUstream, id: *mut u64);
     fn cuStreamIsCapturing(stream: CUstream, status: *mut i32);
     fn cuStreamSynchronize(stream: CUstream);
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: u32);

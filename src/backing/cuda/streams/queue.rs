@@ -7,8 +7,8 @@ use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::green::Green;
-use crate::backing::cuda::driver::{CudarcRef, Permit, capture, within};
-use crate::backing::{BackingError, Result, StreamInfo};
+use crate::backing::cuda::driver::{CudarcRef, Permit, api, capture, within};
+use crate::backing::{BackingError, Result, StreamInfo, unless_capturing};
 use crate::sync::this_thread;
 
 const LEGACY: usize = 0x1;
@@ -102,6 +102,17 @@ impl CudaQueue {
     /// The stream's identity, where its context has the number `context`.
     pub(crate) fn info(&self, context: usize) -> StreamInfo {
         self.owner.info(self.stream.cu_stream(), context)
+    }
+
+    /// The driver's id for a created stream, unless it is capturing. It takes CUDA 12.
+    pub(crate) fn unique_id(&self) -> Result<Option<u64>> {
+        if self.stream.cu_stream().addr() <= PER_THREAD {
+            return Ok(None);
+        }
+        let mut id = 0;
+        // SAFETY: `self` keeps the stream alive, and the output is valid for a write.
+        let asked = self.outside_capture(|stream| unsafe { api::cuStreamGetId(stream, &mut id) });
+        Ok(unless_capturing(asked)?.map(|()| id))
     }
 
     /// A handle for fences and waits that is valid on the calling thread.
