@@ -295,6 +295,7 @@ static void stream_destroyed_while_busy(void) {
   for (int round = 0; round < 4; round++) {
     Handle stream = new_stream();
     Address seen = plain(), buffer = filled(MIB, 1, stream);
+    OK(cuStreamSynchronize(stream));
     copy_late(seen, buffer, stream);
     OK(cuMemFreeAsync(buffer, stream));
     OK((round % 2 ? unseen_destroy() : cuStreamDestroy_v2)(stream));
