@@ -6,26 +6,31 @@ It fails if any loss or generated token differs.
 import argparse
 import ctypes
 import json
+import os
 import re
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median
+from subprocess import PIPE
+from tempfile import TemporaryFile
 
 HERE = Path(__file__).resolve().parent
 # What each program is given under pagepool, and not alone.
 CHANGES = {"candle": [], "burn": ["--no-pools"]}
 
+Command = Sequence[str | Path]
+
 
 @dataclass
 class Run:
-    milliseconds: dict[str, list[float]]
+    milliseconds: dict[str, list[float]] = field(default_factory=dict)
     # The loss or the tokens of each step.
-    results: list[str]
-    report: str
+    results: list[str] = field(default_factory=list)
+    report: str = ""
 
 
 class Card:
@@ -58,18 +63,40 @@ def build(manifest: Path, *options: str) -> Path:
     return Path(next(path for line in lines if (path := json.loads(line).get("executable"))))
 
 
-def run(command: Sequence[str | Path]) -> Run:
-    done = subprocess.run(command, check=False, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
-    outcome = Run({}, [], done.stderr)
-    for phase, milliseconds, result in (line.split("\t") for line in done.stdout.splitlines()):
-        outcome.milliseconds.setdefault(phase, []).append(float(milliseconds))
-        outcome.results.append(result)
-    return outcome
+def steps(command: Command, outcome: Run, takes_turns: bool = False) -> Iterator[None]:
+    """Runs the command into `outcome`, and yields after each step."""
+    command = [*command, "--take-turns"] if takes_turns else command
+    with (
+        TemporaryFile("w+") as errors,
+        subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=errors, text=True) as process,
+    ):
+        assert process.stdin and process.stdout
+        for line in process.stdout:
+            phase, milliseconds, result = line.rstrip().split("\t")
+            outcome.milliseconds.setdefault(phase, []).append(float(milliseconds))
+            outcome.results.append(result)
+            if takes_turns and len(outcome.results) == 1:
+                # No two cores are equally fast. The threads that it has started by now stay free.
+                os.sched_setaffinity(process.pid, {max(os.sched_getaffinity(0))})
+            yield
+            if takes_turns:
+                print(file=process.stdin, flush=True)
+        process.wait()
+        errors.seek(0)
+        outcome.report = errors.read()
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{outcome.report}")
 
 
-def run_watched(command: Sequence[str | Path], card: Card) -> tuple[Run, float]:
+def run_in_turns(alone: Command, pooled: Command) -> tuple[Run, Run]:
+    """Step by step, as a host's speed can change by half from one second to the next."""
+    runs = Run(), Run()
+    for _ in zip(steps(alone, runs[0], True), steps(pooled, runs[1], True), strict=True):
+        pass
+    return runs
+
+
+def run_watched(command: Command, card: Card) -> tuple[Run, float]:
     """With the most that the card had in use, over what it had before, in MiB."""
     samples, is_done = [card.used_mib()], threading.Event()
 
@@ -78,7 +105,9 @@ def run_watched(command: Sequence[str | Path], card: Card) -> tuple[Run, float]:
             samples.append(card.used_mib())
 
     threading.Thread(target=watch, daemon=True).start()
-    outcome = run(command)
+    outcome = Run()
+    for _ in steps(command, outcome):
+        pass
     is_done.set()
     return outcome, max(samples) - samples[0]
 
@@ -123,19 +152,16 @@ def main() -> None:
 
     # Watching the card may slow a program, so these two runs are not timed.
     (first, alone_mib), (watched, pooled_mib) = (run_watched(c, card) for c in commands)
-    timed: tuple[list[Run], list[Run]] = ([], [])
-    for turn in range(options.rounds):
-        for side in (turn % 2, 1 - turn % 2):
-            timed[side].append(run(commands[side]))
+    alone, pooled = zip(*(run_in_turns(*commands) for _ in range(options.rounds)), strict=True)
 
     print(f"{options.framework} on {card.name()}\n\n{watched.report}")
     print(f"Peak device memory: {alone_mib:.0f} MiB alone, {pooled_mib:.0f} under pagepool\n")
-    print_times(*timed)
-    ratios = re.findall(r"\((\S+) times live\)", "".join(r.report for r in [watched, *timed[1]]))
+    print_times(alone, pooled)
+    ratios = re.findall(r"\((\S+) times live\)", "".join(r.report for r in [watched, *pooled]))
     if not ratios:
         sys.exit("pagepool served nothing")
     print(f"\nReserved over live in each run: {', '.join(ratios)}")
-    if any(other.results != first.results for other in [watched, *timed[0], *timed[1]]):
+    if any(other.results != first.results for other in [watched, *alone, *pooled]):
         sys.exit("the losses or tokens differ between runs")
     losses = [result for result in first.results if not result.startswith("[")]
     print(f"Every run has the same losses, from {losses[0]} to {losses[-1]}, and the same tokens.")

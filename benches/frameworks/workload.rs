@@ -57,7 +57,15 @@ pub fn training_steps() -> impl Iterator<Item = (&'static str, u64)> {
     PASSES.into_iter().flat_map(|pass| (0..TRAINING_STEPS).map(move |step| (pass, step)))
 }
 
-/// Prints a step that began at `start`, and whose result has just been read back.
+/// Prints a step that began at `start`, and whose result has just been read back. With
+/// `--take-turns` it then waits for a line, so that two processes can alternate step by step.
 pub fn report(phase: &str, pass: &str, start: Instant, result: impl Display) {
     println!("{phase}, {pass} pass\t{:.4}\t{result}", start.elapsed().as_secs_f64() * 1e3);
+    if has_flag("--take-turns") {
+        std::io::stdin().lines().next();
+    }
+}
+
+pub fn has_flag(flag: &str) -> bool {
+    std::env::args().any(|argument| argument == flag)
 }

@@ -141,7 +141,7 @@ fn generate(model: &Model, pass: &str, device: &Device) {
 }
 
 fn main() {
-    if std::env::args().any(|argument| argument == "--no-pools") {
+    if has_flag("--no-pools") {
         switch_off_pools();
     }
     let device = Device::cuda(0);
