@@ -18,10 +18,10 @@ fn the_share_of_the_time_is_a_setting() {
         .map(|share| replay(&growing_scene(), &format!("max_move_time={share}")));
     let [none, little, much] = reports.each_ref().map(|report| report.stats.chunk_moves);
     assert!(none == 0 && little < much);
-    // A move costs 42 µs or more, and a second's share may be spent ahead.
+    // A move costs 42 µs or more. A new chunk pays for one, and the bucket holds the share of 3 s.
     let time = reports[1].recorded_step_time.unwrap() * reports[1].steps as u32;
     let made = reports[1].stats.total.driver_allocations;
-    let share = (time + Duration::from_secs(1)).mul_f64(0.005);
+    let share = (time + Duration::from_secs(3)).mul_f64(0.005);
     assert!(Duration::from_micros(42) * (little - made.min(little)) as u32 <= share);
     let [none, _, much] = reports.map(|report| report.reserved_over_live().unwrap());
     assert!(none > 1.15 && much < 1.10, "{none}, {much}");

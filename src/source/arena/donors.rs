@@ -15,7 +15,7 @@ const WAITING_HOLES: usize = 4;
 /// A hole is spared if its slivers would be more than one part in this many of it.
 const SLIVERS: usize = 8;
 /// The spared chunks may never be used, so they are at most one part in this many of the peak.
-const SPARED: usize = 48;
+const SPARED: usize = 128;
 
 /// For each side and size, the donors with their places in the order of preference.
 #[derive(Default)]

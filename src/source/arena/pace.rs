@@ -13,6 +13,8 @@ const WINDOW_ALLOCATIONS: f64 = 300_000.0;
 const FIRST_COST: f64 = 25e-6;
 /// A move costs this many mappings, as the old address has to be unmapped later.
 const MOVE_COST: f64 = 1.7;
+/// The most that growth can pay in advance, in full buckets.
+const MAX_CREDIT: f64 = 4.0;
 /// From this load on, the arena is busy with moves, and then counts as that for a while.
 const BUSY_LOAD: f64 = 0.33;
 const BUSY_FOR: Duration = Duration::from_secs(30);
@@ -60,7 +62,10 @@ impl Pace {
         if program > 0.0 {
             self.window = WINDOW.min(program / allocations.max(1) as f64 * WINDOW_ALLOCATIONS);
         }
-        self.spent *= (-now.saturating_sub(last).as_secs_f64() / self.window).exp();
+        // Credit keeps, as the peak may be many steps away.
+        if self.spent > 0.0 {
+            self.spent *= (-now.saturating_sub(last).as_secs_f64() / self.window).exp();
+        }
         self.spend(0.0);
         let left = self.capacity() - self.spent;
         let level = if left > 0.0 { (self.spent / self.capacity()).max(0.0) } else { 1.0 };
@@ -77,13 +82,13 @@ impl Pace {
     }
 
     /// Accounts for a plan that took `time` to map `made` new chunks and `moved` others. Each new
-    /// one pays for about half a move: a pool needs most of its moves on the way to its first peak,
-    /// and those do not recur.
+    /// one pays for a move: a pool needs most of its moves on the way to its first peak, and those
+    /// do not recur.
     pub fn note_mapped(&mut self, time: Duration, made: usize, moved: usize) {
         self.mapping = self.mapping.saturating_add(time);
         let each = time.as_secs_f64() / (made + moved) as f64;
         self.cost += (each - self.cost) / 8.0;
-        self.spend(each * (moved as f64 * MOVE_COST - made as f64));
+        self.spend(each * MOVE_COST * (moved as f64 - made as f64));
     }
 
     /// Accounts for chunks that go back to make way for others, at the price of a move.
@@ -93,7 +98,8 @@ impl Pace {
 
     /// A debt is capped as credit is, or one stall of the host would stop all moves for long.
     fn spend(&mut self, seconds: f64) {
-        self.spent = (self.spent + seconds).clamp(-self.capacity(), 2.0 * self.capacity());
+        let capacity = self.capacity();
+        self.spent = (self.spent + seconds).clamp(-MAX_CREDIT * capacity, 2.0 * capacity);
     }
 }
 
@@ -111,5 +117,35 @@ impl TimeSlice {
 
     pub fn is_over<B: Backing>(self, driver: &Driver<B>) -> bool {
         self.0.is_some_and(|end| driver.backing.clock().is_some_and(|now| now > end))
+    }
+}
+
+#[cfg(all(test, not(feature = "loom")))]
+mod tests {
+    use super::*;
+
+    /// The load after a minute of rest and then `moved` moves, in a pool that began with `made`
+    /// new chunks. Its bucket holds the time of 1,058 moves.
+    fn load_after(made: usize, moved: usize) -> Load {
+        let (mut pace, later) = (Pace::new(0.015), Some(Duration::from_secs(60)));
+        let time = |chunks: usize| Duration::from_secs_f64(FIRST_COST * chunks as f64);
+        pace.load(Some(Duration::ZERO), 0);
+        pace.note_mapped(time(made), made, 0);
+        pace.load(later, 1000);
+        pace.note_mapped(time(moved), 0, moved);
+        pace.load(later, 1000)
+    }
+
+    #[test]
+    fn each_new_chunk_pays_for_one_move_however_much_later() {
+        let (paid, unpaid) = (load_after(3000, 2999), load_after(3000, 4100));
+        assert_eq!((paid.level, paid.affordable_moves), (0.0, 1059));
+        assert_eq!((unpaid.level, unpaid.affordable_moves), (1.0, 0));
+    }
+
+    #[test]
+    fn no_growth_pays_for_more_than_four_buckets() {
+        assert_eq!(load_after(100_000, 4200).level, 0.0);
+        assert_eq!(load_after(100_000, 5300).level, 1.0);
     }
 }
