@@ -131,9 +131,9 @@ impl<B: Backing> Stream<B> {
     }
 
     /// Says that the stream's owner may destroy it at any time, with no call of
-    /// [`retire`](Self::retire). The pool then touches it only within the calls that name it. A later
-    /// stream to which the driver gives the same handle is a new one to
-    /// [`Pool::stream`](crate::Pool::stream), and may be destroyed too.
+    /// [`retire`](Self::retire). The pool then touches it only within the calls that name it.
+    /// A later stream to which the driver gives the same handle is a new one to
+    /// [`Pool::stream`](crate::Pool::stream), and needs this call too.
     ///
     /// It takes [`undeclared_use`](crate::Config::undeclared_use) and a driver of CUDA 12.5 or
     /// later; otherwise the error is [`BackingError::Unavailable`]. Give each capture on such a

@@ -17,7 +17,7 @@ pub(crate) use self::clock::{Clock, Epoch};
 pub(crate) use self::context::Context;
 pub(crate) use self::marks::{Marks, Waited};
 use crate::backing::{Backing, BackingError, Driver, Result, unless_capturing};
-use crate::sync::{Arc, ReadGuard, RwLock};
+use crate::sync::{Arc, AtomicBool, Ordering, ReadGuard, RwLock};
 
 pub(crate) struct Timeline<B: Backing> {
     /// The stream whose new work comes after all the epochs. No two streams of a pool share one.
@@ -32,6 +32,8 @@ pub(crate) struct Timeline<B: Backing> {
     can_vanish: bool,
     /// Set once the stream may be destroyed, to its [unique id](Backing::unique_id) if that is known.
     destructible: OnceLock<Option<u64>>,
+    /// Whether a later stream has been seen with its id.
+    was_destroyed: AtomicBool,
     /// Read during the calls that any thread may make on the stream, so that it is not retired, and
     /// then destroyed, under it.
     in_service: RwLock,
@@ -46,8 +48,8 @@ impl<B: Backing> Timeline<B> {
         can_vanish: bool,
     ) -> Self {
         let (clock, destructible) = (Clock::new(stream.is_some()), OnceLock::new());
-        let in_service = RwLock::default();
-        Self { serial, stream, clock, context, can_vanish, destructible, in_service }
+        let (was_destroyed, in_service) = (AtomicBool::new(false), RwLock::default());
+        Self { serial, stream, clock, context, can_vanish, destructible, was_destroyed, in_service }
     }
 
     /// The work of all streams. The stream with `serial` counts as coming after it: its user makes
@@ -89,7 +91,17 @@ impl<B: Backing> Timeline<B> {
     /// Whether the stream that has its id now, and this unique one, may be a later stream. That one
     /// does not come after the work which was left queued here.
     pub fn is_replaced_by(&self, unique_id: u64) -> bool {
-        self.destructible.get().is_some_and(|own| *own != Some(unique_id))
+        let Some(&own) = self.destructible.get() else { return false };
+        if own.is_some_and(|own| own != unique_id) {
+            self.was_destroyed.store(true, Ordering::Release);
+        }
+        own != Some(unique_id)
+    }
+
+    /// Whether the stream is known to be gone, while its epochs go on. Only context fences end them,
+    /// and no stream counts as coming after them, so one such timeline stands for any other.
+    pub fn stands_for_destroyed(&self) -> bool {
+        self.was_destroyed.load(Ordering::Acquire) && !self.is_retired()
     }
 
     /// Tries to cover `epoch` with a fence, and gives the latest epoch up to it that is covered.

@@ -117,8 +117,10 @@ impl<D: Device> Handle<D> {
     }
 
     pub fn release_graph_memory(&self, number: u64, raw: RawStream) -> Outcome {
-        // The release waits for the streams that the pool knows.
-        let _launches = self.raw.stream(raw)?;
+        // The release waits for the streams that the pool knows, or with undeclared use for all.
+        self.pool().check()?;
+        let must_know = !self.pool().config().undeclared_use;
+        let _launches = must_know.then(|| self.raw.stream(raw)).transpose()?;
         let mut graphs = lock(&self.graphs);
         if graphs.scopes.contains_key(&number) {
             let problem = format!("graph memory {number} is in a capture scope; end that first");

@@ -6,7 +6,7 @@ mod migrate;
 mod stream_ref;
 
 use std::fmt;
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::sync::OnceLock;
 
 pub(super) use self::stream_ref::{BufferCount, StreamRef};
@@ -99,6 +99,10 @@ impl<B: Backing> Buffer<B> {
         if !Arc::ptr_eq(timeline, self.own_timeline()) {
             let others = &mut self.extras().other_streams;
             if !others.iter().any(|known| Arc::ptr_eq(known, timeline)) {
+                // A buffer may outlive any number of streams.
+                let mut has_one = false;
+                others
+                    .retain(|old| !old.stands_for_destroyed() || !mem::replace(&mut has_one, true));
                 others.push(Arc::clone(timeline));
                 if let Some(recorder) = &core.recorder {
                     recorder.used(self.address(), timeline.serial);
@@ -143,9 +147,10 @@ impl<B: Backing> Buffer<B> {
         self.other_timelines().into_iter().chain([Arc::clone(self.own_timeline())])
     }
 
-    /// A handle for the stream with the backing's `id`, if the buffer's pool holds that stream.
+    /// A handle for the live stream with the backing's `id`, if the buffer's pool holds that stream.
     pub(crate) fn known_stream(&self, id: u64) -> Option<Stream<B>> {
-        Some(Stream::new(self.core().streams.find(id)?, &self.home.core))
+        let known = Stream::new(self.core().streams.find(id)?, &self.home.core);
+        Some(known).filter(|known| known.is_replaced().is_ok_and(|is_replaced| !is_replaced))
     }
 
     /// The capture that `stream` is in, if that has a scope in the buffer's pool.

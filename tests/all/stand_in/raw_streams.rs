@@ -4,12 +4,13 @@ use std::ptr::{self, without_provenance_mut as handle};
 use std::thread;
 
 use pagepool::backing::cuda::cudarc::driver::CudaContext;
+use pagepool::raw::{RawPool, RawStream};
 use pagepool::{Backing, BackingError};
 
 use super::driver::{MODERN, count, with};
 use crate::gpu::green::{Green, green_streams_keep_their_bytes};
 use crate::gpu::rig::{Gpu, fill, is_busy};
-use crate::support::KIB;
+use crate::support::{KIB, heap};
 
 #[test]
 fn keys_tell_streams_apart_with_one_driver_call_at_most() {
@@ -29,6 +30,40 @@ fn keys_tell_streams_apart_with_one_driver_call_at_most() {
         assert!(elsewhere[0] == legacy && elsewhere[1] != per_thread);
         let _other_device = CudaContext::new(1).unwrap();
         assert_eq!(key(0), legacy);
+    });
+}
+
+#[test]
+fn streams_that_share_a_handle_in_turn_share_no_memory_in_use_and_leave_no_state() {
+    with(&["13000 reuses-stream-handles"], |_| {
+        let gpu = Gpu::take();
+        let config = "undeclared_use=true".parse().unwrap();
+        let pool = RawPool::new(gpu.device.clone(), &config).unwrap();
+        let weights = pool.allocate(KIB, RawStream::LEGACY).unwrap();
+        let serve_request = || {
+            let queue = gpu.queue();
+            // SAFETY: its destruction is allowed, and the value goes with it.
+            let stream = unsafe { RawStream::new(queue.cu_stream().cast()) };
+            pool.allow_destruction(stream).unwrap();
+            let address = pool.allocate(KIB, stream).unwrap();
+            assert_eq!(pool.stream(stream).unwrap(), pool.stream(stream).unwrap());
+            pool.use_on(weights, stream).unwrap();
+            fill(&queue, (address, KIB), 7);
+            pool.free(address).unwrap();
+            (queue.cu_stream(), address)
+        };
+        let (first, second) = (serve_request(), serve_request());
+        assert!(first.0 == second.0 && first.1 != second.1);
+
+        let [before, after] = [200, 1000].map(|requests| {
+            for _ in 0..requests {
+                serve_request();
+                gpu.device.context().synchronize().unwrap();
+            }
+            pool.pool().trim().unwrap();
+            heap::so_far().bytes
+        });
+        assert!(after - before < 20_000, "{before} to {after}");
     });
 }
 
