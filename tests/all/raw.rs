@@ -79,7 +79,11 @@ fn a_device_has_one_shared_pool_whose_settings_are_fixed_once_it_is_made() {
 
     use crate::stand_in::driver::{MODERN, with_leftovers};
     with_leftovers(&[MODERN], |_| {
-        assert!(shared::configure(|config| Ok(config.alignment = 3)).is_err());
+        let misaligned = shared::configure(|config| {
+            config.alignment = 3;
+            Ok(())
+        });
+        assert!(misaligned.is_err());
         shared::configure(|config| config.set("limit", "64MiB")).unwrap();
         assert!(shared::find(1).is_none());
         let pool = shared::pool(1).unwrap();
