@@ -190,6 +190,9 @@ static void plain_and_bad_frees(void) {
   OK(cuCtxSynchronize());
   EQUAL(cuMemFreeAsync(first + 512, NULL), INVALID_VALUE);
   OK(cuMemFree_v2(first));
+  // The driver's own count lags behind this free, and pagepool's does not.
+  const char *preloaded = getenv("LD_PRELOAD");
+  if (preloaded && strstr(preloaded, "pagepool")) EQUAL(attribute(USED_NOW), 4 * MIB);
   EQUAL(cuMemFree_v2(first), INVALID_VALUE);
   EQUAL(cuMemFreeAsync(first, NULL), INVALID_VALUE);
   EQUAL(byte_at(second, NULL), 2);
