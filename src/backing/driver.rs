@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use crate::backing::sim::SimDevice;
+use crate::backing::watchers::Watchers;
 use crate::backing::{Backing, BackingError, Properties, Result, StreamOrder};
 use crate::sync::{AtomicU64, Ordering, Process};
 
@@ -39,6 +40,7 @@ pub(crate) struct Driver<B> {
     process: Process,
     lost: OnceLock<BackingError>,
     pub counts: CallCounts,
+    pub watchers: Watchers,
 }
 
 /// Aligned, so that counting does not disturb what every hit reads.
@@ -84,6 +86,7 @@ impl<B: Backing> Driver<B> {
             slow_path_reasons: Counter::default(),
             lost: OnceLock::new(),
             counts: CallCounts::default(),
+            watchers: Watchers::default(),
         })
     }
 

@@ -10,6 +10,7 @@ mod host;
 mod mapping;
 pub mod sim;
 mod stream_order;
+mod watchers;
 
 use std::fmt;
 use std::sync::LazyLock;
@@ -22,6 +23,8 @@ pub use self::hints::{Advice, Location};
 pub use self::host::HostMemory;
 pub use self::mapping::Mapping;
 pub use self::stream_order::StreamOrder;
+#[doc(hidden)]
+pub use self::watchers::Change;
 
 /// One kind of memory on one device, and the fences of that device's streams.
 ///

@@ -33,7 +33,7 @@ impl<B: Backing> Pool<B> {
     }
 
     #[inline(always)]
-    fn allocate_fast(&self, bytes: usize, stream: &Stream<B>) -> Option<Buffer<B>> {
+    pub(crate) fn allocate_fast(&self, bytes: usize, stream: &Stream<B>) -> Option<Buffer<B>> {
         let (StreamInner { cache, core, max_fast_request, thread, .. }, ours) =
             (&*stream.inner, self.core());
         // Zero bytes wrap around, so one comparison also sends empty buffers to the slow path.

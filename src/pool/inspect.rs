@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Core, Pool};
-use crate::backing::{Backing, CallCounts};
+use super::{Core, Pool, SourceLock};
+use crate::backing::{Backing, CallCounts, Change};
 use crate::config::ConfigError;
 use crate::error::Result;
 use crate::stats::{LiveBuffer, Stats, Totals};
@@ -29,6 +29,30 @@ impl<B: Backing> Pool<B> {
             return Totals::new().stats(config.source, top, &CallCounts::default());
         }
         streams.totals(|totals| totals.stats(config.source, top, &driver.counts))
+    }
+
+    /// Tells `watcher` what memory the pool has now, and then of each change. It is called with
+    /// the pool's locks held, so it must be quick and must not call the pool.
+    #[doc(hidden)]
+    pub fn watch(&self, watcher: impl Fn(Change) + Send + 'static) -> Result<()> {
+        self.check()?;
+        let SourceLock { env, state, .. } = &SourceLock::new(self.core());
+        let reserved = Some(env.streams.reserved()).filter(|bytes| *bytes > 0);
+        let placed = state.source.placed().into_iter().map(Change::Placed);
+        reserved.map(Change::Reserved).into_iter().chain(placed).for_each(&watcher);
+        env.driver.watchers.add(Box::new(watcher));
+        Ok(())
+    }
+
+    /// The dropped pages that other streams' work still holds. It never waits for the device.
+    #[doc(hidden)]
+    pub fn pending_pages(&self) -> Result<Vec<Range<u64>>> {
+        self.check()?;
+        // Whoever has the lock is looking at them too.
+        if let Some(lock) = SourceLock::try_new(self.core()) {
+            lock.env.poll_pending()?;
+        }
+        Ok(self.core().pending.addresses())
     }
 
     /// Marks the end of a training step or a request in the [recording](crate::Config::record), and

@@ -79,10 +79,14 @@ impl<B: RawBacking> RawPool<B> {
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: RawStream) -> Result<u64> {
-        let buffer = self.pool().allocate(bytes, &self.stream(stream)?)?;
+        let Tables { buffers, streams, pool } = self.tables()?;
+        let buffer = match streams.hit(pool, stream, bytes) {
+            Some(buffer) => buffer,
+            None => pool.allocate(bytes, &self.stream(stream)?)?,
+        };
         let address = buffer.address();
         if !buffer.is_empty() {
-            self.0.buffers.lock(address).insert(address, buffer);
+            buffers.lock(address).insert(address, buffer);
         }
         Ok(address)
     }

@@ -2,23 +2,23 @@
 
 use hashbrown::HashMap;
 
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::{ShortGuard, ShortLock};
 
 const BITS: u32 = 6;
 
 #[repr(align(128))]
-struct Shard<T>(Mutex<HashMap<u64, T>>);
+struct Shard<T>(ShortLock<HashMap<u64, T>>);
 
 pub(super) struct Shards<T>(Box<[Shard<T>]>);
 
 impl<T> Shards<T> {
     pub fn new() -> Self {
-        Self((0..1 << BITS).map(|_| Shard(Mutex::default())).collect())
+        Self((0..1 << BITS).map(|_| Shard(ShortLock::new(HashMap::new()))).collect())
     }
 
     /// The part that `key` belongs in.
     #[inline]
-    pub fn lock(&self, key: u64) -> MutexGuard<'_, HashMap<u64, T>> {
+    pub fn lock(&self, key: u64) -> ShortGuard<'_, HashMap<u64, T>> {
         // Addresses differ in their middle bits, which this spreads to the top.
         let index = key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - BITS);
         self.0[index as usize].0.lock()

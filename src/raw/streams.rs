@@ -3,7 +3,7 @@
 use super::shards::Shards;
 use super::{RawBacking, RawStream, thread_end};
 use crate::error::Result;
-use crate::pool::{Pool, Stream};
+use crate::pool::{Buffer, Pool, Stream};
 use crate::sync::Arc;
 
 /// By the backing's key. Threads refer to it weakly, to take their default streams out as they end.
@@ -18,6 +18,16 @@ impl<B: RawBacking> Streams<B> {
     pub fn find(&self, pool: &Pool<B>, raw: RawStream) -> Option<Stream<B>> {
         let key = pool.backing().key(raw);
         self.0.lock(key).get(&key).cloned()
+    }
+
+    /// A hit on a known stream that nobody destroys unseen. It runs under the table's lock, which
+    /// costs less than a clone of the handle.
+    #[inline]
+    pub fn hit(&self, pool: &Pool<B>, raw: RawStream, bytes: usize) -> Option<Buffer<B>> {
+        let key = pool.backing().key(raw);
+        let known = self.0.lock(key);
+        let stream = known.get(&key).filter(|stream| !stream.timeline().may_be_destroyed())?;
+        pool.allocate_fast(bytes, stream)
     }
 
     #[cold]

@@ -121,6 +121,10 @@ pub(crate) trait PageSource<B: Backing>: Send {
         true
     }
 
+    /// The addresses that have memory for pages, as the driver's [watchers](crate::backing::Change)
+    /// have been told.
+    fn placed(&self) -> Vec<Range<u64>>;
+
     /// The bytes on their way back to the driver.
     fn leaving_bytes(&self) -> usize;
 

@@ -3,6 +3,7 @@
 //! A page is pending if another stream or a graph has used it too, or if the CPU can touch it.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::StreamState;
 use crate::backing::{Backing, Driver, Result};
@@ -53,6 +54,11 @@ impl<B: Backing> Pending<B> {
 
     pub fn bytes(&self) -> usize {
         self.0.lock().bytes()
+    }
+
+    pub fn addresses(&self) -> Vec<Range<u64>> {
+        let addresses = |page: &Page| page.address..page.address + page.size as u64;
+        self.0.lock().pages.iter().map(|dropped| addresses(&dropped.page)).collect()
     }
 
     /// The work that must pass for all the pages to become idle.

@@ -1,6 +1,6 @@
 //! The lock of the hit path.
 
-/// It is never held across a driver call.
+/// A hit or a drop never holds it across a driver call.
 ///
 /// It costs one atomic exchange where a mutex costs two, and those are most of the price of a hit.
 /// The saving is that an unlock wakes nobody, so waiters poll: briefly at full speed, then asleep,

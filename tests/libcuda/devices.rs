@@ -22,7 +22,7 @@ fn attribute(machine: &Machine, attribute: i32, device: i32) -> Option<i32> {
         75 => 9,
         76 => 0,
         89 => (device == 0 || !machine.is("no-concurrent-access")).into(),
-        102 => cfg!(not(no_mapping)).into(),
+        102 | 103 => cfg!(not(no_mapping)).into(),
         110 => machine.is("rdma").into(),
         115 => pools.into(),
         134 if machine.version >= 12020 => {

@@ -71,6 +71,8 @@ pub struct Machine {
     pub reservations: BTreeMap<u64, usize>,
     /// Each with its device, or `None` if it lies on the host.
     pub chunks: HashMap<u64, (Option<usize>, crate::memory::Bytes)>,
+    /// The chunks that were made for a file descriptor.
+    pub exportable: Vec<u64>,
 }
 
 pub fn require(holds: bool, rule: &str) {

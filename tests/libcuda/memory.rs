@@ -57,6 +57,11 @@ impl Storage {
     pub fn len(&self) -> usize {
         self.layout.size()
     }
+
+    #[cfg(not(no_mapping))]
+    pub fn all(&self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.start), self.len())
+    }
 }
 
 impl Drop for Storage {

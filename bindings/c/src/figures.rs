@@ -166,7 +166,7 @@ fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
         cached: total.cached.now as u64,
         pending: total.pending.now as u64,
         kept_for_graphs: stats.kept_for_graphs.now as u64,
-        limit: handle.pool().limit().unwrap_or(capacity) as u64,
+        limit: handle.limit.whole(handle.pool()).unwrap_or(capacity) as u64,
         capacity: capacity as u64,
         hits: total.hits,
         misses: total.misses,

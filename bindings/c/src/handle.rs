@@ -9,6 +9,7 @@ use pagepool::raw::{ExpectedCapture, RawPool, RawStream};
 use pagepool::{Capture, GraphMemory, Pool, Stream};
 
 use crate::device::Device;
+use crate::limit::Limit;
 use crate::status::pagepool_status::PAGEPOOL_CAPTURING;
 use crate::status::{Failure, Outcome, invalid};
 
@@ -18,6 +19,7 @@ pub(crate) struct Handle<D: Device> {
     graphs: Mutex<Graphs<D>>,
     /// The length of `graphs.scopes`, for those who must not wait for that lock.
     open_scopes: AtomicUsize,
+    pub limit: Limit,
     pub raw: RawPool<D>,
     process: u32,
 }
@@ -35,6 +37,7 @@ impl<D: Device> Handle<D> {
             notices: Mutex::default(),
             graphs: Mutex::new(graphs),
             open_scopes: AtomicUsize::new(0),
+            limit: Limit::none(),
             raw,
             process: process::id(),
         }
@@ -133,7 +136,7 @@ impl<D: Device> Handle<D> {
 }
 
 /// A panic is reported once, and must not fail every later call.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

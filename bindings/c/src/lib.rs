@@ -8,6 +8,9 @@ mod device;
 mod figures;
 mod graphs;
 mod handle;
+/// cbindgen:ignore
+mod internal;
+mod limit;
 mod pools;
 mod settings;
 mod shared;

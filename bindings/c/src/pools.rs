@@ -170,7 +170,7 @@ pub extern "C" fn pagepool_set_limit(
     pool: Option<&pagepool_pool>,
     bytes: usize,
 ) -> pagepool_status {
-    guarded(|| Ok(with_handle!(pool, handle => handle.pool().set_limit(Some(Size::Bytes(bytes))))?))
+    guarded(|| with_handle!(pool, handle => handle.limit.set(handle.pool(), bytes)))
 }
 
 /// Lets the kernels of another device use the pool's memory, present and future. Its streams still

@@ -188,6 +188,11 @@ impl Cuda {
         CudaQueue::raw_id(self.context(), handle.cast())
     }
 
+    #[cfg(target_os = "linux")]
+    pub(super) fn mapper(&self) -> Option<&Mapper> {
+        self.0.mapper.as_ref()
+    }
+
     /// The device's address for one that may be the CPU's alias of this backing's memory.
     pub(crate) fn device_address(&self, address: u64) -> u64 {
         match &self.0.method {

@@ -26,6 +26,9 @@ mod driver;
 mod memory;
 mod options;
 mod pointer;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod sharing;
 mod streams;
 mod system;
 #[cfg(feature = "trace")]

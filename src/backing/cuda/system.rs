@@ -18,6 +18,7 @@ pub(super) enum Attribute {
     ManagedMemory = 83,
     ConcurrentManagedAccess = 89,
     VirtualMemory = 102,
+    PosixDescriptors = 103,
     RdmaWithVirtualMemory = 110,
     MemoryPools = 115,
     HostNumaNode = 134,

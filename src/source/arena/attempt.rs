@@ -136,7 +136,7 @@ impl<B: Backing> Attempt<'_, B> {
     /// in `window` as it goes, and says whether the device had room.
     fn carry_out(&mut self, plan: &Plan, window: &mut [Span], donors: &[Pieces]) -> Result<bool> {
         let (&Miss { env, stream, .. }, chunks) = (self.miss, &mut self.arena.chunks);
-        donors.iter().for_each(|pieces| chunks.unplace(pieces, env.streams));
+        donors.iter().for_each(|pieces| chunks.unplace(pieces, env));
         let mut users: Marks<B> = plan::users(window, env.streams);
         let moving: Vec<_> = plan.fills.iter().filter_map(|fill| fill.donor).collect();
         moving.iter().for_each(|donor| chunks.add_users(donor.chunk, &mut users));

@@ -8,9 +8,10 @@ use slab::Slab;
 
 use super::pace::TimeSlice;
 use super::plan::{self, Donor, Fill, Side, Span};
-use crate::backing::{Backing, BackingError, Driver, Mapping, Result};
+use crate::backing::{Backing, BackingError, Change, Driver, Mapping, Result};
 use crate::cache::{Aging, Suspicion};
 use crate::heap::{PerZone, Zone};
+use crate::source::Env;
 use crate::stats::{Bytes, Count, Totals};
 use crate::stream::Streams;
 use crate::timeline::Marks;
@@ -154,6 +155,7 @@ impl<B: Backing> Chunks<B> {
                 self.unplaced.insert(key, Marks::default());
                 self.tally.unplaced_bytes += size;
                 self.tally.created += 1;
+                driver.watchers.tell(Change::Reserved(size - side.on_host(size)));
                 key
             }
         };
@@ -169,13 +171,14 @@ impl<B: Backing> Chunks<B> {
         self.tally.unplaced_bytes -= size;
         self.tally.placed_bytes += size;
         self.tally.moved += u64::from(donor.is_some());
+        driver.watchers.tell(Change::Placed(start as u64..(start + size) as u64));
         Ok(())
     }
 
     /// Takes a chunk off its address, given the claimed free blocks that cover it. It makes no
     /// driver call: the mapping only becomes stale.
-    pub fn unplace(&mut self, pieces: &[Span], streams: &Streams<B>) {
-        let (start, users) = (pieces[0].start, plan::users(pieces, streams));
+    pub fn unplace(&mut self, pieces: &[Span], env: Env<'_, B>) {
+        let (start, users) = (pieces[0].start, plan::users(pieces, env.streams));
         let Some(chunk) = self.placed.remove(&start) else { return };
         let Chunk { size, zone, .. } = self.all[chunk];
         self.by_zone[zone] -= size;
@@ -183,6 +186,7 @@ impl<B: Backing> Chunks<B> {
         self.tally.unplaced_bytes += size;
         self.unplaced.insert(chunk, users.clone());
         self.stale.push(StaleMapping { start, chunk, users });
+        env.driver.watchers.tell(Change::Unplaced(start as u64..(start + size) as u64));
     }
 
     /// Ages the placed chunks by one sweep, in address order, and gives the addresses of those that
@@ -269,6 +273,7 @@ impl<B: Backing> Chunks<B> {
                 self.tally.unplaced_bytes -= size;
                 self.tally.host_bytes -= side.on_host(size);
                 self.tally.released += 1;
+                driver.watchers.tell(Change::Released(size - side.on_host(size)));
             }
             outcome.is_err()
         });

@@ -28,6 +28,8 @@ mod shrink;
 mod spill;
 mod terms;
 
+use std::ops::Range;
+
 use self::addresses::Addresses;
 use self::chunks::Chunks;
 use self::map::{Map, SharedMap};
@@ -159,6 +161,11 @@ impl<B: Backing> PageSource<B> for Arena<B> {
             map.forget(stream.cache.id);
         }
         has_passed
+    }
+
+    fn placed(&self) -> Vec<Range<u64>> {
+        let all = self.chunks.within(0..usize::MAX);
+        all.map(|(addresses, _)| addresses.start as u64..addresses.end as u64).collect()
     }
 
     fn leaving_bytes(&self) -> usize {

@@ -127,7 +127,7 @@ impl<B: Backing> Arena<B> {
         let claimed = heaps.claim(&self.spans, &chosen);
         drop(heaps);
         drop(map);
-        claimed.iter().for_each(|pieces| self.chunks.unplace(pieces, env.streams));
+        claimed.iter().for_each(|pieces| self.chunks.unplace(pieces, env));
     }
 
     /// Turns the stale mappings whose work has passed into gaps. It records the fences that the

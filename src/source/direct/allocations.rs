@@ -82,11 +82,12 @@ impl Allocations {
         Some((allocation.base, allocation.bytes))
     }
 
-    /// Records that the allocation under a pending page has been freed.
-    pub fn remove(&self, page: &Page, counters: &mut Counters) {
+    /// Records that the allocation under a pending page has been freed, and returns what that gave
+    /// back to the device.
+    pub fn remove(&self, page: &Page, counters: &mut Counters) -> usize {
         let (granule, mut records) = (self.granule, self.records.lock());
         let Some(Allocation { base, bytes, .. }) = records.all.remove(&page.address) else {
-            return;
+            return 0;
         };
         let mut returned = bytes.next_multiple_of(granule);
         if bytes <= granule / 2 {
@@ -98,6 +99,13 @@ impl Allocations {
         let mut rows = counters.rows(page.bucket);
         rows.count(Count::DriverFrees).total.gauge(Bytes::Reserved).lower(returned);
         rows.shift(page.size, Place::Pending, Place::Driver);
+        returned
+    }
+
+    /// The addresses of each allocation.
+    pub fn all(&self) -> Vec<Range<u64>> {
+        let addresses = |&Allocation { base, bytes, .. }: &Allocation| base..base + bytes as u64;
+        self.records.lock().all.values().map(addresses).collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Pages on their way back to the driver.
 
 use super::Allocations;
-use crate::backing::{Backing, Driver, Result, unless_capturing};
+use crate::backing::{Backing, Change, Driver, Result, unless_capturing};
 use crate::cache::{Cache, Page};
 use crate::config::CrossStream;
 use crate::source::Env;
@@ -146,9 +146,12 @@ impl<B: Backing> FreeQueue<B> {
         for (page, user) in ready {
             let Some((base, bytes)) = self.allocations.hide(&page) else { continue };
             match env.driver.timed(|| free(base, bytes)) {
-                Ok(()) => env.streams.aggregator.with(|totals| {
-                    self.allocations.remove(&page, &mut totals.counters);
-                }),
+                Ok(()) => {
+                    let returned = (env.streams.aggregator)
+                        .with(|totals| self.allocations.remove(&page, &mut totals.counters));
+                    env.driver.watchers.tell(Change::Unplaced(base..base + bytes as u64));
+                    env.driver.watchers.tell(Change::Released(returned));
+                }
                 Err(error) => {
                     self.pages.push((page, user));
                     outcome = outcome.and(Err(error));

@@ -9,11 +9,13 @@ mod borrow;
 mod free_queue;
 mod pinned;
 
+use std::ops::Range;
+
 use self::allocations::Allocations;
 use self::borrow::borrow;
 use self::free_queue::FreeQueue;
 use super::{Borrow, Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
-use crate::backing::{Backing, BackingError, MemoryKind, Properties, Result, if_room};
+use crate::backing::{Backing, BackingError, Change, MemoryKind, Properties, Result, if_room};
 use crate::cache::{Aging, Cache, Page, Request};
 use crate::config::Source;
 use crate::stats::{Count, Place, Totals};
@@ -85,6 +87,10 @@ impl<B: Backing> PageSource<B> for Direct<B> {
             return Ok(());
         }
         self.free_queue.free_in_background(env)
+    }
+
+    fn placed(&self) -> Vec<Range<u64>> {
+        self.allocations.all()
     }
 
     fn leaving_bytes(&self) -> usize {
@@ -161,6 +167,8 @@ impl<B: Backing> Direct<B> {
         let add =
             |totals: &mut Totals| self.allocations.add(&page, base, bytes, &mut totals.counters);
         let cost = env.streams.aggregator.with(add);
+        env.driver.watchers.tell(Change::Reserved(cost));
+        env.driver.watchers.tell(Change::Placed(base..base + bytes as u64));
         if cost <= headroom && !misaligned {
             let (page, mut cache) =
                 (Page { suspicion: miss.suspicion, ..page }, stream.cache.enter());

@@ -1,6 +1,5 @@
 """pagepool as CuPy's allocator."""
 
-import contextlib
 import ctypes
 import gc
 import operator
@@ -8,7 +7,8 @@ import threading
 import warnings
 from typing import Any
 
-from pagepool import _cupy_streams, _native, _shared
+from pagepool import _cupy_pool, _cupy_streams, _native, _nccl, _shared
+from pagepool._cupy_pool import Usage
 from pagepool._errors import InstallError, OutOfMemoryError, UnavailableError
 from pagepool._native import Setting, library
 from pagepool._pool import Pool
@@ -34,24 +34,27 @@ def install(**settings: Setting) -> None:
         raise InstallError(f"CuPy cannot be imported: {error}") from error
     _shared.configure(**settings)
     if _allocator is None:
-        _allocator = _Allocator(cupy.cuda)
+        _allocator = _Allocator(cupy.cuda, cupy.get_default_memory_pool())
         _cupy_streams.watch(cupy.cuda, _allocator.pool_of)
+        _cupy_pool.replace_default_pool(cupy, _allocator)
+        _nccl.avoid_registration()
     cupy.cuda.set_allocator(_allocator.allocate)
 
 
-class _CallAtDrop(map):  # type: ignore[type-arg]
-    """A `map` of one call, which it makes when it is dropped.
+class _CallAtDrop(zip):  # type: ignore[type-arg]
+    """A `zip` of `map`s of one call each, which it makes when it is dropped.
 
     A `__del__` written in Python would run signal handlers, and swallow what they raise: a loop
     that drops arrays would miss a third of all Ctrl-Cs. This one runs no bytecode.
     """
 
-    __del__ = map.__next__
+    __del__ = zip.__next__
 
 
 class _Allocator:
-    def __init__(self, cuda: Any) -> None:
-        self.cuda = cuda
+    def __init__(self, cuda: Any, earlier_pool: Any) -> None:
+        self.cuda, self.earlier_pool = cuda, earlier_pool
+        self.usages: dict[int, Usage] = {}
         self.pools: dict[int, Pool] = {}
         self.adding = threading.RLock()
         # It depends on the driver and the settings, which all the shared pools have in common.
@@ -59,6 +62,12 @@ class _Allocator:
 
     def pool_of(self, device: int) -> Pool:
         return self.pools.get(device) or self.add(device)
+
+    def usage_on(self, device: int) -> Usage:
+        """For the current device."""
+        # CuPy's own pool has read CUPY_GPU_MEMORY_LIMIT, and knows of an earlier `set_limit`.
+        known = self.usages.get(device)
+        return known or self.usages.setdefault(device, Usage(self.earlier_pool.get_limit()))
 
     def allocate(self, size: int) -> Any:
         device = self.cuda.runtime.getDevice()
@@ -77,27 +86,52 @@ class _Allocator:
                 RuntimeWarning,
                 stacklevel=2,
             )
+        usage, counted = self.usage_on(device), -(-size // 512) * 512
+        self.check_limit(usage, counted)
         address = self.allocate_or_collect(pool, size, stream.ptr)
-        owner = None if is_kept else self.owner(pool, address, device)
+        owner = None if is_kept else self.owner(pool, address, device, counted)
+        usage.change(counted)
         return self.cuda.MemoryPointer(self.cuda.UnownedMemory(address, size, owner, device), 0)
 
-    def owner(self, pool: Pool, address: int, device: int) -> object:
+    def owner(self, pool: Pool, address: int, device: int, counted: int) -> object:
         # The current stream is looked up at the drop, when it may be in a capture.
         stream_then = map(operator.attrgetter("ptr"), map(self.cuda.get_current_stream, [device]))
-        owner = _CallAtDrop(_native.silent_drop, [pool._handle], [address], stream_then)
+        drop = map(_native.silent_drop, [pool._handle], [address], stream_then)
+        owner = _CallAtDrop(drop, map(self.usages[device].dropped.append, [counted]))
         # In a garbage cycle it would be finalised before others that still use the array.
         _hide_from_collector(owner)
         return owner
 
     def add(self, device: int) -> Pool:
         pool = _shared.shared_pool(device)
-        # CuPy lets kernels read other devices' arrays, by a grant that leaves mapped memory out.
+        # CuPy lets kernels and copies reach other devices' arrays, by a grant that leaves mapped
+        # memory out, and that it makes unseen.
+        refusals = []
         with self.adding:
+            if device in self.pools:
+                return self.pools[device]
             for other, theirs in list(self.pools.items()):
-                with contextlib.suppress(UnavailableError):
+                try:
                     library.pagepool_allow_peer(theirs._handle, device)
                     library.pagepool_allow_peer(pool._handle, other)
-            return self.pools.setdefault(device, pool)
+                except UnavailableError as error:
+                    refusals.append((other, error))
+            self.pools[device] = pool
+        if refusals and '\nsource = "direct"' not in _shared.settings():
+            others = ", ".join(str(other) for other, _ in refusals)
+            warnings.warn(
+                f"CuPy cannot copy between device {device} and device {others} unless pagepool has "
+                f"the setting source=direct: {refusals[0][1]}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return pool
+
+    def check_limit(self, usage: Usage, size: int) -> None:
+        if usage.limit and usage.change() + size > usage.limit:
+            gc.collect()
+            if usage.change() + size > usage.limit:
+                raise self.cuda.memory.OutOfMemoryError(size, usage.change(), usage.limit)
 
     def allocate_or_collect(self, pool: Pool, size: int, stream: int) -> int:
         try:

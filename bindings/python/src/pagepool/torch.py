@@ -3,7 +3,7 @@
 import ctypes
 import warnings
 
-from pagepool import _shared
+from pagepool import _nccl, _shared
 from pagepool._errors import Error, InstallError
 from pagepool._native import Setting
 
@@ -26,6 +26,8 @@ def install(**settings: Setting) -> None:
         raise InstallError(f"PyTorch cannot be imported: {error}") from error
     if torch.version.cuda is None:
         raise InstallError(f"PyTorch {torch.__version__} is built without CUDA")
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 9):
+        raise InstallError(f"pagepool needs PyTorch 2.9 or later, and this is {torch.__version__}")
     if not _installed and torch.cuda.is_initialized():
         raise InstallError(
             "too late: PyTorch has started CUDA with its own allocator. Call "
@@ -36,6 +38,7 @@ def install(**settings: Setting) -> None:
     if not _installed:
         _replace_allocator()
         _installed = True
+        _nccl.avoid_registration()
     if not _marks_steps and '\nrecord = "none"' not in _shared.settings():
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -44,16 +47,19 @@ def install(**settings: Setting) -> None:
 
 
 def _replace_allocator() -> None:
-    from pagepool._torch.build import built_library
+    from pagepool._torch import build, ipc, settings
 
-    path = built_library()
+    path = build.built_library()
     try:
-        replace = ctypes.CDLL(str(path)).pagepool_torch_install
+        library = ctypes.CDLL(str(path))
+        replace = library.pagepool_torch_install
     except (OSError, AttributeError) as error:
         raise InstallError(f"cannot load {path}; delete it to have it rebuilt: {error}") from error
     replace.restype = ctypes.c_char_p
     if problem := replace():
         raise InstallError(f"PyTorch refused the allocator: {problem.decode()}")
+    settings.watch(library.pagepool_torch_reading_settings)
+    ipc.watch()
 
 
 def _mark_step(*_: object) -> None:

@@ -48,6 +48,7 @@ calls! { Status;
     fn cuEventQuery(event: CUevent);
     fn cuEventRecord(event: CUevent, stream: CUstream);
     fn cuGreenCtxRecordEvent(green: *mut c_void, event: CUevent);
+    fn cuMemCreate(chunk: *mut u64, bytes: usize, kind: *const ChunkProperties, flags: u64);
     fn cuMemGetAllocationGranularity(bytes: *mut usize, kind: *const ChunkProperties, which: u32);
     fn cuPointerGetAttributes(
         count: u32, names: *mut CUpointer_attribute, places: *mut *mut c_void, address: u64
@@ -106,11 +107,16 @@ calls! { Result<()>;
 
     fn cuMemAddressFree(address: u64, bytes: usize);
     fn cuMemAddressReserve(start: *mut u64, bytes: usize, alignment: usize, near: u64, flags: u64);
-    fn cuMemCreate(chunk: *mut u64, bytes: usize, kind: *const ChunkProperties, flags: u64);
     fn cuMemMap(address: u64, bytes: usize, offset: usize, chunk: u64, flags: u64);
     fn cuMemRelease(chunk: u64);
     fn cuMemSetAccess(address: u64, bytes: usize, access: *const AccessDesc, count: usize);
     fn cuMemUnmap(address: u64, bytes: usize);
+}
+
+#[cfg(target_os = "linux")]
+calls! { Result<()>;
+    fn cuMemExportToShareableHandle(descriptor: *mut i32, chunk: u64, kind: i32, flags: u64);
+    fn cuMemImportFromShareableHandle(chunk: *mut u64, descriptor: usize, kind: i32);
 }
 
 #[cfg(feature = "trace")]
@@ -169,6 +175,9 @@ impl AccessDesc {
     }
 }
 
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+pub(crate) const POSIX_DESCRIPTOR: i32 = 1;
+
 /// `CUmemAllocationProp`. cudarc's cannot name a host node when it is built for an older CUDA.
 #[repr(C)]
 pub(crate) struct ChunkProperties {
@@ -196,6 +205,11 @@ impl ChunkProperties {
             for_rdma: for_rdma.into(),
             rest: [0; 6],
         }
+    }
+
+    /// The same memory, which other processes can map by a file descriptor.
+    pub fn exportable(self) -> Self {
+        Self { handle_types: POSIX_DESCRIPTOR, ..self }
     }
 }
 

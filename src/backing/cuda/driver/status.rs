@@ -22,6 +22,8 @@ pub const INVALID_CONTEXT: u32 = 201;
 pub const INVALID_HANDLE: u32 = 400;
 pub const NOT_READY: u32 = 600;
 pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
+pub const TOO_MANY_PEERS: u32 = 711;
+pub const NOT_PERMITTED: u32 = 800;
 pub const NOT_SUPPORTED: u32 = 801;
 pub const CAPTURE_UNSUPPORTED: u32 = 900;
 pub const CAPTURE_IMPLICIT: u32 = 906;
@@ -66,6 +68,7 @@ impl Status {
         match self.code {
             OUT_OF_MEMORY => BackingError::OutOfMemory,
             CAPTURE_IMPLICIT => BackingError::Capturing,
+            TOO_MANY_PEERS => BackingError::Unavailable(self.describe()),
             NO_SUCH_CALL => BackingError::Unavailable(format!("the driver lacks {}", self.call)),
             code if STICKY.contains(&code) => BackingError::Lost(self.describe()),
             _ => BackingError::Failed(self.describe()),

@@ -1,6 +1,7 @@
 //! Device or host memory behind chosen addresses, by CUDA's virtual memory calls.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice, CUmemAllocationGranularity_flags};
@@ -72,21 +73,38 @@ pub(crate) struct Mapper {
     state: Mutex<MapperState>,
     /// The live chunks of host memory, by handle.
     host_chunks: Mutex<BTreeMap<u64, ChunkRoom>>,
+    /// Whether new chunks of device memory are for other processes too, as IPC and NCCL need.
+    makes_exportable: AtomicBool,
 }
 
 #[derive(Debug)]
 struct MapperState {
     /// The access that every mapping grants: to the device itself, and to its peers.
     access: Vec<AccessDesc>,
-    /// The size of each mapping, by address. A new peer has to be granted access to each one.
-    mappings: BTreeMap<u64, usize>,
+    /// The size and the chunk of each mapping, by address. A new peer needs access to each one.
+    mappings: BTreeMap<u64, (usize, u64)>,
 }
 
 impl Mapper {
     pub fn new(context: CudarcRef<CudaContext>) -> Self {
         let access = vec![AccessDesc::by(context.cu_device())];
         let state = Mutex::new(MapperState { access, mappings: BTreeMap::new() });
-        Self { context, state, host_chunks: Mutex::default() }
+        let makes_exportable = Attribute::PosixDescriptors.holds(context.cu_device()).into();
+        Self { context, state, host_chunks: Mutex::default(), makes_exportable }
+    }
+
+    /// Gives `action` the addresses and the chunk of the mapping around `address`. No mapping
+    /// changes meanwhile.
+    #[cfg(target_os = "linux")]
+    pub fn with_chunk_at<T>(
+        &self,
+        address: u64,
+        action: impl FnOnce(std::ops::Range<u64>, u64) -> T,
+    ) -> Option<T> {
+        let state = self.state.lock();
+        let (&start, &(bytes, chunk)) = state.mappings.range(..=address).next_back()?;
+        let addresses = start..start + bytes as u64;
+        addresses.contains(&address).then(|| action(addresses, chunk))
     }
 
     /// Opens every mapping, present and future, to `device`.
@@ -94,7 +112,7 @@ impl Mapper {
         let (access, mut state) = (AccessDesc::by(device), self.state.lock());
         if !state.access.contains(&access) {
             // SAFETY: each is a whole live mapping, and the pointer is to one description.
-            let open = |(&at, &bytes)| unsafe { api::cuMemSetAccess(at, bytes, &access, 1) };
+            let open = |(&at, &(bytes, _))| unsafe { api::cuMemSetAccess(at, bytes, &access, 1) };
             within(&self.context, || state.mappings.iter().try_for_each(open))?;
             state.access.push(access);
         }
@@ -118,9 +136,23 @@ impl Mapping for Mapper {
     }
 
     fn create_chunk(&self, bytes: usize) -> Result<u64> {
-        let (mut chunk, properties) = (0, device_chunk(self.context.cu_device()));
+        let (mut chunk, device) = (0, self.context.cu_device());
         // SAFETY: both pointers are valid.
-        within(&self.context, || unsafe { api::cuMemCreate(&mut chunk, bytes, &properties, 0) })?;
+        let mut create = |kind| unsafe { api::cuMemCreate(&mut chunk, bytes, &kind, 0) };
+        within(&self.context, || {
+            if self.makes_exportable.load(Ordering::Relaxed) {
+                let made = create(device_chunk(device).exportable());
+                // Some virtual machines and sandboxes report such chunks, and then refuse them.
+                let refusals =
+                    [status::INVALID_VALUE, status::NOT_PERMITTED, status::NOT_SUPPORTED];
+                if !refusals.contains(&made.code) {
+                    return made.check();
+                }
+            }
+            create(device_chunk(device)).check()?;
+            self.makes_exportable.store(false, Ordering::Relaxed);
+            Ok(())
+        })?;
         Ok(chunk)
     }
 
@@ -135,7 +167,7 @@ impl Mapping for Mapper {
             let (mut chunk, properties) = (0, host_chunk(self.context.cu_device())?);
             let room = ChunkRoom::take(bytes)?;
             // SAFETY: both pointers are valid.
-            unsafe { api::cuMemCreate(&mut chunk, bytes, &properties, 0) }?;
+            unsafe { api::cuMemCreate(&mut chunk, bytes, &properties, 0) }.check()?;
             self.host_chunks.lock().insert(chunk, room);
             Ok(chunk)
         })
@@ -163,7 +195,7 @@ impl Mapping for Mapper {
                 let _ = api::cuMemUnmap(address, bytes);
             })
         })?;
-        state.mappings.insert(address, bytes);
+        state.mappings.insert(address, (bytes, chunk));
         Ok(())
     }
 

@@ -39,6 +39,10 @@ pub fn run(arguments: &RunArgs) -> Result<std::convert::Infallible, CliError> {
     if arguments.report {
         command.env("PAGEPOOL_RUN_REPORT", std::process::id().to_string());
     }
+    // NCCL would register a captured collective's buffers, which may span chunks and later move.
+    if std::env::var_os("NCCL_GRAPH_REGISTER").is_none() {
+        command.env("NCCL_GRAPH_REGISTER", "0");
+    }
     match libraries::to_preload()? {
         Some(list) => _ = command.env("LD_PRELOAD", list),
         None => crate::output::text::note(

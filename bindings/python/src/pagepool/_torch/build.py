@@ -18,10 +18,14 @@ from pagepool._errors import InstallError
 SOURCES = Path(__file__).parent
 TORCH = Path(torch.__file__).parent
 
+MAJOR, MINOR = map(int, torch.__version__.split(".")[:2])
+
 FLAGS = [
     "-std=c++20",
     "-O2",
+    "-fno-plt",
     "-shared",
+    f"-DPAGEPOOL_TORCH={MAJOR * 100 + MINOR}",
     "-fPIC",
     f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
 ]
@@ -70,7 +74,7 @@ def compile_to(target: Path) -> None:
     if result.returncode != 0:
         raise InstallError(
             f"the allocator does not compile against PyTorch {torch.__version__}; it is written "
-            f"for 2.11.\n{shlex.join(command)}\n{result.stderr[:4000]}"
+            f"for 2.9 to 2.16.\n{shlex.join(command)}\n{result.stderr[:4000]}"
         )
 
 

@@ -1,143 +1,208 @@
-// PyTorch's own buffers, and its counts of them. The pool also has other libraries'.
+// The buffers that PyTorch has from the pools, which also have other libraries'.
 
 #pragma once
 
-#include <c10/core/CachingDeviceAllocator.h>
-#include <c10/cuda/CUDAStream.h>
 #include <c10/util/flat_hash_map.h>
 
-#include <algorithm>
-#include <array>
+#include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
-#include "pools.h"
+#include "counts.h"
+#include "spin_lock.h"
 
 namespace pagepool {
 
-using c10::CachingDeviceAllocator::DeviceStats;
-
 struct Entry {
   size_t bytes;
-  c10::DeviceIndex device;
   cudaStream_t stream;
-  // The capture that it was allocated in, or 0.
-  uint64_t capture;
-  // The streams of other devices that use it, which the pool cannot be told about.
-  std::vector<c10::cuda::CUDAStream> abroad;
+  DeviceIndex device;
+  // Whether `record_stream` has named another stream of its device.
+  bool is_recorded = false;
+
+  // What few buffers have.
+  struct Extras {
+    Context context;
+    // The streams of other devices that use it, which the pool cannot be told about.
+    std::vector<CUDAStream> abroad;
+  };
+  std::shared_ptr<Extras> extras;
+
+  Context context() const {
+    return extras ? extras->context : nullptr;
+  }
 };
 
+// Sizes by address.
+using Ranges = std::map<uintptr_t, size_t>;
+
+// The start of the range that `address` lies in.
+inline std::optional<uintptr_t> start_around(const Ranges& ranges, uintptr_t address) {
+  auto above = ranges.upper_bound(address);
+  if (above == ranges.begin() || address - std::prev(above)->first >= std::prev(above)->second) {
+    return std::nullopt;
+  }
+  return std::prev(above)->first;
+}
+
+// What a snapshot shows of one device's pool.
+struct Layout {
+  Ranges placed;
+  std::map<uintptr_t, Entry> live, held;
+};
+
+// The pools report to it with their locks held, so nothing calls a pool under its own lock.
 class Ledger {
  public:
   // Public, to be held across a fork.
-  std::mutex mutex;
+  SpinLock lock;
 
-  // What `memory_allocated` counts: PyTorch's rounding, which is the pool's too by default.
-  static size_t rounded(size_t bytes) {
-    return (bytes + 511) / 512 * 512;
-  }
-
-  void add(void* pointer, Entry entry) {
-    std::lock_guard lock(mutex);
-    count(entry, &Stat::increase);
+  // Moves `entry` in, unless buffers that are held might give a false peak. Then `complete` those
+  // first, and insist.
+  bool add(void* pointer, Entry& entry, bool insists) {
+    std::lock_guard guard(lock);
+    Device& device = devices_[entry.device];
+    if (!insists && !device.held.empty() && device.counts.would_raise_active_peak(entry.bytes)) {
+      return false;
+    }
+    device.counts.allocated(entry.bytes);
     entries_.emplace(pointer, std::move(entry));
+    return true;
   }
 
-  Entry remove(void* pointer) {
-    std::lock_guard lock(mutex);
-    auto found = find(pointer);
-    Entry entry = std::move(found->second);
+  // A buffer that was recorded is *held* from now on, until it is known to be complete.
+  std::optional<Entry> remove(void* pointer) {
+    std::lock_guard guard(lock);
+    const auto found = entries_.find(pointer);
+    if (found == entries_.end()) {
+      return std::nullopt;
+    }
+    std::optional<Entry> entry = std::move(found->second);
     entries_.erase(found);
-    count(entry, &Stat::decrease);
+    Device& device = devices_[entry->device];
+    device.counts.freed(entry->bytes);
+    if (entry->is_recorded) [[unlikely]] {
+      hold(device, address_of(pointer), *entry);
+    } else {
+      device.counts.completed(entry->bytes);
+    }
     return entry;
   }
 
-  Entry get(void* pointer) {
-    std::lock_guard lock(mutex);
-    return find(pointer)->second;
+  bool holds_any(DeviceIndex device) {
+    std::lock_guard guard(lock);
+    return !devices_[device].held.empty();
   }
 
-  void use_abroad(void* pointer, c10::cuda::CUDAStream stream) {
-    std::lock_guard lock(mutex);
-    auto& streams = find(pointer)->second.abroad;
-    if (std::find(streams.begin(), streams.end(), stream) == streams.end()) {
-      streams.push_back(stream);
+  // Takes out the held buffers that lie in none of the pool's `pending` pages.
+  std::map<uintptr_t, Entry> complete(DeviceIndex index, const Ranges& pending) {
+    std::map<uintptr_t, Entry> done;
+    std::lock_guard guard(lock);
+    Device& device = devices_[index];
+    for (auto next = device.held.begin(); next != device.held.end();) {
+      if (const auto held = next++; !start_around(pending, held->first)) {
+        device.counts.completed(held->second.bytes);
+        done.insert(device.held.extract(held));
+      }
     }
+    return done;
   }
 
-  void note(c10::DeviceIndex device, int64_t DeviceStats::* event) {
-    std::lock_guard lock(mutex);
-    devices_.at(device).*event += 1;
+  std::optional<Entry> find(const void* pointer) {
+    std::lock_guard guard(lock);
+    const auto found = entries_.find(const_cast<void*>(pointer));
+    return found == entries_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  DeviceStats stats(c10::DeviceIndex device) {
-    const pagepool_stats pool = stats_of(device);
-    std::lock_guard lock(mutex);
-    DeviceStats stats = devices_.at(device);
-    stats.active = stats.allocation;
-    stats.active_bytes = stats.allocated_bytes;
-    // The pool does not keep small buffers apart, so all its memory counts as large.
-    for (auto kind : {kAll, kLarge}) {
-      stats.reserved_bytes[kind].current = pool.reserved;
-      stats.reserved_bytes[kind].peak = pool.peak_reserved;
-      stats.segment[kind].current = pool.driver_allocations - pool.driver_frees;
+  // The buffers of a device that are `wanted`.
+  std::vector<void*> find_all(DeviceIndex device, auto wanted) {
+    std::vector<void*> found;
+    std::lock_guard guard(lock);
+    for (const auto& [pointer, entry] : entries_) {
+      if (entry.device == device && wanted(entry)) {
+        found.push_back(pointer);
+      }
     }
-    stats.num_device_alloc += pool.driver_allocations;
-    stats.num_device_free += pool.driver_frees;
-    stats.max_split_size = -1;
-    return stats;
-  }
-
-  void reset_peaks(c10::DeviceIndex device) {
-    std::lock_guard lock(mutex);
-    for_each_stat(devices_.at(device), &Stat::reset_peak);
-  }
-
-  void reset_totals(c10::DeviceIndex device) {
-    const pagepool_stats pool = stats_of(device);
-    std::lock_guard lock(mutex);
-    DeviceStats& stats = devices_.at(device);
-    for_each_stat(stats, &Stat::reset_accumulated);
-    stats.num_alloc_retries = stats.num_ooms = 0;
-    // The pool's counts go on, and are added to these.
-    stats.num_device_alloc = -static_cast<int64_t>(pool.driver_allocations);
-    stats.num_device_free = -static_cast<int64_t>(pool.driver_frees);
-  }
-
- private:
-  using Stat = c10::CachingAllocator::Stat;
-  using StatType = c10::CachingAllocator::StatType;
-  using Entries = ska::flat_hash_map<void*, Entry>;
-
-  static constexpr auto kAll = static_cast<size_t>(StatType::AGGREGATE);
-  static constexpr auto kSmall = static_cast<size_t>(StatType::SMALL_POOL);
-  static constexpr auto kLarge = static_cast<size_t>(StatType::LARGE_POOL);
-
-  Entries::iterator find(void* pointer) {
-    auto found = entries_.find(pointer);
-    TORCH_CHECK(found != entries_.end(), "invalid device pointer: ", pointer);
     return found;
   }
 
-  void count(const Entry& entry, void (Stat::*change)(size_t)) {
-    DeviceStats& stats = devices_[entry.device];
-    for (auto kind : {kAll, entry.bytes <= (1 << 20) ? kSmall : kLarge}) {
-      (stats.allocation[kind].*change)(1);
-      (stats.allocated_bytes[kind].*change)(rounded(entry.bytes));
-      (stats.requested_bytes[kind].*change)(entry.bytes);
+  // Notes that `stream` uses a buffer, and gives the buffer's device if it is one of these.
+  std::optional<DeviceIndex> record(void* pointer, CUDAStream stream) {
+    const cudaStream_t handle = stream.stream();
+    std::lock_guard guard(lock);
+    const auto found = entries_.find(pointer);
+    if (found == entries_.end()) {
+      return std::nullopt;
+    }
+    Entry& entry = found->second;
+    if (stream.device_index() == entry.device) {
+      entry.is_recorded |= handle != entry.stream;
+      return entry.device;
+    }
+    entry.extras = entry.extras ? entry.extras : std::make_shared<Entry::Extras>();
+    auto& abroad = entry.extras->abroad;
+    if (std::find(abroad.begin(), abroad.end(), stream) == abroad.end()) {
+      abroad.push_back(stream);
+    }
+    return entry.device;
+  }
+
+  void pool_changed(DeviceIndex index, pagepool_change change, uintptr_t address, size_t bytes) {
+    std::lock_guard guard(lock);
+    Device& device = devices_[index];
+    device.counts.pool_changed(change, bytes);
+    if (change == PAGEPOOL_PLACED) {
+      device.placed[address] = bytes;
+    } else if (change == PAGEPOOL_UNPLACED) {
+      device.placed.erase(address);
     }
   }
 
-  static void for_each_stat(DeviceStats& stats, void (Stat::*action)()) {
-    for (auto* kinds : {&stats.allocation, &stats.allocated_bytes, &stats.requested_bytes}) {
-      for (Stat& stat : *kinds) {
-        (stat.*action)();
+  // The start of the chunk, or of the driver's allocation, in which a live buffer starts.
+  uintptr_t base_of(DeviceIndex device, void* pointer) {
+    std::lock_guard guard(lock);
+    return start_around(devices_[device].placed, address_of(pointer)).value_or(address_of(pointer));
+  }
+
+  Layout layout(DeviceIndex device) {
+    std::lock_guard guard(lock);
+    Layout layout{devices_[device].placed, {}, devices_[device].held};
+    for (const auto& [pointer, entry] : entries_) {
+      if (entry.device == device) {
+        layout.live.emplace(address_of(pointer), entry);
       }
     }
+    return layout;
   }
 
-  Entries entries_;
-  std::array<DeviceStats, PAGEPOOL_MAX_DEVICES> devices_;
+  auto with_counts(DeviceIndex device, auto action) {
+    std::lock_guard guard(lock);
+    return std::invoke(action, devices_[device].counts);
+  }
+
+ private:
+  struct Device {
+    Counts counts;
+    // Freed, but perhaps still in use on a stream that `record_stream` has named.
+    std::map<uintptr_t, Entry> held;
+    // The addresses where the pool has memory.
+    Ranges placed;
+  };
+
+  [[gnu::noinline]] static void hold(Device& device, uintptr_t address, const Entry& entry) {
+    // An earlier buffer at this address was complete before this one could have it.
+    if (const auto earlier = device.held.extract(address)) {
+      device.counts.completed(earlier.mapped().bytes);
+    }
+    device.held.emplace(address, entry);
+  }
+
+  ska::flat_hash_map<void*, Entry> entries_;
+  std::array<Device, PAGEPOOL_MAX_DEVICES> devices_;
 };
+
+// Never destroyed, like the other parts, since tensors are freed until the process ends.
+inline Ledger& ledger = *new Ledger;
 
 } // namespace pagepool

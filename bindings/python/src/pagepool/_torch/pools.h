@@ -1,36 +1,90 @@
-// The shared pools, with errors as PyTorch's exceptions.
+// The shared pools, each watched by the ledger and the history from its first use.
 
 #pragma once
 
-#include <c10/core/Device.h>
-#include <c10/util/Exception.h>
-
-#include "pagepool.h"
+#include "history.h"
+#include "ledger.h"
 
 namespace pagepool {
 
-inline void check(pagepool_status status) {
-  TORCH_CHECK(status == PAGEPOOL_OK, "pagepool: ", pagepool_last_error());
-}
+class Pools {
+ public:
+  // The part of each device that PyTorch's settings allow.
+  std::function<double(DeviceIndex)> first_fraction;
 
-// Makes the pool, and a CUDA context, if need be.
-inline pagepool_pool* pool_of(c10::DeviceIndex device) {
-  pagepool_pool* pool = nullptr;
-  check(pagepool_shared(device, &pool));
-  return pool;
-}
-
-// All zero for a device that has no pool yet.
-inline pagepool_stats stats_of(c10::DeviceIndex device) {
-  pagepool_stats stats{};
-  if (auto* pool = pagepool_find_shared(device)) {
-    check(pagepool_get_stats(pool, &stats, sizeof stats));
+  // Makes the pool, and a CUDA context, if need be.
+  pagepool_pool* of(DeviceIndex device) {
+    pagepool_pool* pool = slot(device).load(std::memory_order_acquire);
+    return pool ? pool : attach(device);
   }
-  return stats;
-}
 
-[[noreturn]] inline void refuse(const char* feature, const char* advice) {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, "pagepool does not support ", feature, ". ", advice);
-}
+  // Null unless some library has made it.
+  pagepool_pool* existing(DeviceIndex device) {
+    return pagepool_find_shared(device) ? of(device) : nullptr;
+  }
+
+  pagepool_stats stats(DeviceIndex device) {
+    return stats(of(device));
+  }
+
+  void set_fraction(DeviceIndex device, double fraction) {
+    set_fraction(of(device), fraction);
+  }
+
+  // Whether a pool has taken or moved memory since this last said so.
+  bool have_grown() {
+    return have_grown_.load(std::memory_order_relaxed) && have_grown_.exchange(false);
+  }
+
+ private:
+  static pagepool_stats stats(pagepool_pool* pool) {
+    pagepool_stats stats{};
+    check(pagepool_get_stats(pool, &stats, sizeof stats));
+    return stats;
+  }
+
+  static void set_fraction(pagepool_pool* pool, double fraction) {
+    const auto bytes = static_cast<size_t>(fraction * stats(pool).capacity);
+    check(pagepool_set_limit(pool, fraction < 1 ? bytes : SIZE_MAX));
+  }
+
+  std::atomic<pagepool_pool*>& slot(DeviceIndex device) {
+    TORCH_CHECK(device >= 0, "Invalid device ", int{device});
+    return pools_[device];
+  }
+
+  [[gnu::cold]] pagepool_pool* attach(DeviceIndex device) {
+    pagepool_pool* pool = nullptr;
+    check(pagepool_shared(device, &pool));
+    const double fraction = first_fraction(device);
+    std::lock_guard lock(attaching_);
+    if (slot(device) == nullptr) {
+      if (fraction < 1) {
+        set_fraction(pool, fraction);
+      }
+      check(pagepool_internal_watch(pool, &watch, device));
+      slot(device) = pool;
+    }
+    return pool;
+  }
+
+  static void watch(size_t device, pagepool_change change, uint64_t at, uint64_t bytes) noexcept {
+    ledger.pool_changed(device, change, at, bytes);
+    const bool is_placed = change == PAGEPOOL_PLACED;
+    if (is_placed) {
+      have_grown_ = true;
+    }
+    if (history.is_wanted() && (is_placed || change == PAGEPOOL_UNPLACED)) {
+      history.record(
+          is_placed ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_UNMAP, device, at, bytes);
+    }
+  }
+
+  static inline std::atomic<bool> have_grown_{false};
+  std::mutex attaching_;
+  std::array<std::atomic<pagepool_pool*>, PAGEPOOL_MAX_DEVICES> pools_{};
+};
+
+inline Pools& pools = *new Pools;
 
 } // namespace pagepool

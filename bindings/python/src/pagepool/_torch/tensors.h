@@ -1,0 +1,214 @@
+// The way of each tensor: `take` and `release`.
+
+#pragma once
+
+#include <c10/core/impl/GPUTrace.h>
+
+#include "running_out.h"
+
+namespace pagepool {
+
+// Counts the held buffers whose work on other streams has passed as free.
+inline void complete_held(DeviceIndex device) {
+  if (!ledger.holds_any(device)) {
+    return;
+  }
+  Ranges pending;
+  const auto note = [](void* ranges, uint64_t address, uint64_t bytes) noexcept {
+    static_cast<Ranges*>(ranges)->emplace(address, bytes);
+  };
+  // After a failure they count as free, which costs only the accuracy of a figure.
+  pagepool_internal_visit_pending(pools.of(device), note, &pending);
+  for (const auto& [address, entry] : ledger.complete(device, pending)) {
+    if (history.is_wanted()) {
+      history.record(
+          TraceEntry::FREE_COMPLETED, device, address, entry.bytes, entry.stream, entry.context());
+    }
+  }
+}
+
+[[gnu::cold]] inline void tell_profiler(void* pointer, int64_t change, DeviceIndex device) {
+  const auto [allocated, reserved] = ledger.with_counts(
+      device, [](Counts& counts) { return std::pair(counts.allocated(), counts.reserved()); });
+  c10::reportMemoryUsageToProfiler(
+      pointer, change, allocated, reserved, c10::Device(c10::kCUDA, device));
+}
+
+[[gnu::cold]] inline void record_allocation(void* pointer, Entry& entry) {
+  const Context context = history.gather(caching::RecordContext::STATE);
+  if (context) {
+    entry.extras = std::make_shared<Entry::Extras>(Entry::Extras{context, {}});
+  }
+  // The free of an earlier buffer at this address has to come first.
+  complete_held(entry.device);
+  history.record(
+      TraceEntry::ALLOC, entry.device, address_of(pointer), entry.bytes, entry.stream, context);
+}
+
+[[gnu::cold]] inline void record_free(void* pointer, const Entry& entry) {
+  const Context here = history.gather(caching::RecordContext::ALL);
+  const auto record = [&](TraceEntry::Action action) {
+    const Context context = here ? here : entry.context();
+    history.record(action, entry.device, address_of(pointer), entry.bytes, entry.stream, context);
+  };
+  record(TraceEntry::FREE_REQUESTED);
+  if (!entry.is_recorded) {
+    record(TraceEntry::FREE_COMPLETED);
+  }
+}
+
+inline std::string in_mib(size_t bytes) {
+  return c10::str(bytes >> 20, " MiB");
+}
+
+[[gnu::cold]] inline void* take_from_native(size_t bytes, DeviceIndex device, cudaStream_t stream) {
+  try {
+    return native.allocate(bytes, device, stream);
+  } catch (const c10::OutOfMemoryError&) {
+    make_room(device);
+    check(pagepool_trim(pools.of(device), 0, nullptr));
+  }
+  try {
+    return native.allocate(bytes, device, stream);
+  } catch (const c10::OutOfMemoryError&) {
+    const pagepool_stats pool = pools.stats(device);
+    const auto explanation = c10::str(
+        "On GPU ", int{device}, " there is no room for ", bytes, " bytes in a private pool. ",
+        "Graphs and MemPools have ", in_mib(ledger.with_counts(device, &Counts::native_reserved)),
+        " and pagepool has ", in_mib(pool.reserved), ", of the ", in_mib(pool.limit),
+        " that they may take together. The device has ", in_mib(RunningOut::free_bytes(device)),
+        " free.");
+    running_out.fail(bytes, device, stream, explanation);
+  }
+}
+
+// Goes on after the pool has run out. It gives native memory, or else sets `pointer`.
+[[gnu::cold]] inline void* try_again(size_t bytes, DeviceIndex device, cudaStream_t stream, void*& pointer) {
+  make_room(device);
+  const auto status = pagepool_allocate(pools.of(device), bytes, stream, &pointer);
+  if (status != PAGEPOOL_OUT_OF_MEMORY) {
+    check(status);
+    return nullptr;
+  }
+  auto explanation = c10::str("On GPU ", int{device}, " pagepool is ", pagepool_last_error());
+  // A capture that no private pool wants is another library's, and needs the pool's graph memory.
+  if (private_pools.has_lender(device) && !is_capturing(stream)) {
+    try {
+      return native.allocate(bytes, device, stream);
+    } catch (const c10::OutOfMemoryError&) {
+      native.absorb(device);
+    }
+  }
+  if (const size_t theirs = ledger.with_counts(device, &Counts::native_reserved)) {
+    explanation += c10::str(
+        " Graphs and MemPools have ", in_mib(theirs), " besides, which counts against any limit.");
+  }
+  running_out.fail(bytes, device, stream, explanation);
+}
+
+inline void* take(size_t bytes, DeviceIndex device, cudaStream_t stream) {
+  auto* pool = pools.of(device);
+  ensure_context(device);
+  void* pointer = nullptr;
+  const auto status = pagepool_allocate(pool, bytes, stream, &pointer);
+  if (status != PAGEPOOL_OUT_OF_MEMORY) [[likely]] {
+    check(status);
+  } else if (void* lent = try_again(bytes, device, stream, pointer)) {
+    return lent;
+  }
+
+  Entry entry{bytes, stream, device};
+  if (history.is_wanted()) [[unlikely]] {
+    record_allocation(pointer, entry);
+  }
+  if (!ledger.add(pointer, entry, false)) [[unlikely]] {
+    complete_held(device);
+    ledger.add(pointer, entry, true);
+  }
+  if (c10::memoryProfilingEnabled()) [[unlikely]] {
+    tell_profiler(pointer, rounded(bytes), device);
+  }
+  if (const auto* tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]] {
+    (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, address_of(pointer));
+  }
+  return pointer;
+}
+
+// Memory for `stream`, from whichever allocator it is to come from. If that is the pool, `announce`
+// first tells it whether the stream may be destroyed.
+inline void* take_anywhere(size_t bytes, DeviceIndex device, cudaStream_t stream, auto announce) {
+  if (bytes == 0) {
+    return nullptr;
+  }
+  scopes.tidy();
+  if (native.is_uncached() || private_pools.want(device, stream)) [[unlikely]] {
+    return take_from_native(bytes, device, stream);
+  }
+  // The native allocator runs them before it grows. Only the pool knows when it is about to, so
+  // here they come before the next request.
+  if (pools.have_grown()) [[unlikely]] {
+    run_free_memory_callbacks();
+  }
+  announce();
+  return take(bytes, device, stream);
+}
+
+// Puts the buffer's own stream behind its work on other devices, which the pool then sees.
+inline void await_other_devices(const Entry& entry) {
+  for (CUDAStream stream : entry.extras->abroad) {
+    c10::cuda::CUDAGuard guard(stream.device_index());
+    cudaEvent_t event = nullptr;
+    C10_CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    C10_CUDA_CHECK(cudaEventRecord(event, stream.stream()));
+    guard.set_index(entry.device);
+    C10_CUDA_CHECK(cudaStreamWaitEvent(entry.stream, event, 0));
+    C10_CUDA_CHECK(cudaEventDestroy(event));
+  }
+}
+
+inline void give_back(void* pointer, const Entry& entry) {
+  if (history.is_wanted()) [[unlikely]] {
+    record_free(pointer, entry);
+  }
+  if (entry.extras) [[unlikely]] {
+    await_other_devices(entry);
+  }
+  // The pool decides whether the current stream counts as a user.
+  const auto current = current_stream(entry.device);
+  const cudaStream_t stream = current ? handle_for_drop(scopes.outer(*current)) : entry.stream;
+  auto* pool = pools.of(entry.device);
+  const auto status =
+      stream == entry.stream ? pagepool_free(pool, pointer) : pagepool_drop(pool, pointer, stream);
+  if (status != PAGEPOOL_DEVICE_LOST) {
+    check(status);
+  }
+  if (c10::memoryProfilingEnabled()) [[unlikely]] {
+    tell_profiler(pointer, -static_cast<int64_t>(rounded(entry.bytes)), entry.device);
+  }
+}
+
+// The deleter of every tensor, the native allocator's too: PyTorch compares deleters with it.
+inline void release(void* pointer) {
+  if (pointer == nullptr) {
+    return;
+  }
+  const std::optional<Entry> entry = ledger.remove(pointer);
+  if (!entry) [[unlikely]] {
+    return native.free(pointer);
+  }
+  if (const auto* tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]] {
+    (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address_of(pointer));
+  }
+  // Destructors call this. Memory that is not given back cannot be corrupted.
+  try {
+    give_back(pointer, *entry);
+  } catch (const c10::Error& error) {
+    TORCH_WARN_ONCE("a tensor's memory stays in use: ", error.what_without_backtrace());
+  }
+}
+
+inline c10::DataPtr with_our_deleter(void* pointer, DeviceIndex device) {
+  return {pointer, pointer, &release, c10::Device(c10::kCUDA, device)};
+}
+
+} // namespace pagepool
