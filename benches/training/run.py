@@ -24,8 +24,9 @@ DETERMINISTIC = ("gpt2-train", "bert-varlen", "two-streams")
 # Each with the batch from which the search starts.
 CAPPED = {"bert-varlen": 19, "resnet50-train": 183}
 CAP = 8 << 30
+STATIC = "llama-static"
 # Those that run the programs in `workloads`.
-WORKLOAD_PARTS = ("steps", "losses", "cap")
+WORKLOAD_PARTS = ("steps", "losses", "cap", "static")
 
 
 def in_turns(jobs: Sequence[Job]) -> list[Result]:
@@ -102,6 +103,31 @@ def compare_losses(names: Sequence[str], allocators: Sequence[str]) -> list[Resu
     return all_results
 
 
+def compare_static_generation(with_control: bool) -> list[Result]:
+    from workloads import STATIC_TOKENS
+
+    allocators = ["default", "pagepool", *["default"] * with_control]
+    results = in_turns([Job(STATIC, allocator) for allocator in allocators])
+    heading(
+        "Generation with a static cache, against the first row",
+        "A token, ms",
+        "Ratio of medians",
+        "Of means",
+        "Median of ratios",
+        "Peak reserved, MiB",
+        "Same tokens",
+    )
+    for result in results:
+        row(
+            f"{STATIC}: {result.job.allocator}",
+            f"{step_ms(result) / STATIC_TOKENS:.3f}",
+            *decimals(against(result, results[0])),
+            f"{result.reserved >> 20:,}",
+            "yes" if result.losses == results[0].losses else "NO",
+        )
+    return results
+
+
 def largest_batch(name: str, allocator: str) -> int:
     """By doubling steps and then bisection, so a larger one that happens to fit may be missed."""
     fits, too_large, batch, stride = 0, sys.maxsize, CAPPED[name], 1
@@ -167,6 +193,7 @@ def parse_options() -> argparse.Namespace:
         parser.error("--runs must be at least 1")
     known = list(side_streams.ALL) if "streams" in options.parts else []
     known += [spill.NAME] * ("spill" in options.parts)
+    known += [STATIC] * ("static" in options.parts)
     if set(options.parts) & set(WORKLOAD_PARTS):
         import workloads
 
@@ -200,13 +227,16 @@ def main() -> None:
     prepare_workers(options.parts)
     results: list[Result | streams.Run | spill.Run] = []
     allocators = [name for name in ALLOCATORS if name != "default" or not options.no_default]
-    programs = [name for name in options.only if name not in [*side_streams.ALL, spill.NAME]]
+    special = [*side_streams.ALL, spill.NAME, STATIC]
+    programs = [name for name in options.only if name not in special]
     if "steps" in options.parts and programs:
         results += compare_steps(programs, allocators, not options.no_control)
     if "losses" in options.parts and (names := [n for n in DETERMINISTIC if n in programs]):
         results += compare_losses(names, allocators)
     if "cap" in options.parts and (names := [n for n in CAPPED if n in programs]):
         results += compare_under_cap(names, allocators)
+    if "static" in options.parts and STATIC in options.only:
+        results += compare_static_generation(not options.no_control)
     if "streams" in options.parts and (names := [n for n in options.only if n in side_streams.ALL]):
         results += streams.compare(names, options.runs, options.variant)
     if "spill" in options.parts and spill.NAME in options.only:

@@ -101,7 +101,7 @@ def serve(job: Job, pipe: Connection) -> None:
     set_up(job)
     result = Result(job, card=torch.cuda.get_device_name())
     try:
-        make = workloads.ALL[job.workload]
+        make = (workloads.ALL | workloads.OTHERS)[job.workload]
         pipe.recv()
         steps = make(job.batch) if job.batch else make()
         start = time.perf_counter()

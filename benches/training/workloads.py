@@ -23,6 +23,7 @@ from transformers import (
 
 Steps = Iterator[Tensor]
 GPU = torch.device("cuda")
+STATIC_TOKENS = 128
 
 
 def integers(*shape: int, below: int = 30_000) -> Tensor:
@@ -114,6 +115,30 @@ def llama_decode() -> Steps:
         ).sum()
 
 
+def llama_static() -> Steps:
+    """Llama 1B generating with a static cache, which compiles it into CUDA-graph trees."""
+    model = llama_1b().eval()
+
+    def generate() -> Any:
+        prompt = integers(4, 64)
+        tokens = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=STATIC_TOKENS,
+            min_new_tokens=STATIC_TOKENS,
+            do_sample=False,
+            pad_token_id=0,
+            cache_implementation="static",
+        )
+        return tokens.sum()
+
+    # The first step compiles and captures.
+    generate()
+    generate()
+    for _ in range(31):
+        yield generate()
+
+
 def gnn_sampled() -> Steps:
     """A graph attention network, on a subgraph of another size at each step."""
     # Importing it starts the driver, after which a process cannot fork workers.
@@ -189,3 +214,5 @@ ALL: dict[str, Callable[..., Steps]] = {
     "splat-growth": splat_growth,
     "two-streams": two_streams,
 }
+# Those with no trace.
+OTHERS: dict[str, Callable[..., Steps]] = {"llama-static": llama_static}

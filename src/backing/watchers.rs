@@ -1,7 +1,6 @@
 //! Telling a framework's own statistics what memory the pool has.
 
 use std::ops::Range;
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Mutex, PoisonError};
 
 /// A change in what a pool has from the driver.
@@ -33,8 +32,7 @@ impl Watchers {
             return;
         }
         for watcher in self.0.lock().unwrap_or_else(PoisonError::into_inner).iter() {
-            // The caller is half-way through a change of its records, which it has to finish.
-            let _ = panic::catch_unwind(AssertUnwindSafe(|| watcher(change.clone())));
+            watcher(change.clone());
         }
     }
 }

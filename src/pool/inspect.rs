@@ -32,7 +32,7 @@ impl<B: Backing> Pool<B> {
     }
 
     /// Tells `watcher` what memory the pool has now, and then of each change. It is called with
-    /// the pool's locks held, so it must be quick and must not call the pool.
+    /// the pool's locks held, so it must be quick, and must neither call the pool nor panic.
     #[doc(hidden)]
     pub fn watch(&self, watcher: impl Fn(Change) + Send + 'static) -> Result<()> {
         self.check()?;

@@ -53,3 +53,4 @@ mod throttle;
 mod traces;
 mod tune;
 mod undeclared_use;
+mod watching;

@@ -174,6 +174,9 @@ driver_calls! { machine;
     fn cuCtxEnablePeerAccess(owner: usize, _flags: u32) {
         let user = machine.current();
         require(user != device_of(owner) && !machine.is("no-peer-path"), "no such peer");
+        if machine.is("no-more-peers") {
+            return Err(711);
+        }
         if std::mem::replace(&mut machine.peer_enabled[user], true) { Err(704) } else { Ok(()) }
     }
 }

@@ -1,6 +1,9 @@
 // Runs events through PyTorch's allocator or cudaMallocAsync, for cuda_peers.rs.
 //
-// The one argument is "pytorch" or "async". Commands come on stdin, and each gets a line back:
+// The argument is "pytorch" or "async". After "pytorch" may come pagepool's library and its class
+// for PyTorch, which then takes the place of PyTorch's allocator.
+//
+// Commands come on stdin, and each gets a line back:
 //   load SLOTS STREAMS COUNT, then COUNT times BYTES SLOT STREAM
 //   pass BATCH   the nanoseconds of each BATCH events
 //   peak         the most bytes reserved
@@ -8,6 +11,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 
 #include <chrono>
 #include <cstdint>
@@ -22,6 +26,13 @@ namespace torch_cache = c10::cuda::CUDACachingAllocator;
 
 void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+void install_pagepool(const char* library, const char* allocator) {
+  void* loaded = dlopen(library, RTLD_NOW) ? dlopen(allocator, RTLD_NOW) : nullptr;
+  void* install = loaded ? dlsym(loaded, "pagepool_torch_install") : nullptr;
+  const char* problem = install ? reinterpret_cast<const char* (*)()>(install)() : dlerror();
+  if (problem != nullptr) throw std::runtime_error(problem);
 }
 
 struct PyTorch {
@@ -149,7 +160,8 @@ void serve() {
 int main(int count, char** arguments) try {
   std::ios::sync_with_stdio(false);
   check(cudaFree(nullptr));
-  count == 2 && std::string(arguments[1]) == "pytorch" ? serve<PyTorch>() : serve<Async>();
+  if (count == 4) install_pagepool(arguments[2], arguments[3]);
+  count >= 2 && std::string(arguments[1]) == "pytorch" ? serve<PyTorch>() : serve<Async>();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

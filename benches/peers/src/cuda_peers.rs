@@ -1,33 +1,43 @@
-//! PyTorch's allocator and `cudaMallocAsync`. Each runs `cuda_peers.cpp` in a process of its own,
-//! since PyTorch reads its mode once.
+//! PyTorch's allocator, pagepool in its place, and `cudaMallocAsync`. Each runs `cuda_peers.cpp` in
+//! a process of its own, since PyTorch reads its mode once.
 
 use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::rc::Rc;
 use std::{env, fs};
+
+use tempfile::TempDir;
 
 use crate::Result;
 use crate::events::Events;
 use crate::passes::{Clock, Contender, Pass, Run};
 
+pub const THROUGH_PYTORCH: &str = "pagepool through PyTorch";
+
 pub fn start_all() -> Result<Vec<Box<dyn Contender>>> {
-    let folder = tempfile::tempdir()?;
+    let folder = Rc::new(tempfile::tempdir()?);
     let program = compile(folder.path())?;
-    let peers = [
-        ("PyTorch", "pytorch", "expandable_segments:False"),
-        ("PyTorch expandable", "pytorch", "expandable_segments:True"),
-        ("cudaMallocAsync", "async", ""),
-    ];
-    let start = |(name, kind, mode)| -> Result<Box<dyn Contender>> {
+    let command = |arguments: &[&str], mode| {
         let mut command = Command::new(&program);
-        command.arg(kind).env("PYTORCH_ALLOC_CONF", mode).env_remove("PYTORCH_CUDA_ALLOC_CONF");
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or("no pipes")?;
-        let (input, output) = (BufWriter::new(input), BufReader::new(output));
-        let mut peer = Peer { name, child, input, output };
-        // Its start-up must be over before anything is timed.
-        peer.ask("empty")?;
-        Ok(Box::new(peer))
+        command.args(arguments).env("PYTORCH_ALLOC_CONF", mode);
+        command.env_remove("PYTORCH_CUDA_ALLOC_CONF").env_remove("PAGEPOOL_CONF");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+    };
+    let script = "from pagepool import _native; from pagepool._torch import build; \
+        print(_native.path, build.built_library(), sep='\\n')";
+    let ours = python(script).ok_or("python3 lacks pagepool, or cannot build its class")?;
+    let through_pytorch: Vec<_> = ["pytorch"].into_iter().chain(ours.lines()).collect();
+    let peers = [
+        (THROUGH_PYTORCH, command(&through_pytorch, "")),
+        ("PyTorch", command(&["pytorch"], "expandable_segments:False")),
+        ("PyTorch expandable", command(&["pytorch"], "expandable_segments:True")),
+        ("cudaMallocAsync", command(&["async"], "")),
+    ];
+    let start = |(name, mut command)| -> Result<Box<dyn Contender>> {
+        let process = Process::start(&mut command)?;
+        Ok(Box::new(Peer { name, command, process, _program: Rc::clone(&folder) }))
     };
     peers.into_iter().map(start).collect()
 }
@@ -53,7 +63,7 @@ fn compile(folder: &Path) -> Result<PathBuf> {
         .min()
         .ok_or_else(|| format!("no libcudart in {}; set CUDA_HOME", cuda.display()))?;
     command.arg("-Wl,--no-as-needed,--allow-shlib-undefined").arg(runtime);
-    command.args(["-ltorch_cuda", "-ltorch_cpu", "-lc10_cuda", "-lc10"]);
+    command.args(["-ltorch_cuda", "-ltorch_cpu", "-lc10_cuda", "-lc10", "-ldl"]);
     match command.status() {
         Ok(status) if status.success() => Ok(program),
         Ok(_) => Err("the peers' program did not compile".into()),
@@ -61,11 +71,15 @@ fn compile(folder: &Path) -> Result<PathBuf> {
     }
 }
 
+/// What a script prints, if it succeeds.
+fn python(script: &str) -> Option<String> {
+    let output = Command::new("python3").args(["-c", script]).output().ok()?;
+    String::from_utf8(output.stdout).ok().filter(|_| output.status.success())
+}
+
 fn torch_folder() -> Result<PathBuf> {
     let script = "import importlib.util; print(importlib.util.find_spec('torch').origin)";
-    let output = Command::new("python3").args(["-c", script]).output().ok();
-    let file = output.filter(|output| output.status.success()).ok_or("python3 has no PyTorch")?;
-    Ok(Path::new(String::from_utf8(file.stdout)?.trim()).with_file_name(""))
+    Ok(Path::new(python(script).ok_or("python3 has no PyTorch")?.trim()).with_file_name(""))
 }
 
 fn cuda_folder() -> Result<PathBuf> {
@@ -80,12 +94,30 @@ fn cuda_folder() -> Result<PathBuf> {
 
 struct Peer {
     name: &'static str,
+    command: Command,
+    process: Process,
+    _program: Rc<TempDir>,
+}
+
+struct Process {
     child: Child,
     input: BufWriter<ChildStdin>,
     output: BufReader<ChildStdout>,
 }
 
-impl Peer {
+impl Process {
+    fn start(command: &mut Command) -> Result<Self> {
+        let mut child = command.spawn()?;
+        let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or("no pipes")?;
+        let mut process =
+            Self { child, input: BufWriter::new(input), output: BufReader::new(output) };
+        // Its start-up must be over before anything is timed. That includes making its pool.
+        ["load 1 1 2 1 0 0 0 0 0", "pass 2", "empty"]
+            .iter()
+            .try_for_each(|command| process.ask(command).map(drop))?;
+        Ok(process)
+    }
+
     fn ask(&mut self, command: &str) -> Result<Vec<u64>> {
         writeln!(self.input, "{command}")?;
         self.input.flush()?;
@@ -97,7 +129,7 @@ impl Peer {
     }
 }
 
-impl Drop for Peer {
+impl Drop for Process {
     fn drop(&mut self) {
         // Either fails only if the process has ended already.
         let _ = self.child.kill().and_then(|()| self.child.wait());
@@ -110,17 +142,22 @@ impl Contender for Peer {
     }
 
     fn start<'a>(&'a mut self, events: &'a Events) -> Result<Box<dyn Run + 'a>> {
-        writeln!(self.input, "load {} {} {}", events.slots, events.streams, events.all.len())?;
-        for event in &events.all {
-            writeln!(self.input, "{} {} {}", event.bytes, event.slot, event.stream)?;
+        // A shared pool's budget would remember the trace before.
+        if self.name == THROUGH_PYTORCH {
+            self.process = Process::start(&mut self.command)?;
         }
-        self.ask("")?;
-        Ok(Box::new(PeerRun { peer: self, count: events.all.len() }))
+        let process = &mut self.process;
+        writeln!(process.input, "load {} {} {}", events.slots, events.streams, events.all.len())?;
+        for event in &events.all {
+            writeln!(process.input, "{} {} {}", event.bytes, event.slot, event.stream)?;
+        }
+        process.ask("")?;
+        Ok(Box::new(PeerRun { peer: process, count: events.all.len() }))
     }
 }
 
 struct PeerRun<'a> {
-    peer: &'a mut Peer,
+    peer: &'a mut Process,
     count: usize,
 }
 

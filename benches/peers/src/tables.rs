@@ -1,5 +1,6 @@
 //! The results, as Markdown tables.
 
+use crate::cuda_peers::THROUGH_PYTORCH;
 use crate::passes::{Figures, Latency};
 
 /// One allocator's figures: by trace, then by round.
@@ -51,8 +52,11 @@ fn print_by_trace(title: &str, traces: &[&str], columns: &[Column<'_>]) {
         both(trace, &|values| values[index]);
     }
     both("Geometric mean", &geometric_mean);
-    let ours = geometric_mean(&columns[0].times);
-    line("Over pagepool's", &|of| format!("{:.2}", geometric_mean(&of.times) / ours));
+    let through_pytorch = columns.iter().filter(|column| column.name == THROUGH_PYTORCH);
+    for ours in columns.iter().take(1).chain(through_pytorch) {
+        let ratio = |of: &Column<'_>| geometric_mean(&of.times) / geometric_mean(&ours.times);
+        line(&format!("Over {}", ours.name), &|of| format!("{:.2}", ratio(of)));
+    }
 }
 
 pub fn print(traces: &[&str], rows: &[Row]) {

@@ -2,8 +2,11 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
+
+HERE = Path(__file__).parent
 
 
 @pytest.fixture
@@ -35,3 +38,29 @@ def pagepool_run(python):
         return python(code, *arguments, launcher=["-m", "pagepool", "run", *options], **rest)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """The variables with which a process finds the stand-in driver, and a runtime for it."""
+    import torch
+
+    from pagepool._torch.build import cuda_headers
+
+    folder = tmp_path_factory.mktemp("stand-in")
+    driver, runtime = folder / "libcuda.so.1", folder / "runtime.so"
+    rustc = [
+        "rustc",
+        "--edition=2024",
+        "--crate-type=cdylib",
+        "-Clink-arg=-Wl,-soname,libcuda.so.1",
+    ]
+    subprocess.run(
+        [*rustc, "-O", HERE.parents[2] / "tests/libcuda/lib.rs", "-o", driver], check=True
+    )
+    (folder / "libcuda.so").symlink_to(driver)
+    # Its structs are those of PyTorch's own runtime, whose wheel lacks some of the headers.
+    wheels = Path(torch.__file__).parents[1].glob("nvidia/*/include")
+    cc = ["cc", "-shared", "-fPIC", *(f"-I{each}" for each in [*wheels, *cuda_headers()])]
+    subprocess.run([*cc, HERE / "runtime.c", driver, "-o", runtime], check=True)
+    return {"LD_PRELOAD": str(runtime), "LD_LIBRARY_PATH": str(folder), "STAND_IN": "13000"}

@@ -3,18 +3,24 @@
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <stdlib.h>
 #include <string.h>
 
 #undef cuStreamGetCaptureInfo
 CUresult cuStreamGetCaptureInfo(CUstream, CUstreamCaptureStatus*, cuuint64_t*);
 
 #define CALL(name, parameters, body) \
-  cudaError_t name parameters { return ready(), (cudaError_t)(body); }
+  cudaError_t name parameters { return is_unloading ? cudaErrorCudartUnloading : (ready(), (cudaError_t)(body)); }
+
+// The real runtime refuses calls from destructors that run after its own.
+static int is_unloading;
+static void unload(void) { is_unloading = 1; }
 
 static CUcontext primary(int device) {
   static CUcontext contexts[2];
   if (!contexts[device]) {
     cuInit(0);
+    atexit(unload);
     cuDevicePrimaryCtxRetain(&contexts[device], device);
   }
   return contexts[device];
@@ -31,11 +37,12 @@ static void ready(void) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) { return *count = 2, cuInit(0); }
-cudaError_t cudaGetDevice(int* device) { return *device = 0, current() ? cuCtxGetDevice(device) : 0; }
+cudaError_t cudaGetDevice(int* device) { return *device = 0, !is_unloading && current() ? cuCtxGetDevice(device) : 0; }
 cudaError_t cudaSetDevice(int device) { return cuCtxSetCurrent(primary(device)); }
 cudaError_t cudaDriverGetVersion(int* version) { return cuDriverGetVersion(version); }
 cudaError_t cudaGetLastError(void) { return 0; }
 cudaError_t cudaPeekAtLastError(void) { return 0; }
+const char* cudaGetErrorString(cudaError_t error) { return error == cudaErrorMemoryAllocation ? "out of memory" : "refused"; }
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
   *properties = (struct cudaDeviceProp){

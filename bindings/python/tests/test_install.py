@@ -36,6 +36,7 @@ def test_the_class_is_built_once_and_takes_over(python, pagepool_run, tmp_path):
     [
         ("torch.cuda.is_initialized = lambda: True", "", {}, "InstallError too late"),
         ("torch.version.cuda = None", "", {}, "built without CUDA"),
+        ("torch.__version__ = '2.8.0'", "", {}, "needs PyTorch 2.9 or later, and this is 2.8.0"),
         ("", "limit='lots'", {}, "ConfigError setting `limit`"),
         ("", "", {"PAGEPOOL_CONF": "limt=1"}, "(in PAGEPOOL_CONF)"),
         ("", "", {"CXX": "no-such-compiler"}, "no C++ compiler"),
@@ -49,54 +50,12 @@ def test_a_failure_says_why_and_changes_nothing(python, before, arguments, varia
     assert words in output and output.endswith(" native\n")
 
 
-def test_cupy_gets_the_allocator(pagepool_run):
-    code = "import cupy; print(cupy.cuda.get_allocator().__module__)"
-    assert pagepool_run(code).stdout == "pagepool.cupy\n"
-
-
-SIMULATED_CUPY = """
-        import gc, signal, types, cupy, pagepool
-        pool, stream = pagepool.Pool.simulated(1 << 30), cupy.cuda.Stream.null
-        pagepool.cupy._shared.shared_pool = lambda device: pool
-        cuda = types.SimpleNamespace(**vars(cupy.cuda))
-        cuda.runtime = types.SimpleNamespace(getDevice=int)
-        cuda.get_current_stream = {0: stream}.get
-        allocate = pagepool.cupy._Allocator(cuda).allocate
-"""
-
-
-def test_cupys_memory_outlives_the_finalisers_of_its_cycle(python):
-    code = """
-        shelf = []
-        class Lease:
-            def __init__(self, memory):
-                self.memory, self.cycle = memory, self
-            def __del__(self):
-                shelf.append(self.memory)
-        Lease(allocate(512))
-        gc.collect()
-        print(len(shelf), pool.stats().live)
-        shelf.clear()
-        gc.collect()
-        print(pool.stats().live)
-    """
-    assert python(SIMULATED_CUPY + code).stdout == "1 512\n0\n"
-
-
-def test_cupys_drops_free_the_memory_and_swallow_no_interrupt(python):
-    code = """
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        for _ in range(20):
-            pointers = [allocate(512) for _ in range(2000)]
-            assert pool.stats().live == 2000 * 512
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 0.0002)
-                del pointers
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    pass
-                (lambda: None)()
-            except KeyboardInterrupt:
-                print(end="!")
-    """
-    result = python(SIMULATED_CUPY + code)
-    assert (result.stdout, result.stderr) == ("!" * 20, "")
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_nccl_registers_no_graph_buffers_unless_the_user_insists(
+    pagepool_run, library, monkeypatch
+):
+    monkeypatch.delenv("NCCL_GRAPH_REGISTER", raising=False)
+    code = f"import os, {library}; print(os.environ['NCCL_GRAPH_REGISTER'])"
+    plain, insisting = pagepool_run(code), pagepool_run(code, NCCL_GRAPH_REGISTER="1")
+    assert (plain.stdout, insisting.stdout) == ("0\n", "1\n")
+    assert "may hang" in insisting.stderr and "may hang" not in plain.stderr

@@ -68,6 +68,13 @@ fn a_child_starts_without_the_search_path_on_which_the_driver_was_found() {
 }
 
 #[test]
+fn nccl_registers_no_graph_buffers_unless_the_user_says_so() {
+    let mut command = shell(&[], "echo $NCCL_GRAPH_REGISTER");
+    assert_eq!(command.env_remove("NCCL_GRAPH_REGISTER").output().unwrap().stdout, b"0\n");
+    assert_eq!(command.env("NCCL_GRAPH_REGISTER", "1").output().unwrap().stdout, b"1\n");
+}
+
+#[test]
 fn the_users_own_preloads_stay_first() {
     let output = shell(&[], "echo $LD_PRELOAD").env("LD_PRELOAD", "libm.so.6").output().unwrap();
     assert!(output.stdout.starts_with(b"libm.so.6:/"));

@@ -105,19 +105,20 @@ class _Allocator:
     def add(self, device: int) -> Pool:
         pool = _shared.shared_pool(device)
         # CuPy lets kernels and copies reach other devices' arrays, by a grant that leaves mapped
-        # memory out, and that it makes unseen.
-        refusals = []
+        # memory out, and that it makes unseen. A direct pool has none, and so leaves the eight
+        # grants that a device may have to the pairs that need them.
+        refusals, is_direct = [], 'source = "direct"' in _shared.settings().splitlines()
         with self.adding:
             if device in self.pools:
                 return self.pools[device]
-            for other, theirs in list(self.pools.items()):
+            for other, theirs in [] if is_direct else list(self.pools.items()):
                 try:
                     library.pagepool_allow_peer(theirs._handle, device)
                     library.pagepool_allow_peer(pool._handle, other)
                 except UnavailableError as error:
                     refusals.append((other, error))
             self.pools[device] = pool
-        if refusals and '\nsource = "direct"' not in _shared.settings():
+        if refusals:
             others = ", ".join(str(other) for other, _ in refusals)
             warnings.warn(
                 f"CuPy cannot copy between device {device} and device {others} unless pagepool has "

@@ -93,3 +93,27 @@ def test_a_graph_keeps_its_memory(cupy, scoped):
     assert (result == 3).all() and all((each == -1).all() for each in junk)
     assert pool.stats().kept_for_graphs == (16 * MIB if scoped else 0)
     memory.release()
+
+
+def test_the_default_pool_answers_as_cupys_own_does(python, pagepool_run):
+    code = """
+        import cupy
+        def fits(mib):
+            try:
+                return cupy.empty(mib << 20, "B") is not None
+            except cupy.cuda.memory.OutOfMemoryError:
+                return False
+        pool = cupy.get_default_memory_pool()
+        print(pool.get_limit(), fits(200), fits(300), isinstance(pool, cupy.cuda.MemoryPool))
+        pool.set_limit(size=500 << 20)
+        small, large = cupy.empty(100, "f"), cupy.empty(100 << 20, "B")
+        print(pool.used_bytes(), pool.get_limit(), fits(300), fits(450))
+        del large
+        print(pool.used_bytes(), pool.free_bytes() >= 100 << 20, pool.total_bytes() > 100 << 20)
+        cupy.cuda.set_allocator(pool.malloc)
+        del small
+        pool.free_all_blocks()
+        print(pool.used_bytes(), pool.total_bytes(), fits(450))
+    """
+    limit = {"CUPY_GPU_MEMORY_LIMIT": str(256 * MIB)}
+    assert pagepool_run(code, **limit).stdout == python(code, **limit).stdout

@@ -18,7 +18,7 @@ def churn(torch):
 
 def test_a_replay_survives_churn_and_the_memory_comes_back(torch):
     values, graph = torch.ones(4 * MIB, device="cuda"), torch.cuda.CUDAGraph()
-    side, before = torch.cuda.Stream(), pagepool.stats().live
+    side, before = torch.cuda.Stream(), torch.cuda.memory_reserved()
     with torch.cuda.graph(graph):
         result = values + 1
         for _ in range(20):
@@ -29,15 +29,13 @@ def test_a_replay_survives_churn_and_the_memory_comes_back(torch):
             torch.cuda.current_stream().wait_stream(side)
             result = result + doubled
             del doubled
-    assert 0 < pagepool.stats().kept_for_graphs <= 64 * MIB
     junk = churn(torch)
     values.fill_(3)
     graph.replay()
     assert (result == 4 + 20 * 7).all() and all((each == -1).all() for each in junk)
     del graph, result, junk
     torch.cuda.empty_cache()
-    stats = pagepool.stats()
-    assert stats.kept_for_graphs == 0 and stats.live <= before + 1024
+    assert torch.cuda.memory_reserved() == pagepool.stats().reserved <= before + 2 * MIB
 
 
 def test_an_older_tensor_that_a_capture_drops_stays_with_the_graph(torch):
@@ -127,6 +125,5 @@ def test_a_failed_capture_leaves_no_scope_open(pagepool_run, other_thread):
             on_a_thread(values.clone)
         torch.cuda.empty_cache()
         print(pagepool.stats().open_captures, (values + 1).max().item())
-        assert "{other_thread}" == "fails" or pagepool.stats().kept_for_graphs == 0
     """
     assert pagepool_run(code).stdout == "failed\n0 2.0\n"

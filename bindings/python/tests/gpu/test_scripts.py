@@ -10,16 +10,6 @@ def test_installing_too_late_says_so(python):
     assert "InstallError: too late" in python(code, status=1).stderr
 
 
-def test_graph_trees_say_that_they_are_unsupported(pagepool_run):
-    code = """
-        import torch
-        double = torch.compile(lambda x: x * 2, mode="reduce-overhead")
-        for _ in range(3):
-            double(torch.ones(8, device="cuda"))
-    """
-    assert "nor the CUDA-graph trees" in pagepool_run(code, status=1).stderr
-
-
 def test_ddp_over_nccl_gives_the_same_losses(python, pagepool_run, tmp_path):
     code = """
         import os, sys, torch

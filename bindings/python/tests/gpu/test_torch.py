@@ -147,15 +147,7 @@ def test_raw_pointers(torch):
         torch.cuda.caching_allocator_delete(address)
 
 
-def test_what_is_unsupported_says_so(torch):
-    for words, action in [
-        ("CUDA IPC", lambda: take(torch, 8).untyped_storage()._share_cuda_()),
-        ("MemPool", torch.cuda.MemPool),
-        ("snapshots", torch.cuda.memory_snapshot),
-        ("snapshots", torch.cuda.memory._record_memory_history),
-        ("turning the cache off", lambda: torch.cuda.caching_allocator_enable(False)),
-    ]:
-        with pytest.raises(NotImplementedError, match=f"pagepool does not support.*{words}"):
-            action()
+def test_settings_cannot_change_once_the_pool_is_in_use(torch):
+    take(torch, 8)
     with pytest.raises(pagepool.ConfigError, match="in use already"):
         pagepool.torch.install(limit="1%")

@@ -206,8 +206,13 @@ extern "C" const char* pagepool_torch_install() {
   };
   auto* allocator = new Allocator;
   caching::allocator = allocator;
-  // `torch.accelerator` looks here instead.
-  c10::SetAllocator(c10::kCUDA, allocator, 0);
+  // `torch.accelerator` looks here instead. The priority to match differs between versions.
+  for (int priority = 0; priority <= UINT8_MAX; priority++) {
+    c10::SetAllocator(c10::kCUDA, allocator, priority);
+    if (c10::GetAllocator(c10::kCUDA) == allocator) {
+      break;
+    }
+  }
   // A data loader's forked workers free the tensors that they inherit.
   const auto lock = [] { history.mutex.lock(), native.mutex.lock(), ledger.lock.lock(); };
   const auto unlock = [] { ledger.lock.unlock(), native.mutex.unlock(), history.mutex.unlock(); };

@@ -1,6 +1,7 @@
-"""Gives a process that receives one of pagepool's tensors without pagepool a clear error.
+"""Sees to a tensor of pagepool's that a process cannot receive.
 
-PyTorch's own allocator would blame "a future version of torch".
+Without pagepool, PyTorch would blame "a future version of torch". After any failure it would leave
+the sender holding the memory for good.
 """
 
 from multiprocessing.reduction import ForkingPickler
@@ -31,12 +32,15 @@ def _reduce(tensor: torch.Tensor) -> Any:
 
 
 def receive(*arguments: Any) -> Any:
-    if torch.cuda.get_allocator_backend() != "pagepool":
-        # Or the sender would keep the memory for good.
-        torch.UntypedStorage._release_ipc_counter_cuda(*arguments[COUNTER])
-        raise InstallError(
-            "this CUDA tensor comes from a process with pagepool, and only another such can receive "
-            "it. Call pagepool.torch.install() here too, or start the job with "
-            "`python -m pagepool run`"
-        )
-    return reductions.rebuild_cuda_tensor(*arguments)
+    try:
+        if torch.cuda.get_allocator_backend() != "pagepool":
+            raise InstallError(
+                "pagepool has sent this CUDA tensor, and so is needed to receive it. Call "
+                "pagepool.torch.install() here too, or start the job with `python -m pagepool run`"
+            )
+        return reductions.rebuild_cuda_tensor(*arguments)
+    except RuntimeError as error:
+        # These come before there is a storage whose drop would tell the sender to free the memory.
+        if str(error).startswith("pagepool"):
+            torch.UntypedStorage._release_ipc_counter_cuda(*arguments[COUNTER])
+        raise

@@ -1,0 +1,108 @@
+"""The real CuPy on a simulated pool."""
+
+import pytest
+
+
+def test_cupy_gets_the_allocator(pagepool_run):
+    code = "import cupy; print(cupy.cuda.get_allocator().__module__)"
+    assert pagepool_run(code).stdout == "pagepool.cupy\n"
+
+
+SIMULATED_CUPY = """
+        import gc, signal, types, cupy, pagepool
+        pool, stream = pagepool.Pool.simulated(1 << 30), cupy.cuda.Stream.null
+        pagepool.cupy._shared.shared_pool = lambda device: pool
+        cuda = types.SimpleNamespace(**vars(cupy.cuda))
+        cuda.runtime = types.SimpleNamespace(getDevice=int)
+        cuda.get_current_stream = {0: stream}.get
+        earlier = types.SimpleNamespace(limit=0, used_bytes=int, free_bytes=int, free_all_blocks=id)
+        earlier.get_limit = lambda: earlier.limit
+        earlier.set_limit = lambda size, fraction: setattr(earlier, "limit", size)
+        allocator = pagepool.cupy._Allocator(cuda, earlier)
+        allocate = allocator.allocate
+"""
+
+
+def test_cupys_memory_outlives_the_finalisers_of_its_cycle(python):
+    code = """
+        shelf = []
+        class Lease:
+            def __init__(self, memory):
+                self.memory, self.cycle = memory, self
+            def __del__(self):
+                shelf.append(self.memory)
+        Lease(allocate(512))
+        gc.collect()
+        print(len(shelf), pool.stats().live)
+        shelf.clear()
+        gc.collect()
+        print(pool.stats().live)
+    """
+    assert python(SIMULATED_CUPY + code).stdout == "1 512\n0\n"
+
+
+def test_cupys_drops_free_the_memory_and_swallow_no_interrupt(python):
+    code = """
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(20):
+            pointers = [allocate(512) for _ in range(2000)]
+            assert pool.stats().live == 2000 * 512
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0002)
+                del pointers
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    pass
+                (lambda: None)()
+            except KeyboardInterrupt:
+                print(end="!")
+    """
+    result = python(SIMULATED_CUPY + code)
+    assert (result.stdout, result.stderr) == ("!" * 20, "")
+
+
+def test_the_default_pool_counts_limits_and_trims_cupys_arrays(python):
+    code = """
+        pagepool._shared.existing_pool = lambda device: pool
+        fake = types.SimpleNamespace(cuda=cuda, get_default_memory_pool=lambda: earlier)
+        pagepool._cupy_pool.replace_default_pool(fake, allocator)
+        default, another_librarys = fake._default_memory_pool, pool.allocate(3000)
+        small, large = default.malloc(100), allocate(8 << 20)
+        print(default.used_bytes() - (8 << 20))
+        default.set_limit(10 << 20)
+        try:
+            allocate(4 << 20)
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            print("limit set to: 10,485,760" in str(error), default.get_limit())
+        del large
+        allocate(4 << 20)
+        print(default.used_bytes(), default.free_bytes() >= 8 << 20)
+        default.free_all_blocks()
+        print(default.total_bytes() <= 2 << 20)
+        for _ in range(2):
+            with cupy.cuda.MemoryHook():
+                default.n_free_blocks()
+    """
+    result = python(SIMULATED_CUPY + code, launcher=["-W", "always"])
+    assert result.stdout == "512\nTrue 10485760\n512 True\nTrue\n"
+    assert [result.stderr.count(words) for words in ("memory hooks", "free blocks")] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("setup", "source", "warnings"),
+    [
+        ("", "arena", 0),
+        ("no-peer-path", "arena", 1),
+        ("no-more-peers", "arena", 1),
+        ("no-more-peers", "direct", 0),
+    ],
+)
+def test_a_device_that_cannot_be_a_peer_still_serves(python, stand_in, setup, source, warnings):
+    code = """
+        import pagepool
+        allocator = pagepool.cupy._Allocator(None, None)
+        print([allocator.pool_of(device).allocate(512) > 0 for device in (0, 1, 1)])
+    """
+    variables = stand_in | {"STAND_IN": f"13000 {setup}", "PAGEPOOL_CONF": f"source={source}"}
+    result = python(code, launcher=["-W", "always"], **variables)
+    assert result.stdout == "[True, True, True]\n"
+    assert result.stderr.count("cannot copy between device 1 and device 0") == warnings
