@@ -14,27 +14,41 @@ fn mapper(device: &Cuda) -> Result<&Mapper> {
     device.mapper().ok_or_else(lacking)
 }
 
-/// The addresses of the whole chunks behind a buffer, or `None` if it is a plain allocation.
-pub fn chunks_behind(device: &Cuda, buffer: Range<u64>) -> Option<Range<u64>> {
-    let chunk_at = |address| device.mapper()?.with_chunk_at(address, |addresses, _| addresses);
-    Some(chunk_at(buffer.start)?.start..chunk_at(buffer.end.checked_sub(1)?)?.end)
+/// The whole chunks behind a buffer.
+#[derive(Debug)]
+pub struct Chunks {
+    /// Where they lie, side by side.
+    pub addresses: Range<u64>,
+    /// The number of their latest mapping. Other chunks at these addresses would have a higher one.
+    pub serial: u64,
 }
 
-/// The size of the chunk that is mapped from `address` on, and a new descriptor for it.
-pub fn export(device: &Cuda, address: u64) -> Result<(usize, OwnedFd)> {
-    let export = |addresses: Range<u64>, chunk| {
-        (addresses.start == address).then(|| {
-            let mut descriptor = -1;
-            // SAFETY: the chunk is live while it is mapped, which it stays during this closure. The
-            // call writes an open descriptor that nobody else owns.
-            within(device.context(), || unsafe {
-                api::cuMemExportToShareableHandle(&mut descriptor, chunk, POSIX_DESCRIPTOR, 0)?;
-                Ok((addresses.count(), OwnedFd::from_raw_fd(descriptor)))
-            })
+/// `None` if the buffer is a plain allocation.
+pub fn chunks_behind(device: &Cuda, buffer: Range<u64>) -> Option<Chunks> {
+    device.mapper()?.with_mappings(|mappings| {
+        let ends = mappings.range(..buffer.end).rev();
+        let ends = ends.map(|(&start, mapped)| (start..start + mapped.bytes as u64, mapped.serial));
+        let behind = ends.take_while(|(addresses, _)| addresses.end > buffer.start);
+        let (addresses, serial) = behind
+            .reduce(|(above, latest), (below, serial)| (below.start..above.end, latest.max(serial)))?;
+        Some(Chunks { addresses, serial })
+    })
+}
+
+/// The size of the chunk that is mapped from `address` on, and a new descriptor for it. One that
+/// was mapped after `serial` is refused.
+pub fn export(device: &Cuda, address: u64, serial: u64) -> Result<(usize, OwnedFd)> {
+    mapper(device)?.with_mappings(|mappings| {
+        let gone = || BackingError::Failed("that memory has been given back".into());
+        let mapped = mappings.get(&address).filter(|it| it.serial <= serial).ok_or_else(gone)?;
+        let mut descriptor = -1;
+        // SAFETY: the chunk is live while it is mapped, which it stays during this closure. The
+        // call writes an open descriptor that nobody else owns.
+        within(device.context(), || unsafe {
+            api::cuMemExportToShareableHandle(&mut descriptor, mapped.chunk, POSIX_DESCRIPTOR, 0)?;
+            Ok((mapped.bytes, OwnedFd::from_raw_fd(descriptor)))
         })
-    };
-    let exported = mapper(device)?.with_chunk_at(address, export).flatten();
-    exported.unwrap_or_else(|| Err(BackingError::Failed("that memory has been given back".into())))
+    })
 }
 
 /// Another process's chunks, mapped side by side.

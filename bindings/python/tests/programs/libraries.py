@@ -71,7 +71,9 @@ def symmetric_memory_is_made():
 def nccl_registers_a_pool_and_is_captured():
     join_alone()
     backend = dist.group.WORLD._get_backend(torch.device(0))
-    pool = torch.cuda.MemPool(backend.mem_allocator)
+    # PyTorch offers NCCL's allocator only on devices that can multicast.
+    has_own = backend.supports_tensor_alloc(torch.device(0))
+    pool = torch.cuda.MemPool(backend.mem_allocator if has_own else None)
     with torch.cuda.use_mem_pool(pool):
         inside = torch.ones(MIB, device="cuda")
     backend.register_mem_pool(pool)

@@ -125,9 +125,22 @@ def record_stream_holds_a_mem_pools_tensor():
     pool, side = torch.cuda.MemPool(), torch.cuda.Stream()
     with torch.cuda.use_mem_pool(pool):
         inside = take(20)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(2_000_000_000)
+        inside[:8].copy_(inside[8:16])
     inside.record_stream(side)
     del inside
     return [figure("allocated_bytes.all.current"), figure("active_bytes.all.current")]
+
+
+def a_mem_pool_reuses_what_record_stream_has_held():
+    pool, side = torch.cuda.MemPool(), torch.cuda.Stream()
+    for _ in range(8):
+        with torch.cuda.use_mem_pool(pool):
+            take(20).record_stream(side)
+        torch.cuda.synchronize()
+        take(1)
+    return [len(pool.snapshot()), figure("active_bytes.all.current")]
 
 
 def a_checkpoint_brings_tensors_back():
@@ -150,11 +163,25 @@ def a_checkpoint_brings_tensors_back():
     return [*found, with_result - figure("allocated_bytes.all.current")]
 
 
+def a_checkpoint_frees_and_splits_blocks_at_once():
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tensors = [take(2).copy_(take(2)) for _ in range(5)]
+        del tensors[::2]
+    state = torch._C._cuda_getCheckpointState(0, graph.pool())
+    at_checkpoint = figure("allocated_bytes.all.current")
+    tensors.clear()
+    torch._C._cuda_setCheckpointPoolState(0, state, [], [])
+    found = [figure("allocated_bytes.all.current") - at_checkpoint]
+    return [*found, figure("inactive_split_bytes.large_pool.current")]
+
+
 def a_graph_keeps_the_workspace_of_its_stream():
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        # The size that PyTorch gives cuBLAS on this device, as the variable sets it.
-        workspace, ordinary, result = filled(8, 5), take(30), take(8)
+        # It has the size that the variable gives cuBLAS, and a resize allocates as a workspace does.
+        workspace = take(0).resize_(8 * MIB).copy_(filled(8, 5))
+        ordinary, result = [take(8), take(0).resize_(30 * MIB)], take(8)
     with torch.cuda.graph(graph, stream=stream):
         result.copy_(workspace)
     del workspace, ordinary

@@ -53,6 +53,13 @@ def the_fraction_in_the_settings_binds():
     return round(torch.cuda.get_per_process_memory_fraction(), 4)
 
 
+def another_librarys_pool_leaves_the_current_device_alone():
+    take(1)
+    __import__("pagepool").shared_pool(1).allocate(MIB)
+    torch.cuda.empty_cache()
+    assert torch.cuda.current_device() == 0 and torch.cuda.memory_reserved(1) >= MIB
+
+
 def is_known_to_the_driver(address):
     start, size = ctypes.c_uint64(), ctypes.c_size_t()
     ask = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2

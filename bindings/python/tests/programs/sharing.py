@@ -4,10 +4,11 @@ import ctypes
 import os
 import platform
 import struct
+from multiprocessing.reduction import ForkingPickler
 
 import torch
 import torch.multiprocessing
-from support import IS_REAL, MIB, churn, clean, failure, figure, filled, main, take, values
+from support import IS_REAL, churn, clean, failure, figure, filled, main, take, values
 
 SPAWN = torch.multiprocessing.get_context("spawn")
 
@@ -132,6 +133,23 @@ def sent_tensors_come_back_unasked():
         return [figure("allocated_bytes.all.current"), len(more), len(kept)]
 
 
+def a_new_tensor_at_an_old_address_is_not_the_old_one():
+    with Other() as first, Other() as second:
+        tensor = filled(30, 1)
+        # PyTorch counts one receiver for each pickle, so the first to drop it frees the memory.
+        message, address = ForkingPickler.dumps([tensor]), tensor.data_ptr()
+        for other in (first, second):
+            other.connection.send_bytes(message), other.connection.recv()
+        first(list.clear)
+        del tensor
+        clean()
+        tensor = filled(30, 2)
+        assert tensor.data_ptr() == address
+        second([tensor])
+        assert second(read)[1] == [2]
+        second(list.clear)
+
+
 def many_tensors_need_few_files():
     with Other() as other:
         other([filled(1, 0)]), other(list.clear)
@@ -191,8 +209,8 @@ def a_handle_that_is_of_no_use_says_why():
         mark, version, name, secret, *place = handle.split()
         assert "not one of its own" in open_with(b" ".join([mark, version, name, b"0", *place]))
         assert "damaged" in open_with(handle[:30])
-        elsewhere = [mark, version, name, secret, b"0", b"%x" % (2 * MIB), b"%x" % (4 * MIB)]
-        assert "given back" in open_with(b" ".join(elsewhere))
+        earlier = [mark, version, name, secret, *place[:-1], b"0"]
+        assert "given back" in open_with(b" ".join(earlier))
     assert "the sender has ended" in open_with(handle)
 
 

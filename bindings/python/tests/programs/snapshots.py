@@ -87,6 +87,7 @@ def a_snapshot_is_whole_and_opens_in_the_viewer():
         torch.cuda.synchronize()
     snapshot = memory._snapshot()
     check_whole(snapshot)
+    assert all("empty" in str(block["frames"]) for block in active_blocks(snapshot))
     with open("snapshot.pickle", "wb") as file:
         pickle.dump(snapshot, file)
     assert "total_allocated" in _memory_viz.segsum(snapshot)

@@ -81,30 +81,33 @@ pub(crate) struct Mapper {
 struct MapperState {
     /// The access that every mapping grants: to the device itself, and to its peers.
     access: Vec<AccessDesc>,
-    /// The size and the chunk of each mapping, by address. A new peer needs access to each one.
-    mappings: BTreeMap<u64, (usize, u64)>,
+    /// By address. A new peer has to be granted access to each one.
+    mappings: BTreeMap<u64, Mapped>,
+    /// How many there have been.
+    made: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only sharing reads them all"))]
+pub(crate) struct Mapped {
+    pub bytes: usize,
+    pub chunk: u64,
+    /// Later mappings have higher ones.
+    pub serial: u64,
 }
 
 impl Mapper {
     pub fn new(context: CudarcRef<CudaContext>) -> Self {
         let access = vec![AccessDesc::by(context.cu_device())];
-        let state = Mutex::new(MapperState { access, mappings: BTreeMap::new() });
+        let state = Mutex::new(MapperState { access, mappings: BTreeMap::new(), made: 0 });
         let makes_exportable = Attribute::PosixDescriptors.holds(context.cu_device()).into();
         Self { context, state, host_chunks: Mutex::default(), makes_exportable }
     }
 
-    /// Gives `action` the addresses and the chunk of the mapping around `address`. No mapping
-    /// changes meanwhile.
+    /// Gives `action` the mappings, by address. None changes meanwhile.
     #[cfg(target_os = "linux")]
-    pub fn with_chunk_at<T>(
-        &self,
-        address: u64,
-        action: impl FnOnce(std::ops::Range<u64>, u64) -> T,
-    ) -> Option<T> {
-        let state = self.state.lock();
-        let (&start, &(bytes, chunk)) = state.mappings.range(..=address).next_back()?;
-        let addresses = start..start + bytes as u64;
-        addresses.contains(&address).then(|| action(addresses, chunk))
+    pub fn with_mappings<T>(&self, action: impl FnOnce(&BTreeMap<u64, Mapped>) -> T) -> T {
+        action(&self.state.lock().mappings)
     }
 
     /// Opens every mapping, present and future, to `device`.
@@ -112,7 +115,7 @@ impl Mapper {
         let (access, mut state) = (AccessDesc::by(device), self.state.lock());
         if !state.access.contains(&access) {
             // SAFETY: each is a whole live mapping, and the pointer is to one description.
-            let open = |(&at, &(bytes, _))| unsafe { api::cuMemSetAccess(at, bytes, &access, 1) };
+            let open = |(&at, &Mapped { bytes, .. })| unsafe { api::cuMemSetAccess(at, bytes, &access, 1) };
             within(&self.context, || state.mappings.iter().try_for_each(open))?;
             state.access.push(access);
         }
@@ -195,7 +198,9 @@ impl Mapping for Mapper {
                 let _ = api::cuMemUnmap(address, bytes);
             })
         })?;
-        state.mappings.insert(address, (bytes, chunk));
+        state.made += 1;
+        let serial = state.made;
+        state.mappings.insert(address, Mapped { bytes, chunk, serial });
         Ok(())
     }
 

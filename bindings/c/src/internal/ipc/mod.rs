@@ -5,7 +5,7 @@
 //! socket needs no right to debug the sender, which containers and most distributions withhold.
 //!
 //! ```text
-//! request   the ticket's secret, 16 bytes | device, u64 | the chunk's address, u64
+//! request   the ticket's secret, 16 bytes | device, u64 | the ticket's serial, u64 | address, u64
 //! answer    the chunk's size, u64, with its descriptor; or 0, and the reason up to the end
 //! ```
 
@@ -53,7 +53,7 @@ pub extern "C" fn pagepool_internal_export(
             ticket.write(ptr::null());
             return Ok(());
         };
-        let within = (start - chunks.start) as usize;
+        let within = (start - chunks.addresses.start) as usize;
         let text = Ticket { sender: serve::sender()?, device, chunks }.to_string();
         ticket.write(keep(&TEXT, &text));
         offset.write(within);

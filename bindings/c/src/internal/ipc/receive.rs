@@ -17,9 +17,9 @@ use crate::status::{Failure, Outcome};
 
 pub(super) fn import(device: &Cuda, ticket: &Ticket) -> Outcome<Imported> {
     let sender = connect(ticket).map_err(explain)?;
-    let mut imported = Imported::new(device, ticket.chunks.clone().count())?;
-    let mut address = ticket.chunks.start;
-    while address < ticket.chunks.end {
+    let mut imported = Imported::new(device, ticket.chunks.addresses.clone().count())?;
+    let mut address = ticket.chunks.addresses.start;
+    while address < ticket.chunks.addresses.end {
         let mapped = ask(&sender, ticket, address).map_err(explain).and_then(|(bytes, chunk)| {
             address = address.saturating_add(bytes);
             Ok(imported.push(chunk.as_fd(), bytes as usize)?)
@@ -41,8 +41,8 @@ fn connect(ticket: &Ticket) -> io::Result<UnixStream> {
 
 /// The size and the descriptor of the chunk at the sender's `address`.
 fn ask(sender: &UnixStream, ticket: &Ticket, address: u64) -> io::Result<(u64, OwnedFd)> {
-    let device = (ticket.device as u64).to_le_bytes();
-    send(sender, &[&ticket.sender.secret()[..], &device, &address.to_le_bytes()].concat(), &[])?;
+    let numbers = [ticket.device as u64, ticket.chunks.serial, address].map(u64::to_le_bytes);
+    send(sender, &[&ticket.sender.secret(), numbers.as_flattened()].concat(), &[])?;
 
     let (mut size, mut room) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut extras = RecvAncillaryBuffer::new(&mut room);

@@ -55,16 +55,15 @@ fn serve(mut receiver: &UnixStream, sender: Sender) -> io::Result<()> {
     receiver.set_read_timeout(Some(PATIENCE))?;
     let user = socket_peercred(receiver)?.uid;
     loop {
-        let (mut secret, mut device, mut address) = ([0; 16], [0; 8], [0; 8]);
-        [&mut secret[..], &mut device, &mut address]
-            .into_iter()
-            .try_for_each(|field| receiver.read_exact(field))?;
+        let (mut secret, mut numbers) = ([0; 16], [[0; 8]; 3]);
+        receiver.read_exact(&mut secret)?;
+        receiver.read_exact(numbers.as_flattened_mut())?;
         let exported = if user != geteuid() && !user.is_root() {
             Err("it runs as another user".into())
         } else if secret != sender.secret() {
             Err("the handle is not one of its own".into())
         } else {
-            export(u64::from_le_bytes(device) as usize, u64::from_le_bytes(address))
+            export(numbers.map(u64::from_le_bytes))
         };
         match exported {
             Ok((bytes, chunk)) => send(receiver, &(bytes as u64).to_le_bytes(), &[chunk.as_fd()])?,
@@ -73,9 +72,9 @@ fn serve(mut receiver: &UnixStream, sender: Sender) -> io::Result<()> {
     }
 }
 
-fn export(device: usize, address: u64) -> Result<(usize, OwnedFd), String> {
-    let pool = shared::find(device).ok_or("it has no pool on that device")?;
-    sharing::export(pool.pool().backing(), address).map_err(|error| error.to_string())
+fn export([device, serial, address]: [u64; 3]) -> Result<(usize, OwnedFd), String> {
+    let pool = shared::find(device as usize).ok_or("it has no pool on that device")?;
+    sharing::export(pool.pool().backing(), address, serial).map_err(|error| error.to_string())
 }
 
 /// Sends a message that is short enough to go whole, with no signal if the peer is gone.

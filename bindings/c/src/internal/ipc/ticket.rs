@@ -7,6 +7,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::str::FromStr;
 
+use pagepool::backing::cuda::sharing::Chunks;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::status::{Failure, invalid};
@@ -43,14 +44,14 @@ impl Sender {
 pub(super) struct Ticket {
     pub sender: Sender,
     pub device: usize,
-    /// Their addresses in the sender.
-    pub chunks: Range<u64>,
+    pub chunks: Chunks,
 }
 
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { sender: Sender { name, secret }, device, chunks: Range { start, end } } = self;
-        write!(f, "v1 {name:032x} {secret:032x} {device:x} {start:x} {end:x}")
+        let Self { sender: Sender { name, secret }, device, chunks } = self;
+        let Chunks { addresses: Range { start, end }, serial } = chunks;
+        write!(f, "v1 {name:032x} {secret:032x} {device:x} {start:x} {end:x} {serial:x}")
     }
 }
 
@@ -62,8 +63,9 @@ impl FromStr for Ticket {
             let numbers = text.strip_prefix("v1 ")?.split(' ');
             let numbers: Option<Vec<_>> =
                 numbers.map(|n| u128::from_str_radix(n, 16).ok()).collect();
-            let [name, secret, device, start, end] = numbers?.try_into().ok()?;
-            let chunks = start.try_into().ok()?..end.try_into().ok()?;
+            let [name, secret, device, start, end, serial] = numbers?.try_into().ok()?;
+            let addresses = start.try_into().ok()?..end.try_into().ok()?;
+            let chunks = Chunks { addresses, serial: serial.try_into().ok()? };
             let (sender, device) = (Sender { name, secret }, device.try_into().ok()?);
             (start < end).then_some(Self { sender, device, chunks })
         };

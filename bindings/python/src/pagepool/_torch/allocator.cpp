@@ -185,6 +185,7 @@ class Allocator final : public WithSnapshots {
     TORCH_CHECK(0 <= device && device < c10::cuda::device_count(), "Invalid device ", int{device});
     if (pools.existing(device)) {
       complete_held(device);
+      private_pools.complete_held(device);
     }
     return native.stats(device);
   }
@@ -202,6 +203,8 @@ extern "C" const char* pagepool_torch_install() {
   }
   native.adopt(previous);
   pools.first_fraction = [](DeviceIndex device) {
+    // In 2.9 the question changes the current device.
+    c10::cuda::CUDAGuard guard(device);
     return native.has_figures() ? native->getMemoryFraction(device) : 1.0;
   };
   auto* allocator = new Allocator;

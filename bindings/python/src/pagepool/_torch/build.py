@@ -23,6 +23,7 @@ MAJOR, MINOR = map(int, torch.__version__.split(".")[:2])
 FLAGS = [
     "-std=c++20",
     "-O2",
+    "-DNDEBUG",
     "-fno-plt",
     "-shared",
     f"-DPAGEPOOL_TORCH={MAJOR * 100 + MINOR}",

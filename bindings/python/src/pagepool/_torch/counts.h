@@ -56,8 +56,11 @@ class Counts {
     for (auto figure : kFigures) {
       for (auto kind : {kAll, kSmall, kLarge}) {
         Stat &seen = (native_.*figure)[kind], &sum = (both_.*figure)[kind];
-        sum.decrease(rise(seen.freed, (native.*figure)[kind].freed));
-        sum.increase(rise(seen.allocated, (native.*figure)[kind].allocated));
+        // One call may both raise and lower a figure, in an order that is not known.
+        const int64_t up = rise(seen.allocated, (native.*figure)[kind].allocated);
+        const int64_t down = rise(seen.freed, (native.*figure)[kind].freed);
+        sum = {sum.current + up - down, sum.peak, sum.allocated + up, sum.freed + down};
+        sum.peak = std::max(sum.peak, sum.current);
       }
     }
     for (auto count : kCalls) {

@@ -33,9 +33,6 @@ inline caching::ShareableHandle share(void* pointer, const Entry& entry) {
 }
 
 // The memory that other processes have shared, for as long as any tensor lies in it.
-//
-// A sender keeps a tensor until the receiver has dropped it, and chunks under a tensor stay where
-// they are. So a handle that is open here still names the same chunks.
 class Imports {
  public:
   std::shared_ptr<void> open(const std::string& handle) {

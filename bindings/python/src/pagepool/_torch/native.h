@@ -5,6 +5,7 @@
 #pragma once
 
 #include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 
@@ -93,6 +94,22 @@ class Native {
     c10::DataPtr own(data.get(), data.get(), deleter_, data.device());
     const auto disown = c10::make_scope_exit([&] { own.release_context(); });
     allocator_->recordStream(own, stream);
+  }
+
+  // It looks at the streams that `record_stream` has named only in a request outside any private
+  // pool, and gets no others. So while it holds a block for them, this makes one.
+  void complete_held(DeviceIndex device) {
+    const DeviceStats now = stats(device);
+    if (now.active[0].current > now.allocation[0].current && !is_uncached()) {
+      c10::cuda::CUDAGuard guard(device);
+      c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+      try {
+        free(allocate(1, device, nullptr));
+      } catch (const c10::OutOfMemoryError&) {
+        // It has looked before it ran out.
+        absorb(device);
+      }
+    }
   }
 
   void empty_cache(MempoolId_t pool) {

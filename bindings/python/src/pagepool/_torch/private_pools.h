@@ -17,6 +17,7 @@ class PrivatePools {
   using Filter = std::function<bool(cudaStream_t)>;
 
   void begin(PoolKey key, Filter wants) {
+    complete_held(key.first);
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream(key.first);
     // A graph calls this just before it begins to capture the current stream, and wants nothing
     // until then.
@@ -48,6 +49,12 @@ class PrivatePools {
     }
     scopes.close_unless_capturing(key);
     native->endAllocateToPool(key.first, key.second);
+  }
+
+  void complete_held(DeviceIndex device) {
+    if (!has_filters_ && !scopes.is_any_open()) {
+      native.complete_held(device);
+    }
   }
 
   // Follows the native allocator's own count of a pool's users.

@@ -82,9 +82,13 @@ class Scopes {
     return true;
   }
 
+  bool is_any_open() const {
+    return has_scopes_.load(std::memory_order_relaxed);
+  }
+
   // Comes before each allocation.
   void tidy() {
-    if (has_scopes_.load(std::memory_order_relaxed)) [[unlikely]] {
+    if (is_any_open()) [[unlikely]] {
       std::lock_guard lock(mutex_);
       close_ended(false, std::nullopt);
     }
@@ -93,7 +97,7 @@ class Scopes {
   // The stream that stands for `stream` in the pool. A branch of `torch.cond` is a capture of its
   // own, on a stream that is destroyed afterwards, and its memory is the outer graph's.
   CUDAStream outer(CUDAStream stream) {
-    if (has_scopes_.load(std::memory_order_relaxed) && is_external(stream)) [[unlikely]] {
+    if (is_any_open() && is_external(stream)) [[unlikely]] {
       std::lock_guard lock(mutex_);
       for (const auto& [key, scope] : scopes_) {
         if (scope.has_branches && key.first == stream.device_index() && is_capturing(stream)) {
