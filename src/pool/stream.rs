@@ -83,6 +83,10 @@ impl<B: Backing> Stream<B> {
         &self.inner.state.timeline
     }
 
+    pub(crate) fn can_vanish(&self) -> bool {
+        self.inner.state.can_vanish
+    }
+
     /// Whether it has been destroyed, for a caller who has a live stream with its id.
     #[inline]
     pub(crate) fn is_replaced(&self) -> Result<bool> {

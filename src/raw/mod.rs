@@ -79,16 +79,23 @@ impl<B: RawBacking> RawPool<B> {
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: RawStream) -> Result<u64> {
-        let Tables { buffers, streams, pool } = self.tables()?;
-        let buffer = match streams.hit(pool, stream, bytes) {
+        let buffer = match self.hit(bytes, stream) {
             Some(buffer) => buffer,
-            None => pool.allocate(bytes, &self.stream(stream)?)?,
+            None => self.pool().allocate(bytes, &self.stream(stream)?)?,
         };
         let address = buffer.address();
         if !buffer.is_empty() {
-            buffers.lock(address).insert(address, buffer);
+            self.0.buffers.lock(address).insert(address, buffer);
         }
         Ok(address)
+    }
+
+    /// A buffer that the stream's cache has ready, for a caller with a table of its own. After
+    /// `None`, [`Pool::allocate`] does the rest.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn hit(&self, bytes: usize, stream: RawStream) -> Option<Buffer<B>> {
+        self.0.streams.hit(self.pool(), stream, bytes)
     }
 
     /// [`Buffer::use_on`] for the buffer that starts at `address`. The address 0 is ignored.

@@ -6,8 +6,9 @@ use std::ptr;
 
 use pagepool::raw::RawStream;
 
+use crate::internal::tensors;
 use crate::pools::{pagepool_pool, with_handle};
-use crate::status::{guarded, pagepool_status, required};
+use crate::status::{Failure, guarded, pagepool_status, required};
 
 /// `bytes` of uninitialised memory, which work on `stream` may use at once. Zero bytes give null.
 ///
@@ -56,7 +57,16 @@ pub unsafe extern "C" fn pagepool_use_on(
     let stream = unsafe { RawStream::new(stream) };
     guarded(|| match pointer.addr() as u64 {
         0 => required(pool, "pool").map(drop),
-        address => with_handle!(pool, handle => handle.use_on(address, stream)),
+        address => match with_handle!(pool, handle => handle.use_on(address, stream)) {
+            Err(unknown @ Failure(pagepool_status::PAGEPOOL_UNKNOWN_POINTER, _)) => {
+                let pool = required(pool, "pool")?;
+                let used = tensors::with_tensor_at(pool, address, |tensor| {
+                    (tensor.address() == address).then(|| tensors::use_on(pool, tensor, stream))
+                });
+                used.flatten().unwrap_or(Err(unknown))
+            }
+            outcome => outcome,
+        },
     })
 }
 

@@ -5,10 +5,11 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use pagepool::MemoryKind;
+use pagepool::{Buffer, MemoryKind};
 
 use crate::device::Device;
 use crate::handle::Handle;
+use crate::internal::tensors;
 use crate::pools::{self, AnyHandle, pagepool_pool, with_handle};
 use crate::status::{Outcome, guarded, invalid, keep, pagepool_status, required};
 
@@ -125,6 +126,11 @@ pub unsafe extern "C" fn pagepool_lookup(
     guarded(|| {
         let address = pointer.addr() as u64;
         let buffer = with_handle!(pool, handle => handle.raw.buffer_at(address));
+        let buffer = buffer.or_else(|| {
+            let span =
+                |tensor: &Buffer<_>| tensor.address()..tensor.address() + tensor.len() as u64;
+            tensors::with_tensor_at(pool?, address, span).filter(|span| span.contains(&address))
+        });
         let buffer = buffer.map(|buffer| (buffer.start, buffer.count()));
         let (kind, device, pooled, around) = match &required(pool, "pool")?.0 {
             AnyHandle::Cuda(handle) => {

@@ -64,16 +64,24 @@ impl<D: Device> Handle<D> {
         D::simulate_use(&self.raw, address, stream)
     }
 
-    /// Frees a buffer, and counts the `current` stream as a user only where nothing else would keep
-    /// the memory safe from it.
+    /// Frees a buffer under a framework's `current` stream.
     #[inline]
     pub fn drop_under(&self, address: u64, current: RawStream) -> Outcome {
-        if !self.pool().config().undeclared_use
-            || (self.open_scopes() > 0 && self.raw.is_in_scoped_capture(current)?)
-        {
+        if self.may_count_current() && self.counts(current)? {
             self.use_on(address, current)?;
         }
         Ok(self.raw.free(address)?)
+    }
+
+    /// Whether any stream [counts](Self::counts) now.
+    #[inline]
+    pub fn may_count_current(&self) -> bool {
+        !self.pool().config().undeclared_use || self.open_scopes() > 0
+    }
+
+    /// The stream of a drop counts as a user only where nothing else keeps the memory safe from it.
+    pub fn counts(&self, current: RawStream) -> Outcome<bool> {
+        Ok(!self.pool().config().undeclared_use || self.raw.is_in_scoped_capture(current)?)
     }
 
     pub fn give_notice(&self) -> Outcome {

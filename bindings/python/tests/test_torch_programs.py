@@ -52,6 +52,7 @@ WITHOUT_CONTROL = {
     "each_setting_without_its_effect_warns_once",
     "nccl_is_not_shown_memory_that_moves",
     "one_limit_covers_both",
+    "the_c_interface_finds_tensors_by_address",
 }
 # The stand-in has no IPC for PyTorch's own allocator, so there these are held to a GPU's results.
 SHARED_RESULTS = {

@@ -29,8 +29,9 @@ pub fn chunks_behind(device: &Cuda, buffer: Range<u64>) -> Option<Chunks> {
         let ends = mappings.range(..buffer.end).rev();
         let ends = ends.map(|(&start, mapped)| (start..start + mapped.bytes as u64, mapped.serial));
         let behind = ends.take_while(|(addresses, _)| addresses.end > buffer.start);
-        let (addresses, serial) = behind
-            .reduce(|(above, latest), (below, serial)| (below.start..above.end, latest.max(serial)))?;
+        let (addresses, serial) = behind.reduce(|(above, latest), (below, serial)| {
+            (below.start..above.end, latest.max(serial))
+        })?;
         Some(Chunks { addresses, serial })
     })
 }

@@ -3,6 +3,7 @@
 
 #[cfg(target_os = "linux")]
 mod ipc;
+pub(crate) mod tensors;
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 import threading
 import warnings
 
@@ -58,6 +59,28 @@ def another_librarys_pool_leaves_the_current_device_alone():
     __import__("pagepool").shared_pool(1).allocate(MIB)
     torch.cuda.empty_cache()
     assert torch.cuda.current_device() == 0 and torch.cuda.memory_reserved(1) >= MIB
+
+
+def the_c_interface_finds_tensors_by_address():
+    from pagepool import _native, shared_pool
+
+    tensor, pool, side = take(3), shared_pool(), torch.cuda.Stream()
+    address, found = tensor.data_ptr(), ctypes.create_string_buffer(32)
+
+    def look_up():
+        pointers = map(ctypes.c_void_p, [pool._handle, address + 5])
+        assert _native.library.pagepool_lookup(*pointers, found, ctypes.c_size_t(32)) == 0
+        base, size, _, _, _, is_live = struct.unpack("PNiiii", found)
+        return (base, size) if is_live else None
+
+    assert look_up() == (address, 3 * MIB)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(2_000_000_000)
+        tensor[:8].copy_(tensor[8:16])
+    pool.use_on(address, side.cuda_stream)
+    assert "no live buffer" in failure(lambda: pool.use_on(address + 512, side.cuda_stream))
+    del tensor
+    assert look_up() is None and pool.stats().pending >= 3 * MIB
 
 
 def is_known_to_the_driver(address):

@@ -115,7 +115,9 @@ impl Mapper {
         let (access, mut state) = (AccessDesc::by(device), self.state.lock());
         if !state.access.contains(&access) {
             // SAFETY: each is a whole live mapping, and the pointer is to one description.
-            let open = |(&at, &Mapped { bytes, .. })| unsafe { api::cuMemSetAccess(at, bytes, &access, 1) };
+            let open = |(&at, &Mapped { bytes, .. })| unsafe {
+                api::cuMemSetAccess(at, bytes, &access, 1)
+            };
             within(&self.context, || state.mappings.iter().try_for_each(open))?;
             state.access.push(access);
         }

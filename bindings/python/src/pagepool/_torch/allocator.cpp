@@ -31,10 +31,11 @@ class Allocator final : public WithSnapshots {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    const DeviceIndex device = c10::cuda::current_device();
+    const DeviceIndex device = current_device();
     const auto current = current_stream(device);
     const auto announce = [&] { return current ? handle_for_use(*current) : nullptr; };
-    void* pointer = take_anywhere(bytes, device, current ? current->stream() : nullptr, announce);
+    const cudaStream_t stream = current ? current->stream() : nullptr;
+    void* pointer = take_anywhere(bytes, device, stream, __builtin_return_address(0), announce);
     return with_our_deleter(pointer, device);
   }
 
@@ -47,8 +48,8 @@ class Allocator final : public WithSnapshots {
   }
 
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t stream) override {
-    const DeviceIndex device = c10::cuda::current_device();
-    return take_anywhere(bytes, device, stream, [&] { announce_handle(device, stream); });
+    const DeviceIndex device = current_device();
+    return take_anywhere(bytes, device, stream, nullptr, [&] { announce_handle(device, stream); });
   }
 
   void raw_delete(void* pointer) override {
@@ -60,12 +61,16 @@ class Allocator final : public WithSnapshots {
     if (data.get() == nullptr || data.get_deleter() != &release) {
       return;
     }
-    const auto device = ledger.record(data.get_context(), stream);
-    if (!device) {
+    const cudaStream_t handle = stream.stream();
+    const auto note = [&](Entry& entry) { entry.note_use(stream, handle); };
+    const auto declare = [&](DeviceIndex device, const pagepool_buffer* buffer) {
+      if (device == stream.device_index()) {
+        const cudaStream_t user = handle_for_use(scopes.outer(stream));
+        check(pagepool_internal_use_on(pools.of(device), buffer, user));
+      }
+    };
+    if (!ledger.visit(data.get_context(), note, declare)) {
       native.record_stream(data, stream);
-    } else if (*device == stream.device_index()) {
-      const cudaStream_t handle = handle_for_use(scopes.outer(stream));
-      check(pagepool_use_on(pools.of(*device), data.get_context(), handle));
     }
   }
 
@@ -207,6 +212,9 @@ extern "C" const char* pagepool_torch_install() {
     c10::cuda::CUDAGuard guard(device);
     return native.has_figures() ? native->getMemoryFraction(device) : 1.0;
   };
+  pagepool_internal_set_finder([](void* pointer, pagepool_visit visit, void* context) {
+    ledger.visit(pointer, [&](DeviceIndex, const pagepool_buffer* buffer) { visit(context, buffer); });
+  });
   auto* allocator = new Allocator;
   caching::allocator = allocator;
   // `torch.accelerator` looks here instead. The priority to match differs between versions.

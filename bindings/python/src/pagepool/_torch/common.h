@@ -26,8 +26,14 @@ using Context = std::shared_ptr<c10::GatheredContext>;
 // A device, and one of PyTorch's private pools there.
 using PoolKey = std::pair<DeviceIndex, MempoolId_t>;
 
+[[noreturn, gnu::cold]] inline void fail() {
+  TORCH_CHECK(false, "pagepool: ", pagepool_last_error());
+}
+
 inline void check(pagepool_status status) {
-  TORCH_CHECK(status == PAGEPOOL_OK, "pagepool: ", pagepool_last_error());
+  if (status != PAGEPOOL_OK) [[unlikely]] {
+    fail();
+  }
 }
 
 inline uintptr_t address_of(const void* pointer) {

@@ -14,17 +14,17 @@ inline size_t rounded(size_t bytes) {
 // Both allocators change the same figures, so a peak is that of their sum.
 class Counts {
  public:
-  void allocated(size_t bytes) {
+  [[gnu::always_inline]] void allocated(size_t bytes) {
     change_allocated(bytes, &Stat::increase);
     change_active(bytes, &Stat::increase);
   }
 
-  void freed(size_t bytes) {
+  [[gnu::always_inline]] void freed(size_t bytes) {
     change_allocated(bytes, &Stat::decrease);
   }
 
   // Follows `freed`, once no other stream holds the memory.
-  void completed(size_t bytes) {
+  [[gnu::always_inline]] void completed(size_t bytes) {
     change_active(bytes, &Stat::decrease);
   }
 

@@ -6,6 +6,30 @@
 
 extern "C" {
 
+// It owns its memory until it is dropped, and moves by a copy of its bytes.
+struct pagepool_buffer {
+  uint64_t opaque[8];
+};
+
+pagepool_status pagepool_internal_allocate(
+    const pagepool_pool* pool,
+    size_t bytes,
+    void* stream,
+    pagepool_buffer* buffer,
+    void** pointer);
+
+pagepool_status pagepool_internal_use_on(const pagepool_pool*, const pagepool_buffer*, void* stream);
+
+pagepool_status pagepool_internal_drop(
+    const pagepool_pool* pool,
+    pagepool_buffer* buffer,
+    bool (*current)(const void* context, void** stream),
+    const void* context);
+
+using pagepool_visit = void (*)(void* context, const pagepool_buffer* buffer);
+
+void pagepool_internal_set_finder(void (*finder)(void* pointer, pagepool_visit, void* context));
+
 enum pagepool_change { PAGEPOOL_RESERVED, PAGEPOOL_RELEASED, PAGEPOOL_PLACED, PAGEPOOL_UNPLACED };
 
 pagepool_status pagepool_internal_watch(

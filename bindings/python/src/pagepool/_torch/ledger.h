@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
+#include <c10/util/ScopeExit.h>
 
 #include <map>
 #include <mutex>
@@ -11,6 +11,7 @@
 
 #include "counts.h"
 #include "spin_lock.h"
+#include "table.h"
 
 namespace pagepool {
 
@@ -32,6 +33,26 @@ struct Entry {
   Context context() const {
     return extras ? extras->context : nullptr;
   }
+
+  void note_use(CUDAStream user, cudaStream_t handle) {
+    if (user.device_index() == device) {
+      is_recorded |= handle != stream;
+      return;
+    }
+    extras = extras ? extras : std::make_shared<Extras>();
+    if (std::ranges::count(extras->abroad, user) == 0) {
+      extras->abroad.push_back(user);
+    }
+  }
+};
+
+// An entry with its memory.
+struct Tensor : Entry {
+  pagepool_buffer buffer;
+  // The code that asked for it.
+  const void* caller;
+  // The threads that are using `buffer` with the ledger unlocked.
+  int visitors = 0;
 };
 
 // Sizes by address.
@@ -58,36 +79,60 @@ class Ledger {
   // Public, to be held across a fork.
   SpinLock lock;
 
-  // Moves `entry` in, unless buffers that are held might give a false peak. Then `complete` those
+  // Moves `tensor` in, unless buffers that are held might give a false peak. Then `complete` those
   // first, and insist.
-  bool add(void* pointer, Entry& entry, bool insists) {
+  [[gnu::always_inline]] bool add(void* pointer, Tensor& tensor, bool insists) {
     std::lock_guard guard(lock);
-    Device& device = devices_[entry.device];
-    if (!insists && !device.held.empty() && device.counts.would_raise_active_peak(entry.bytes)) {
+    Device& device = devices_[tensor.device];
+    if (!insists && !device.held.empty() && device.counts.would_raise_active_peak(tensor.bytes)) {
       return false;
     }
-    device.counts.allocated(entry.bytes);
-    entries_.emplace(pointer, std::move(entry));
+    device.counts.allocated(tensor.bytes);
+    tensors_.insert(pointer) = std::move(tensor);
     return true;
   }
 
-  // A buffer that was recorded is *held* from now on, until it is known to be complete.
-  std::optional<Entry> remove(void* pointer) {
+  // Moves a tensor out, if it is one of these. One that was recorded is *held* from now on, until it
+  // is known to be complete.
+  [[gnu::always_inline]] bool remove(void* pointer, Tensor& tensor) {
     std::lock_guard guard(lock);
-    const auto found = entries_.find(pointer);
-    if (found == entries_.end()) {
-      return std::nullopt;
+    auto* slot = tensors_.unlink(pointer);
+    if (slot == nullptr) {
+      return false;
     }
-    std::optional<Entry> entry = std::move(found->second);
-    entries_.erase(found);
-    Device& device = devices_[entry->device];
-    device.counts.freed(entry->bytes);
-    if (entry->is_recorded) [[unlikely]] {
-      hold(device, address_of(pointer), *entry);
+    if (slot->value.visitors > 0) [[unlikely]] {
+      await_visitors(slot->value);
+    }
+    tensor = std::move(slot->value);
+    tensors_.vacate(slot);
+    Device& device = devices_[tensor.device];
+    device.counts.freed(tensor.bytes);
+    if (tensor.is_recorded) [[unlikely]] {
+      hold(device, address_of(pointer), tensor);
     } else {
-      device.counts.completed(entry->bytes);
+      device.counts.completed(tensor.bytes);
     }
-    return entry;
+    return true;
+  }
+
+  // Calls `edit` with a tensor's entry, and then with no lock held `action` with its device and its
+  // buffer, which no thread frees meanwhile. False if there is no such tensor.
+  bool visit(void* pointer, auto edit, auto action) {
+    std::unique_lock guard(lock);
+    Tensor* tensor = tensors_.find(pointer);
+    if (tensor == nullptr) {
+      return false;
+    }
+    edit(*tensor);
+    tensor->visitors += 1;
+    guard.unlock();
+    const auto leave = c10::make_scope_exit([&] { guard.lock(), tensor->visitors -= 1; });
+    action(tensor->device, &tensor->buffer);
+    return true;
+  }
+
+  bool visit(void* pointer, auto action) {
+    return visit(pointer, [](Entry&) {}, action);
   }
 
   bool holds_any(DeviceIndex device) {
@@ -111,41 +156,20 @@ class Ledger {
 
   std::optional<Entry> find(const void* pointer) {
     std::lock_guard guard(lock);
-    const auto found = entries_.find(const_cast<void*>(pointer));
-    return found == entries_.end() ? std::nullopt : std::optional(found->second);
+    const Tensor* tensor = tensors_.find(pointer);
+    return tensor ? std::optional<Entry>(*tensor) : std::nullopt;
   }
 
-  // The buffers of a device that are `wanted`.
-  std::vector<void*> find_all(DeviceIndex device, auto wanted) {
-    std::vector<void*> found;
+  // The pointer and the caller of each tensor that is `wanted`.
+  std::vector<std::pair<void*, const void*>> find_all(auto wanted) {
+    std::vector<std::pair<void*, const void*>> found;
     std::lock_guard guard(lock);
-    for (const auto& [pointer, entry] : entries_) {
-      if (entry.device == device && wanted(entry)) {
-        found.push_back(pointer);
+    tensors_.for_each([&](void* pointer, const Tensor& tensor) {
+      if (wanted(tensor)) {
+        found.emplace_back(pointer, tensor.caller);
       }
-    }
+    });
     return found;
-  }
-
-  // Notes that `stream` uses a buffer, and gives the buffer's device if it is one of these.
-  std::optional<DeviceIndex> record(void* pointer, CUDAStream stream) {
-    const cudaStream_t handle = stream.stream();
-    std::lock_guard guard(lock);
-    const auto found = entries_.find(pointer);
-    if (found == entries_.end()) {
-      return std::nullopt;
-    }
-    Entry& entry = found->second;
-    if (stream.device_index() == entry.device) {
-      entry.is_recorded |= handle != entry.stream;
-      return entry.device;
-    }
-    entry.extras = entry.extras ? entry.extras : std::make_shared<Entry::Extras>();
-    auto& abroad = entry.extras->abroad;
-    if (std::find(abroad.begin(), abroad.end(), stream) == abroad.end()) {
-      abroad.push_back(stream);
-    }
-    return entry.device;
   }
 
   void pool_changed(DeviceIndex index, pagepool_change change, uintptr_t address, size_t bytes) {
@@ -168,11 +192,11 @@ class Ledger {
   Layout layout(DeviceIndex device) {
     std::lock_guard guard(lock);
     Layout layout{devices_[device].placed, {}, devices_[device].held};
-    for (const auto& [pointer, entry] : entries_) {
+    tensors_.for_each([&](void* pointer, const Entry& entry) {
       if (entry.device == device) {
         layout.live.emplace(address_of(pointer), entry);
       }
-    }
+    });
     return layout;
   }
 
@@ -190,6 +214,14 @@ class Ledger {
     Ranges placed;
   };
 
+  [[gnu::cold]] void await_visitors(const Tensor& tensor) {
+    while (tensor.visitors > 0) {
+      lock.unlock();
+      std::this_thread::yield();
+      lock.lock();
+    }
+  }
+
   [[gnu::noinline]] static void hold(Device& device, uintptr_t address, const Entry& entry) {
     // An earlier buffer at this address was complete before this one could have it.
     if (const auto earlier = device.held.extract(address)) {
@@ -198,7 +230,7 @@ class Ledger {
     device.held.emplace(address, entry);
   }
 
-  ska::flat_hash_map<void*, Entry> entries_;
+  Table<Tensor> tensors_;
   std::array<Device, PAGEPOOL_MAX_DEVICES> devices_;
 };
 

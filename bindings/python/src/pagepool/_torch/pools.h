@@ -13,8 +13,8 @@ class Pools {
   std::function<double(DeviceIndex)> first_fraction;
 
   // Makes the pool, and a CUDA context, if need be.
-  pagepool_pool* of(DeviceIndex device) {
-    pagepool_pool* pool = slot(device).load(std::memory_order_acquire);
+  [[gnu::always_inline]] pagepool_pool* of(DeviceIndex device) {
+    pagepool_pool* pool = device < 0 ? nullptr : pools_[device].load(std::memory_order_acquire);
     return pool ? pool : attach(device);
   }
 
@@ -48,22 +48,17 @@ class Pools {
     check(pagepool_set_limit(pool, fraction < 1 ? bytes : SIZE_MAX));
   }
 
-  std::atomic<pagepool_pool*>& slot(DeviceIndex device) {
-    TORCH_CHECK(device >= 0, "Invalid device ", int{device});
-    return pools_[device];
-  }
-
   [[gnu::cold]] pagepool_pool* attach(DeviceIndex device) {
     pagepool_pool* pool = nullptr;
     check(pagepool_shared(device, &pool));
     const double fraction = first_fraction(device);
     std::lock_guard lock(attaching_);
-    if (slot(device) == nullptr) {
+    if (pools_[device] == nullptr) {
       if (fraction < 1) {
         set_fraction(pool, fraction);
       }
       check(pagepool_internal_watch(pool, &watch, device));
-      slot(device) = pool;
+      pools_[device] = pool;
     }
     return pool;
   }

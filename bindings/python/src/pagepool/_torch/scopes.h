@@ -12,12 +12,7 @@
 #include <thread>
 
 #include "streams.h"
-
-// Their header needs those of four CUDA libraries.
-namespace at::cuda {
-size_t getChosenWorkspaceSize();
-size_t getCUDABlasLtWorkspaceSize();
-} // namespace at::cuda
+#include "workspaces.h"
 
 namespace pagepool {
 
@@ -116,21 +111,6 @@ class Scopes {
     bool has_begun = false;
     bool has_branches = false;
   };
-
-  // PyTorch frees them whatever graphs still use them: from 2.12 when any graph of that stream is
-  // destroyed, and in every version when `torch.compile` captures. It tells nobody which buffers
-  // they are, so any of that size is kept, except on the default stream, which is never captured.
-  static void keep_workspaces(DeviceIndex device, cudaStream_t stream) {
-    const size_t plain = at::cuda::getChosenWorkspaceSize();
-    const size_t light = at::cuda::getCUDABlasLtWorkspaceSize();
-    const auto is_workspace = [&](const Entry& entry) {
-      return entry.stream != nullptr && (entry.bytes == plain || entry.bytes == light);
-    };
-    for (void* pointer : ledger.find_all(device, is_workspace)) {
-      // It fails for one that another thread has just freed.
-      pagepool_use_on(pools.of(device), pointer, stream);
-    }
-  }
 
   // Before 2.12 PyTorch does not end a capture that fails. `wanted` is about to be captured.
   void close_ended(bool is_between_captures, std::optional<cudaStream_t> wanted) {

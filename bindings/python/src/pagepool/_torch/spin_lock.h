@@ -12,7 +12,7 @@ namespace pagepool {
 // briefly at full speed, then asleep, which lets a holder of lower priority run.
 class SpinLock {
  public:
-  void lock() {
+  [[gnu::always_inline]] void lock() {
     if (is_locked_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
       wait();
     }

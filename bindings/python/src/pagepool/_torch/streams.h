@@ -72,6 +72,15 @@ inline cudaStream_t handle_for_drop(CUDAStream stream) {
   return stream.stream();
 }
 
+// Unlike PyTorch's function of this name, it goes through no checks when all is well.
+inline DeviceIndex current_device() {
+  DeviceIndex device = -1;
+  if (const auto status = c10::cuda::GetDevice(&device); status != cudaSuccess) [[unlikely]] {
+    C10_CUDA_CHECK(status);
+  }
+  return device;
+}
+
 // Nothing once the thread is ending, when PyTorch's table of its streams is gone.
 inline std::optional<CUDAStream> current_stream(DeviceIndex device) {
   thread_local bool is_ending = false;

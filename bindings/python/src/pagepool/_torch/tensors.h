@@ -82,10 +82,12 @@ inline std::string in_mib(size_t bytes) {
   }
 }
 
-// Goes on after the pool has run out. It gives native memory, or else sets `pointer`.
-[[gnu::cold]] inline void* try_again(size_t bytes, DeviceIndex device, cudaStream_t stream, void*& pointer) {
+// Goes on after the pool has run out. It gives native memory, or else sets `tensor` and `pointer`.
+[[gnu::cold]] inline void* try_again(Tensor& tensor, void*& pointer) {
+  const auto [bytes, device, stream] = std::tuple(tensor.bytes, tensor.device, tensor.stream);
   make_room(device);
-  const auto status = pagepool_allocate(pools.of(device), bytes, stream, &pointer);
+  const auto status =
+      pagepool_internal_allocate(pools.of(device), bytes, stream, &tensor.buffer, &pointer);
   if (status != PAGEPOOL_OUT_OF_MEMORY) {
     check(status);
     return nullptr;
@@ -106,24 +108,24 @@ inline std::string in_mib(size_t bytes) {
   running_out.fail(bytes, device, stream, explanation);
 }
 
-inline void* take(size_t bytes, DeviceIndex device, cudaStream_t stream) {
+[[gnu::always_inline]] inline void* take(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) {
   auto* pool = pools.of(device);
   ensure_context(device);
+  Tensor tensor;
+  tensor.bytes = bytes, tensor.stream = stream, tensor.device = device, tensor.caller = caller;
   void* pointer = nullptr;
-  const auto status = pagepool_allocate(pool, bytes, stream, &pointer);
+  const auto status = pagepool_internal_allocate(pool, bytes, stream, &tensor.buffer, &pointer);
   if (status != PAGEPOOL_OUT_OF_MEMORY) [[likely]] {
     check(status);
-  } else if (void* lent = try_again(bytes, device, stream, pointer)) {
+  } else if (void* lent = try_again(tensor, pointer)) {
     return lent;
   }
 
-  Entry entry{bytes, stream, device};
   if (history.is_wanted()) [[unlikely]] {
-    record_allocation(pointer, entry);
+    record_allocation(pointer, tensor);
   }
-  if (!ledger.add(pointer, entry, false)) [[unlikely]] {
+  for (bool insists = false; !ledger.add(pointer, tensor, insists); insists = true) {
     complete_held(device);
-    ledger.add(pointer, entry, true);
   }
   if (c10::memoryProfilingEnabled()) [[unlikely]] {
     tell_profiler(pointer, rounded(bytes), device);
@@ -136,7 +138,12 @@ inline void* take(size_t bytes, DeviceIndex device, cudaStream_t stream) {
 
 // Memory for `stream`, from whichever allocator it is to come from. If that is the pool, `announce`
 // first tells it whether the stream may be destroyed.
-inline void* take_anywhere(size_t bytes, DeviceIndex device, cudaStream_t stream, auto announce) {
+inline void* take_anywhere(
+    size_t bytes,
+    DeviceIndex device,
+    cudaStream_t stream,
+    const void* caller,
+    auto announce) {
   if (bytes == 0) {
     return nullptr;
   }
@@ -150,11 +157,11 @@ inline void* take_anywhere(size_t bytes, DeviceIndex device, cudaStream_t stream
     run_free_memory_callbacks();
   }
   announce();
-  return take(bytes, device, stream);
+  return take(bytes, device, stream, caller);
 }
 
 // Puts the buffer's own stream behind its work on other devices, which the pool then sees.
-inline void await_other_devices(const Entry& entry) {
+[[gnu::cold]] inline void await_other_devices(const Entry& entry) {
   for (CUDAStream stream : entry.extras->abroad) {
     c10::cuda::CUDAGuard guard(stream.device_index());
     cudaEvent_t event = nullptr;
@@ -166,24 +173,35 @@ inline void await_other_devices(const Entry& entry) {
   }
 }
 
-inline void give_back(void* pointer, const Entry& entry) {
+// The stream under which a tensor is dropped, unless that is its own. The pool asks for it only
+// during a capture, or without `undeclared_use`.
+inline bool stream_of_drop(const void* tensor, void** stream) noexcept {
+  const auto& entry = *static_cast<const Tensor*>(tensor);
+  *stream = entry.stream;
+  try {
+    if (const auto current = current_stream(entry.device)) {
+      *stream = handle_for_drop(scopes.outer(*current));
+    }
+  } catch (const c10::Error&) {
+    // The runtime has shut down, or the device is lost.
+  }
+  return *stream != entry.stream;
+}
+
+inline void give_back(void* pointer, Tensor& tensor) {
   if (history.is_wanted()) [[unlikely]] {
-    record_free(pointer, entry);
+    record_free(pointer, tensor);
   }
-  if (entry.extras) [[unlikely]] {
-    await_other_devices(entry);
+  if (tensor.extras) [[unlikely]] {
+    await_other_devices(tensor);
   }
-  // The pool decides whether the current stream counts as a user.
-  const auto current = current_stream(entry.device);
-  const cudaStream_t stream = current ? handle_for_drop(scopes.outer(*current)) : entry.stream;
-  auto* pool = pools.of(entry.device);
   const auto status =
-      stream == entry.stream ? pagepool_free(pool, pointer) : pagepool_drop(pool, pointer, stream);
+      pagepool_internal_drop(pools.of(tensor.device), &tensor.buffer, &stream_of_drop, &tensor);
   if (status != PAGEPOOL_DEVICE_LOST) {
     check(status);
   }
   if (c10::memoryProfilingEnabled()) [[unlikely]] {
-    tell_profiler(pointer, -static_cast<int64_t>(rounded(entry.bytes)), entry.device);
+    tell_profiler(pointer, -static_cast<int64_t>(rounded(tensor.bytes)), tensor.device);
   }
 }
 
@@ -192,8 +210,8 @@ inline void release(void* pointer) {
   if (pointer == nullptr) {
     return;
   }
-  const std::optional<Entry> entry = ledger.remove(pointer);
-  if (!entry) [[unlikely]] {
+  Tensor tensor;
+  if (!ledger.remove(pointer, tensor)) [[unlikely]] {
     return native.free(pointer);
   }
   if (const auto* tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]] {
@@ -201,7 +219,7 @@ inline void release(void* pointer) {
   }
   // Destructors call this. Memory that is not given back cannot be corrupted.
   try {
-    give_back(pointer, *entry);
+    give_back(pointer, tensor);
   } catch (const c10::Error& error) {
     TORCH_WARN_ONCE("a tensor's memory stays in use: ", error.what_without_backtrace());
   }

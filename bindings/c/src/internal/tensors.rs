@@ -1,0 +1,134 @@
+//! Buffers that the class keeps in its own table, which saves each tensor a second one.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+
+use pagepool::Buffer;
+use pagepool::backing::cuda::Cuda;
+use pagepool::raw::{RawPool, RawStream};
+
+use crate::handle::Handle;
+use crate::pools::{AnyHandle, pagepool_pool};
+use crate::status::{Outcome, guarded, invalid, pagepool_status};
+
+type Tensor = Buffer<Cuda>;
+
+// The class has this much room for one, and moves it by copying its bytes.
+const _: () = assert!(size_of::<Tensor>() <= 64 && align_of::<Tensor>() <= 8);
+
+type Visit = extern "C" fn(context: *mut c_void, tensor: &Tensor);
+
+/// Calls `visit` with the tensor that starts at `address`, if there is one.
+type Finder = extern "C" fn(address: u64, visit: Visit, context: *mut c_void);
+
+static FINDER: OnceLock<Finder> = OnceLock::new();
+
+/// Lets the public calls that take an address find tensors too.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagepool_internal_set_finder(finder: Finder) {
+    FINDER.get_or_init(|| finder);
+}
+
+/// Gives `action` the tensor whose page has `address`, if there is one in this pool.
+pub(crate) fn with_tensor_at<T>(
+    pool: &pagepool_pool,
+    address: u64,
+    action: impl Fn(&Tensor) -> T,
+) -> Option<T> {
+    extern "C" fn visit(context: *mut c_void, tensor: &Tensor) {
+        // SAFETY: it is the pointer made below, and is used only during the finder's call.
+        unsafe { (*context.cast::<&mut dyn FnMut(&Tensor)>())(tensor) }
+    }
+    let (finder, mut found) = (FINDER.get()?, None);
+    let start = on_cuda(pool).ok()?.pool().page_at(address)?.start;
+    let mut keep: &mut dyn FnMut(&Tensor) = &mut |tensor| found = Some(action(tensor));
+    finder(start, visit, (&raw mut keep).cast());
+    found
+}
+
+#[inline]
+fn on_cuda(pool: &pagepool_pool) -> Outcome<&Handle<Cuda>> {
+    match &pool.0 {
+        AnyHandle::Cuda(handle) => Ok(handle),
+        AnyHandle::Sim(_) => Err(invalid("a simulated device has no tensors")),
+    }
+}
+
+/// Like `pagepool_allocate`, but the caller owns the buffer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagepool_internal_allocate(
+    pool: &pagepool_pool,
+    bytes: usize,
+    stream: *mut c_void,
+    tensor: &mut MaybeUninit<Tensor>,
+    address: &mut MaybeUninit<u64>,
+) -> pagepool_status {
+    // SAFETY: `pagepool.h` asks for such a stream.
+    let stream = unsafe { RawStream::new(stream) };
+    guarded(|| {
+        let raw = &on_cuda(pool)?.raw;
+        // Two writes, since joining the results first would send a hit's through the stack.
+        match raw.hit(bytes, stream) {
+            Some(hit) => address.write(tensor.write(hit).address()),
+            None => address.write(allocate_slowly(raw, bytes, stream, tensor)?),
+        };
+        Ok(())
+    })
+}
+
+#[inline(never)]
+fn allocate_slowly(
+    raw: &RawPool<Cuda>,
+    bytes: usize,
+    stream: RawStream,
+    tensor: &mut MaybeUninit<Tensor>,
+) -> Outcome<u64> {
+    Ok(tensor.write(raw.pool().allocate(bytes, &raw.stream(stream)?)?).address())
+}
+
+/// Like `pagepool_use_on`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagepool_internal_use_on(
+    pool: &pagepool_pool,
+    tensor: &Tensor,
+    stream: *mut c_void,
+) -> pagepool_status {
+    // SAFETY: `pagepool.h` asks for such a stream.
+    guarded(|| use_on(pool, tensor, unsafe { RawStream::new(stream) }))
+}
+
+pub(crate) fn use_on(pool: &pagepool_pool, tensor: &Tensor, stream: RawStream) -> Outcome {
+    Ok(tensor.use_on(&on_cuda(pool)?.raw.stream(stream)?)?)
+}
+
+/// Like `pagepool_drop`. It asks `current` for the stream only if that may count as a user, and
+/// does without it on `false`. After an error the memory stays in use for good.
+///
+/// # Safety
+///
+/// `tensor` is live and of this pool, and is not used again. The stream is as `pagepool.h` asks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagepool_internal_drop(
+    pool: &pagepool_pool,
+    tensor: &mut MaybeUninit<Tensor>,
+    current: extern "C" fn(context: *const c_void, stream: &mut *mut c_void) -> bool,
+    context: *const c_void,
+) -> pagepool_status {
+    guarded(|| {
+        let (handle, mut stream) = (on_cuda(pool)?, std::ptr::null_mut());
+        if handle.may_count_current() {
+            // In a forked child the locks that `current` takes may be held for good.
+            handle.pool().check()?;
+            // SAFETY: the caller promises both.
+            unsafe {
+                if current(context, &mut stream) && handle.counts(RawStream::new(stream))? {
+                    use_on(pool, tensor.assume_init_ref(), RawStream::new(stream))?;
+                }
+            }
+        }
+        // SAFETY: the caller gives it up.
+        unsafe { tensor.assume_init_drop() };
+        Ok(())
+    })
+}
