@@ -43,6 +43,7 @@ cudaError_t cudaDriverGetVersion(int* version) { return cuDriverGetVersion(versi
 cudaError_t cudaGetLastError(void) { return 0; }
 cudaError_t cudaPeekAtLastError(void) { return 0; }
 const char* cudaGetErrorString(cudaError_t error) { return error == cudaErrorMemoryAllocation ? "out of memory" : "refused"; }
+const char* cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(error); }
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
   *properties = (struct cudaDeviceProp){

@@ -179,7 +179,7 @@ def a_checkpoint_frees_and_splits_blocks_at_once():
 def a_graph_keeps_the_workspace_of_its_stream():
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        # It has the size that the variable gives cuBLAS, and a resize allocates as a workspace does.
+        # It has the size that the variable gives cuBLAS, and a resize asks as cuBLAS does.
         workspace = take(0).resize_(8 * MIB).copy_(filled(8, 5))
         ordinary, result = [take(8), take(0).resize_(30 * MIB)], take(8)
     with torch.cuda.graph(graph, stream=stream):
