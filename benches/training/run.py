@@ -103,27 +103,29 @@ def compare_losses(names: Sequence[str], allocators: Sequence[str]) -> list[Resu
     return all_results
 
 
-def compare_static_generation(with_control: bool) -> list[Result]:
+def compare_static_generation(runs: int) -> list[Result]:
+    """Each allocator has several processes, which can differ by more than the allocators do."""
     from workloads import STATIC_TOKENS
 
-    allocators = ["default", "pagepool", *["default"] * with_control]
-    results = in_turns([Job(STATIC, allocator) for allocator in allocators])
+    allocators = ["default", "pagepool"]
+    results = in_turns([Job(STATIC, allocator) for allocator in allocators * runs])
     heading(
-        "Generation with a static cache, against the first row",
-        "A token, ms",
-        "Ratio of medians",
-        "Of means",
-        "Median of ratios",
-        "Peak reserved, MiB",
+        "Generation with a static cache, in ms a token",
+        "The median of each process",
+        "Median of all",
+        "Mean of all",
+        "Least peak reserved, MiB",
         "Same tokens",
     )
-    for result in results:
+    for allocator in allocators:
+        own = [result for result in results if result.job.allocator == allocator]
+        times = [time * 1e3 / STATIC_TOKENS for result in own for time in result.seconds[1:]]
         row(
-            f"{STATIC}: {result.job.allocator}",
-            f"{step_ms(result) / STATIC_TOKENS:.3f}",
-            *decimals(against(result, results[0])),
-            f"{result.reserved >> 20:,}",
-            "yes" if result.losses == results[0].losses else "NO",
+            f"{STATIC}: {allocator}",
+            ", ".join(decimals(step_ms(result) / STATIC_TOKENS for result in own)),
+            *decimals([median(times), fmean(times)]),
+            f"{min(result.reserved for result in own) >> 20:,}",
+            "yes" if all(result.losses == results[0].losses for result in own) else "NO",
         )
     return results
 
@@ -178,7 +180,11 @@ def parse_options() -> argparse.Namespace:
         help="leave out PyTorch's default allocator; expandable segments are then the base",
     )
     parser.add_argument(
-        "--runs", type=int, default=3, metavar="N", help="for `streams`: runs of each allocator"
+        "--runs",
+        type=int,
+        default=3,
+        metavar="N",
+        help="for `streams` and `static`: runs of each allocator",
     )
     parser.add_argument(
         "--variant",
@@ -236,7 +242,7 @@ def main() -> None:
     if "cap" in options.parts and (names := [n for n in CAPPED if n in programs]):
         results += compare_under_cap(names, allocators)
     if "static" in options.parts and STATIC in options.only:
-        results += compare_static_generation(not options.no_control)
+        results += compare_static_generation(options.runs)
     if "streams" in options.parts and (names := [n for n in options.only if n in side_streams.ALL]):
         results += streams.compare(names, options.runs, options.variant)
     if "spill" in options.parts and spill.NAME in options.only:

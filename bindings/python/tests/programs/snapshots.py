@@ -98,6 +98,14 @@ def a_snapshot_is_whole_and_opens_in_the_viewer():
     return [allocations, len(snapshot["external_annotations"]), len(live)]
 
 
+def segments_have_the_frames_of_their_cause():
+    memory._record_memory_history(stacks="python")
+    make_weights()
+    torch.cuda.empty_cache()
+    entries = [e for e in memory._snapshot()["device_traces"][0] if "segment" in e["action"]]
+    return sorted({(e["action"].endswith(("unmap", "free")), *makers(e)) for e in entries})
+
+
 def history_follows_its_arguments():
     take(1)
     found = [torch._C._cuda_isHistoryEnabled()]

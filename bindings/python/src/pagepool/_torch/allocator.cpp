@@ -94,6 +94,8 @@ class Allocator final : public WithSnapshots {
   }
 
   void emptyCache(MempoolId_t only) override {
+    const Context context = history.gather(caching::RecordContext::ALL);
+    const Cause cause(context);
     for (int device = 0; device < PAGEPOOL_MAX_DEVICES && only == MempoolId_t{0, 0}; device++) {
       if (auto* pool = pools.existing(device)) {
         // Scripts count on the wait for the whole device that `cudaFree` has.

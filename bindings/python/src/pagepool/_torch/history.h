@@ -33,6 +33,26 @@ struct Notes {
   }
 };
 
+// While it lasts, the segments that the pool maps or unmaps on this thread are put down to `context`.
+// The pool reports them under its locks, where no stack can be gathered.
+class Cause {
+ public:
+  explicit Cause(const Context& context) : outer_(std::exchange(of_thread_, &context)) {}
+  Cause(const Cause&) = delete;
+
+  ~Cause() {
+    of_thread_ = outer_;
+  }
+
+  static Context current() {
+    return of_thread_ ? *of_thread_ : nullptr;
+  }
+
+ private:
+  static inline thread_local const Context* of_thread_ = nullptr;
+  const Context* outer_;
+};
+
 class History {
  public:
   // Public, to be held across a fork. Nothing calls a pool under it.

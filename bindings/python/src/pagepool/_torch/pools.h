@@ -70,8 +70,8 @@ class Pools {
       have_grown_ = true;
     }
     if (history.is_wanted() && (is_placed || change == PAGEPOOL_UNPLACED)) {
-      history.record(
-          is_placed ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_UNMAP, device, at, bytes);
+      const auto action = is_placed ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_UNMAP;
+      history.record(action, device, at, bytes, nullptr, Cause::current());
     }
   }
 

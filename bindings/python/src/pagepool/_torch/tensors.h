@@ -34,15 +34,12 @@ inline void complete_held(DeviceIndex device) {
       pointer, change, allocated, reserved, c10::Device(c10::kCUDA, device));
 }
 
-[[gnu::cold]] inline void record_allocation(void* pointer, Entry& entry) {
-  const Context context = history.gather(caching::RecordContext::STATE);
-  if (context) {
-    entry.extras = std::make_shared<Entry::Extras>(Entry::Extras{context, {}});
-  }
+[[gnu::cold]] inline void record_allocation(void* pointer, const Entry& entry) {
   // The free of an earlier buffer at this address has to come first.
   complete_held(entry.device);
+  const uintptr_t address = address_of(pointer);
   history.record(
-      TraceEntry::ALLOC, entry.device, address_of(pointer), entry.bytes, entry.stream, context);
+      TraceEntry::ALLOC, entry.device, address, entry.bytes, entry.stream, entry.context());
 }
 
 [[gnu::cold]] inline void record_free(void* pointer, const Entry& entry) {
@@ -113,6 +110,12 @@ inline std::string in_mib(size_t bytes) {
   ensure_context(device);
   Tensor tensor;
   tensor.bytes = bytes, tensor.stream = stream, tensor.device = device, tensor.caller = caller;
+  std::optional<Cause> cause;
+  if (history.is_wanted()) [[unlikely]] {
+    const Context context = history.gather(caching::RecordContext::STATE);
+    tensor.extras = std::make_shared<Entry::Extras>(Entry::Extras{context, {}});
+    cause.emplace(tensor.extras->context);
+  }
   void* pointer = nullptr;
   const auto status = pagepool_internal_allocate(pool, bytes, stream, &tensor.buffer, &pointer);
   if (status != PAGEPOOL_OUT_OF_MEMORY) [[likely]] {
@@ -121,7 +124,8 @@ inline std::string in_mib(size_t bytes) {
     return lent;
   }
 
-  if (history.is_wanted()) [[unlikely]] {
+  if (cause) [[unlikely]] {
+    cause.reset();
     record_allocation(pointer, tensor);
   }
   for (bool insists = false; !ledger.add(pointer, tensor, insists); insists = true) {
