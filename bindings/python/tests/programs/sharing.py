@@ -122,6 +122,9 @@ def a_queue_carries_a_tensor():
     queue.put(filled(10, 6))
     found = answers.get(timeout=120)
     process.join()
+    queue.close(), queue.join_thread()
+    # PyTorch would otherwise do this after the driver has shut down, which the stand-in forbids.
+    torch.cuda.ipc_collect()
     return found
 
 

@@ -164,7 +164,8 @@ class Allocator final : public WithSnapshots {
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    return handle.starts_with(ipc::kMark) ? ipc::imports.open(handle) : native->getIpcDevPtr(handle);
+    return handle.starts_with(ipc::kMark) ? ipc::imports.open(handle)
+                                          : native->getIpcDevPtr(handle);
   }
 
   void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
@@ -215,7 +216,8 @@ extern "C" const char* pagepool_torch_install() {
     return native.has_figures() ? native->getMemoryFraction(device) : 1.0;
   };
   pagepool_internal_set_finder([](void* pointer, pagepool_visit visit, void* context) {
-    ledger.visit(pointer, [&](DeviceIndex, const pagepool_buffer* buffer) { visit(context, buffer); });
+    ledger.visit(
+        pointer, [&](DeviceIndex, const pagepool_buffer* buffer) { visit(context, buffer); });
   });
   auto* allocator = new Allocator;
   caching::allocator = allocator;

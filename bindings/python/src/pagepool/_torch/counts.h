@@ -47,8 +47,8 @@ class Counts {
     (rises ? both_.num_device_alloc : both_.num_device_free) += is_segment;
   }
 
-  // Takes in what the native allocator has done since its last figures. Its running totals are never
-  // reset, so figures that a slower thread brings late are lower, and change nothing.
+  // Takes in what the native allocator has done since its last figures. Its running totals are
+  // never reset, so figures that a slower thread brings late are lower, and change nothing.
   void absorb(const DeviceStats& native) {
     const auto rise = [](int64_t& seen, int64_t now) {
       return now > seen ? now - std::exchange(seen, now) : 0;

@@ -33,8 +33,8 @@ struct Notes {
   }
 };
 
-// While it lasts, the segments that the pool maps or unmaps on this thread are put down to `context`.
-// The pool reports them under its locks, where no stack can be gathered.
+// While it lasts, the segments that the pool maps or unmaps on this thread are put down to
+// `context`. The pool reports them under its locks, where no stack can be gathered.
 class Cause {
  public:
   explicit Cause(const Context& context) : outer_(std::exchange(of_thread_, &context)) {}
@@ -96,7 +96,8 @@ class History {
   // The caller's stack, if stacks are kept at this `level`. It may take the GIL, so hold no lock.
   Context gather(caching::RecordContext level) {
     std::unique_lock lock(mutex);
-    const auto gather = settings_.is_enabled && settings_.when >= level ? settings_.gather : nullptr;
+    const auto gather =
+        settings_.is_enabled && settings_.when >= level ? settings_.gather : nullptr;
     lock.unlock();
     return gather ? gather() : nullptr;
   }
@@ -156,7 +157,8 @@ class History {
       std::erase_if(traces[device], [](auto& entry) { return entry.action_ == TraceEntry::OOM; });
       const auto time = [](const TraceEntry& entry) { return entry.time_.t_; };
       std::vector<TraceEntry> both;
-      std::ranges::merge(entries_[device], traces[device], std::back_inserter(both), {}, time, time);
+      std::ranges::merge(
+          entries_[device], traces[device], std::back_inserter(both), {}, time, time);
       traces[device].assign(both.end() - std::min(both.size(), settings_.most_entries), both.end());
     }
   }

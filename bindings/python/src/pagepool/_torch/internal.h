@@ -18,7 +18,8 @@ pagepool_status pagepool_internal_allocate(
     pagepool_buffer* buffer,
     void** pointer);
 
-pagepool_status pagepool_internal_use_on(const pagepool_pool*, const pagepool_buffer*, void* stream);
+pagepool_status
+pagepool_internal_use_on(const pagepool_pool*, const pagepool_buffer*, void* stream);
 
 pagepool_status pagepool_internal_drop(
     const pagepool_pool* pool,

@@ -12,12 +12,14 @@ namespace pagepool::ipc {
 // handle. It takes any handle of 64 bytes for the driver's, so these are longer. `ipc.py` knows the
 // mark too.
 inline constexpr std::string_view kMark = "\x7fpagepool ";
-inline constexpr std::string_view kRefusal = "refusal: the sender could not share its CUDA tensor: ";
+inline constexpr std::string_view kRefusal =
+    "refusal: the sender could not share its CUDA tensor: ";
 
 inline caching::ShareableHandle share(void* pointer, const Entry& entry) {
   const char* ticket = nullptr;
   size_t offset = 0;
-  if (pagepool_internal_export(entry.device, pointer, entry.bytes, &ticket, &offset) != PAGEPOOL_OK) {
+  if (pagepool_internal_export(entry.device, pointer, entry.bytes, &ticket, &offset) !=
+      PAGEPOOL_OK) {
     // A queue pickles on a thread that only prints an exception, and its receiver would wait for
     // ever. So the receiver is the one to raise it.
     return {0, c10::str(kMark, kRefusal, pagepool_last_error(), " ")};

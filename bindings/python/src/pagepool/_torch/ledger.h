@@ -92,8 +92,8 @@ class Ledger {
     return true;
   }
 
-  // Moves a tensor out, if it is one of these. One that was recorded is *held* from now on, until it
-  // is known to be complete.
+  // Moves a tensor out, if it is one of these. One that was recorded is *held* from now on, until
+  // it is known to be complete.
   [[gnu::always_inline]] bool remove(void* pointer, Tensor& tensor) {
     std::lock_guard guard(lock);
     auto* slot = tensors_.unlink(pointer);

@@ -10,8 +10,8 @@
 namespace pagepool {
 
 // A general hash map was a third of the cost of the ledger. Here an insertion looks at nothing, a
-// chain has the latest tensor first, and the slot that was vacated last, which is in the CPU's cache,
-// is the next to be filled. Slots never move.
+// chain has the latest tensor first, and the slot that was vacated last, which is in the CPU's
+// cache, is the next to be filled. Slots never move.
 template <class Value>
 class Table {
  public:

@@ -105,7 +105,8 @@ inline std::string in_mib(size_t bytes) {
   running_out.fail(bytes, device, stream, explanation);
 }
 
-[[gnu::always_inline]] inline void* take(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) {
+[[gnu::always_inline]] inline void*
+take(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) {
   auto* pool = pools.of(device);
   ensure_context(device);
   Tensor tensor;

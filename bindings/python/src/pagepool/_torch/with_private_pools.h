@@ -12,7 +12,8 @@ namespace pagepool {
 struct WithPrivatePools : torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator {
   WithPrivatePools() : CUDAPluggableAllocator(nullptr, nullptr) {}
 
-  void beginAllocateToPool(DeviceIndex device, MempoolId_t id, PrivatePools::Filter wants) override {
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t id, PrivatePools::Filter wants)
+      override {
     private_pools.begin({device, id}, std::move(wants));
   }
 
@@ -98,7 +99,8 @@ struct WithPrivatePools : torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllo
     TORCH_CHECK_NOT_IMPLEMENTED(
         private_pools.want(device, c10::cuda::getCurrentCUDAStream(device)),
         "pagepool cannot put a tensor at a chosen address, except in a graph's pool or a MemPool");
-    auto data = with_our_deleter(native->allocateWithAddress(bytes, address).release_context(), device);
+    auto data =
+        with_our_deleter(native->allocateWithAddress(bytes, address).release_context(), device);
     native.absorb(device);
     return data;
   }
