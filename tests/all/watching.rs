@@ -43,7 +43,8 @@ fn a_watcher_that_comes_late_follows_the_pool_down_to_nothing() {
         pool.watch(move |change| theirs.lock().unwrap().note(change)).unwrap();
         for round in 1..30 {
             live.extend([round * 3 * MIB, 9 * KIB].map(|n| pool.allocate(n, &stream).unwrap()));
-            live.remove(round % live.len());
+            // Each hole is too small for any later request.
+            live.drain(..live.len().saturating_sub(5));
             pool.backing().synchronize();
             let seen = seen.lock().unwrap();
             assert_eq!(seen.reserved, pool.stats().total.reserved.now);

@@ -9,6 +9,7 @@
 //   peak         the most bytes reserved
 //   empty        gives all memory back
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
@@ -36,7 +37,7 @@ void install_pagepool(const char* library, const char* allocator) {
 }
 
 struct PyTorch {
-  PyTorch() { torch_cache::init(1); }
+  PyTorch() { torch_cache::init(c10::cuda::device_count()); }
 
   void* allocate(size_t bytes, cudaStream_t stream) {
     return torch_cache::raw_alloc_with_stream(bytes, stream);

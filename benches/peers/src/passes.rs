@@ -6,7 +6,7 @@ use crate::Result;
 use crate::events::{Event, Events};
 
 /// The warm passes, whose median counts.
-const WARM_PASSES: usize = 3;
+const WARM_PASSES: usize = 5;
 
 /// An allocator in the comparison.
 pub trait Contender {

@@ -24,6 +24,7 @@ class Allocator final : public WithSnapshots {
     const auto restore = c10::make_scope_exit([&] { is_reading_settings = was_reading; });
     caching::CUDAAllocatorConfig::instance();
     native.start(devices);
+    has_one_device = devices == 1;
   }
 
   bool initialized() override {

@@ -72,8 +72,14 @@ inline cudaStream_t handle_for_drop(CUDAStream stream) {
   return stream.stream();
 }
 
-// Unlike PyTorch's function of this name, it goes through no checks when all is well.
+// Set when CUDA starts.
+inline std::atomic<bool> has_one_device{false};
+
+// `cudaGetDevice` takes a lock of the driver's, and costs nearly as much as the pool's hit.
 inline DeviceIndex current_device() {
+  if (has_one_device.load(std::memory_order_relaxed)) {
+    return 0;
+  }
   DeviceIndex device = -1;
   if (const auto status = c10::cuda::GetDevice(&device); status != cudaSuccess) [[unlikely]] {
     C10_CUDA_CHECK(status);
