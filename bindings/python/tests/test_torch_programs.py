@@ -41,6 +41,7 @@ GPU_VARIABLES = {
 WITHOUT_CONTROL = {
     "a_branch_is_part_of_its_graph",
     "a_graph_keeps_the_workspace_of_its_stream",
+    "a_graph_keeps_what_an_external_stream_drops_after_joining",
     "a_graph_outlasts_the_workspaces_of_cublas",
     "a_handle_that_is_of_no_use_says_why",
     "a_new_tensor_at_an_old_address_is_not_the_old_one",

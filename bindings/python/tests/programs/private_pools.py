@@ -222,6 +222,24 @@ def a_branch_is_part_of_its_graph():
     assert pool_stats().kept_for_graphs == 0 and figure("reserved_bytes.all.current") <= 2
 
 
+def a_graph_keeps_what_an_external_stream_drops_after_joining():
+    graph, result = torch.cuda.CUDAGraph(), take(30)
+    driver("cuStreamCreate", ctypes.byref(handle := ctypes.c_void_p()), 1)
+    external = torch.cuda.ExternalStream(handle.value)
+    with torch.cuda.stream(external):
+        older = filled(30, 5)
+    with torch.cuda.graph(graph):
+        external.wait_stream(origin := torch.cuda.current_stream())
+        with torch.cuda.stream(external):
+            result.copy_(older)
+            del older
+        origin.wait_stream(external)
+    assert pool_stats().kept_for_graphs == 30 * MIB
+    junk = churn()
+    graph.replay()
+    assert values(result) == [5] and values(junk[0]) == [99]
+
+
 def a_graph_replays_after_churn():
     graph, source = torch.cuda.CUDAGraph(), filled(20, 1)
     with torch.cuda.graph(graph):

@@ -231,8 +231,10 @@ extern "C" const char* pagepool_torch_install() {
   }
   // A data loader's forked workers free the tensors that they inherit.
   const auto lock = [] { history.mutex.lock(), native.mutex.lock(), ledger.lock.lock(); };
-  const auto unlock = [] { ledger.lock.unlock(), native.mutex.unlock(), history.mutex.unlock(); };
-  pthread_atfork(lock, unlock, unlock);
+  static constexpr auto unlock = [] {
+    ledger.lock.unlock(), native.mutex.unlock(), history.mutex.unlock();
+  };
+  pthread_atfork(lock, unlock, [] { ledger.is_inherited = true, unlock(); });
   return nullptr;
 }
 

@@ -78,6 +78,8 @@ class Ledger {
  public:
   // Public, to be held across a fork.
   SpinLock lock;
+  // Set in a forked child, which lacks the threads that were visiting tensors.
+  bool is_inherited = false;
 
   // Moves `tensor` in, unless buffers that are held might give a false peak. Then `complete` those
   // first, and insist.
@@ -87,8 +89,7 @@ class Ledger {
     if (!insists && !device.held.empty() && device.counts.would_raise_active_peak(tensor.bytes)) {
       return false;
     }
-    device.counts.allocated(tensor.bytes);
-    tensors_.insert(pointer) = std::move(tensor);
+    device.counts.allocated((tensors_.insert(pointer) = std::move(tensor)).bytes);
     return true;
   }
 
@@ -215,7 +216,7 @@ class Ledger {
   };
 
   [[gnu::cold]] void await_visitors(const Tensor& tensor) {
-    while (tensor.visitors > 0) {
+    while (tensor.visitors > 0 && !is_inherited) {
       lock.unlock();
       std::this_thread::yield();
       lock.lock();

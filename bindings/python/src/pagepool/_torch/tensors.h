@@ -125,12 +125,18 @@ take(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) 
     return lent;
   }
 
-  if (cause) [[unlikely]] {
-    cause.reset();
-    record_allocation(pointer, tensor);
-  }
-  for (bool insists = false; !ledger.add(pointer, tensor, insists); insists = true) {
-    complete_held(device);
+  try {
+    if (cause) [[unlikely]] {
+      cause.reset();
+      record_allocation(pointer, tensor);
+    }
+    for (bool insists = false; !ledger.add(pointer, tensor, insists); insists = true) {
+      complete_held(device);
+    }
+  } catch (...) {
+    const auto no_stream = [](const void*, void**) { return false; };
+    pagepool_internal_drop(pool, &tensor.buffer, no_stream, nullptr);
+    throw;
   }
   if (c10::memoryProfilingEnabled()) [[unlikely]] {
     tell_profiler(pointer, rounded(bytes), device);
@@ -178,19 +184,20 @@ inline void* take_anywhere(
   }
 }
 
-// The stream under which a tensor is dropped, unless that is its own. The pool asks for it only
-// during a capture, or without `undeclared_use`.
+// The stream under which a tensor is dropped, unless the pool counts that anyway. The pool asks for
+// it only during a capture, or without `undeclared_use`.
 inline bool stream_of_drop(const void* tensor, void** stream) noexcept {
   const auto& entry = *static_cast<const Tensor*>(tensor);
-  *stream = entry.stream;
   try {
     if (const auto current = current_stream(entry.device)) {
       *stream = handle_for_drop(scopes.outer(*current));
+      // The pool does not look by itself whether a stream that may be gone has joined a capture.
+      return *stream != entry.stream || (is_external(*current) && scopes.is_any_open());
     }
   } catch (const c10::Error&) {
     // The runtime has shut down, or the device is lost.
   }
-  return *stream != entry.stream;
+  return false;
 }
 
 inline void give_back(void* pointer, Tensor& tensor) {
@@ -227,6 +234,8 @@ inline void release(void* pointer) {
     give_back(pointer, tensor);
   } catch (const c10::Error& error) {
     TORCH_WARN_ONCE("a tensor's memory stays in use: ", error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    TORCH_WARN_ONCE("a tensor's memory stays in use: ", error.what());
   }
 }
 
