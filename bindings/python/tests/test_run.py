@@ -15,6 +15,12 @@ class Stream:
     def end_capture(self): pass
     def __del__(self): pass
 
+class MemoryPool: pass
+class MemoryHook:
+    def __enter__(self): pass
+class runtime:
+    getDevice = int
+
 def set_allocator(malloc):
     global allocator
     allocator = malloc
@@ -24,7 +30,9 @@ def set_allocator(malloc):
 @pytest.fixture(autouse=True)
 def stub(tmp_path):
     (tmp_path / "cupy").mkdir()
-    (tmp_path / "cupy/__init__.py").write_text("from cupy import cuda")
+    (tmp_path / "cupy/__init__.py").write_text(
+        "from cupy import cuda\nget_default_memory_pool = cuda.MemoryPool"
+    )
     (tmp_path / "cupy/cuda.py").write_text(CUPY)
 
 
