@@ -36,7 +36,7 @@ static void ready(void) {
   if (!current()) cuCtxSetCurrent(primary(0));
 }
 
-cudaError_t cudaGetDeviceCount(int* count) { return *count = 2, cuInit(0); }
+cudaError_t cudaGetDeviceCount(int* count) { return *count = getenv("ONE_DEVICE") ? 1 : 2, cuInit(0); }
 cudaError_t cudaGetDevice(int* device) { return *device = 0, !is_unloading && current() ? cuCtxGetDevice(device) : 0; }
 cudaError_t cudaSetDevice(int device) { return cuCtxSetCurrent(primary(device)); }
 cudaError_t cudaDriverGetVersion(int* version) { return cuDriverGetVersion(version); }

@@ -23,6 +23,7 @@ HOOK = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 VARIABLES = {
     "a_backend_in_the_settings_does_no_harm": [{CONF: "backend:native"}],
     "a_graph_keeps_the_workspace_of_its_stream": [{"CUBLAS_WORKSPACE_CONFIG": ":4096:2"}],
+    "a_mem_pool_keeps_its_memory_apart": [{}, {"STAND_IN": "13000", "ONE_DEVICE": "1"}],
     "another_librarys_pool_leaves_the_current_device_alone": [{"STAND_IN": "13000"}],
     "chunks_that_cannot_be_exported_still_serve": [{"STAND_IN": "13000 refuses-exportable"}],
     "history_has_every_tensor_with_its_frames": [{}, {"PAGEPOOL_CONF": "source=direct"}],
