@@ -112,7 +112,7 @@ class Scopes {
     bool has_branches = false;
   };
 
-  // Before 2.12 PyTorch does not end a capture that fails. `wanted` is about to be captured.
+  // Older PyTorchs do not end a capture that fails. `wanted` is about to be captured.
   void close_ended(bool is_between_captures, std::optional<cudaStream_t> wanted) {
     for (auto next = scopes_.begin(); next != scopes_.end();) {
       auto& [key, scope] = *next++;
