@@ -115,7 +115,7 @@ def compare_static_generation(runs: int) -> list[Result]:
         "Median of all",
         "Mean of all",
         "Least peak reserved, MiB",
-        "Same tokens",
+        "Same sums of tokens",
     )
     for allocator in allocators:
         own = [result for result in results if result.job.allocator == allocator]
