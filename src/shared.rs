@@ -38,9 +38,7 @@ fn or_default(config: Option<&Config>) -> Result<Config, ConfigError> {
     if let Some(config) = config {
         return Ok(config.clone());
     }
-    // PyTorch, CuPy and the driver align to 512 bytes, so kernels may have come to rely on it. They
-    // also leave memory with its stream, so programs use it on others unannounced.
-    let mut config = Config::default().with_alignment(512).with_undeclared_use(true);
+    let mut config = Config::for_frameworks();
     config.apply_env().map(|()| config)
 }
 

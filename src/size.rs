@@ -57,8 +57,11 @@ impl FromStr for Size {
             }
             return Ok(Self::Percent(percent));
         }
-        // Whoever writes 0.8 means a share, and would be surprised to get one byte.
-        let is_share = |bare: f64| bare.fract() > 0.0 || (bare == 1.0 && text.contains('.'));
+        // Whoever writes 0.8 means a share, and would be surprised to get one byte. A large number
+        // with a fraction is such a share of some total, worked out by a program.
+        let is_share = |bare: f64| {
+            bare < MIB as f64 && bare.fract() > 0.0 || (bare == 1.0 && text.contains('.'))
+        };
         if text.parse().is_ok_and(is_share) {
             return Err(problem("needs a unit, as in 1.5GiB or 80%"));
         }

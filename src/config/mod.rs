@@ -237,6 +237,30 @@ impl Config {
         Ok(config)
     }
 
+    /// The settings that the [shared pools](crate::shared) start from.
+    #[doc(hidden)]
+    pub fn for_frameworks() -> Self {
+        // PyTorch, CuPy and the driver align to 512 bytes, so kernels may have come to rely on it.
+        // They also leave memory with its stream, so programs use it on others unannounced.
+        Self { alignment: 512, undeclared_use: true, ..Self::default() }
+    }
+
+    /// What a replay needs of these settings, to act as they do on a device of `capacity` bytes.
+    pub(crate) fn for_replays(&self, capacity: usize) -> Self {
+        let bytes = |size: Size| Size::Bytes(size.of(capacity));
+        Self {
+            limit: self.limit.map(bytes),
+            spill: bytes(self.spill),
+            max_cached: self.max_cached.map(bytes),
+            idle_allowance: bytes(self.idle_allowance),
+            oversubscribe: bytes(self.oversubscribe),
+            // Sweeps by the host's clock would make two replays differ.
+            sweep_thread: false,
+            record: None,
+            ..self.clone()
+        }
+    }
+
     /// Checks that every field is in its range. [`Pool::new`](crate::Pool::new) does this too.
     pub fn validate(&self) -> Result<(), ConfigError> {
         let require = |key: &str, holds: bool, range: &str| {

@@ -6,6 +6,7 @@ use toml_writer::{ToTomlValue, TomlStringBuilder};
 
 use super::keys::{self, KEYS};
 use super::{Config, ConfigError, PRESETS};
+use crate::size::MIB;
 
 const VARIABLE: &str = "PAGEPOOL_CONF";
 
@@ -77,6 +78,30 @@ impl Config {
         KEYS.iter().map(line).collect()
     }
 
+    /// The lines of [`to_toml`](Self::to_toml) that differ from those of `base`.
+    #[doc(hidden)]
+    pub fn changes_from(&self, base: &Self) -> Vec<String> {
+        let (own, theirs) = (self.to_toml(), base.to_toml());
+        let changed = own.lines().zip(theirs.lines()).filter(|(own, theirs)| own != theirs);
+        changed.map(|(own, _)| own.into()).collect()
+    }
+
+    /// The same as a [list](Self::apply_list).
+    #[doc(hidden)]
+    pub fn list_of_changes_from(&self, base: &Self) -> String {
+        self.changes_from(base).join(", ").replace(" = ", "=").replace('"', "")
+    }
+
+    /// What applying a valid list or document logs as warnings, for programs that have no logger.
+    #[doc(hidden)]
+    pub fn warnings_for(text: &str) -> Vec<String> {
+        let lines = text.lines().filter_map(|line| line.split('#').next());
+        let pairs = lines.flat_map(|line| line.split([',', ';']));
+        let pairs =
+            pairs.filter_map(|item| item.trim_start_matches('\u{feff}').split_once(['=', ':']));
+        pairs.filter_map(|(key, value)| bare_size(&name(unquoted(key)), unquoted(value))).collect()
+    }
+
     pub(super) fn apply<'a>(
         &mut self,
         pairs: impl IntoIterator<Item = (&'a str, &'a str)>,
@@ -94,6 +119,9 @@ impl Config {
             }
         }
         changed.validate()?;
+        for warning in pairs.iter().filter_map(|(key, value)| bare_size(key, value)) {
+            tracing::warn!("{warning}");
+        }
         *self = changed;
         Ok(())
     }
@@ -142,6 +170,20 @@ pub(super) fn name(text: &str) -> String {
 
 fn unquoted(value: &str) -> &str {
     value.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\'')
+}
+
+/// A warning, if a key that takes large sizes has a small number with no unit. Other tools count
+/// such numbers in MiB.
+fn bare_size(key: &str, value: &str) -> Option<String> {
+    let is_large =
+        ["limit", "spill", "max_cached", "idle_allowance", "oversubscribe"].contains(&key);
+    let number: f64 = value.replace('_', "").parse().ok()?;
+    (is_large && (1.0..MIB as f64).contains(&number)).then(|| {
+        format!(
+            "setting `{key}`: {number} has no unit, and so means bytes; for another write \
+             {number}MiB or {number}GiB"
+        )
+    })
 }
 
 fn unknown(key: &str) -> ConfigError {

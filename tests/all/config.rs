@@ -247,3 +247,29 @@ fn the_manual_lists_every_key_with_its_default_and_every_preset() {
     }
     assert!(Config::presets().all(|name| manual.contains(&format!("| `{name}` |"))));
 }
+
+#[test]
+fn a_small_size_with_no_unit_gives_a_warning_that_names_the_unit() {
+    let warnings = |text: &str| {
+        let logged = crate::support::events::during(|| _ = text.parse::<Config>().unwrap());
+        let shown = Config::warnings_for(text);
+        assert_eq!(logged, vec![tracing::Level::WARN; shown.len()], "{text}");
+        shown
+    };
+    for text in
+        ["limit=8192", "Max-Cached: 8192", "\u{feff}spill = 8_192 # MiB\r\n", "limit = '8192'"]
+    {
+        assert!(matches!(&warnings(text)[..], [one] if one.contains("8192MiB")), "{text}");
+    }
+    for text in ["limit=8192B", "max_cached=0", "limit=8589934592", "alignment=512", "# limit=1\n"]
+    {
+        assert_eq!(warnings(text), [""; 0]);
+    }
+}
+
+#[test]
+fn a_size_may_be_a_share_of_some_total_as_a_program_prints_it() {
+    for (text, bytes) in [("68023327129.6", 68_023_327_130), ("6.8e10", 68_000_000_000)] {
+        assert_eq!(config(&format!("limit={text}")).limit, Some(Size::Bytes(bytes)));
+    }
+}
