@@ -50,6 +50,9 @@ pub(crate) struct CallCounts {
     pub fences: Counter,
     pub stream_waits: Counter,
     pub host_waits: Counter,
+    /// The waits with a time limit that ended in time, one for each fence, and how long they took.
+    pub bounded_waits: Counter,
+    pub bounded_wait_nanoseconds: Counter,
     nanoseconds: Counter,
 }
 

@@ -5,5 +5,5 @@ mod recorder;
 mod tracker;
 
 pub(crate) use self::guards::Guards;
-pub(crate) use self::recorder::Recorder;
+pub(crate) use self::recorder::Recording;
 pub(crate) use self::tracker::{Caller, Tracker};

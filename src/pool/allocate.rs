@@ -62,6 +62,7 @@ impl<B: Backing> Pool<B> {
         }
         let context = core.streams.context.as_ref();
         let _pause = context.and_then(|context| context.protect(&core.driver, stream.timeline()));
+        core.recording.iter().for_each(|recording| recording.follow_device(&core.driver));
         if core.ceiling.is_exceeded() {
             SourceLock::new(core).enforce_limit()?;
         }
@@ -75,8 +76,8 @@ impl<B: Backing> Pool<B> {
             let is_guarded = buffer.extra(|extras| extras.guards).is_some();
             tracker.add(buffer.address(), bytes, is_guarded, caller);
         }
-        if let Some(recorder) = &core.recorder {
-            recorder.allocated(buffer.address(), bytes, stream.timeline().serial);
+        if let Some(recording) = &core.recording {
+            recording.writer.allocated(buffer.address(), bytes, stream.timeline().serial);
         }
         if core.config.prefetch {
             buffer.prefetch(Location::Device, stream)?;
@@ -172,7 +173,7 @@ impl<B: Backing> Pool<B> {
                 continue;
             }
             tracing::warn!("{report}");
-            core.recorder.iter().for_each(|recorder| recorder.refused(request.bytes));
+            core.recording.iter().for_each(|recording| recording.writer.refused(request.bytes));
             return Err(Error::OutOfMemory(Box::new(report)));
         }
     }

@@ -13,7 +13,7 @@ use crate::cache::{CachePolicy, SizeClasses};
 use crate::config::{Config, ConfigError, CrossStream, Source};
 use crate::error::{OutOfMemory, Result};
 use crate::graph::{Scopes, Unscoped};
-use crate::inspect::{Recorder, Tracker};
+use crate::inspect::{Recording, Tracker};
 use crate::size::MIB;
 use crate::source::{self, Budget, Ceiling, Effort, Env, PageMap, Throttle};
 use crate::stream::{Pending, Streams};
@@ -42,7 +42,7 @@ pub(crate) struct Core<B: Backing> {
     /// Only with `track_buffers` or `debug_memory`.
     pub(super) tracker: Option<Tracker>,
     /// Only with `record`.
-    pub(super) recorder: Option<Arc<Recorder>>,
+    pub(super) recording: Option<Recording<B>>,
     /// What new host buffers start with.
     pub implicit_wait: AtomicBool,
     pub(super) spike: Spike,
@@ -60,8 +60,9 @@ impl<B: Backing> Core<B> {
                 format!("{} cannot wait for streams that it is not told of", properties.name);
             return Err(ConfigError::new("undeclared_use", problem).into());
         }
-        let recorder = config.record.as_deref().map(|path| Recorder::start(path, properties));
-        let (recorder, tracker) = (recorder.transpose()?, Tracker::new(config));
+        let recording =
+            config.record.as_deref().map(|path| Recording::start(path, &driver, config));
+        let (recording, tracker) = (recording.transpose()?, Tracker::new(config));
         let (opened, ceiling) = (source::open(&driver, config)?, Ceiling::new(config, properties));
         let steps = config.buckets_per_doubling.unwrap_or(opened.buckets_per_doubling) as usize;
         let classes = SizeClasses::new(config.min_page, steps, config.alignment, opened.granule);
@@ -75,7 +76,7 @@ impl<B: Backing> Core<B> {
             max_expected_page: if properties.kind == MemoryKind::Pinned { MIB } else { usize::MAX },
         };
         let prefetch = config.prefetch && properties.kind == MemoryKind::Managed;
-        driver.slow_path_reasons.add((prefetch || tracker.is_some() || recorder.is_some()).into());
+        driver.slow_path_reasons.add((prefetch || tracker.is_some() || recording.is_some()).into());
         let lends = opened.kind == Source::Arena
             && config.cross_stream == CrossStream::Throttle
             && !properties.host_visible;
@@ -96,7 +97,7 @@ impl<B: Backing> Core<B> {
             unscoped: Unscoped::default(),
             graphs: Counter::default(),
             tracker,
-            recorder,
+            recording,
             implicit_wait: AtomicBool::new(true),
             spike: Spike::default(),
             closed: AtomicBool::new(false),

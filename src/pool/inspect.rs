@@ -58,10 +58,15 @@ impl<B: Backing> Pool<B> {
     /// Marks the end of a training step or a request in the [recording](crate::Config::record), and
     /// brings its file up to date. Without that setting it does nothing.
     ///
-    /// A replay takes the device to be synchronised at each mark. Once a write has failed the
-    /// recording ends, and this gives [`Error::Recording`](crate::Error::Recording).
+    /// It does not wait for the device: the recording notes when each step's work is seen to have
+    /// finished. Once a write has failed the recording ends, and this gives
+    /// [`Error::Recording`](crate::Error::Recording).
     pub fn end_step(&self) -> Result<()> {
-        self.core().recorder.as_ref().map_or(Ok(()), |recorder| recorder.step())
+        let Core { recording, driver, streams, .. } = self.core();
+        let recording = recording.as_ref().filter(|_| !driver.is_in_child());
+        let Some(recording) = recording else { return Ok(()) };
+        let (timelines, are_all) = streams.timelines();
+        recording.end_step(driver, &timelines, are_all)
     }
 
     /// Sets each peak in the stats to its current value.

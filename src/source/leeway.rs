@@ -4,7 +4,7 @@
 //! runs dry. Now and then that costs little. Streams that need each other's memory many times a
 //! second, as those of a sharded model do, are better off with some of their own.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Shares of the peak: what each drain adds, what each second takes away, and the most.
 const PER_DRAIN: f64 = 0.02;
@@ -15,21 +15,21 @@ const LEAST_DRAIN: Duration = Duration::from_micros(100);
 
 /// The share, and when it was that.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Leeway(Option<(f64, Instant)>);
+pub(super) struct Leeway(Option<(f64, Duration)>);
 
 impl Leeway {
     /// As a share of the recent peak of live bytes.
-    pub fn share(self, now: Instant) -> f64 {
+    pub fn share(self, now: Duration) -> f64 {
         self.level(now).min(MOST)
     }
 
     /// It can rise above the most, so that the share stays there between the drains of one step.
-    fn level(self, now: Instant) -> f64 {
-        let left = |(level, then)| level - PER_SECOND * now.duration_since(then).as_secs_f64();
+    fn level(self, now: Duration) -> f64 {
+        let left = |(level, then)| level - PER_SECOND * now.saturating_sub(then).as_secs_f64();
         self.0.map_or(0.0, left).max(0.0)
     }
 
-    pub fn note_wait(&mut self, time: Duration, now: Instant) {
+    pub fn note_wait(&mut self, time: Duration, now: Duration) {
         if time >= LEAST_DRAIN {
             self.0 = Some(((self.level(now) + PER_DRAIN).min(1.5 * MOST), now));
         }
@@ -43,7 +43,7 @@ mod tests {
     #[test]
     fn only_frequent_waits_that_take_time_earn_leeway_and_only_for_a_while() {
         let share_after = |every: u64, time: u64, rest: u64| {
-            let (mut leeway, mut now) = (Leeway::default(), Instant::now());
+            let (mut leeway, mut now) = (Leeway::default(), Duration::ZERO);
             for _ in 0..100 {
                 now += Duration::from_millis(every);
                 leeway.note_wait(Duration::from_micros(time), now);

@@ -28,6 +28,7 @@ pub(crate) struct Throttle<B: Backing> {
     least_patience: Duration,
     /// A waste budget that the user has set gets no leeway.
     has_leeway: bool,
+    made: Instant,
     state: Mutex<State<B>>,
 }
 
@@ -67,7 +68,17 @@ impl<B: Backing> Throttle<B> {
         let (conceded, last_concession, stalled, leeway, lead) = Default::default();
         let state = State { patience, conceded, last_concession, stalled, leeway, lead };
         let has_leeway = max_waste == WasteBudget::Auto;
-        Self { least_patience: patience, has_leeway, state: Mutex::new(state) }
+        Self {
+            least_patience: patience,
+            has_leeway,
+            made: Instant::now(),
+            state: Mutex::new(state),
+        }
+    }
+
+    /// The time by the backing's clock, so that a replay eases the budget as the live run did.
+    fn now(&self, driver: &Driver<B>) -> Duration {
+        driver.backing.clock().unwrap_or_else(|| self.made.elapsed())
     }
 
     /// Whether a pool of this size has to wait for queued work before it grows.
@@ -76,8 +87,9 @@ impl<B: Backing> Throttle<B> {
     }
 
     /// See [`lead`](super::lead).
-    pub fn host_has_time_to_spare(&self) -> bool {
-        self.state.lock().lead.has_time_to_spare(Instant::now())
+    pub fn host_has_time_to_spare(&self, driver: &Driver<B>) -> bool {
+        let lead = self.state.lock().lead;
+        lead.has_time_to_spare(self.now(driver))
     }
 
     /// The work to wait for, so that a miss need not go `excess` past the budget; `None` if no wait
@@ -110,7 +122,8 @@ impl<B: Backing> Throttle<B> {
             .collect();
         // Streams outside the sample may hold more.
         let is_little = idle.iter().map(|(bytes, _)| bytes).sum::<usize>() < least;
-        let leeway = self.state.lock().leeway.share(Instant::now());
+        let leeway = self.state.lock().leeway;
+        let leeway = leeway.share(self.now(env.driver));
         let is_tolerated = ((reserved + excess) as f64) < miss.peak() as f64 * (1.0 + leeway);
         if is_tolerated || is_little && !env.streams.aggregator.active.is_crowded() {
             idle.clear();
@@ -134,16 +147,16 @@ impl<B: Backing> Throttle<B> {
         let (patience, mut stalled) = (self.state.lock().patience, Marks::default());
         let waited = holder.work.wait_within(driver, patience, &mut stalled)?;
         let most = self.least_patience.saturating_mul(MAX_PATIENCE);
-        let mut state = self.state.lock();
+        let (now, mut state) = (self.now(driver), self.state.lock());
         match waited {
             Waited::No | Waited::OutOfReach => {}
             // Work that is slow but steady must not be taken for stalled again and again.
             Waited::For(time) => {
                 state.last_concession = 0;
                 if !holder.drains {
-                    state.lead.note_wait(time, Instant::now());
+                    state.lead.note_wait(time, now);
                 } else if self.has_leeway {
-                    state.leeway.note_wait(time, Instant::now());
+                    state.leeway.note_wait(time, now);
                 }
                 state.patience = time.saturating_mul(2).min(most).max(state.patience);
             }

@@ -271,6 +271,13 @@ impl<B: Backing> Streams<B> {
         Marks::now(self.sample().iter().map(|stream| self.last_users(stream)))
     }
 
+    /// The streams' own timelines, up to a bound, and whether those are all.
+    pub fn timelines(&self) -> (Vec<Arc<Timeline<B>>>, bool) {
+        let list = self.list.lock();
+        let some = list.all.iter().take(MANY_STREAMS).map(|(_, one)| Arc::clone(&one.timeline));
+        (some.collect(), list.all.len() <= MANY_STREAMS)
+    }
+
     /// The streams that no handle, buffer or mark refers to, each with its last work noted.
     pub fn unused(&self) -> Snapshot<B> {
         let list = self.list.lock();

@@ -116,6 +116,17 @@ impl<B: Backing> Timeline<B> {
         (!self.is_retired()).then(|| self.record(driver, context)).transpose()
     }
 
+    /// Like [`own_fence`](Self::own_fence), but it refuses to fence the whole context, which would
+    /// break a capture that nobody has announced.
+    pub fn harmless_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>> {
+        let (_in_service, context) = self.choose_recorder(driver);
+        match context {
+            _ if self.stream.is_none() || self.is_retired() => Ok(None),
+            Some(_) => Err(BackingError::Capturing),
+            None => self.record(driver, None).map(Some),
+        }
+    }
+
     /// Calls `action` with the stream, which is not retired meanwhile; `None` if it is already.
     pub fn while_in_service<T>(&self, action: impl FnOnce(&B::Stream) -> T) -> Option<T> {
         let _in_service = self.in_service.read();
@@ -226,6 +237,8 @@ impl<B: Backing> Timeline<B> {
             let waited = driver.timed(|| driver.backing.host_wait_within(&oldest, patience))?;
             let Some(time) = waited else { return Ok(Waited::InVain) };
             self.clock.note_passed(ends);
+            driver.counts.bounded_waits.add(1);
+            driver.counts.bounded_wait_nanoseconds.add(time.as_nanos() as u64);
             total += time;
         }
         Ok(if reachable < epoch { Waited::OutOfReach } else { Waited::For(total) })

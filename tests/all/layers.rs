@@ -31,7 +31,7 @@ const INNER_LAYERS: &[&[&str]] = &[
     &["backing::cuda backing::sim"],
     &["backing::cuda::driver", "backing::cuda::streams", "backing::cuda::memory"],
     &["source::arena source::direct"],
-    &["trace::read trace::replay", "trace::measure"],
+    &["trace::recorded", "trace::read trace::replay", "trace::measure"],
 ];
 
 /// Every path that the code names, with the module that names it. Paths start at the crate's root.

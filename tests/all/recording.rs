@@ -16,7 +16,7 @@ fn recording(path: &Path, settings: &str) -> Bench {
 
 fn events(path: &Path) -> Vec<String> {
     let text = fs::read_to_string(path).unwrap();
-    text.lines().skip(2).map(String::from).collect()
+    text.lines().skip(2).filter(|line| !line.starts_with("# pagepool:")).map(String::from).collect()
 }
 
 fn replay(path: &Path, config: &Config) -> Report {

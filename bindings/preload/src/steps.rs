@@ -21,12 +21,14 @@ impl Device {
 fn ends_step(call: impl FnOnce() -> Status) -> Status {
     let status = call();
     // Each flag is read first, so that threads seldom share a write.
-    for Device { raw, is_in_step, has_waited, .. } in Device::all() {
+    for Device { raw, is_in_step, has_waited, was_reset, .. } in Device::all() {
         if !has_waited.load(Ordering::Relaxed) {
             has_waited.store(true, Ordering::Relaxed);
         }
         if is_in_step.load(Ordering::Relaxed)
             && is_in_step.swap(false, Ordering::Relaxed)
+            // A mark records events, and those of a context that was reset are gone.
+            && !was_reset.load(Ordering::Acquire)
             && let Err(error) = raw.pool().end_step()
         {
             report::warn_of(&error);

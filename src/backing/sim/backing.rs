@@ -89,7 +89,10 @@ impl Backing for SimDevice {
                 return Ok(None);
             }
             machine.queues.finish(fence.step);
-            Ok(Some(Duration::ZERO))
+            let (left, each) = &mut machine.devices[self.ordinal].slow_waits;
+            let time = if *left > 0 { *each } else { Duration::ZERO };
+            *left = left.saturating_sub(1);
+            Ok(Some(time))
         })
     }
 

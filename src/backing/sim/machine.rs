@@ -51,6 +51,8 @@ pub(super) struct DeviceState {
     pub driver_time: Duration,
     /// The time outside the driver, once the program has said that any has passed.
     pub program_time: Option<Duration>,
+    /// How many of the next bounded waits take time, and how long each.
+    pub slow_waits: (u32, Duration),
     pub breaches: Vec<String>,
 }
 

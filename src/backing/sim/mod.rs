@@ -238,6 +238,13 @@ impl SimDevice {
         });
     }
 
+    /// Has the next `count` bounded waits report `each` as their time; later ones take none. The
+    /// clock does not move for them, as the program's time includes its waits.
+    #[cfg(feature = "trace")]
+    pub(crate) fn slow_down_waits(&self, count: u32, each: Duration) {
+        self.with_state(|device| device.slow_waits = (count, each));
+    }
+
     /// Where the allocation at `address` was last prefetched to.
     pub fn prefetched(&self, address: u64) -> Option<Location> {
         self.with_state(|device| device.region_at(address)?.prefetched)

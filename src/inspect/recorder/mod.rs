@@ -1,163 +1,65 @@
-//! The `record` setting: a pool's traffic as a trace.
+//! The `record` setting: a pool's traffic as a trace. `writer` writes the lines, and `progress`
+//! follows the device, so that a replay knows how far the host ran ahead.
 
 mod file;
 mod names;
+mod progress;
+mod writer;
 
-use std::fmt::{self, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use hashbrown::HashMap;
+use self::progress::Progress;
+use self::writer::Writer;
+use crate::backing::{Backing, Driver};
+use crate::config::Config;
+use crate::error::Result;
+use crate::sync::Mutex;
+use crate::timeline::Timeline;
 
-use self::file::TraceFile;
-use crate::backing::Properties;
-use crate::error::{Error, Result};
-use crate::sync::Process;
-
-/// Lines are written in batches of about this many bytes.
-const BATCH: usize = 64 << 10;
-
-/// The step time in the header is the median of this many of the latest steps.
-const STEPS_KEPT: usize = 255;
-
-/// Pools in statics and in other languages are never dropped, so the exit writes their last lines.
-static RUNNING: Mutex<Vec<Weak<Recorder>>> = Mutex::new(Vec::new());
-
-pub(crate) struct Recorder {
-    /// A forked child shares the file, and must leave it alone.
-    process: Process,
-    state: Mutex<State>,
+pub(crate) struct Recording<B: Backing> {
+    pub writer: Arc<Writer>,
+    /// Held while its lines are written, so that they are in order with the ends of steps.
+    progress: Mutex<Progress<B>>,
 }
 
-struct State {
-    /// After a failed write, what went wrong.
-    file: Result<TraceFile, String>,
-    /// Whole lines that are not yet written.
-    lines: String,
-    /// The id of each live buffer, by its address.
-    ids: HashMap<u64, u64>,
-    allocations: u64,
-    last_step: Option<Instant>,
-    step_times: Vec<Duration>,
-    steps: usize,
-}
-
-impl Recorder {
-    pub fn start(path: &Path, device: &Properties) -> Result<Arc<Self>> {
-        let (name, kind, process) = (device.name.escape_debug(), device.kind, std::process::id());
-        let title = format!("Recorded by pagepool: {kind} memory on {name}, process {process}");
-        let file = Ok(TraceFile::create(path, &title).map_err(Error::Recording)?);
-        let (lines, ids, allocations, last_step, step_times, steps) = Default::default();
-        let state = State { file, lines, ids, allocations, last_step, step_times, steps };
-        let recorder = Arc::new(Self { process: Process::current(), state: Mutex::new(state) });
-        write_at_exit(&recorder);
-        Ok(recorder)
+impl<B: Backing> Recording<B> {
+    pub fn start(path: &Path, driver: &Driver<B>, config: &Config) -> Result<Self> {
+        let settings = config.for_replays(driver.properties.capacity);
+        let settings = settings.list_of_changes_from(&Config::default());
+        let writer = Writer::start(path, &driver.properties, &settings)?;
+        let watcher = Arc::clone(&writer);
+        driver.watchers.add(Box::new(move |change| watcher.changed(&change)));
+        Ok(Self { writer, progress: Mutex::new(Progress::default()) })
     }
 
-    pub fn allocated(&self, address: u64, bytes: usize, stream: u64) {
-        let Some(mut state) = self.state() else { return };
-        let id = state.allocations;
-        state.allocations += 1;
-        state.ids.insert(address, id);
-        state.note(format_args!("a {id} {bytes} {stream}"));
-    }
-
-    pub fn used(&self, address: u64, stream: u64) {
-        if let Some(mut state) = self.state()
-            && let Some(&id) = state.ids.get(&address)
+    /// It comes before each request, since the request itself may wait for the device.
+    pub fn follow_device(&self, driver: &Driver<B>) {
+        // Whoever has the lock is looking too.
+        if let Some(mut progress) = self.progress.try_lock()
+            && let Some(steps) = progress.poll(driver)
         {
-            state.note(format_args!("u {id} {stream}"));
+            self.writer.behind(steps);
         }
     }
 
-    /// It comes before the page goes back, or another buffer could have that address already.
-    pub fn freed(&self, address: u64) {
-        if let Some(mut state) = self.state()
-            && let Some(id) = state.ids.remove(&address)
-        {
-            state.note(format_args!("f {id}"));
+    /// `streams` are those to follow, and `are_all` says whether the pool has no others.
+    pub fn end_step(
+        &self,
+        driver: &Driver<B>,
+        streams: &[crate::sync::Arc<Timeline<B>>],
+        are_all: bool,
+    ) -> Result<()> {
+        let fences: Vec<_> = streams.iter().map(|stream| stream.harmless_fence(driver)).collect();
+        if !are_all || fences.iter().any(|fence| fence.is_err()) {
+            self.writer.unfenced();
         }
+        let fences = fences.into_iter().flatten().flatten().collect();
+        let mut progress = self.progress.lock();
+        progress.end_step(fences);
+        let counts = &driver.counts;
+        let waited = Duration::from_nanos(counts.bounded_wait_nanoseconds.get());
+        self.writer.step((counts.bounded_waits.get(), waited))
     }
-
-    /// Written at once, as the program may well abort next.
-    pub fn refused(&self, bytes: usize) {
-        let Some(mut state) = self.state() else { return };
-        state.note(format_args!("# out of memory at a request for {bytes} bytes"));
-        state.write();
-    }
-
-    pub fn step(&self) -> Result<()> {
-        let Some(mut state) = self.state() else { return Ok(()) };
-        let median = state.time_step();
-        state.lines.push_str("s\n");
-        state.write();
-        let file = state.file.as_mut().map_err(|problem| Error::Recording(problem.clone()))?;
-        median.into_iter().for_each(|time| file.set_step_time(time));
-        Ok(())
-    }
-
-    fn state(&self) -> Option<MutexGuard<'_, State>> {
-        let lock = || self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        (!self.process.is_ancestor()).then(lock)
-    }
-
-    fn finish(&self) {
-        self.state().iter_mut().for_each(|state| state.write());
-    }
-}
-
-impl State {
-    fn note(&mut self, line: fmt::Arguments<'_>) {
-        // Writing to a string cannot fail.
-        let _ = writeln!(self.lines, "{line}");
-        if self.lines.len() > BATCH {
-            self.write();
-        }
-    }
-
-    fn write(&mut self) {
-        if let Ok(file) = &mut self.file
-            && let Err(problem) = file.append(&self.lines)
-        {
-            tracing::warn!("the recording ends here: {problem}");
-            self.file = Err(problem);
-        }
-        self.lines.clear();
-    }
-
-    /// The median time of a step, once one has both its ends marked.
-    fn time_step(&mut self) -> Option<Duration> {
-        let time = self.last_step.replace(Instant::now())?.elapsed();
-        match self.step_times.get_mut(self.steps % STEPS_KEPT) {
-            Some(oldest) => *oldest = time,
-            None => self.step_times.push(time),
-        }
-        self.steps += 1;
-        let middle = self.step_times.len() / 2;
-        Some(*self.step_times.clone().select_nth_unstable(middle).1)
-    }
-}
-
-impl Drop for Recorder {
-    fn drop(&mut self) {
-        self.finish();
-    }
-}
-
-fn write_at_exit(recorder: &Arc<Recorder>) {
-    unsafe extern "C" {
-        safe fn atexit(handler: extern "C" fn()) -> i32;
-    }
-    extern "C" fn finish_all() {
-        // Not waited for: in a forked child its holder may be gone.
-        if let Ok(all) = RUNNING.try_lock() {
-            all.iter().filter_map(Weak::upgrade).for_each(|recorder| recorder.finish());
-        }
-    }
-    static REGISTER: Once = Once::new();
-    REGISTER.call_once(|| _ = atexit(finish_all));
-    let mut all = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-    all.retain(|other| other.strong_count() > 0);
-    all.push(Arc::downgrade(recorder));
 }

@@ -83,7 +83,7 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, ext
         is_lent,
         ..
     } = extras;
-    core.recorder.iter().for_each(|recorder| recorder.freed(page.address));
+    core.recording.iter().for_each(|recording| recording.writer.freed(page.address));
     if core.scopes.is_any_open(driver) {
         let streams: Vec<_> = other_streams.iter().chain([&state.timeline]).map(|s| &**s).collect();
         core.scopes.add_claims(driver, &mut claims, &streams);

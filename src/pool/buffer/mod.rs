@@ -104,8 +104,8 @@ impl<B: Backing> Buffer<B> {
                 others
                     .retain(|old| !old.stands_for_destroyed() || !mem::replace(&mut has_one, true));
                 others.push(Arc::clone(timeline));
-                if let Some(recorder) = &core.recorder {
-                    recorder.used(self.address(), timeline.serial);
+                if let Some(recording) = &core.recording {
+                    recording.writer.used(self.address(), timeline.serial);
                 }
             }
         }

@@ -56,7 +56,7 @@ impl<B: Backing> Arena<B> {
             let extra = if env.budget.is_auto { (peak as f64 * extra) as usize } else { 0 };
             env.budget.for_peak(peak).saturating_add(extra)
         };
-        let is_ahead = env.throttle.host_has_time_to_spare();
+        let is_ahead = env.throttle.host_has_time_to_spare(env.driver);
         let is_busy = self.pace.is_busy() && !is_ahead;
         let busy_waste = is_busy.then(|| budget_at(1.0).saturating_sub(peak));
         let situation = Situation { busy_waste, ..self.situation(miss, zone)? };

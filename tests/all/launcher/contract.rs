@@ -57,6 +57,16 @@ fn programs_keep_the_drivers_contract_on_both_sources() {
 }
 
 #[test]
+fn they_keep_it_while_they_are_recorded() {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = format!("limit=64MiB, record={}", folder.path().join("run").display());
+    for &case in AS_THE_DRIVER.iter().chain(WITH_PAGEPOOL) {
+        check(Some(MODERN), &settings, case);
+    }
+    assert!(std::fs::read_to_string(folder.path().join("run.1")).unwrap().contains("\ns\n"));
+}
+
+#[test]
 fn a_driver_without_context_fences_is_never_given_a_destroyed_stream() {
     let need_them = [
         "streams_destroyed_unseen",
