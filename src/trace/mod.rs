@@ -7,11 +7,12 @@
 //! | `a ID BYTES STREAM` | Allocate |
 //! | `u ID STREAM` | The buffer is also used on that stream |
 //! | `f ID` | Free |
-//! | `s` | End of a step: the device is synchronised |
+//! | `s` | End of a step: the device is synchronised, unless a remark follows that it is behind |
+//! | `# pagepool: ...` | A remark of a [recording](crate::Config::record) on how it ran |
 //! | `# ...` | Comment |
 //!
-//! PyTorch's memory snapshots and RMM's CSV logs are read too, and are recognised by content. See
-//! [`Trace::notes`] for what the reader had to assume or leave out.
+//! PyTorch's memory snapshots and profiler traces and RMM's CSV logs are read too, and are recognised
+//! by content. See [`Trace::notes`] for what the reader had to assume or leave out.
 //!
 //! ```
 //! use pagepool::{Config, backing::sim::SimDevice, trace::{Replay, Trace}};
@@ -26,6 +27,7 @@
 #[doc(hidden)]
 pub mod measure;
 mod read;
+mod recorded;
 mod replay;
 
 use std::fmt;
@@ -34,6 +36,7 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
+use self::recorded::RecordedRun;
 pub use self::replay::{Replay, ReplayError, Report};
 
 /// A checked trace: each use and free is of a buffer that is live.
@@ -45,26 +48,43 @@ pub struct Trace {
     streams: usize,
     step_time: Option<Duration>,
     notes: Vec<String>,
+    recorded: RecordedRun,
 }
 
 /// One line of a trace. A *slot* is the number of a live buffer, and is reused once that is freed.
 /// Slots and streams are numbered from 0, whatever the file called them, so they can index vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Event {
-    Allocate { slot: u32, stream: u16, bytes: usize },
-    Use { slot: u32, stream: u16 },
-    Free { slot: u32 },
-    Step,
+    Allocate {
+        slot: u32,
+        stream: u16,
+        bytes: usize,
+    },
+    Use {
+        slot: u32,
+        stream: u16,
+    },
+    Free {
+        slot: u32,
+    },
+    Step {
+        is_synchronised: bool,
+    },
+    /// The device has finished the work of all steps but the last `behind`.
+    Progress {
+        behind: u32,
+    },
 }
 
 impl Trace {
-    /// Reads a trace, a PyTorch memory snapshot or an RMM log from a file. Of a snapshot's devices
-    /// it takes the one with the most allocations.
+    /// Reads a trace, a PyTorch memory snapshot or profiler trace, or an RMM log from a file. Of
+    /// several devices it takes the one with the most allocations.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, TraceError> {
         Self::open_device(path.as_ref(), None)
     }
 
-    /// Reads the history of one device from a PyTorch memory snapshot, and refuses other formats.
+    /// Reads the history of one device from a PyTorch memory snapshot or profiler trace, and refuses
+    /// other formats.
     pub fn open_snapshot(path: impl AsRef<Path>, device: usize) -> Result<Self, TraceError> {
         Self::open_device(path.as_ref(), Some(device))
     }
@@ -94,14 +114,14 @@ impl Trace {
         })
     }
 
-    /// What a user should know about a snapshot or a log, a sentence each: the device that was
+    /// What a user should know about the file, a sentence each: the device that was
     /// taken, the buffers that were live before it began, and whatever was left out.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
 
-    /// The time of a step in the recorded run, if a comment gives it as `median step 64 ms`, or a
-    /// snapshot has two step ends or more.
+    /// The time of a step in the recorded run, if a comment gives it as `median step 64 ms`, or
+    /// PyTorch's file marks its steps.
     pub fn step_time(&self) -> Option<Duration> {
         self.step_time
     }

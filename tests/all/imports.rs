@@ -86,7 +86,10 @@ fn a_trace_is_not_taken_for_what_its_comments_quote() {
 fn files_that_are_easily_mistaken_for_these_are_named() {
     assert_refused(b"PK\x03\x04", "save a spreadsheet as CSV");
     assert_refused("(dp0\n.", "protocol 0 or 1");
-    assert_refused(r#"{"traceEvents": []}"#, "no PyTorch memory snapshot");
+    assert_refused(r#"{"layers": []}"#, "no PyTorch memory snapshot");
+    for line in ["[  4711][09:15:02:123456][info  ] ----- RMM LOG BEGIN -----", "[RMM] [info] up"] {
+        assert_refused(line, "this is RMM's debug log");
+    }
     assert_refused(b"\x80\x04]K\x01a.", "no PyTorch memory snapshot");
 }
 

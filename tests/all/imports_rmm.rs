@@ -119,7 +119,7 @@ fn a_broken_row_gets_its_line_and_the_cause() {
         ("allocate,0,5,0", "Pointer is null"),
         ("allocate,0x2,5,", "Stream must be an address"),
         ("allocate,0x1,5,0", "0x1 is allocated while it is live; were rows deleted"),
-        ("resize,0x2,5,0", "Action must be allocate, free or allocate failure"),
+        ("resize,0x2,5,0", "Action must be allocate, free, deallocate or allocate failure"),
         ("allocate,\"0x2,5,0", "a quote is never closed"),
     ] {
         assert_refused(
@@ -186,4 +186,13 @@ fn each_thread_has_its_own_per_thread_stream() {
         format!("{:?}", read(format!("{HEADER}{rows}")).unwrap()),
         "Trace(3 events on 2 streams)"
     );
+}
+
+#[test]
+fn deallocate_is_a_free() {
+    let text = sample().replace(",free,", ",deallocate,");
+    assert_ne!(text, sample());
+    assert_eq!(read(&text), read(sample()));
+    let without_header = text.lines().skip_while(|line| !line.contains(",deallocate,"));
+    assert!(read(without_header.collect::<Vec<_>>().join("\n")).is_ok());
 }

@@ -214,3 +214,31 @@ fn a_small_pickle_cannot_claim_much_memory_or_time() {
     // A list of devices that holds itself.
     assert_refused(pickle(b"}\x8c\x0ddevice_traces]\x94h\x00as."), "in another place too");
 }
+
+#[test]
+fn another_device_that_ran_out_of_memory_is_named() {
+    let busy = history("alloc 1 5, alloc 2 5");
+    let file = json!({"device_traces": [busy, history("alloc 1 5, oom 0 99")]}).to_string();
+    let note =
+        "device 1 ran out of memory, but the figures are for device 0; try --snapshot-device 1";
+    assert_noted(&read(file).unwrap(), note);
+    assert!(!trace("alloc 1 5, oom 0 99", &[]).notes().concat().contains("ran out"));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_small_file_of_millions_of_empty_lists_is_refused_under_a_cap_on_memory() {
+    let folder = crate::support::cli::Folder::with(&[]);
+    let lists = pickle(&[b"]".as_slice(), &b"]a".repeat(40_000_000), b"."].concat());
+    std::fs::write(folder.path("lists"), crate::support::traces::gzip(lists)).unwrap();
+    for (kibibytes, cause) in
+        [(3_000_000, "at most 16000000 lists"), (400_000, "not enough memory")]
+    {
+        let script = format!(r#"ulimit -v {kibibytes} && exec "$0" replay --device sim "$1""#);
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", &script, env!("CARGO_BIN_EXE_pagepool")]).arg(folder.path("lists"));
+        let output = shell.output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && message.contains(cause), "{message}");
+    }
+}

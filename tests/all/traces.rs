@@ -96,3 +96,32 @@ fn a_replay_fails_if_the_device_saw_a_breach() {
     let outcome = Replay::new(&read(PLAIN).unwrap(), &config("")).on_sim(&device);
     assert!(matches!(outcome, Err(ReplayError::Corrupted(_))));
 }
+
+#[test]
+fn a_step_time_is_read_as_people_write_it_or_gets_a_note() {
+    let with = |comment: &str| read(format!("# {comment}\na 1 5 0\ns\n")).unwrap();
+    for comment in [
+        "median step 64.5 ms",
+        "Median Step Time: 64.5ms",
+        "median step = 0.0645 s",
+        "median step 64500 µs",
+    ] {
+        let trace = with(comment);
+        assert_eq!(
+            (trace.step_time().map(|time| time.as_micros()), trace.notes().len()),
+            (Some(64_500), 0)
+        );
+    }
+    let late = read("a 1 5 0\n# median step 5 ms\ns\n").unwrap();
+    for trace in ["64,5 ms", "64", "-1 ms", "0 ms"]
+        .map(|time| with(&format!("median step {time}")))
+        .into_iter()
+        .chain([late])
+    {
+        assert!(
+            trace.step_time().is_none() && trace.notes()[0].contains("step time"),
+            "{:?}",
+            trace.notes()
+        );
+    }
+}

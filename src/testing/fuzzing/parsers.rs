@@ -10,7 +10,7 @@ pub fn trace(bytes: &[u8]) {
     replay(Trace::read("input", bytes));
 }
 
-/// As [`trace`], for the busiest device of a snapshot and for a chosen one.
+/// As [`trace`], for the busiest device of a snapshot or a profiler trace, and for a chosen one.
 pub fn snapshot(bytes: &[u8]) {
     // Whatever is not JSON goes to the reader of pickles.
     let start: &[u8] = if bytes.starts_with(b"{") { b"" } else { b"\x80\x04" };

@@ -147,10 +147,12 @@ impl<D: ReplayDevice, A: DriverAllocator<StreamOf<D>>> DriverReplay<'_, D, A> {
             }
             Event::Use { slot, stream } => self.use_on(slot, stream)?,
             Event::Free { slot } => self.free(slot)?,
-            Event::Step => {
+            // With no work on the buffers the device cannot lag.
+            Event::Step { .. } => {
                 self.device.end_step()?;
                 self.step_ends.push(self.driver_time());
             }
+            Event::Progress { .. } => {}
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! What `pagepool compare` and `pagepool tune` measure. It is visible only because the command is a
 //! crate of its own: it is no part of the API, and may change in any release.
 
+mod as_recorded;
 mod driver_allocators;
 mod fit;
 mod outline;
@@ -9,6 +10,7 @@ mod pooled;
 
 use std::time::Duration;
 
+pub use self::as_recorded::{AsRecorded, knows_progress, ran_on_pagepool, recorded_settings};
 use self::driver_allocators::NoPooling;
 pub use self::fit::smallest_device;
 pub use self::outline::Outline;

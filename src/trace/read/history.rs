@@ -1,8 +1,9 @@
 //! Turns allocations and frees by address into a trace. The recording may have begun mid-run.
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 
 use super::builder::{Builder, MAX_STREAMS};
+use super::room::{MakeRoom, try_push};
 use super::{Problem, counted};
 use crate::trace::Trace;
 
@@ -18,6 +19,8 @@ pub(super) enum Change {
     Allocate(Allocation),
     Free(Allocation),
     EndStep,
+    /// The recorded run's own allocator has this many bytes from now on.
+    Reserved(u64),
 }
 
 #[derive(Default)]
@@ -26,19 +29,26 @@ pub(super) struct History {
     pub changes: Vec<(u64, Change)>,
     /// What was live after the last change, if the file says.
     pub live_at_end: Vec<Allocation>,
+    pub reserved_at_start: Option<u64>,
     pub failed_requests: usize,
 }
 
 impl History {
+    pub fn push(&mut self, place: u64, change: Change) -> Result<(), String> {
+        try_push(&mut self.changes, (place, change))
+    }
+
     /// Builds the trace. If the changes contradict each other, the error has the line or entry at
     /// fault, and ends with `gaps`: a hint at how this kind of file can lose events.
     pub fn to_trace(&self, gaps: &str) -> Result<Trace, Problem> {
         let mut builder = Builder::new(MAX_STREAMS);
-        let earlier = self.live_at_start();
+        let earlier = self.live_at_start().map_err(|problem| (None, problem))?;
         // The stream of each live address.
         let mut live = HashMap::new();
-        let first = earlier.iter().map(|block| (None, Change::Allocate(*block)));
+        let first = self.reserved_at_start.map(Change::Reserved).into_iter();
+        let first = first.chain(earlier.iter().copied().map(Change::Allocate)).map(|c| (None, c));
         for (place, change) in first.chain(self.changes.iter().map(|(at, c)| (Some(*at), *c))) {
+            live.make_room(1).map_err(|problem| (place, problem))?;
             match change {
                 Change::Allocate(Allocation { address, bytes, stream }) => {
                     match live.insert(address, stream) {
@@ -54,10 +64,8 @@ impl History {
                     // A free is ordered on the stream that it names, so that stream used it too.
                     Some(_) => builder.use_on(address, stream).and_then(|()| builder.free(address)),
                 },
-                Change::EndStep => {
-                    builder.end_step();
-                    Ok(())
-                }
+                Change::EndStep => builder.end_step(),
+                Change::Reserved(bytes) => builder.reserved(bytes),
             }
             .map_err(|problem| (place, problem))?;
         }
@@ -66,19 +74,23 @@ impl History {
 
     /// The buffers that were live before the recording began: those that are freed without having
     /// been allocated, and those that are live at the end and never mentioned.
-    fn live_at_start(&self) -> Vec<Allocation> {
-        let (mut seen, mut blocks) = (HashSet::new(), Vec::new());
-        for (_, change) in &self.changes {
-            match change {
-                Change::Allocate(block) => _ = seen.insert(block.address),
-                Change::Free(block) if seen.insert(block.address) => blocks.push(*block),
-                Change::Free(_) | Change::EndStep => {}
+    pub fn live_at_start(&self) -> Result<Vec<Allocation>, String> {
+        let mentions = self.changes.iter().filter_map(|(_, change)| match change {
+            Change::Allocate(block) => Some((block, false)),
+            Change::Free(block) => Some((block, true)),
+            Change::EndStep | Change::Reserved(_) => None,
+        });
+        let (mut seen, mut blocks) = (HashMap::new(), Vec::new());
+        for (block, was_live) in mentions.chain(self.live_at_end.iter().map(|block| (block, true)))
+        {
+            seen.make_room(1)?;
+            if seen.insert(block.address, ()).is_none() && was_live {
+                try_push(&mut blocks, *block)?;
             }
         }
-        blocks.extend(self.live_at_end.iter().filter(|block| seen.insert(block.address)));
         // The order of their allocation is unknown. Address order is the best guess at it.
         blocks.sort_unstable_by_key(|block| block.address);
-        blocks
+        Ok(blocks)
     }
 
     fn notes(&self, earlier: &[Allocation]) -> Vec<String> {

@@ -1,12 +1,18 @@
-//! Reading a file into a [`Trace`]. The formats are our own (`native`), RMM's logs (`rmm`) and
-//! PyTorch's snapshots (`snapshot`). The last two record addresses and may start mid-run, so both
-//! go through `history`; all three end in `builder`, which checks the events.
+//! Reading a file into a [`Trace`]. The formats are our own (`native`), RMM's logs (`rmm`), and
+//! PyTorch's snapshots (`snapshot`) and profiler traces (`profile`). The last three record addresses
+//! and may start mid-run, so they go through `history`; all end in `builder`, which checks the events.
 
 mod builder;
+mod capped;
+mod comments;
 mod history;
+mod json;
 mod lines;
 mod native;
+mod profile;
+mod pytorch;
 mod rmm;
+mod room;
 mod snapshot;
 mod unzip;
 
@@ -33,11 +39,18 @@ pub(super) fn any_format(input: impl Read, device: Option<usize>) -> Result<Trac
             "this is a zip archive; unpack it, save a spreadsheet as CSV, \
              or write a snapshot with _dump_snapshot instead of torch.save",
         ),
+        (_, None, _) if rmm::is_debug_log(text) => refuse(
+            "this is RMM's debug log, which lists no allocations; for the CSV log that does, call \
+             rmm.reinitialize(logging=True, log_file_name=\"rmm.csv\")",
+        ),
+        (_, None, [b'{' | b'[', ..]) if profile::is_one(text) => profile::read(input, device),
         (_, None, [b'{' | b'[', ..]) => snapshot::from_json(input, device),
         (_, None, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) => {
             refuse("the text is UTF-16; save it as UTF-8")
         }
-        _ if device.is_some() => refuse("only a PyTorch snapshot has devices to choose from"),
+        _ if device.is_some() => {
+            refuse("only a PyTorch snapshot or profiler trace has devices to choose from")
+        }
         (_, Some(layout), _) => rmm::read(input, &layout),
         (_, None, _) => native::read(input),
     }

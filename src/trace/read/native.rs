@@ -1,9 +1,9 @@
 //! Lines to events.
 
 use std::io::Read;
-use std::time::Duration;
 
 use super::builder::{Builder, MAX_STREAMS};
+use super::comments::Comments;
 use super::lines::{Lines, TextLimits};
 use super::{Problem, quoted};
 use crate::trace::Trace;
@@ -17,7 +17,7 @@ pub(super) fn read(input: impl Read) -> Result<Trace, Problem> {
 
 fn parse(input: impl Read, limits: TextLimits, max_streams: usize) -> Result<Trace, Problem> {
     let mut lines = Lines::new(input, limits.line_bytes);
-    let (mut builder, mut step_time) = (Builder::new(max_streams), None);
+    let (mut builder, mut comments) = (Builder::new(max_streams), Comments::default());
     for number in 1.. {
         let at = |problem| (Some(number), problem);
         let line = lines.next().map_err(|error| at(format!("cannot read on: {error}")))?;
@@ -27,8 +27,8 @@ fn parse(input: impl Read, limits: TextLimits, max_streams: usize) -> Result<Tra
         }
         let (text, comment) =
             line.split_at(line.iter().position(|b| *b == b'#').unwrap_or(line.len()));
-        if step_time.is_none() && builder.is_empty() {
-            step_time = median_step(&String::from_utf8_lossy(comment));
+        if let [_, comment @ ..] = comment {
+            comments.add(&mut builder, &String::from_utf8_lossy(comment), number).map_err(at)?;
         }
         add_event(&mut builder, text).map_err(at)?;
         if lines.consumed > limits.text_bytes {
@@ -39,7 +39,9 @@ fn parse(input: impl Read, limits: TextLimits, max_streams: usize) -> Result<Tra
     if builder.is_empty() {
         return Err((None, "the trace has no events".into()));
     }
-    Ok(Trace { step_time, ..builder.finish() })
+    let mut trace = builder.finish();
+    comments.finish(&mut trace);
+    Ok(trace)
 }
 
 fn add_event(builder: &mut Builder, text: &[u8]) -> Result<(), String> {
@@ -56,7 +58,7 @@ fn add_event(builder: &mut Builder, text: &[u8]) -> Result<(), String> {
             builder.use_on(id, stream)
         }
         Some("f" | "F") => numbers(words, "f", ["ID"]).and_then(|[id]| builder.free(id)),
-        Some("s" | "S") => numbers(words, "s", []).map(|[]| builder.end_step()),
+        Some("s" | "S") => numbers(words, "s", []).and_then(|[]| builder.end_step()),
         Some(other) => {
             Err(format!("unknown event {}; a line starts with a, u, f, s or #", quoted(other)))
         }
@@ -81,12 +83,6 @@ fn numbers<'a, const N: usize>(
         Some(extra) => Err(format!("unexpected {}; {}", quoted(extra), form())),
         None => Ok(values),
     }
-}
-
-fn median_step(comment: &str) -> Option<Duration> {
-    let comment = comment.to_lowercase().split_whitespace().collect::<String>();
-    let milliseconds: f64 = comment.split_once("medianstep")?.1.split_once("ms")?.0.parse().ok()?;
-    Duration::try_from_secs_f64(milliseconds / 1e3).ok().filter(|time| !time.is_zero())
 }
 
 #[cfg(test)]

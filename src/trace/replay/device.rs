@@ -6,10 +6,11 @@ use super::ReplayError;
 use crate::backing::cuda::verify::{Kernel, Verifier};
 use crate::backing::cuda::{Cuda, CudaQueue};
 use crate::backing::sim::{SimDevice, SimStream};
-use crate::backing::{Backing, HostMemory, MemoryKind, Result};
+use crate::backing::{AllStreams, Backing, HostMemory, MemoryKind, Result};
 use crate::{Buffer, Pool};
 
 pub(crate) type StreamOf<D> = <<D as ReplayDevice>::Backing as Backing>::Stream;
+pub(crate) type FenceOf<D> = <<D as ReplayDevice>::Backing as Backing>::Fence;
 
 /// A device that a trace can be replayed on: a backing, and the program's side of its streams.
 pub(crate) trait ReplayDevice {
@@ -33,6 +34,12 @@ pub(crate) trait ReplayDevice {
     fn priced_time(&self) -> Option<Duration>;
     /// Lets the recorded program's time pass, on a simulated device.
     fn advance_clock(&self, _time: Duration) {}
+    /// A fence behind all the work so far, on a device whose work can lag as the recorded run's did.
+    fn lagging_work(&self) -> Result<Option<FenceOf<Self>>> {
+        Ok(None)
+    }
+    /// Has the pool's next `count` waits take as long as in the recorded run, on a simulated device.
+    fn slow_down_waits(&self, _count: u32, _each: Duration) {}
     /// The running total of time in the driver's memory calls, priced or timed.
     fn driver_time(&self, pool: &Pool<Self::Backing>) -> Duration {
         self.priced_time().unwrap_or_else(|| pool.driver_time())
@@ -81,6 +88,14 @@ impl ReplayDevice for SimDevice {
 
     fn advance_clock(&self, time: Duration) {
         SimDevice::advance_clock(self, time);
+    }
+
+    fn lagging_work(&self) -> Result<Option<FenceOf<Self>>> {
+        self.can_record_all().then(|| self.record_all()).transpose()
+    }
+
+    fn slow_down_waits(&self, count: u32, each: Duration) {
+        SimDevice::slow_down_waits(self, count, each);
     }
 
     #[cfg(feature = "cli")]

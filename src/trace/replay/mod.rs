@@ -4,12 +4,12 @@ pub(super) mod device;
 mod report;
 pub(super) mod stopwatch;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use smallvec::{SmallVec, smallvec};
 
-use self::device::{Gpu, ReplayDevice, StreamOf};
+use self::device::{FenceOf, Gpu, ReplayDevice, StreamOf};
 pub use self::report::Report;
 use self::stopwatch::Stopwatch;
 use super::{Event, Trace};
@@ -70,8 +70,9 @@ impl<'a> Replay<'a> {
     }
 
     /// Runs on a simulated device, which always checks for races. Each allocation and use queues
-    /// work, and none finishes before the end of its step unless the pool waits for it. The
-    /// device's clock runs at the trace's [step time](Trace::step_time), if it has one.
+    /// work, and unless the pool waits for it none finishes before the end of its step, or in a
+    /// recording before it did in the live run. The device's clock runs at the trace's
+    /// [step time](Trace::step_time), if it has one.
     pub fn on_sim(&self, device: &SimDevice) -> Result<Report, ReplayError> {
         self.run(device, |_, _| {})
     }
@@ -89,6 +90,7 @@ impl<'a> Replay<'a> {
         mut watch: impl FnMut(Event, &Pool<D::Backing>),
     ) -> Result<Report, ReplayError> {
         let mut run = PoolReplay::new(device, self)?;
+        run.begin_step();
         for event in &self.trace.events {
             run.apply(*event)?;
             watch(*event, &run.pool);
@@ -109,7 +111,7 @@ pub(super) fn steady_time(step_ends: &[Duration], end: Duration) -> Duration {
 
 fn time_per_allocation(trace: &Trace) -> Option<Duration> {
     let count = |is: fn(&&Event) -> bool| trace.events.iter().filter(is).count().max(1) as f64;
-    let steps = count(|event| matches!(event, Event::Step));
+    let steps = count(|event| matches!(event, Event::Step { .. }));
     let allocations = count(|event| matches!(event, Event::Allocate { .. }));
     Duration::try_from_secs_f64(trace.step_time?.as_secs_f64() * steps / allocations).ok()
 }
@@ -139,6 +141,10 @@ struct PoolReplay<'a, D: ReplayDevice> {
     stopwatch: Stopwatch,
     /// The driver's time at the start, and at the end of each step.
     step_ends: Vec<Duration>,
+    /// The ends of the steps that the device has yet to finish, oldest first.
+    unfinished: VecDeque<FenceOf<D>>,
+    /// The recorded waits of this step and the later ones.
+    waits: &'a [(usize, u32, Duration)],
     /// The device's free bytes at the start, and at their lowest.
     free_bytes: Option<(usize, usize)>,
     /// The pool's driver time when `free_bytes` was last read. Only a driver call changes the free
@@ -149,7 +155,7 @@ struct PoolReplay<'a, D: ReplayDevice> {
 impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
     fn new(
         device: &'a D,
-        &Replay { trace, config, verify }: &Replay<'_>,
+        &Replay { trace, config, verify }: &Replay<'a>,
     ) -> Result<Self, ReplayError> {
         // `record` may still be set from the recorded run, and would overwrite this very trace.
         let pool = Pool::new(device.backing().clone(), &Config { record: None, ..config.clone() })?;
@@ -170,6 +176,9 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
             tick: time_per_allocation(trace),
             stopwatch: Stopwatch::new(),
             step_ends: vec![device.driver_time(&pool)],
+            unfinished: VecDeque::new(),
+            // Without a step time they would be weighed by the host's clock.
+            waits: if trace.step_time.is_some() { &trace.recorded.waits } else { &[] },
             free_bytes: device.observe_free_bytes()?.map(|free| (free, free)),
             observed_at: Duration::ZERO,
             pool,
@@ -193,11 +202,36 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
                 }
                 self.stopwatch.time(|| drop(buffer));
             }
-            Event::Step => {
-                self.device.end_step()?;
-                self.step_ends.push(self.device.driver_time(&self.pool));
+            Event::Step { is_synchronised } => self.end_step(is_synchronised)?,
+            Event::Progress { behind } => {
+                let finished = self.unfinished.len().saturating_sub(behind as usize);
+                let latest = self.unfinished.drain(..finished).next_back();
+                latest.iter().try_for_each(|fence| self.device.backing().host_wait(fence))?;
             }
         }
+        Ok(())
+    }
+
+    fn begin_step(&mut self) {
+        let (mut count, mut each) = (0, Duration::ZERO);
+        if let [(step, own_count, own_each), later @ ..] = self.waits
+            && *step < self.step_ends.len()
+        {
+            (count, each, self.waits) = (*own_count, *own_each, later);
+        }
+        self.device.slow_down_waits(count, each);
+    }
+
+    fn end_step(&mut self, is_synchronised: bool) -> Result<(), ReplayError> {
+        match if is_synchronised { None } else { self.device.lagging_work()? } {
+            Some(fence) => self.unfinished.push_back(fence),
+            None => {
+                self.unfinished.clear();
+                self.device.end_step()?;
+            }
+        }
+        self.step_ends.push(self.device.driver_time(&self.pool));
+        self.begin_step();
         Ok(())
     }
 
@@ -270,6 +304,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
         let steady_driver_time = steady_time(&self.step_ends, self.device.driver_time(&self.pool));
         self.live.iter().flatten().try_for_each(|live| self.check(live))?;
         self.device.end_step()?;
+        self.device.slow_down_waits(0, Duration::ZERO);
         let properties = self.pool.backing().properties();
         Ok(Report {
             device: properties.name,

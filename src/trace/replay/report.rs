@@ -49,7 +49,8 @@ impl Report {
 
     /// The steady driver time as a share of the recorded step time.
     pub fn driver_share(&self) -> Option<f64> {
-        self.recorded_step_time.map(|step| self.steady_driver_time.div_duration_f64(step))
+        let step = self.recorded_step_time.filter(|_| self.steps > 0);
+        step.map(|step| self.steady_driver_time.div_duration_f64(step))
     }
 }
 
@@ -81,7 +82,8 @@ impl fmt::Display for Report {
             stats.chunk_moves,
             100.0 * self.miss_rate()
         )?;
-        write!(f, "driver time     {:.1?} a step, in the second half", self.steady_driver_time)?;
+        let span = if self.steps == 0 { "in all" } else { "a step, in the second half" };
+        write!(f, "driver time     {:.1?} {span}", self.steady_driver_time)?;
         if let Some(share) = self.driver_share() {
             write!(f, " ({:.3}% of the recorded step)", 100.0 * share)?;
         }

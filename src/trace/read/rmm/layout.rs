@@ -25,6 +25,9 @@ impl CsvColumn {
 
 const NAMES: [&str; 6] = ["Thread", "Time", "Action", "Pointer", "Size", "Stream"];
 
+/// Some versions write `deallocate` for `free`.
+pub(super) const ACTIONS: [&str; 4] = ["allocate", "free", "deallocate", "allocate failure"];
+
 pub(in crate::trace::read) struct CsvLayout {
     pub(super) separator: u8,
     /// The lines before the first row, of which the header is the last.
@@ -90,7 +93,7 @@ pub(super) fn is_header(row: &CsvRow) -> bool {
 /// Whether `row` is a log's data row, as on the first line of a log that has lost its header.
 fn is_bare_row(row: &CsvRow) -> bool {
     let action = row.cell(CsvColumn::Action as usize);
-    row.len() == NAMES.len() && matches!(&*action, "allocate" | "free" | "allocate failure")
+    row.len() == NAMES.len() && ACTIONS.contains(&&*action)
 }
 
 pub(super) struct CsvColumns {

@@ -10,7 +10,7 @@ use std::io::Read;
 use hashbrown::HashMap;
 
 pub(super) use self::layout::CsvLayout;
-use self::layout::{CsvColumn, CsvColumns, is_header};
+use self::layout::{ACTIONS, CsvColumn, CsvColumns, is_header};
 use self::numbers::{Sizes, handle};
 use self::order::SortCheck;
 use self::rows::{CsvRow, CsvRows, LIMITS};
@@ -25,6 +25,21 @@ const GAPS: &str = "were rows deleted, filtered or sorted, or two logs joined?";
 const LEGACY_STREAM: u64 = 1;
 /// `cudaStreamPerThread`, one name for a stream in each thread.
 const PER_THREAD_STREAM: u64 = 2;
+
+/// Whether a file that starts with this text is RMM's debug log, `rmm_log.txt`. Its lines start as
+/// `[THREAD][TIME][LEVEL]`, or in later versions as `[RMM]`.
+pub(super) fn is_debug_log(text: &[u8]) -> bool {
+    let line = text.split(|byte| *byte == b'\n').next().unwrap_or_default();
+    let line = String::from_utf8_lossy(line).replace(' ', "");
+    let Some(fields) = line.strip_prefix('[') else { return false };
+    let fields: Vec<_> = fields.split(']').map(|field| field.trim_start_matches('[')).collect();
+    let levels = ["trace", "debug", "info", "warning", "warn", "error", "critical"];
+    match fields[..] {
+        ["RMM", _, ..] => true,
+        [thread, _, level, _, ..] => thread.parse::<u64>().is_ok() && levels.contains(&level),
+        _ => false,
+    }
+}
 
 pub(super) fn read(input: impl Read, layout: &CsvLayout) -> Result<Trace, Problem> {
     let mut log = LogReader {
@@ -70,12 +85,12 @@ impl LogReader {
             self.history.failed_requests += 1;
             return Ok(());
         }
-        if !is("allocate") && !is("free") {
+        if !ACTIONS.into_iter().any(is) {
             return Err(if is_header(row) {
                 "a second header; each log is of one device and one run, so give them apart".into()
             } else {
                 format!(
-                    "Action must be allocate, free or allocate failure, not {}",
+                    "Action must be allocate, free, deallocate or allocate failure, not {}",
                     quoted(&action)
                 )
             });
@@ -93,8 +108,7 @@ impl LogReader {
             (true, ..) => &[Change::Allocate(block)],
             (false, ..) => &[Change::Free(block)],
         };
-        self.history.changes.extend(changes.iter().map(|change| (line, *change)));
-        Ok(())
+        changes.iter().try_for_each(|change| self.history.push(line, *change))
     }
 
     fn stream(&mut self, text: &str, thread: &str) -> Result<u64, String> {

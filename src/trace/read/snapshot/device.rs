@@ -2,8 +2,9 @@
 
 use super::tree::{Tree, Value};
 use super::words::Word;
-use crate::trace::read::counted;
 use crate::trace::read::history::Allocation;
+use crate::trace::read::pytorch::{DeviceUse, choose_device};
+use crate::trace::read::room::try_push;
 
 pub(super) const HOW_TO_RECORD: &str = "call torch.cuda.memory._record_memory_history() before \
     the work, and torch.cuda.memory._dump_snapshot(FILE) after it, while it is still recording";
@@ -39,19 +40,20 @@ pub(super) struct DeviceHistory {
     pub pending_frees: usize,
     /// The bytes reserved when the snapshot was made; `None` if it lists no segments.
     pub reserved: Option<u128>,
-    /// A note for the user on which device was taken, if others have a history too.
-    pub choice: Option<String>,
+    /// What the user should know about the other devices.
+    pub notes: Vec<String>,
 }
 
 impl DeviceHistory {
     pub fn choose(mut tree: Tree, root: Value, wanted: Option<usize>) -> Result<Self, String> {
         let tree = &mut tree;
         let mut histories = histories(tree, root)?;
-        let (number, choice) = choice(tree, &histories, wanted)?;
-        let mut device = Self { number, choice, ..Self::default() };
+        let (number, notes) = choice(tree, &histories, wanted)?;
+        let mut device = Self { number, notes, ..Self::default() };
         for (index, entry) in histories.swap_remove(number).into_iter().enumerate() {
             let entry = read_entry(tree, entry);
-            device.entries.push(entry.map_err(|problem| at_entry(number, index as u64, &problem))?);
+            let entry = entry.map_err(|problem| at_entry(number, index as u64, &problem))?;
+            try_push(&mut device.entries, entry)?;
         }
         device.reserved = tree.get(root, Word::Segments).map(|_| 0);
         for (index, segment) in tree.take_from(root, Word::Segments)?.into_iter().enumerate() {
@@ -65,7 +67,7 @@ impl DeviceHistory {
                 && has(Word::Device, Value::Number(number as u64))
                 && let Some(Value::Number(time)) = tree.get(annotation, Word::Time)
             {
-                device.step_ends.push(time);
+                try_push(&mut device.step_ends, time)?;
             }
         }
         device.step_ends.sort_unstable();
@@ -95,7 +97,7 @@ impl DeviceHistory {
                 _ => return Err("a block's `state` is missing or unknown".into()),
             }
             let bytes = tree.optional_number(block, Word::RequestedSize)?.unwrap_or(size);
-            self.active.push(Allocation { address, bytes, stream });
+            try_push(&mut self.active, Allocation { address, bytes, stream })?;
         }
         Ok(())
     }
@@ -125,43 +127,27 @@ fn histories(tree: &mut Tree, root: Value) -> Result<Vec<Vec<Value>>, String> {
     lists.map(|(device, list)| tree.take(list, &format!("device_traces[{device}]"))).collect()
 }
 
-/// The device to take, and a note if there are others.
+/// The device to take, and notes on the others.
 fn choice(
     tree: &Tree,
     histories: &[Vec<Value>],
     wanted: Option<usize>,
-) -> Result<(usize, Option<String>), String> {
-    let count = |entries: &[Value], action| {
-        let is_one = |entry: &&Value| tree.get(**entry, Word::Action) == Some(Value::Word(action));
-        entries.iter().filter(is_one).count()
-    };
-    let actions = [Word::Alloc, Word::FreeRequested, Word::FreeCompleted];
-    // Each device that has a history, with its allocations.
-    let devices: Vec<_> = (histories.iter().enumerate())
-        .filter(|(_, entries)| actions.iter().any(|action| count(entries, *action) > 0))
-        .map(|(device, entries)| (device, count(entries, Word::Alloc)))
-        .collect();
-    // In reverse, so that the lowest number wins a tie.
-    let Some(&(busiest, _)) = devices.iter().rev().max_by_key(|(_, count)| *count) else {
-        return Err(format!("the snapshot has no history of allocations; {HOW_TO_RECORD}"));
-    };
-    let describe =
-        |(device, count): &_| format!("device {device} ({})", counted(*count, "allocation"));
-    let mut listed: Vec<_> = devices.iter().take(16).map(describe).collect();
-    listed.extend((devices.len() > listed.len()).then(|| "and more".into()));
-    let listed = listed.join(", ");
-    match wanted {
-        Some(device) if devices.iter().any(|(other, _)| *other == device) => Ok((device, None)),
-        Some(device) => {
-            Err(format!("the snapshot has no history for device {device}, only for {listed}"))
+) -> Result<(usize, Vec<String>), String> {
+    let mut devices = Vec::new();
+    for (number, entries) in histories.iter().enumerate().filter(|(_, all)| !all.is_empty()) {
+        let mut device = DeviceUse { number, ..DeviceUse::default() };
+        for entry in entries {
+            let Some(Value::Word(action)) = tree.get(*entry, Word::Action) else { continue };
+            device.allocations += usize::from(action == Word::Alloc);
+            device.has_history |=
+                matches!(action, Word::Alloc | Word::FreeRequested | Word::FreeCompleted);
+            device.ran_out |= action == Word::Oom;
         }
-        None => {
-            let note = format!(
-                "took device {busiest}, the busiest of {listed}; --snapshot-device N takes another"
-            );
-            Ok((busiest, (devices.len() > 1).then_some(note)))
-        }
+        try_push(&mut devices, device)?;
     }
+    choose_device(&devices, wanted, "snapshot").unwrap_or_else(|| {
+        Err(format!("the snapshot has no history of allocations; {HOW_TO_RECORD}"))
+    })
 }
 
 fn read_entry(tree: &Tree, entry: Value) -> Result<HistoryEntry, String> {

@@ -1,54 +1,29 @@
 //! A snapshot that was saved with `json.dump`.
 
-use std::cell::Cell;
 use std::fmt;
-use std::io::{self, BufReader, Read};
+use std::io::Read;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_core::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 use super::tree::{Tree, Value};
-
-/// serde_json holds each string in memory whole, so their length needs a limit.
-const MAX_STRING_MIB: usize = 16;
+use crate::trace::read::json::{self, Piece};
 
 pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
-    let text = DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(input);
-    let pending = &Cell::new(0);
-    let text = ValueLimit { text, pending };
-    let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, text));
-    let root = JsonVisitor { tree, depth: 1, pending }.deserialize(&mut json);
-    let root = root.and_then(|root| json.end().map(|()| root));
+    let piece = &Piece::new("a string");
+    let root = json::read(input, piece, JsonVisitor { tree, depth: 1, piece });
     root.map_err(|error| format!("cannot read it as a snapshot in JSON: {error}"))
-}
-
-/// A reader that fails once a single JSON value has taken more than `MAX_STRING_MIB`.
-struct ValueLimit<'a, R> {
-    text: R,
-    /// The bytes read since a value last started.
-    pending: &'a Cell<usize>,
-}
-
-impl<R: Read> Read for ValueLimit<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.pending.get() > MAX_STRING_MIB << 20 {
-            let problem = format!("a string may have at most {MAX_STRING_MIB} MiB");
-            return Err(io::Error::other(problem));
-        }
-        self.text.read(buffer).inspect(|read| self.pending.update(|pending| pending + read))
-    }
 }
 
 /// Reads one value into the tree.
 struct JsonVisitor<'a> {
     tree: &'a mut Tree,
     depth: usize,
-    pending: &'a Cell<usize>,
+    piece: &'a Piece,
 }
 
 impl JsonVisitor<'_> {
     fn inner(&mut self) -> JsonVisitor<'_> {
-        JsonVisitor { tree: self.tree, depth: self.depth + 1, pending: self.pending }
+        JsonVisitor { tree: self.tree, depth: self.depth + 1, piece: self.piece }
     }
 }
 
@@ -56,7 +31,7 @@ impl<'de> DeserializeSeed<'de> for JsonVisitor<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Value, D::Error> {
-        self.pending.set(0);
+        self.piece.start_next();
         json.deserialize_any(self)
     }
 }

@@ -8,23 +8,28 @@ mod timeline;
 mod tree;
 mod words;
 
-use std::io::{self, Read};
+use std::io::Read;
 
 use self::device::DeviceHistory;
 use self::tree::{Tree, Value};
 use super::Problem;
+use super::capped::Capped;
 use crate::trace::Trace;
 
 /// Bounds on a snapshot. They keep a wrong or runaway file from taking all memory or time.
+#[derive(Clone, Copy)]
 struct SnapshotLimits {
     /// The size of the file, after unzipping.
     bytes: u64,
     /// The number of values held in memory. A reference to a shared stack frame does not count.
     values: usize,
+    /// How many of those may be lists, which take the most memory. An entry has one.
+    lists: usize,
     depth: u8,
 }
 
-const LIMITS: SnapshotLimits = SnapshotLimits { bytes: 16 << 30, values: 100_000_000, depth: 32 };
+const LIMITS: SnapshotLimits =
+    SnapshotLimits { bytes: 16 << 30, values: 100_000_000, lists: 16_000_000, depth: 32 };
 
 pub(super) fn from_pickle(input: impl Read, device: Option<usize>) -> Result<Trace, Problem> {
     read(pickle::read, input, device, &LIMITS).map_err(|problem| (None, problem))
@@ -40,37 +45,20 @@ fn read<R: Read>(
     device: Option<usize>,
     limits: &SnapshotLimits,
 ) -> Result<Trace, String> {
-    let mut tree = Tree::new(limits.values, limits.depth);
-    let root = decode(Capped { input, read: 0, limit: limits.bytes }, &mut tree)?;
+    let mut tree = Tree::new(limits);
+    let root = decode(Capped::new(input, limits.bytes, "snapshot"), &mut tree)?;
     timeline::to_trace(DeviceHistory::choose(tree, root, device)?)
-}
-
-/// A reader that fails at a limit. `Read::take` would make the file seem cut short instead.
-struct Capped<R> {
-    input: R,
-    read: u64,
-    limit: u64,
-}
-
-impl<R: Read> Read for Capped<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.input.read(buffer)?;
-        self.read += read as u64;
-        if self.read > self.limit {
-            let limit = self.limit;
-            return Err(io::Error::other(format!("a snapshot may have at most {limit} bytes")));
-        }
-        Ok(read)
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io;
+
     use super::*;
 
     #[test]
     fn each_limit_stops_an_endless_input() {
-        let limits = SnapshotLimits { bytes: 1 << 20, values: 1000, depth: 8 };
+        let limits = SnapshotLimits { bytes: 1 << 20, values: 1000, lists: 100, depth: 8 };
         let pickled = |start: &'static [u8], byte| {
             read(pickle::read, start.chain(io::repeat(byte)), None, &limits).unwrap_err()
         };
@@ -87,6 +75,7 @@ mod tests {
             (pickled(b"N", 0x94), "at most 1000 values"),
             (pickled(b"", b'}'), "at most 1000 values"),
             (read(json::read, list.as_bytes(), None, &limits).unwrap_err(), "at most 1000 values"),
+            (pickled(b"", b']'), "at most 100 lists"),
             // Marks, and tuples of tuples.
             (pickled(b"", b'('), "at most 8 levels"),
             (pickled(b"N", 0x85), "at most 8 levels"),

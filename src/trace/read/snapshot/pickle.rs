@@ -5,6 +5,7 @@ use std::io::{self, BufReader, Read};
 
 use super::tree::{Tree, Value};
 use super::words::LONGEST;
+use crate::trace::read::room::{MakeRoom, try_push};
 
 pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
     let mut reader = Unpickler {
@@ -159,8 +160,7 @@ impl<R: Read> Unpickler<'_, R> {
             self.tree.hold(1)?;
             self.tallest += 1;
         }
-        self.stack.push(value);
-        Ok(())
+        try_push(&mut self.stack, value)
     }
 
     fn pop(&mut self) -> Result<Value, String> {
@@ -215,7 +215,9 @@ impl<R: Read> Unpickler<'_, R> {
         }
         let index = index as usize;
         if index >= self.memo.len() {
-            self.tree.hold(index + 1 - self.memo.len())?;
+            let more = index + 1 - self.memo.len();
+            self.tree.hold(more)?;
+            self.memo.make_room(more)?;
             self.memo.resize(index + 1, Value::Other);
         }
         self.memo[index] = value;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::device::{Action, DeviceHistory, HOW_TO_RECORD, at_entry};
 use crate::trace::Trace;
-use crate::trace::read::counted;
 use crate::trace::read::history::{Change, History};
+use crate::trace::read::{counted, pytorch};
 
 const GAPS: &str = "the history has gaps; record it in one piece, without skip_actions";
 
@@ -18,30 +18,38 @@ pub(super) fn to_trace(device: DeviceHistory) -> Result<Trace, String> {
         || count(|action| matches!(action, Action::RequestFree(_))) <= device.pending_frees;
     let step_ends = steps_within(&device);
 
-    let mut history = History { live_at_end: device.active.clone(), ..History::default() };
+    let (live_at_end, mut reserved) = (device.active.clone(), reserved_at_start(&device));
+    let mut history = History { live_at_end, reserved_at_start: reserved, ..History::default() };
     let mut ends = step_ends.iter().peekable();
     for (index, entry) in (0..).zip(&device.entries) {
         while ends.next_if(|end| Some(**end) < entry.microseconds).is_some() {
-            history.changes.push((index, Change::EndStep));
+            history.push(index, Change::EndStep)?;
         }
         let change = match entry.action {
             Action::Allocate(block) => Change::Allocate(block),
             Action::CompleteFree(block) => Change::Free(block),
             Action::RequestFree(block) if !has_completions => Change::Free(block),
+            Action::Reserve(bytes) if let Some(level) = &mut reserved => {
+                *level += bytes;
+                Change::Reserved(*level)
+            }
+            Action::Release(bytes) if let Some(level) = &mut reserved => {
+                *level -= bytes;
+                Change::Reserved(*level)
+            }
             _ => continue,
         };
-        history.changes.push((index, change));
+        history.push(index, change)?;
     }
-    history.changes.extend(ends.map(|_| (0, Change::EndStep)));
+    ends.try_for_each(|_| history.push(0, Change::EndStep))?;
     history.failed_requests = count(|action| matches!(action, Action::Fail));
     let mut trace = history.to_trace(GAPS).map_err(|(index, problem)| match index {
         Some(index) => at_entry(device.number, index, &problem),
         None => problem,
     })?;
 
-    trace.step_time = median_gap(step_ends);
+    trace.step_time = pytorch::median_gap(step_ends.iter().copied().map(Duration::from_micros));
     let notes = &mut trace.notes;
-    notes.splice(..0, device.choice.clone());
     if device.entries.len() == 1 {
         notes.push(format!(
             "the history has one entry, as with enabled=\"state\"; for all of them, {HOW_TO_RECORD}"
@@ -50,13 +58,7 @@ pub(super) fn to_trace(device: DeviceHistory) -> Result<Trace, String> {
     if let unknown @ 1.. = count(|action| matches!(action, Action::Unknown)) {
         notes.push(format!("left out {}", counted(unknown, "unknown action")));
     }
-    if !step_ends.is_empty() {
-        let steps = counted(step_ends.len(), "optimiser step");
-        notes.push(format!("found {steps}; the device is taken to be synchronised after each"));
-    }
-    notes.extend(
-        peak_reserved(&device).map(|peak| format!("PyTorch reserved {peak} bytes at most")),
-    );
+    pytorch::finish(&mut trace, device.notes.clone(), step_ends.len(), "optimiser step");
     Ok(trace)
 }
 
@@ -69,24 +71,18 @@ fn steps_within(device: &DeviceHistory) -> &[u64] {
     &device.step_ends[device.step_ends.partition_point(|end| *end < start)..]
 }
 
-fn median_gap(microseconds: &[u64]) -> Option<Duration> {
-    let mut gaps: Vec<_> = microseconds.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    gaps.sort_unstable();
-    gaps.get(gaps.len() / 2).map(|gap| Duration::from_micros(*gap)).filter(|gap| !gap.is_zero())
-}
-
-/// PyTorch's peak of reserved bytes, found by undoing the history from the final segments
-/// backwards. `None` if the two contradict each other.
-fn peak_reserved(device: &DeviceHistory) -> Option<u128> {
-    let mut reserved = device.reserved?;
+/// PyTorch's reserved bytes before the first entry, found by undoing the history from the final
+/// segments backwards. `None` if the two contradict each other, or nothing was ever reserved.
+fn reserved_at_start(device: &DeviceHistory) -> Option<u64> {
+    let mut reserved = u64::try_from(device.reserved?).ok()?;
     let mut peak = reserved;
     for entry in device.entries.iter().rev() {
         match entry.action {
-            Action::Reserve(bytes) => reserved = reserved.checked_sub(bytes.into())?,
-            Action::Release(bytes) => reserved += u128::from(bytes),
+            Action::Reserve(bytes) => reserved = reserved.checked_sub(bytes)?,
+            Action::Release(bytes) => reserved = reserved.checked_add(bytes)?,
             _ => {}
         }
         peak = peak.max(reserved);
     }
-    (peak > 0).then_some(peak)
+    (peak > 0).then_some(reserved)
 }

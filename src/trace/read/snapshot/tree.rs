@@ -4,7 +4,9 @@
 //! nothing recurses. A dict keeps only known words and their values, and a list drops the dicts
 //! that this leaves empty. So stack frames, which are most of a file, take next to no memory.
 
+use super::SnapshotLimits;
 use super::words::Word;
+use crate::trace::read::room::{no_memory, try_push};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Value {
@@ -39,43 +41,37 @@ pub(super) struct Tree {
     lists: Vec<Container<Value>>,
     dicts: Vec<Container<(Word, Value)>>,
     values: usize,
-    max_values: usize,
-    max_depth: u8,
+    limits: SnapshotLimits,
 }
 
 impl Tree {
-    pub fn new(max_values: usize, max_depth: u8) -> Self {
-        Self { lists: Vec::new(), dicts: Vec::new(), values: 0, max_values, max_depth }
+    pub fn new(limits: &SnapshotLimits) -> Self {
+        Self { lists: Vec::new(), dicts: Vec::new(), values: 0, limits: *limits }
     }
 
     /// Counts values that are held, here or by a reader, against the limit.
     pub fn hold(&mut self, values: usize) -> Result<(), String> {
         self.values = self.values.saturating_add(values);
-        if self.values > self.max_values {
-            return Err(format!(
-                "a snapshot may have at most {} values; record it with a lower max_entries",
-                self.max_values
-            ));
-        }
-        Ok(())
+        check_count(self.values, self.limits.values, "values")
     }
 
     pub fn check_depth(&self, depth: usize) -> Result<(), String> {
-        if depth > self.max_depth.into() {
-            return Err(format!("a snapshot may nest at most {} levels", self.max_depth));
+        if depth > self.limits.depth.into() {
+            return Err(format!("a snapshot may nest at most {} levels", self.limits.depth));
         }
         Ok(())
     }
 
     pub fn new_list(&mut self) -> Result<Value, String> {
         self.hold(1)?;
-        self.lists.push(Container::EMPTY);
+        check_count(self.lists.len() + 1, self.limits.lists, "lists")?;
+        try_push(&mut self.lists, Container::EMPTY)?;
         Ok(Value::List(self.lists.len() as u32 - 1))
     }
 
     pub fn new_dict(&mut self) -> Result<Value, String> {
         self.hold(1)?;
-        self.dicts.push(Container::EMPTY);
+        try_push(&mut self.dicts, Container::EMPTY)?;
         Ok(Value::Dict(self.dicts.len() as u32 - 1))
     }
 
@@ -98,7 +94,9 @@ impl Tree {
         };
         let list = &mut self.lists[list as usize];
         list.depth = list.depth.max(depth);
-        list.items.extend(kept.then_some(item));
+        if kept {
+            try_push(&mut list.items, item)?;
+        }
         self.hold(kept.into())
     }
 
@@ -115,7 +113,7 @@ impl Tree {
         }
         // There are millions of dicts, and doubling would waste a third of the memory.
         if dict.items.len() == dict.items.capacity() {
-            dict.items.reserve_exact(5);
+            dict.items.try_reserve_exact(5).map_err(no_memory)?;
         }
         dict.items.push((key, value));
         self.hold(1)
@@ -165,4 +163,13 @@ impl Tree {
         self.get(dict, key)
             .map_or(Ok(Vec::new()), |list| self.take(list, &format!("`{}`", key.text())))
     }
+}
+
+fn check_count(count: usize, most: usize, noun: &str) -> Result<(), String> {
+    if count > most {
+        return Err(format!(
+            "a snapshot may have at most {most} {noun}; record it with a lower max_entries"
+        ));
+    }
+    Ok(())
 }
