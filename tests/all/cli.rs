@@ -102,3 +102,12 @@ fn a_failed_run_exits_with_1_and_bad_input_with_2() {
         assert!(outcome.stderr.contains(message), "{arguments}: {}", outcome.stderr);
     }
 }
+
+#[test]
+fn a_size_with_no_unit_gives_one_warning_wherever_it_stands() {
+    let folder = Folder::with(&[("pool.toml", "max_cached = 2048")]);
+    let variables = [("PAGEPOOL_CONF", "spill=4096")];
+    let outcome = folder.pagepool_with("config --config pool.toml --set limit=8192", &variables);
+    let counts = ["2048MiB", "4096MiB", "8192MiB"].map(|size| outcome.stderr.matches(size).count());
+    assert_eq!((outcome.status, counts), (0, [1; 3]));
+}

@@ -176,10 +176,10 @@ fn names_stay_text_and_the_page_needs_nothing_else() {
     for part in ["<script", "<img", "href", "src=", "url("] {
         assert!(!page.contains(part), "{part}");
     }
-    // Three for the trace that has buckets, one for the other, and each can be cut out as a line.
+    // Three for the trace that has buckets, none for the one with no buffers, and each can be cut out as a line.
     let plots =
         page.lines().filter(|line| line.starts_with("<svg xmlns") && line.ends_with("</svg>"));
-    assert_eq!(plots.count(), 4);
+    assert_eq!(plots.count(), 3);
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use pagepool::{Config, Size};
 
-use crate::support::MIB;
 use crate::support::cli::Folder;
 use crate::support::traces::growing_trace;
+use crate::support::{MIB, config};
 
 fn folder() -> Folder {
     let plain = growing_trace(3).replace("# median step 10 ms\n", "").replace("s\n", "");
@@ -72,19 +72,51 @@ fn it_finds_less_memory_where_time_allows_and_the_same_in_every_run() {
     let again = folder.pagepool_with(command, &[("PAGEPOOL_CONF", "source=direct")]);
     assert!(again.stderr.contains("ignores PAGEPOOL_CONF"));
     assert_eq!((again.text(), folder.read("out.toml")), (printed, first));
-    let replay = folder.pagepool_with(
-        "replay one --config out.toml --json",
-        &[("PAGEPOOL_CONF", "source=direct")],
-    );
-    assert_eq!(replay.json()["peak_reserved_bytes"], after.reserved);
 }
 
 #[test]
-fn it_finds_less_driver_time_within_a_size_and_sets_that_as_the_limit() {
+fn the_file_has_only_what_changed_from_the_recorded_settings() {
+    let recorded = "alignment=1KiB, undeclared_use=true, patience=1s";
+    let folder =
+        Folder::with(&[("one", &format!("# pagepool: settings {recorded}\n{}", growing_trace(1)))]);
+    let printed = folder.pagepool("tune one --max-driver-time 50% --out out.toml").text();
+    before_and_after(&folder, "one", &printed);
+    let (mut config, file) = (config(recorded), folder.read("out.toml"));
+    let lines: Vec<_> = file.lines().filter(|line| !line.starts_with('#')).collect();
+    assert!(
+        !lines.is_empty() && lines.iter().all(|line| !config.to_toml().contains(line)),
+        "{file}"
+    );
+    config.apply_toml(&file).unwrap();
+    assert_eq!(
+        (config.alignment, config.undeclared_use, config.patience.as_secs()),
+        (1024, true, 1)
+    );
+}
+
+#[test]
+fn it_picks_nothing_that_can_hang_or_that_the_program_turned_off() {
+    // A direct pool would take the least time, and moves the least memory.
+    let text = format!("# pagepool: settings move_chunks=false\n{}", growing_trace(1));
+    let folder = Folder::with(&[("one", &text)]);
+    for aim in ["--max-memory 40GiB", "--max-driver-time 100%"] {
+        folder.pagepool(&format!("tune one {aim} --out out.toml --force")).text();
+        let file = folder.read("out.toml");
+        for key in ["source", "cross_stream", "move_chunks"] {
+            assert!(!file.contains(&format!("\n{key} =")), "{file}");
+        }
+    }
+}
+
+#[test]
+fn it_finds_less_driver_time_within_a_size_and_sets_that_as_the_limit_where_it_is_free() {
     let folder = folder();
     let printed = folder.pagepool("tune one --max-memory 1GiB --out out.toml").text();
     let [before, after] = before_and_after(&folder, "one", &printed);
     assert!(after.microseconds < before.microseconds && after.reserved <= 1024 * MIB, "{printed}");
+
+    let folder = Folder::with(&[("small", "a 1 1000 0\ns\n")]);
+    folder.pagepool("tune small --max-memory 1GiB --out out.toml").text();
     assert_eq!(written(&folder).limit, Some(Size::Bytes(1024 * MIB)));
 }
 
@@ -108,7 +140,7 @@ fn a_key_that_is_held_stays_and_a_default_that_cannot_be_bettered_too() {
     let folder = Folder::with(&[("idle\n", "s\ns\n")]);
     let printed = folder.pagepool("tune idle\n --set source=arena --out out.toml").text();
     assert!(printed.contains("No config that was tried does better"), "{printed}");
-    assert_eq!(written(&folder), crate::support::config("source=arena"));
+    assert_eq!(written(&folder), config("source=arena"));
 }
 
 #[test]
@@ -168,5 +200,5 @@ fn a_link_is_followed_to_an_input_or_to_the_file_to_replace() {
     }
     assert_eq!(folder.pagepool("tune trace --out to-trace --force").status, 2);
     folder.pagepool("tune trace --out to-out --force").text();
-    assert!(folder.path("to-out").is_symlink() && folder.read("out.toml").contains("chunk_size"));
+    assert!(folder.path("to-out").is_symlink() && folder.read("out.toml").starts_with("# Written"));
 }

@@ -14,6 +14,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use pagepool::Config;
 
 /// Run programs on the pagepool CUDA allocator, or try it on recorded allocations.
 #[derive(Parser)]
@@ -32,7 +33,7 @@ enum Command {
     Run(run::RunArgs),
     /// Run a trace through a pool, and report memory and time.
     Replay(replay::ReplayArgs),
-    /// Set the presets, your configs and the driver's own allocators side by side on traces.
+    /// Say what pagepool would gain on a recording, and set presets and configs side by side.
     Compare(compare::CompareArgs),
     /// Search the settings for those that suit some traces best, and write them as TOML.
     Tune(tune::TuneArgs),
@@ -71,7 +72,7 @@ fn run(command: Command) -> Result<(), CliError> {
             return compare::run(&arguments).map_err(CliError::printable);
         }
         Command::Tune(arguments) => tune::run(&arguments).map_err(CliError::printable)?,
-        Command::Config(settings) => settings.load()?.to_toml(),
+        Command::Config(settings) => settings.over(Config::default())?.to_toml(),
         Command::Doctor => doctor::run()?,
     };
     print(&output)

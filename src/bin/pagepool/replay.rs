@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use pagepool::Error;
+use pagepool::trace::measure::recorded_settings;
 use pagepool::trace::{Replay, ReplayError, Report};
 use serde_json::json;
 
@@ -15,7 +16,7 @@ use crate::output::text::{microseconds, note};
 
 #[derive(Args)]
 pub struct ReplayArgs {
-    /// A trace, a PyTorch memory snapshot or an RMM log, gzipped or not
+    /// A trace, a PyTorch snapshot or profiler trace, or an RMM log, gzipped or not
     trace: PathBuf,
     #[command(flatten)]
     input: ReadArgs,
@@ -35,8 +36,8 @@ pub struct ReplayArgs {
 }
 
 pub fn run(arguments: &ReplayArgs) -> Result<String, CliError> {
-    let config = arguments.settings.load()?;
     let trace = arguments.input.open(&arguments.trace)?;
+    let config = arguments.settings.over(recorded_settings(&trace))?;
     let replay = Replay::new(&trace, &config).verify(arguments.verify);
     let report = match arguments.target.open()? {
         OpenDevice::Sim(device) => replay.on_sim(&device),

@@ -2,32 +2,53 @@
 
 use serde_json::{Value, json};
 
-use super::results::{Comparison, METRICS, Row, Section};
-use crate::input::traces::Workload;
+use super::results::{Comparison, METRICS, Row, Section, is_from_recording};
+use super::verdict::Verdict;
+use crate::input::traces::{Workload, notes};
 use crate::output::text::microseconds;
 
 pub fn render(comparison: &Comparison) -> String {
-    let means = |(index, name)| {
+    let means = |name| {
         let mut means = json!({ "name": name });
         for metric in &METRICS {
-            means[metric.key] = comparison.mean(metric, index).into();
+            means[metric.key] = comparison.mean(metric, name).into();
         }
         means
     };
+    let mut names = comparison.row_names();
+    names.sort_by_key(|name| is_from_recording(name));
     let all = json!({
+        "traces": comparison.sections.iter().map(section).collect::<Value>(),
+        "means": names.into_iter().map(means).collect::<Value>(),
         "device": comparison.device,
         "simulated": comparison.simulated,
-        "traces": comparison.sections.iter().map(section).collect::<Value>(),
-        "means": comparison.row_names().enumerate().map(means).collect::<Value>(),
     });
     format!("{all:#}")
 }
 
-fn section(Section { workload, rows }: &Section) -> Value {
+fn verdict(verdict: &Verdict) -> Value {
     json!({
+        "answer": verdict.answer.key(),
+        "summary": verdict.summary,
+        "cause": verdict.cause,
+        "caveats": verdict.caveats,
+        "recorded_bytes": verdict.recorded,
+        "predicted_bytes": verdict.predicted,
+        "smallest_device_bytes": verdict.smallest_device,
+    })
+}
+
+fn section(section @ Section { workload, .. }: &Section) -> Value {
+    // Rows that only some traces have come last, so that the others keep their places.
+    let mut rows: Vec<_> = section.rows.iter().collect();
+    rows.sort_by_key(|row| is_from_recording(&row.name));
+    json!({
+        "verdict": verdict(&section.verdict),
         "name": workload.name,
+        "notes": notes(&workload.trace),
         "allocations": workload.outline.allocations,
         "steps": workload.outline.steps,
+        "unsynchronised_steps": workload.outline.unsynchronised_steps,
         "step_us": workload.trace.step_time().map(microseconds),
         "peak_live_bytes": workload.outline.peak_live,
         "rows": rows.iter().map(|one| row(workload, one)).collect::<Value>(),
@@ -52,7 +73,7 @@ fn row(workload: &Workload, row: &Row) -> Value {
         "error": row.error(),
         "source": row.source(),
         "capped": row.is_capped(workload),
-        "peak_reserved_bytes": run.map(|run| run.peak_reserved),
+        "peak_reserved_bytes": row.peak_reserved(),
         "at_peak": waste,
         "driver_calls": run.map(|run| run.driver_calls),
         "driver_us": run.map(|run| microseconds(run.driver_time)),

@@ -2,11 +2,11 @@
 
 mod json;
 mod page;
-mod plots;
 mod results;
 mod rows;
-mod svg;
 mod tables;
+mod terminal;
+mod verdict;
 
 use std::path::PathBuf;
 
@@ -41,7 +41,7 @@ pub struct CompareArgs {
     /// Print the figures as JSON
     #[arg(long)]
     json: bool,
-    /// Also write the tables, with plots, as one web page
+    /// Also write it all, with plots, as one web page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     /// Let --html replace a file that is not a page of an earlier run
@@ -58,11 +58,11 @@ pub fn run(arguments: &CompareArgs) -> Result<(), CliError> {
     let check = |path| OutputFile::check(path, inputs(), replace);
     let page_file = arguments.html.as_deref().map(check).transpose()?;
     let workloads = arguments.traces.open()?;
-    let comparison = rows::measure(workloads, contenders, &open_device(arguments)?);
+    let comparison = rows::measure(workloads, &contenders, &open_device(arguments)?)?;
 
     // Each output is tried, so that a failure of one does not lose the other.
     let written = page_file.map_or(Ok(()), |file| file.write(&page::render(&comparison)));
-    print(&if arguments.json { json::render(&comparison) } else { tables::render(&comparison) })?;
+    print(&if arguments.json { json::render(&comparison) } else { terminal::render(&comparison) })?;
     written.and(check_for_failures(&comparison))
 }
 

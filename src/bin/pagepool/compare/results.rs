@@ -1,43 +1,85 @@
 //! What a comparison found, and its means over several traces.
 
-use pagepool::trace::measure::{Profile, Stop};
+use pagepool::trace::measure::{AsRecorded, Profile, Slice, Stop};
 
+use super::verdict::Verdict;
 use crate::input::traces::Workload;
 
 pub struct Comparison {
     pub device: String,
     pub simulated: bool,
-    /// One section for each trace. There is at least one, and all have the same rows.
+    /// One section for each trace. There is at least one.
     pub sections: Vec<Section>,
 }
 
 pub struct Section {
     pub workload: Workload,
+    pub verdict: Verdict,
     pub rows: Vec<Row>,
+}
+
+/// The row of the allocator that the trace was recorded with.
+pub const AS_RECORDED: &str = "as recorded";
+/// The row of a pool with the recording's own settings, where `default` would reset some.
+pub const RECORDED_SETTINGS: &str = "recorded settings";
+
+pub fn is_from_recording(row: &str) -> bool {
+    [AS_RECORDED, RECORDED_SETTINGS].contains(&row)
 }
 
 pub struct Row {
     pub name: String,
-    pub outcome: Result<Profile, Stop>,
+    pub outcome: Outcome,
     pub smallest_device: Option<usize>,
+}
+
+pub enum Outcome {
+    Replayed(Box<Profile>),
+    Stopped(Stop),
+    Recorded(AsRecorded),
+}
+
+impl From<Result<Profile, Stop>> for Outcome {
+    fn from(run: Result<Profile, Stop>) -> Self {
+        run.map_or_else(Self::Stopped, |profile| Self::Replayed(Box::new(profile)))
+    }
+}
+
+impl Section {
+    pub fn row(&self, name: &str) -> Option<&Row> {
+        self.rows.iter().find(|row| row.name == name)
+    }
 }
 
 impl Row {
     pub fn profile(&self) -> Option<&Profile> {
-        self.outcome.as_ref().ok()
+        if let Outcome::Replayed(profile) = &self.outcome { Some(profile) } else { None }
+    }
+
+    /// Its peak of reserved bytes, and its memory over time.
+    pub fn memory(&self) -> Option<(usize, &[Slice])> {
+        match &self.outcome {
+            Outcome::Replayed(run) => Some((run.peak_reserved, &run.history)),
+            Outcome::Recorded(run) => Some((run.peak_reserved, &run.history)),
+            Outcome::Stopped(_) => None,
+        }
+    }
+
+    pub fn peak_reserved(&self) -> Option<usize> {
+        self.memory().map(|(peak, _)| peak)
     }
 
     pub fn status(&self) -> &'static str {
         match self.outcome {
-            Ok(_) => "ok",
-            Err(Stop::OutOfMemory(_)) => "out of memory",
-            Err(Stop::Unavailable(_)) => "unavailable",
-            Err(_) => "failed",
+            Outcome::Replayed(_) | Outcome::Recorded(_) => "ok",
+            Outcome::Stopped(Stop::OutOfMemory(_)) => "out of memory",
+            Outcome::Stopped(Stop::Unavailable(_)) => "unavailable",
+            Outcome::Stopped(_) => "failed",
         }
     }
 
     pub fn error(&self) -> Option<String> {
-        self.outcome.as_ref().err().map(Stop::to_string)
+        if let Outcome::Stopped(stop) = &self.outcome { Some(stop.to_string()) } else { None }
     }
 
     pub fn source(&self) -> Option<String> {
@@ -67,7 +109,7 @@ pub const METRICS: [Metric; 4] = [
         title: "Peak reserved / peak live",
         is_ratio: true,
         applies: |workload| workload.outline.peak_live > 0,
-        of: |workload, row| workload.over_live(row.profile()?.peak_reserved),
+        of: |workload, row| workload.over_live(row.peak_reserved()?),
     },
     Metric {
         key: "smallest_device_over_live",
@@ -80,7 +122,7 @@ pub const METRICS: [Metric; 4] = [
         key: "driver_share",
         title: "Steady driver time, % of the recorded step",
         is_ratio: false,
-        applies: |workload| workload.trace.step_time().is_some(),
+        applies: |workload| workload.step_time().is_some(),
         of: |workload, row| workload.share_of_step(row.profile()?.steady_driver_time),
     },
     Metric {
@@ -95,15 +137,19 @@ pub const METRICS: [Metric; 4] = [
 ];
 
 impl Comparison {
-    pub fn row_names(&self) -> impl Iterator<Item = &String> {
-        self.sections[0].rows.iter().map(|row| &row.name)
+    /// The name of each row that any trace has, with those that come from a recording first.
+    pub fn row_names(&self) -> Vec<&str> {
+        let is_used = |name: &&str| self.sections.iter().any(|section| section.row(name).is_some());
+        let common = self.sections[0].rows.iter().map(|row| row.name.as_str());
+        let common = common.filter(|name| !is_from_recording(name));
+        [AS_RECORDED, RECORDED_SETTINGS].into_iter().filter(is_used).chain(common).collect()
     }
 
-    /// The mean of a metric over the traces. A row that stopped on any trace has no mean, since
-    /// leaving that trace out would make the row look better.
-    pub fn mean(&self, metric: &Metric, row: usize) -> Option<f64> {
+    /// The mean of a metric over the traces. A row that stopped on any trace, or that one lacks, has
+    /// no mean, since leaving that trace out could make the row look better.
+    pub fn mean(&self, metric: &Metric, row: &str) -> Option<f64> {
         let sections = self.sections.iter().filter(|section| (metric.applies)(&section.workload));
-        let value = |section: &Section| (metric.of)(&section.workload, &section.rows[row]);
+        let value = |section: &Section| (metric.of)(&section.workload, section.row(row)?);
         let values: Vec<_> = sections.map(value).collect::<Option<_>>()?;
         let count = (!values.is_empty()).then_some(values.len() as f64)?;
         Some(if metric.is_ratio {

@@ -3,10 +3,14 @@
 use std::path::PathBuf;
 
 use pagepool::Config;
-use pagepool::trace::measure::{self, Allocator};
+use pagepool::trace::measure::{self, Allocator, AsRecorded};
 
-use super::results::{Comparison, Row, Section};
-use crate::input::config::apply_file;
+use super::ROOMY;
+use super::results::{
+    AS_RECORDED, Comparison, Outcome, RECORDED_SETTINGS, Row, Section, is_from_recording,
+};
+use super::verdict::Verdict;
+use crate::input::config::read_file;
 use crate::input::device::OpenDevice;
 use crate::input::traces::Workload;
 use crate::output::text::note;
@@ -17,58 +21,98 @@ const VARIANTS: [&str; 2] = ["source=direct", "move_chunks=false"];
 const DRIVER_ROWS: [(&str, Allocator); 2] =
     [("no pooling", Allocator::NoPooling), ("cuMemAllocAsync", Allocator::DriverPool)];
 
+/// One of our pools.
 pub struct Contender {
     name: String,
-    allocator: Allocator,
+    /// A list or a document, to apply over the settings of each trace.
+    settings: String,
 }
 
 pub fn contenders(files: &[PathBuf]) -> Result<Vec<Contender>, CliError> {
-    let pool = |name, config| Contender { name, allocator: Allocator::Pool(Box::new(config)) };
-    let mut all = Vec::new();
     let presets = Config::presets().map(|name| (name, format!("preset={name}")));
-    for (name, settings) in presets.chain(VARIANTS.map(|settings| (settings, settings.into()))) {
-        let mut config = Config::default();
-        config.apply_list(&settings).map_err(CliError::run)?;
-        all.push(pool(name.into(), config));
-    }
+    let lists = presets.chain(VARIANTS.map(|settings| (settings, settings.into())));
+    let mut all: Vec<_> =
+        lists.map(|(name, settings)| Contender { name: name.into(), settings }).collect();
     for path in files {
-        let (mut config, mut name) = (Config::default(), path.display().to_string());
-        apply_file(&mut config, path)?;
+        let mut name = path.display().to_string();
         // Lengthen the file's path until it differs from the name of every other row.
-        while all.iter().any(|row| row.name == name) || DRIVER_ROWS.iter().any(|row| row.0 == name)
+        while all.iter().any(|row| row.name == name)
+            || DRIVER_ROWS.iter().any(|row| row.0 == name)
+            || is_from_recording(&name)
         {
             name.insert_str(0, if path.is_absolute() { "/." } else { "./" });
         }
-        all.push(pool(name, config));
+        all.push(Contender { name, settings: read_file(path)? });
     }
-    all.extend(DRIVER_ROWS.map(|(name, allocator)| Contender { name: name.into(), allocator }));
     Ok(all)
 }
 
 pub fn measure(
     workloads: Vec<Workload>,
-    mut contenders: Vec<Contender>,
+    contenders: &[Contender],
     device: &OpenDevice,
-) -> Comparison {
-    let (properties, simulated) = (device.properties(), matches!(device, OpenDevice::Sim(_)));
-    contenders.retain(|row| !(simulated && matches!(row.allocator, Allocator::DriverPool)));
-    let count = workloads.len();
-    let section = |(index, workload): (usize, Workload)| {
+) -> Result<Comparison, CliError> {
+    let (count, mut sections) = (workloads.len(), Vec::new());
+    for (index, workload) in workloads.into_iter().enumerate() {
         note(format!("comparing on {} ({} of {count})", workload.name, index + 1));
-        let trace = &workload.trace;
-        // These runs are timed, so they go one at a time.
-        let run = |row: &Contender| match device {
-            OpenDevice::Sim(_) => row.allocator.on_sim(trace, properties.capacity),
-            OpenDevice::Cuda(device) => row.allocator.on_cuda(trace, device),
-        };
-        let runs: Vec<_> = contenders.iter().map(|row| (row, run(row))).collect();
-        let rows = parallel::map(&runs, |(Contender { name, allocator }, outcome)| {
-            let reserved = outcome.as_ref().ok().map(|run| run.peak_reserved);
-            let smallest_device = measure::smallest_device(trace, allocator, reserved);
-            Row { name: name.clone(), outcome: outcome.clone(), smallest_device }
-        });
-        Section { workload, rows }
+        sections.push(section(workload, contenders, device)?);
+    }
+    let simulated = matches!(device, OpenDevice::Sim(_));
+    Ok(Comparison { device: device.properties().name, simulated, sections })
+}
+
+/// The rows to run. The first has the trace's own settings.
+fn allocators<'a>(
+    workload: &Workload,
+    contenders: &'a [Contender],
+    device: &OpenDevice,
+) -> Result<Vec<(&'a str, Allocator)>, CliError> {
+    let mut pools = Vec::new();
+    for Contender { name, settings } in contenders {
+        let mut config = workload.settings.clone();
+        config.apply_text(settings).map_err(CliError::input)?;
+        pools.push((name.as_str(), config));
+    }
+    if pools[0].1 != workload.settings {
+        pools.insert(0, (RECORDED_SETTINGS, workload.settings.clone()));
+    }
+    let pools = pools.into_iter().map(|(name, config)| (name, Allocator::Pool(Box::new(config))));
+    let exists = |(_, allocator): &(_, Allocator)| {
+        !matches!((device, allocator), (OpenDevice::Sim(_), Allocator::DriverPool))
     };
-    let sections = workloads.into_iter().enumerate().map(section).collect();
-    Comparison { device: properties.name, simulated, sections }
+    Ok(pools.chain(DRIVER_ROWS).filter(exists).collect())
+}
+
+fn section(
+    workload: Workload,
+    contenders: &[Contender],
+    device: &OpenDevice,
+) -> Result<Section, CliError> {
+    let (trace, allocators) = (&workload.trace, allocators(&workload, contenders, device)?);
+    // These runs are timed, so they go one at a time.
+    let run = |allocator: &Allocator| match device {
+        OpenDevice::Sim(_) => allocator.on_sim(trace, device.properties().capacity),
+        OpenDevice::Cuda(device) => allocator.on_cuda(trace, device),
+    };
+    let runs: Vec<_> = allocators.iter().map(|row| (row, run(&row.1))).collect();
+    let mut rows = parallel::map(&runs, |((name, allocator), outcome)| {
+        let reserved = outcome.as_ref().ok().map(|run| run.peak_reserved);
+        let smallest_device = measure::smallest_device(trace, allocator, reserved);
+        Row { name: (*name).into(), outcome: outcome.clone().into(), smallest_device }
+    });
+
+    // A replay on a GPU runs no kernels, and so leaves no time for the moves of a live run.
+    let prediction = match device {
+        OpenDevice::Sim(_) => runs[0].1.clone(),
+        OpenDevice::Cuda(_) => allocators[0].1.on_sim(trace, ROOMY),
+    };
+    let recorded = AsRecorded::of(trace);
+    let verdict = Verdict::new(&workload, recorded.as_ref(), &prediction, rows[0].smallest_device);
+    let row = |recorded| Row {
+        name: AS_RECORDED.into(),
+        outcome: Outcome::Recorded(recorded),
+        smallest_device: None,
+    };
+    rows.splice(..0, recorded.map(row));
+    Ok(Section { workload, verdict, rows })
 }

@@ -5,37 +5,72 @@ use pagepool::trace::measure::{Profile, Waste};
 use super::results::{Comparison, METRICS, Metric, Row, Section};
 use crate::input::traces::Workload;
 use crate::output::table::Table;
-use crate::output::text::{mib, microseconds, number, or_dash, percent, printable, size};
+use crate::output::text::{mib, microseconds, number, or_dash, percent, size};
 
-pub const LEGEND: &str = "\
-Sizes are in MiB. Ratio is peak reserved over peak live. At that peak, reserved = live + rounding +
-idle (pages) + edges (free in the arena's chunks) + pending. Calls and µs/step are the driver's memory
-calls and their time. Waits are by streams/by the host. Fits is the smallest simulated device it ran on.";
+struct Column {
+    heading: &'static str,
+    /// Its sentence in the legend, if it needs one.
+    meaning: &'static str,
+    cell: fn(&Workload, &Row) -> Option<String>,
+}
 
-type Column = (&'static str, fn(&Workload, &Row) -> Option<String>);
+const fn column(
+    heading: &'static str,
+    meaning: &'static str,
+    cell: fn(&Workload, &Row) -> Option<String>,
+) -> Column {
+    Column { heading, meaning, cell }
+}
 
-const COLUMNS: [Column; 15] = [
-    ("allocator", |_, row| Some(row.name.clone())),
-    ("source", |_, row| row.source()),
-    ("reserved", |workload, row| {
-        let Some(run) = row.profile() else { return Some(row.status().into()) };
-        Some(format!("{}{}", cap_mark(workload, row), mib(run.peak_reserved)))
+const COLUMNS: [Column; 16] = [
+    column("allocator", "", |_, row| Some(row.name.clone())),
+    column("source", "", |_, row| row.source()),
+    column("reserved", "Sizes are in MiB.", |workload, row| {
+        let Some(peak) = row.peak_reserved() else { return Some(row.status().into()) };
+        Some(format!("{}{}", cap_mark(workload, row), mib(peak)))
     }),
-    ("ratio", |workload, row| Some(number(workload.over_live(row.profile()?.peak_reserved), 3))),
-    ("live", |_, row| part(row, |waste| waste.live)),
-    ("rounding", |_, row| part(row, |waste| waste.rounding)),
-    ("idle", |_, row| part(row, |waste| waste.idle_pages)),
-    ("edges", |_, row| part(row, |waste| waste.chunk_edges)),
-    ("pending", |_, row| part(row, |waste| waste.pending)),
-    ("calls", |_, row| Some(row.profile()?.driver_calls.to_string())),
-    ("µs/step", |_, row| Some(format!("{:.1}", microseconds(row.profile()?.steady_driver_time)))),
-    ("% step", |workload, row| {
-        Some(percent(workload.share_of_step(row.profile()?.steady_driver_time)))
+    column("ratio", "Ratio is peak reserved over peak live.", |workload, row| {
+        Some(format!("{:.3}", workload.over_live(row.peak_reserved()?)?))
     }),
-    ("waits", |_, row| row.profile()?.waits.map(|(streams, host)| format!("{streams}/{host}"))),
-    ("ns/op", |_, row| Some(number(row.profile()?.ns_per_op, 0))),
-    ("fits", |_, row| row.smallest_device.map(|bytes| (bytes >> 20).to_string())),
+    column("fits", "Fits is the smallest simulated device that it ran on.", |_, row| {
+        row.smallest_device.map(|bytes| (bytes >> 20).to_string())
+    }),
+    column("live", "Live and the sizes after it add up to reserved, at its peak.", |_, row| {
+        part(row, |waste| waste.live)
+    }),
+    column("rounding", "", |_, row| part(row, |waste| waste.rounding)),
+    column("idle", "Idle is in pages that buckets keep.", |_, row| {
+        part(row, |waste| waste.idle_pages)
+    }),
+    column("edges", "Edges are free in the arena's chunks.", |_, row| {
+        part(row, |waste| waste.chunk_edges)
+    }),
+    column("pending", "Pending waits for queued work.", |_, row| part(row, |waste| waste.pending)),
+    column("calls", "Calls and µs are the driver's memory calls and their time.", |_, row| {
+        Some(row.profile()?.driver_calls.to_string())
+    }),
+    column("µs in all", "", |workload, row| driver_time(row).filter(|_| !workload.has_steps())),
+    column("µs/step", "", |workload, row| driver_time(row).filter(|_| workload.has_steps())),
+    column("% step", "", |workload, row| {
+        Some(percent(Some(workload.share_of_step(row.profile()?.steady_driver_time)?)))
+    }),
+    column("waits", "Waits are by streams/by the host.", |_, row| {
+        row.profile()?.waits.map(|(streams, host)| format!("{streams}/{host}"))
+    }),
+    column("ns/op", "", |_, row| Some(format!("{:.0}", row.profile()?.ns_per_op?))),
 ];
+
+impl Column {
+    /// Whether any row has something there other than zero.
+    fn has_content(&self, Section { workload, rows, .. }: &Section) -> bool {
+        let mut cells = rows.iter().filter_map(|row| (self.cell)(workload, row));
+        cells.any(|cell| cell.contains(|letter| !"0./".contains(letter)))
+    }
+}
+
+fn driver_time(row: &Row) -> Option<String> {
+    Some(format!("{:.1}", microseconds(row.profile()?.steady_driver_time)))
+}
 
 fn part(row: &Row, bytes: fn(Waste) -> usize) -> Option<String> {
     row.profile()?.waste.map(bytes).map(mib)
@@ -45,51 +80,52 @@ fn cap_mark(workload: &Workload, row: &Row) -> &'static str {
     if row.is_capped(workload) == Some(true) { "*" } else { "" }
 }
 
-pub fn render(comparison: &Comparison) -> String {
-    let mut text = format!("{}\n\n", printable(&device_line(comparison)));
-    for section in &comparison.sections {
-        let heading = format!("{}: {}", section.workload.name, outline(&section.workload));
-        text += &format!("{}\n\n{}", printable(&heading), table(section).plain());
-        text.extend(notes(section).iter().map(|note| printable(note) + "\n"));
-        text += "\n";
-    }
-    for (title, table) in summaries(comparison) {
-        text += &format!("{title}\n\n{}\n", table.markdown());
-    }
-    text + LEGEND
+/// What the columns mean that any trace's table has.
+pub fn legend(comparison: &Comparison) -> String {
+    let is_shown = |column: &&Column| comparison.sections.iter().any(|one| column.has_content(one));
+    let meanings = COLUMNS.iter().filter(is_shown).map(|column| column.meaning);
+    meanings.filter(|meaning| !meaning.is_empty()).collect::<Vec<_>>().join(" ")
 }
 
 pub fn device_line(comparison: &Comparison) -> String {
-    let how = if comparison.simulated { "priced as on an H200" } else { "timed" };
+    let how = match comparison.simulated {
+        true => "priced as on an H200",
+        false => "timed. No kernels leave time to move memory, so the verdict is from a simulation",
+    };
     format!("On {}; driver calls are {how}.", comparison.device)
 }
 
 pub fn outline(workload: &Workload) -> String {
     let outline = &workload.outline;
     let steps = match outline.steps {
-        0 => "no steps (the whole counts as one)".into(),
+        0 => "no steps".into(),
         1 => "1 step".into(),
         steps => format!("{steps} steps"),
     };
-    let time = workload.trace.step_time().map(|time| format!(" of {time:?}")).unwrap_or_default();
+    let time = workload.step_time().map(|time| format!(" of {time:.1?}")).unwrap_or_default();
+    let ahead = match outline.unsynchronised_steps {
+        0 => String::new(),
+        steps => format!(" (the host ran ahead at the end of {steps})"),
+    };
     let live = match outline.peak_live >> 20 {
         0 => size(outline.peak_live),
         _ => mib(outline.peak_live) + " MiB",
     };
     let plural = if outline.allocations == 1 { "" } else { "s" };
-    format!("{} allocation{plural}, {steps}{time}, peak live {live}", outline.allocations)
+    format!("{} allocation{plural}, {steps}{time}{ahead}, peak live {live}", outline.allocations)
 }
 
 pub fn table(section: &Section) -> Table {
-    let mut table = Table::new(COLUMNS.map(|(heading, _)| heading));
+    let columns: Vec<_> = COLUMNS.iter().filter(|column| column.has_content(section)).collect();
+    let mut table = Table::new(columns.iter().map(|column| column.heading));
     for row in &section.rows {
-        table.push(COLUMNS.map(|(_, cell)| or_dash(cell(&section.workload, row))));
+        table.push(columns.iter().map(|column| or_dash((column.cell)(&section.workload, row))));
     }
     table
 }
 
 /// Why rows stopped, and what the mark on a figure means.
-pub fn notes(Section { workload, rows }: &Section) -> Vec<String> {
+pub fn notes(Section { workload, rows, .. }: &Section) -> Vec<String> {
     let capped = rows.iter().find(|row| row.is_capped(workload) == Some(true));
     let cap = capped.and_then(Row::profile).map(|Profile { room, .. }| {
         format!("* Near the {} that it could have; with more it may reserve more.", size(*room))
@@ -98,23 +134,29 @@ pub fn notes(Section { workload, rows }: &Section) -> Vec<String> {
     cap.into_iter().chain(errors).collect()
 }
 
-/// For several traces, a table for each figure, with a column for each trace.
+/// For several traces, a table for each figure that any has, with a column for each that has it.
 pub fn summaries(comparison: &Comparison) -> Vec<(&'static str, Table)> {
     let metrics = METRICS.iter().filter(|_| comparison.sections.len() > 1);
-    metrics.map(|metric| (metric.title, summary(comparison, metric))).collect()
+    metrics.filter_map(|metric| Some((metric.title, summary(comparison, metric)?))).collect()
 }
 
-fn summary(comparison: &Comparison, metric: &Metric) -> Table {
-    let show = |value| if metric.is_ratio { number(value, 3) } else { percent(value) };
-    let traces = comparison.sections.iter().map(|section| section.workload.name.as_str());
+fn summary(comparison: &Comparison, metric: &Metric) -> Option<Table> {
+    let value = |section: &Section, name| (metric.of)(&section.workload, section.row(name)?);
+    let mut names = comparison.row_names();
+    names.retain(|name| comparison.sections.iter().any(|section| value(section, name).is_some()));
+    let of_trace = |section: &Section| names.iter().map(|name| value(section, name)).collect();
+    let traces = comparison.sections.iter().map(|one| (one.workload.name.as_str(), of_trace(one)));
     let mean = if metric.is_ratio { "geometric mean" } else { "mean" };
-    let mut table = Table::new(["allocator"].into_iter().chain(traces).chain([mean]));
-    for (index, name) in comparison.row_names().enumerate() {
-        let cell = |section: &Section| show((metric.of)(&section.workload, &section.rows[index]));
-        let cells = comparison.sections.iter().map(cell);
-        table.push(
-            [name.clone()].into_iter().chain(cells).chain([show(comparison.mean(metric, index))]),
-        );
+    let means = names.iter().map(|name| comparison.mean(metric, name)).collect();
+    let mut columns: Vec<(_, Vec<_>)> = traces.chain([(mean, means)]).collect();
+    columns.retain(|(_, values)| values.iter().any(Option::is_some));
+
+    let mut table =
+        Table::new(["allocator"].into_iter().chain(columns.iter().map(|(name, _)| *name)));
+    let show = |value| if metric.is_ratio { number(value, 3) } else { percent(value) };
+    for (index, name) in names.iter().enumerate() {
+        let cells = columns.iter().map(|(_, values)| show(values[index]));
+        table.push([name.to_string()].into_iter().chain(cells));
     }
-    table
+    (!names.is_empty()).then_some(table)
 }

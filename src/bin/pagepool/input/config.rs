@@ -23,20 +23,28 @@ pub struct ConfigArgs {
 }
 
 impl ConfigArgs {
-    pub fn load(&self) -> Result<Config, CliError> {
-        let mut config = Config::default();
-        config.apply_env().map_err(CliError::input)?;
-        self.over(config)
-    }
-
-    /// `config` with the file and the single keys applied.
+    /// `config` with `PAGEPOOL_CONF`, the file and the single keys applied.
     pub fn over(&self, mut config: Config) -> Result<Config, CliError> {
+        config.apply_env().map_err(CliError::input)?;
+        note_bare_sizes(&std::env::var("PAGEPOOL_CONF").unwrap_or_default());
         if let Some(path) = &self.config {
-            apply_file(&mut config, path)?;
+            config.apply_toml(&read_file(path)?).map_err(CliError::input)?;
         }
-        config.apply_list(&self.set.join("\n")).map_err(CliError::input)?;
+        config.apply_list(&join_keys(&self.set)?).map_err(CliError::input)?;
         Ok(config)
     }
+}
+
+/// The values of `--set` as one checked list.
+pub fn join_keys(keys: &[String]) -> Result<String, CliError> {
+    let list = keys.join("\n");
+    Config::default().apply_list(&list).map_err(CliError::input)?;
+    note_bare_sizes(&list);
+    Ok(list)
+}
+
+fn note_bare_sizes(settings: &str) {
+    Config::warnings_for(settings).iter().for_each(|warning| note(format!("warning: {warning}")));
 }
 
 /// Warns that `PAGEPOOL_CONF` is ignored, by commands whose figures depend on arguments alone.
@@ -46,16 +54,21 @@ pub fn note_ignored_variable() {
     }
 }
 
-pub fn apply_file(config: &mut Config, path: &Path) -> Result<(), CliError> {
-    read_toml(config, path).map_err(|error| CliError::input(format!("{}: {error}", path.display())))
+/// The checked TOML of a config file.
+pub fn read_file(path: &Path) -> Result<String, CliError> {
+    let text =
+        read_toml(path).map_err(|error| CliError::input(format!("{}: {error}", path.display())))?;
+    note_bare_sizes(&text);
+    Ok(text)
 }
 
-fn read_toml(config: &mut Config, path: &Path) -> Result<(), Box<dyn std::error::Error>> {
+fn read_toml(path: &Path) -> Result<String, Box<dyn std::error::Error>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_CONFIG_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_CONFIG_BYTES {
         return Err("a config file may have at most 1 MiB".into());
     }
     let text = String::from_utf8(bytes).map_err(|_| "a TOML file must be saved as UTF-8")?;
-    Ok(config.apply_toml(&text)?)
+    Config::default().apply_toml(&text)?;
+    Ok(text)
 }

@@ -4,15 +4,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
+use pagepool::Config;
 use pagepool::trace::Trace;
-use pagepool::trace::measure::Outline;
+use pagepool::trace::measure::{Outline, recorded_settings};
 
 use crate::CliError;
 use crate::output::text;
 
 #[derive(Args)]
 pub struct ReadArgs {
-    /// The device to take from a PyTorch snapshot [default: the one with the most allocations]
+    /// The device to take from a file of PyTorch's [default: the one with the most allocations]
     #[arg(long, value_name = "N")]
     snapshot_device: Option<usize>,
 }
@@ -25,16 +26,23 @@ impl ReadArgs {
             None => Trace::open(path),
         };
         let trace = trace.map_err(CliError::input)?;
-        for note in trace.notes() {
+        for note in notes(&trace) {
             text::note(format_args!("note: {}: {note}", path.display()));
         }
         Ok(trace)
     }
 }
 
+/// What the reader assumed or left out, and the settings that every replay starts from.
+pub fn notes(trace: &Trace) -> Vec<String> {
+    let settings = recorded_settings(trace).list_of_changes_from(&Config::default());
+    let settings = (!settings.is_empty()).then(|| format!("its replays start from {settings}"));
+    trace.notes().iter().cloned().chain(settings).collect()
+}
+
 #[derive(Args)]
 pub struct TraceArgs {
-    /// One or more traces, PyTorch memory snapshots or RMM logs, gzipped or not
+    /// One or more traces, PyTorch snapshots or profiler traces, or RMM logs, gzipped or not
     #[arg(required = true, value_name = "TRACE")]
     pub paths: Vec<PathBuf>,
     #[command(flatten)]
@@ -46,6 +54,8 @@ pub struct Workload {
     pub name: String,
     pub trace: Trace,
     pub outline: Outline,
+    /// Those that it ran with, or would have. Any others are applied over them.
+    pub settings: Config,
 }
 
 impl TraceArgs {
@@ -55,7 +65,12 @@ impl TraceArgs {
             let trace = self.input.open(path)?;
             let is_unique = names.iter().filter(|other| *other == name).count() == 1;
             let name = if is_unique { name.clone() } else { path.display().to_string() };
-            Ok(Workload { name, outline: Outline::of(&trace), trace })
+            Ok(Workload {
+                name,
+                outline: Outline::of(&trace),
+                settings: recorded_settings(&trace),
+                trace,
+            })
         };
         self.paths.iter().zip(&names).map(open).collect()
     }
@@ -73,8 +88,16 @@ impl Workload {
         (self.outline.peak_live > 0).then(|| bytes as f64 / self.outline.peak_live as f64)
     }
 
-    /// `time` as a share of the recorded step; `None` if the trace gives no step time.
+    /// `None` if the trace has no steps, or gives no time for them.
+    pub fn step_time(&self) -> Option<Duration> {
+        self.trace.step_time().filter(|_| self.has_steps())
+    }
+
+    pub fn has_steps(&self) -> bool {
+        self.outline.steps > 0
+    }
+
     pub fn share_of_step(&self, time: Duration) -> Option<f64> {
-        self.trace.step_time().map(|step| time.div_duration_f64(step))
+        self.step_time().map(|step| time.div_duration_f64(step))
     }
 }

@@ -1,6 +1,6 @@
 //! A table of text, for a terminal, for Markdown or for a page. Each form escapes its cells.
 
-use crate::output::text::{markup, printable};
+use crate::output::text::{markup, or_dash, printable};
 
 /// The first row has the headings, and the first column the names.
 pub struct Table(Vec<Vec<String>>);
@@ -13,6 +13,18 @@ impl Table {
     /// Adds a row, which must have a cell for each heading.
     pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
         self.0.push(row.into_iter().collect());
+    }
+
+    /// Leaves out the columns that have only dashes.
+    pub fn without_empty_columns(self) -> Self {
+        let is_used = |column: &usize| self.0[1..].iter().any(|row| row[*column] != or_dash(None));
+        let used: Vec<_> = (0..self.0[0].len()).filter(is_used).collect();
+        Self(
+            self.0
+                .iter()
+                .map(|row| used.iter().map(|column| row[*column].clone()).collect())
+                .collect(),
+        )
     }
 
     pub fn plain(&self) -> String {

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use crate::CliError;
 
 const LIBRARY: &str = "libpagepool_preload.so";
+/// Python's build tools give every library this ending.
+const LIBRARY_IN_WHEEL: &str = "libpagepool_preload.abi3.so";
 
 /// The value for `LD_PRELOAD`, or `None` without a driver, where ours would stop the program.
 pub fn to_preload() -> Result<Option<OsString>, CliError> {
@@ -31,12 +33,16 @@ fn can_be_listed(path: &Path) -> bool {
     !path.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte))
 }
 
-/// It is beside the command after `cargo build`, and in `../lib` after `./install`.
+/// It is beside the command after `cargo build` or `pip install`, and in `../lib` after `./install`.
 fn find_ours() -> Result<PathBuf, CliError> {
     let command = env::current_exe()
         .map_err(|error| CliError::run(format!("cannot find the command's own file: {error}")))?;
     let folder = command.parent().unwrap_or(&command);
-    let places = [folder.join(LIBRARY), folder.with_file_name("lib").join(LIBRARY)];
+    let places = [
+        folder.join(LIBRARY),
+        folder.with_file_name("lib").join(LIBRARY),
+        folder.join(LIBRARY_IN_WHEEL),
+    ];
     let Some(found) = places.iter().find(|path| path.is_file()) else {
         return Err(CliError::run(format!(
             "`pagepool run` needs {}, which `cargo install` leaves out. Run `./install` in a \

@@ -27,8 +27,7 @@ pub struct RunArgs {
 /// It returns only if the program could not be started.
 #[cfg(target_os = "linux")]
 pub fn run(arguments: &RunArgs) -> Result<std::convert::Infallible, CliError> {
-    let mut config =
-        arguments.settings.over(pagepool::shared::config().map_err(CliError::input)?)?;
+    let mut config = arguments.settings.over(pagepool::Config::for_frameworks())?;
     if let Some(path) = &mut config.record {
         *path = record_path(path)?;
     }

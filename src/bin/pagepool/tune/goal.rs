@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::space::changed_lines;
 use super::trial::{RunFigures, Trial};
 use crate::CliError;
 use crate::input::traces::Workload;
@@ -12,6 +11,11 @@ use crate::output::text::{microseconds, size};
 const DEFAULT_SHARE: f64 = 0.01;
 /// The excess of a run that stopped early. It is more than any finished run can have.
 const STOPPED: f64 = 10.0;
+
+/// What a driver time is for. A trace without steps counts as one.
+pub fn span(workloads: &[Workload]) -> &'static str {
+    if workloads.iter().any(Workload::has_steps) { "a step" } else { "in all" }
+}
 
 /// The driver time that each step may take.
 #[derive(Clone, Copy)]
@@ -41,7 +45,7 @@ impl Allowance {
 
     fn on(self, workload: &Workload) -> Option<Duration> {
         match self {
-            Self::Share(share) => workload.trace.step_time().map(|step| {
+            Self::Share(share) => workload.step_time().map(|step| {
                 Duration::try_from_secs_f64(step.as_secs_f64() * share).unwrap_or(step)
             }),
             Self::Time(time) => Some(time),
@@ -126,7 +130,7 @@ pub struct Score {
 }
 
 impl<'a> Goal<'a> {
-    /// `default` is the default config's trial, and `limited` that of the default under the limit.
+    /// `default` is the trial of the settings before the search, and `limited` that under the limit.
     /// If one of them meets the aim, no trace may do worse than it does there.
     pub fn new(aim: Aim, workloads: &'a [Workload], default: &Trial, limited: &Trial) -> Self {
         let bounds = |(workload, run): (&Workload, &Result<RunFigures, _>)| {
@@ -162,12 +166,17 @@ impl<'a> Goal<'a> {
             Aim::LeastTime { memory } => {
                 return format!("the least driver time within {}", size(memory));
             }
-            Aim::LeastMemory { allowance: None } => "1% of the step or the default's".into(),
+            Aim::LeastMemory { allowance: None } => {
+                match self.workloads.iter().any(|one| one.step_time().is_some()) {
+                    true => "1% of the step or what it took before".into(),
+                    false => "what it took before".into(),
+                }
+            }
             Aim::LeastMemory { allowance: Some(Allowance::Share(share)) } => {
                 format!("{}% of the step", (100.0 * share) as f32)
             }
             Aim::LeastMemory { allowance: Some(Allowance::Time(time)) } => {
-                format!("{time:?} a step")
+                format!("{time:?} {}", span(self.workloads))
             }
         };
         format!("the least memory, with driver time up to {time}")
@@ -198,7 +207,7 @@ impl<'a> Goal<'a> {
             Aim::LeastTime { .. } => (time, memory),
         };
         let lacks_limit = trial.config.limit.is_none();
-        let changes = changed_lines(&trial.config).len();
+        let changes = trial.changes.len();
         Score { excess, aimed_at, other, total_time, lacks_limit, changes }
     }
 
@@ -215,7 +224,7 @@ impl<'a> Goal<'a> {
                     format!("reserves {}", size(run.reserved))
                 }
                 Ok(run) if bounds.steady_time.is_some_and(|bound| run.steady_time > bound) => {
-                    format!("takes {:.1?} a step", run.steady_time)
+                    format!("takes {:.1?} {}", run.steady_time, span(self.workloads))
                 }
                 Ok(run) if run.host_waits > bounds.host_waits => "makes the host wait".into(),
                 Ok(_) => continue,

@@ -9,14 +9,14 @@ mod trial;
 use std::path::PathBuf;
 
 use clap::Args;
-use pagepool::{Config, Size};
+use pagepool::Size;
 
 use self::goal::{Aim, Allowance, Goal};
 use self::search::Tuner;
 use self::space::SearchSpace;
 use self::trial::TrialRunner;
 use crate::CliError;
-use crate::input::config::note_ignored_variable;
+use crate::input::config::{join_keys, note_ignored_variable};
 use crate::input::device::{DeviceArgs, DeviceChoice};
 use crate::input::traces::TraceArgs;
 use crate::output::file::{OutputFile, Replace};
@@ -26,14 +26,14 @@ use crate::output::text::{note, printable};
 pub struct TuneArgs {
     #[command(flatten)]
     traces: TraceArgs,
-    /// The TOML file to write
+    /// The TOML file to write; it gets only the keys that changed
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     /// Replace that file if it exists
     #[arg(long)]
     force: bool,
     /// Find the least memory within this driver time a step, such as 2% or 500us [default: 1%, or
-    /// what the default config takes if that is more]
+    /// what it took before if that is more]
     #[arg(long, value_name = "SHARE|TIME", value_parser = Allowance::parse)]
     max_driver_time: Option<Allowance>,
     /// Find the least driver time within this memory instead
@@ -49,9 +49,7 @@ pub struct TuneArgs {
 
 pub fn run(arguments: &TuneArgs) -> Result<String, CliError> {
     note_ignored_variable();
-    let held = arguments.set.join("\n");
-    let mut default = Config::default();
-    default.apply_list(&held).map_err(CliError::input)?;
+    let held = join_keys(&arguments.set)?;
     let replace = if arguments.force { Replace::Anything } else { Replace::Nothing };
     let file = OutputFile::check(&arguments.out, &arguments.traces.paths, replace)?;
     let capacity =
@@ -64,8 +62,10 @@ pub fn run(arguments: &TuneArgs) -> Result<String, CliError> {
     aim.check(&workloads, capacity)?;
 
     let mut runner = TrialRunner::new(&workloads, capacity);
-    let space = SearchSpace::new(held, aim.limit());
-    let [before, start] = [&default, &space.start()].map(|config| runner.run_one(config));
+    let mut base = workloads[0].settings.clone();
+    base.apply_list(&held).map_err(CliError::input)?;
+    let space = SearchSpace::new(base.clone(), held, aim.limit());
+    let [before, start] = [&base, &space.start()].map(|config| runner.run_one(config));
     let goal = Goal::new(aim, &workloads, &before, &start);
     note(format!("searching for {}", goal.describe()));
     let after = Tuner::new(&mut runner, &space, &goal, before.clone()).run();
@@ -74,7 +74,7 @@ pub fn run(arguments: &TuneArgs) -> Result<String, CliError> {
     let summary = report::summary(&workloads, &goal, &before, &after);
     // A search takes a while, so its result should not go with a full disk.
     file.write(&report::document(&workloads, &goal, &after)).inspect_err(|_| {
-        note(format!("the settings found: {}", report::changes(&after.config)));
+        note(format!("the settings found: {}", report::changes(&workloads, &after)));
     })?;
     Ok(format!("{summary}\nWrote {}.", printable(&arguments.out.display().to_string())))
 }

@@ -4,19 +4,25 @@ use std::time::Duration;
 
 use pagepool::Config;
 
-use super::goal::{Aim, Goal};
-use super::space::changed_lines;
+use super::goal::{Aim, Goal, span};
 use super::trial::{RunFigures, Trial};
 use crate::input::traces::Workload;
 use crate::output::table::Table;
 use crate::output::text::{mib, microseconds, number, or_dash, percent, printable};
 
-const HEADINGS: [&str; 8] =
-    ["trace", "config", "reserved MiB", "ratio", "µs/step", "% step", "waits", "allowed µs"];
-
 /// Before and after, for each trace.
 pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Trial) -> String {
-    let mut table = Table::new(HEADINGS);
+    let time = if workloads.iter().any(Workload::has_steps) { "µs/step" } else { "µs in all" };
+    let mut table = Table::new([
+        "trace",
+        "config",
+        "reserved MiB",
+        "ratio",
+        time,
+        "% step",
+        "waits",
+        "allowed µs",
+    ]);
     let trials = [("before", before), ("after", after)];
     for (index, workload) in workloads.iter().enumerate() {
         let allowed = goal.bounds[index].steady_time;
@@ -37,7 +43,8 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
             ]);
         }
     }
-    let mut text = format!("Tuned for {}.\n\n{}\n", goal.describe(), table.plain());
+    let mut text =
+        format!("Tuned for {}.\n\n{}\n", goal.describe(), table.without_empty_columns().plain());
     if workloads.len() > 1 {
         let [before, after] = [before, after].map(|trial| number(mean_ratio(workloads, trial), 4));
         text += &format!("The geometric mean of the ratios goes from {before} to {after}.\n");
@@ -45,14 +52,15 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
     if after.config == before.config {
         text += "No config that was tried does better than the one before.\n";
     }
-    text + &format!("Changed from the default: {}", printable(&changes(&after.config)))
+    text + &format!("Changed: {}", printable(&changes(workloads, after)))
 }
 
 /// A trial in a few words.
 pub fn brief(workloads: &[Workload], trial: &Trial) -> String {
     let time: Duration = trial.runs.iter().flatten().map(|run| run.steady_time).sum();
     let time = microseconds(time) / workloads.len() as f64;
-    format!("reserved / live {}, and {time:.1} µs a step", number(mean_ratio(workloads, trial), 4))
+    let ratio = number(mean_ratio(workloads, trial), 4);
+    format!("reserved / live {ratio}, and {time:.1} µs {}", span(workloads))
 }
 
 fn mean_ratio(workloads: &[Workload], trial: &Trial) -> Option<f64> {
@@ -64,20 +72,21 @@ fn mean_ratio(workloads: &[Workload], trial: &Trial) -> Option<f64> {
     (count > 0).then(|| (logarithms.iter().sum::<f64>() / count as f64).exp())
 }
 
-/// The settings that differ from the default, as a list that `PAGEPOOL_CONF` takes.
-pub fn changes(config: &Config) -> String {
-    let list = changed_lines(config).join(", ").replace(" = ", "=").replace('"', "");
+/// The settings that a trial changes, as a list that `PAGEPOOL_CONF` takes.
+pub fn changes(workloads: &[Workload], trial: &Trial) -> String {
+    let list = trial.config.list_of_changes_from(&workloads[0].settings);
     if list.is_empty() { "nothing".into() } else { list }
 }
 
-/// The TOML file. It sets every key, so it gives the same figures whatever it is applied over.
+/// The TOML file. It has only the keys that changed, so that it leaves the user's others alone.
 pub fn document(workloads: &[Workload], goal: &Goal, found: &Trial) -> String {
-    let names: Vec<_> = workloads.iter().map(|workload| workload.name.as_str()).collect();
-    let comments = [
-        format!("Written by pagepool tune, for {}.", goal.describe()),
-        format!("Traces: {}", names.join(", ")),
-        format!("Changed from the default: {}", changes(&found.config)),
-    ];
-    let comments = comments.map(|comment| format!("# {}\n", printable(&comment)));
-    format!("{}\n{}", comments.concat(), found.config.to_toml())
+    let mut comments = vec![format!("Written by pagepool tune, for {}.", goal.describe())];
+    for Workload { name, settings, .. } in workloads {
+        comments.push(match &*settings.list_of_changes_from(&Config::default()) {
+            "" => format!("Trace {name}, over the default settings"),
+            list => format!("Trace {name}, over {list}"),
+        });
+    }
+    let comments = comments.iter().map(|comment| format!("# {}\n", printable(comment)));
+    comments.chain(found.changes.iter().map(|line| format!("{line}\n"))).collect()
 }

@@ -1,11 +1,12 @@
 //! The settings that a search may change, and the values that it tries.
 
-use pagepool::{Config, Size};
+use pagepool::Config;
 
 /// The keys to search, with the most influential first, and their values. Left out are keys that a
 /// program relies on, such as `alignment`, keys whose effect a replay cannot show, and values that
-/// would keep idle memory for ever.
-const AXES: [(&str, &[&str]); 12] = [
+/// would keep idle memory for ever. So are `cross_stream` and `source`: their other values can wait
+/// for the device without a bound, or let memory grow with a lead that the trace does not show.
+const AXES: [(&str, &[&str]); 10] = [
     (
         "chunk_size",
         &[
@@ -21,9 +22,7 @@ const AXES: [(&str, &[&str]); 12] = [
     ("average_weight", &["0.01", "0.1", "1"]),
     ("buckets_per_doubling", &["auto", "2", "4", "32"]),
     ("min_page", &["256", "512", "4KiB"]),
-    ("cross_stream", &["throttle", "grow"]),
     ("move_chunks", &["true", "false"]),
-    ("source", &["auto", "direct"]),
 ];
 
 /// The first grid. Chunk size and waste budget trade memory for driver time together, so changing
@@ -32,6 +31,8 @@ const COARSE_CHUNKS: [&str; 4] = ["4MiB", "12MiB", "32MiB", "128MiB"];
 const COARSE_WASTES: [&str; 3] = ["0%", "3%", "none"];
 
 pub struct SearchSpace {
+    /// The settings before the search.
+    base: Config,
     /// The user's list of settings, which overrides any other.
     held: String,
     limit: Option<usize>,
@@ -40,22 +41,26 @@ pub struct SearchSpace {
 impl SearchSpace {
     pub const AXES: usize = AXES.len();
 
-    pub fn new(held: String, limit: Option<usize>) -> Self {
-        Self { held, limit }
+    pub fn new(base: Config, held: String, limit: Option<usize>) -> Self {
+        Self { base, held, limit }
     }
 
-    /// The default config, under the limit.
+    /// The settings before the search, under the limit.
     pub fn start(&self) -> Config {
-        self.change(&Config::default(), "").unwrap_or_default()
+        let limit = self.limit.map(|bytes| format!("limit={bytes}")).unwrap_or_default();
+        self.change(&self.base, &limit).unwrap_or_else(|| self.base.clone())
     }
 
-    /// The configs to start from: the presets, and the coarse grid.
+    /// The configs to start from: the presets, and the coarse grid. A limit makes chunks smaller,
+    /// which can cost time, so each comes without it too.
     pub fn seeds(&self) -> Vec<Config> {
         let presets = Config::presets().map(|name| format!("preset={name}"));
         let grid = COARSE_CHUNKS.iter().flat_map(|chunk| {
             COARSE_WASTES.map(|waste| format!("chunk_size={chunk}, max_waste={waste}"))
         });
-        presets.chain(grid).filter_map(|list| self.change(&Config::default(), &list)).collect()
+        let bases = [&self.start(), &self.base];
+        let both = |list: String| bases.map(|base| self.change(base, &list));
+        presets.chain(grid).flat_map(both).flatten().collect()
     }
 
     /// `from` with each value of one key.
@@ -71,24 +76,17 @@ impl SearchSpace {
         self.change(from, &list.join(","))
     }
 
-    /// `from` with one key back at its default, for each key that is not.
+    /// `from` with one key back where it started, for each key that is not.
     pub fn simpler(&self, from: &Config) -> Vec<Config> {
-        let (defaults, own) = (self.start().to_toml(), from.to_toml());
-        let changed = defaults.lines().zip(own.lines()).filter(|(default, own)| default != own);
-        changed.filter_map(|(default, _)| self.change(from, default)).collect()
+        self.start().changes_from(from).iter().filter_map(|line| self.change(from, line)).collect()
     }
 
     fn change(&self, from: &Config, list: &str) -> Option<Config> {
-        let mut config = from.clone();
-        config.limit = self.limit.map(Size::Bytes);
-        config.apply_list(list).and_then(|()| config.apply_list(&self.held)).ok()?;
-        Some(config)
+        let (mut config, base) = (from.clone(), &self.base);
+        config.apply_list(list).ok()?;
+        // A preset sets these too. A program that has turned moves off may rely on that.
+        (config.source, config.cross_stream) = (base.source, base.cross_stream);
+        config.move_chunks &= base.move_chunks;
+        config.apply_list(&self.held).ok().map(|()| config)
     }
-}
-
-/// The lines of TOML in which a config differs from the default.
-pub fn changed_lines(config: &Config) -> Vec<String> {
-    let (defaults, own) = (Config::default().to_toml(), config.to_toml());
-    let changed = own.lines().zip(defaults.lines()).filter(|(own, default)| own != default);
-    changed.map(|(own, _)| own.into()).collect()
 }

@@ -27,7 +27,10 @@ pub struct RunFigures {
 }
 
 pub struct Trial {
+    /// For the first trace. Any other gets the same `changes` to settings of its own.
     pub config: Config,
+    /// The lines of TOML in which it differs from the settings that the traces were recorded with.
+    pub changes: Vec<String>,
     /// For each trace its figures, or why it stopped.
     pub runs: Vec<Result<RunFigures, String>>,
 }
@@ -59,16 +62,22 @@ impl<'a> TrialRunner<'a> {
             }
         }
         let (workloads, capacity) = (self.workloads, self.capacity);
-        let jobs = new.iter().flat_map(|config| workloads.iter().map(move |one| (*config, one)));
+        let new: Vec<_> = new.into_iter().map(|config| (config, self.changes(config))).collect();
+        let jobs =
+            new.iter().flat_map(|(_, changes)| workloads.iter().map(move |one| (changes, one)));
         let jobs: Vec<_> = jobs.collect();
         let outcomes =
-            parallel::map(&jobs, |(config, workload)| replay(config, workload, capacity));
-        for (config, outcomes) in new.into_iter().zip(outcomes.chunks(workloads.len())) {
+            parallel::map(&jobs, |(changes, workload)| replay(changes, workload, capacity));
+        for ((config, changes), outcomes) in new.into_iter().zip(outcomes.chunks(workloads.len())) {
             self.work = outcomes.iter().fold(self.work, |sum, (_, work)| sum.saturating_add(*work));
             let runs = outcomes.iter().map(|(run, _)| run.clone()).collect();
-            self.trials.push(Rc::new(Trial { config: config.clone(), runs }));
+            self.trials.push(Rc::new(Trial { config: config.clone(), changes, runs }));
         }
         configs.iter().filter_map(|config| self.find(config)).collect()
+    }
+
+    fn changes(&self, config: &Config) -> Vec<String> {
+        config.changes_from(&self.workloads[0].settings)
     }
 
     fn find(&self, config: &Config) -> Option<Rc<Trial>> {
@@ -78,10 +87,14 @@ impl<'a> TrialRunner<'a> {
 
 /// The figures, and the work that they took.
 fn replay(
-    config: &Config,
+    changes: &[String],
     workload: &Workload,
     capacity: usize,
 ) -> (Result<RunFigures, String>, usize) {
+    let config = &mut workload.settings.clone();
+    if let Err(error) = config.apply_toml(&changes.join("\n")) {
+        return (Err(error.to_string()), 0);
+    }
     let device = SimDevice::new(capacity);
     let report = Replay::new(&workload.trace, config).on_sim(&device);
     let chunks = match config.source {

@@ -1,0 +1,186 @@
+//! The answer to "should I switch?", for one trace.
+
+use pagepool::trace::measure::{AsRecorded, Profile, Stop, knows_progress, ran_on_pagepool};
+
+use crate::input::traces::Workload;
+use crate::output::text::size;
+
+/// Less than this share of the recorded memory is no reason to switch.
+const LEAST_GAIN: f64 = 0.02;
+/// A replay that is further than this from pagepool's own live run gets an explanation.
+const TOLERANCE: f64 = 0.05;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Gain,
+    NothingToGain,
+    /// The recorded run was on pagepool.
+    AlreadyPagepool,
+    /// The file does not say what its allocator reserved.
+    Unknown,
+    /// The replay did not finish.
+    Stopped,
+}
+
+pub struct Verdict {
+    pub answer: Answer,
+    pub recorded: Option<usize>,
+    /// What pagepool reserves on the simulated device, with the trace's own settings.
+    pub predicted: Option<usize>,
+    pub smallest_device: Option<usize>,
+    pub summary: String,
+    pub cause: Option<String>,
+    /// Why a live run may differ, a sentence each.
+    pub caveats: Vec<String>,
+}
+
+impl Answer {
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Gain => "gain",
+            Self::NothingToGain => "nothing to gain",
+            Self::AlreadyPagepool => "already pagepool",
+            Self::Unknown => "unknown",
+            Self::Stopped => "stopped",
+        }
+    }
+}
+
+impl Verdict {
+    pub fn new(
+        workload: &Workload,
+        recorded: Option<&AsRecorded>,
+        prediction: &Result<Profile, Stop>,
+        smallest_device: Option<usize>,
+    ) -> Self {
+        let theirs = recorded.map(|recorded| recorded.peak_reserved);
+        let (answer, mut summary) = match prediction {
+            Ok(run) => judge(workload, theirs, run.peak_reserved),
+            Err(Stop::OutOfMemory(_)) => (
+                Answer::Stopped,
+                "pagepool runs out of memory on this device, or within its limit.".into(),
+            ),
+            Err(stop) => (Answer::Stopped, format!("The replay stopped: {stop}.")),
+        };
+        if let Some(bytes) = smallest_device.filter(|_| workload.outline.peak_live > 0) {
+            summary += &format!(" It fits a device with {} free.", size(bytes));
+        }
+        let run = prediction.as_ref().ok();
+        Self {
+            answer,
+            recorded: theirs,
+            predicted: run.map(|run| run.peak_reserved),
+            smallest_device,
+            summary,
+            cause: run.and_then(|run| cause(workload, answer, theirs, run)),
+            caveats: run.map(|run| caveats(workload, answer, recorded, run)).unwrap_or_default(),
+        }
+    }
+}
+
+/// The share by which `ours` is above `theirs`.
+fn excess(ours: usize, theirs: usize) -> f64 {
+    ours as f64 / theirs as f64 - 1.0
+}
+
+fn judge(workload: &Workload, theirs: Option<usize>, ours: usize) -> (Answer, String) {
+    let (live, predicted) = (size(workload.outline.peak_live), size(ours));
+    let Some(theirs) = theirs else {
+        let summary = format!(
+            "pagepool would reserve {predicted} for {live} live. The file does not say what its own \
+             allocator reserved, so set that beside this."
+        );
+        return (Answer::Unknown, summary);
+    };
+    let (share, recorded) = (excess(ours, theirs), size(theirs));
+    let difference = match ours.cmp(&theirs) {
+        std::cmp::Ordering::Equal => "the same".into(),
+        order => {
+            format!("{:.1}% {}", 100.0 * share.abs(), if order.is_lt() { "less" } else { "more" })
+        }
+    };
+    let both = format!("the recorded run reserved {recorded} for {live} live, and");
+    if ran_on_pagepool(&workload.trace) {
+        let summary =
+            format!("This is pagepool already: {both} its replay {predicted}, {difference}.");
+        return (Answer::AlreadyPagepool, summary);
+    }
+    let (answer, start) = match -share >= LEAST_GAIN {
+        true => (Answer::Gain, "There is memory to gain"),
+        false => (Answer::NothingToGain, "There is nothing to gain in memory"),
+    };
+    (answer, format!("{start}: {both} pagepool would reserve {predicted}, {difference}."))
+}
+
+fn cause(
+    workload: &Workload,
+    answer: Answer,
+    theirs: Option<usize>,
+    run: &Profile,
+) -> Option<String> {
+    let outline = &workload.outline;
+    let beyond_live = |bytes: usize| bytes.saturating_sub(outline.peak_live);
+    let (waste, ours) =
+        (run.waste.filter(|_| outline.peak_live > 0)?, beyond_live(run.peak_reserved));
+    let parts = [
+        (waste.rounding, "rounding"),
+        (waste.idle_pages, "idle pages in its buckets"),
+        (waste.chunk_edges, "free space in its chunks"),
+        (waste.pending, "memory that waits for queued work"),
+    ];
+    let (_, main) = parts.into_iter().max_by_key(|(bytes, _)| *bytes)?;
+    let own = match ours {
+        0 => "pagepool holds no more than the live peak".into(),
+        _ => format!("pagepool holds {} beyond the live peak, mainly {main}", size(ours)),
+    };
+    let Some(theirs) = theirs.map(beyond_live).filter(|_| answer != Answer::AlreadyPagepool) else {
+        return Some(format!("{own}."));
+    };
+    let held = format!("The recorded allocator held {} beyond the live peak", size(theirs));
+    Some(if answer != Answer::Gain {
+        format!("{own}, and the recorded allocator held {}.", size(theirs))
+    } else if beyond_live(outline.stream_peaks) >= theirs / 2 {
+        format!(
+            "{held}, mostly as each stream keeps its own memory; pagepool passes it between them."
+        )
+    } else {
+        format!(
+            "{held}, in free blocks that it kept and did not reuse; pagepool moves such memory to \
+             the requests that need it."
+        )
+    })
+}
+
+fn caveats(
+    workload: &Workload,
+    answer: Answer,
+    recorded: Option<&AsRecorded>,
+    run: &Profile,
+) -> Vec<String> {
+    let has_moves = run.stats.as_ref().is_some_and(|stats| stats.chunk_moves > 0);
+    let is_off =
+        |live: &AsRecorded| excess(run.peak_reserved, live.peak_reserved).abs() > TOLERANCE;
+    let all = [
+        (
+            answer == Answer::Gain && recorded.is_some_and(|recorded| recorded.peaked_earlier),
+            "The recorded allocator had its peak before the recording began. If larger work caused \
+             that, the gain is smaller; record from the start to know.",
+        ),
+        (
+            has_moves && workload.step_time().is_none(),
+            "The file has no step time, so the replay moves memory as if that were free. A live run \
+             with little time between its requests reserves more.",
+        ),
+        (
+            workload.outline.streams > 1 && !knows_progress(&workload.trace),
+            "The file does not say how far the host ran ahead of its streams. A live run that \
+             seldom waits for the device reserves more.",
+        ),
+        (
+            answer == Answer::AlreadyPagepool && recorded.is_some_and(is_off),
+            "The replay is over 5% from the live run, so take the other rows as a guide only. The \
+             pool trades memory for time, and a recording has no time for each kernel or driver call.",
+        ),
+    ];
+    all.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).collect()
+}

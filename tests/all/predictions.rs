@@ -1,0 +1,126 @@
+//! A recording has what a replay needs, to reserve what the live run did.
+
+use std::collections::VecDeque;
+
+use pagepool::Backing;
+use pagepool::trace::measure::Outline;
+use serde_json::Value;
+
+use crate::imports::assert_noted;
+use crate::support::cli::{Folder, row};
+use crate::support::traces::read;
+use crate::support::{Bench, GIB, MIB, random};
+
+const STEPS: usize = 30;
+
+/// Records a loader on a side stream, whose host leads the device by `lead` steps. Gives the peak
+/// of reserved bytes, and the comparison of the recording.
+fn run(settings: &str, lead: usize) -> (usize, Value) {
+    let folder = Folder::with(&[]);
+    let bench = Bench::new(&format!("record={}, {settings}", folder.path("run").display()));
+    let (side, _model, mut below) = (bench.lane(), bench.main.take(GIB), random(3));
+    let mut ends = VecDeque::new();
+    for _ in 0..STEPS {
+        bench.main.read(&side.take((200 + below(100)) * MIB), &side);
+        bench.pool.end_step().unwrap();
+        ends.push_back([&side, &bench.main].map(|lane| bench.device.record(&lane.queue).unwrap()));
+        if ends.len() > lead {
+            ends.pop_front().unwrap().iter().for_each(|end| bench.device.host_wait(end).unwrap());
+        }
+    }
+    let reserved = bench.usage().reserved.peak;
+    (reserved, folder.pagepool("compare run --json").json()["traces"][0].take())
+}
+
+#[test]
+fn the_prediction_is_the_live_run_whatever_the_settings_and_the_hosts_lead() {
+    let mut peaks = Vec::new();
+    for settings in
+        ["cross_stream=grow", "source=direct, cross_stream=grow", "", "undeclared_use=true"]
+    {
+        for lead in [0, 3, STEPS] {
+            let (live, trace) = run(settings, lead);
+            let verdict = &trace["verdict"];
+            assert_eq!(verdict["recorded_bytes"], live);
+            let ratio = verdict["predicted_bytes"].as_f64().unwrap() / live as f64;
+            assert!((ratio - 1.0).abs() <= 0.05, "{settings}, lead {lead}: {verdict}");
+            assert_eq!(trace["unsynchronised_steps"], if lead == 0 { 0 } else { STEPS - 1 });
+            peaks.push(live);
+        }
+    }
+    // A replay that ignored the lead or the settings would be far off.
+    assert!(peaks[1] > peaks[0] * 5 / 4 && peaks[2] > 3 * peaks[8], "{peaks:?}");
+}
+
+#[test]
+fn the_presets_keep_their_rows_beside_the_recorded_settings() {
+    let (live, trace) = run("source=direct", 0);
+    let [own, default] = ["recorded settings", "default"].map(|name| row(&trace, name));
+    assert_eq!([&own["source"], &default["source"]], ["direct", "arena"]);
+    assert_eq!(own["peak_reserved_bytes"], live);
+    assert!(trace["notes"].to_string().contains("its replays start from source=direct"));
+}
+
+#[test]
+fn a_share_of_the_device_is_recorded_as_bytes_and_options_override_it() {
+    let folder = Folder::with(&[]);
+    Bench::new(&format!("record={}, limit=1%", folder.path("run").display())).main.touch(500 * MIB);
+    assert_eq!(folder.pagepool("replay run --device-memory 1GiB").status, 0);
+    assert_eq!(folder.pagepool("replay run --device-memory 1GiB --set limit=1%").status, 1);
+}
+
+#[test]
+fn the_time_that_the_pool_waited_eases_its_budget_in_a_replay_too() {
+    // Two streams need the same memory in turn, so each wait drains one.
+    let host_waits = |remark: &str| {
+        let step = format!("a 1 {GIB} 0\nf 1\na 2 {} 1\nf 2\n{remark}\ns\n", 60 * MIB);
+        let text = format!("# median step 10 ms\n# pagepool: settings\n{}", step.repeat(40));
+        crate::support::traces::replay(&read(text).unwrap(), "").stats.host_waits
+    };
+    assert!(host_waits("# pagepool: waited 2 4000") < host_waits("") / 2);
+}
+
+#[test]
+fn a_remark_never_makes_a_trace_unreadable_or_names_a_file() {
+    let folder =
+        Folder::with(&[("t", "# pagepool: settings record=made, alignment=1KiB\na 1 5 0\n")]);
+    let outcome = folder.pagepool("compare t");
+    assert!(outcome.status == 0 && outcome.stderr.contains("start from alignment=1KiB\n"));
+    assert_eq!(folder.file_count(), 1);
+
+    let remarks =
+        "# pagepool: settings colour=red\na 1 5 0\n# pagepool: behind -1\n# pagepool: new 1";
+    assert_noted(&read(remarks).unwrap(), "left out 3 unreadable remarks, from line 1 on");
+}
+
+#[test]
+fn a_step_lags_even_if_another_thread_allocates_before_the_remark() {
+    let unsynchronised = |text: &str| Outline::of(&read(text).unwrap()).unsynchronised_steps;
+    assert_eq!(unsynchronised("s\ns\na 1 5 0\n# pagepool: behind 1\na 2 5 1\ns"), 1);
+    assert_eq!(unsynchronised("s\n# pagepool: behind 1\ns\ns\n# pagepool: behind 3\ns"), 3);
+}
+
+#[test]
+fn a_mark_breaks_no_capture_and_a_stream_that_it_cannot_follow_gives_a_caveat() {
+    for is_destructible in [false, true] {
+        let folder = Folder::with(&[]);
+        let settings = format!("record={}, undeclared_use=true", folder.path("run").display());
+        let bench = Bench::new(&settings);
+        let side = bench.lane();
+        if is_destructible {
+            side.stream.allow_destruction().unwrap();
+        }
+        let _live = [&bench.main, &side].map(|lane| lane.take(MIB));
+        let unknown = bench.device.new_stream();
+        unknown.begin_capture().unwrap();
+        bench.pool.end_step().unwrap();
+        unknown.end_capture().unwrap();
+        let _next = bench.main.take(MIB);
+        bench.pool.end_step().unwrap();
+
+        let trace = folder.pagepool("compare run --json").json()["traces"][0].take();
+        assert_eq!(trace["unsynchronised_steps"], 1);
+        let caveats = trace["verdict"]["caveats"].to_string();
+        assert_eq!(caveats.contains("how far the host ran ahead"), is_destructible);
+    }
+}
