@@ -15,3 +15,5 @@ mod pools;
 mod settings;
 mod shared;
 mod status;
+/// cbindgen:ignore
+mod warnings;

@@ -9,7 +9,7 @@ use pagepool::raw::RawPool;
 use pagepool::{Backing, Size};
 
 use crate::handle::Handle;
-use crate::settings::{from_environment, text_of};
+use crate::settings::{apply, from_environment, text_of};
 use crate::status::{Outcome, guarded, invalid, pagepool_status, required};
 
 /// Ordinary host memory. Only `pagepool_lookup` gives it.
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn pagepool_create(
             config.spill = Size::Bytes(0);
         }
         // SAFETY: the header asks for null or a C string.
-        config.apply_text(unsafe { text_of(settings) }?)?;
+        apply(&mut config, unsafe { text_of(settings) }?)?;
         let handle = Handle::new(RawPool::new(options.open(ordinal(device)?)?, &config)?);
         place.write(Box::into_raw(Box::new(pagepool_pool(AnyHandle::Cuda(handle)))));
         Ok(())
@@ -104,7 +104,7 @@ pub unsafe extern "C" fn pagepool_create_simulated(
         }
         let mut config = from_environment()?;
         // SAFETY: the header asks for null or a C string.
-        config.apply_text(unsafe { text_of(settings) }?)?;
+        apply(&mut config, unsafe { text_of(settings) }?)?;
         let handle = Handle::new(RawPool::new(device, &config)?);
         place.write(Box::into_raw(Box::new(pagepool_pool(AnyHandle::Sim(handle)))));
         Ok(())

@@ -8,12 +8,19 @@ use pagepool::{Config, shared};
 
 use crate::pools::{pagepool_pool, with_handle};
 use crate::status::{Outcome, guarded, invalid, keep, pagepool_status, required};
+use crate::warnings::warn_about;
 
 /// The defaults with `PAGEPOOL_CONF` applied.
 pub(crate) fn from_environment() -> Outcome<Config> {
     let mut config = Config::default();
     config.apply_env()?;
     Ok(config)
+}
+
+pub(crate) fn apply(config: &mut Config, settings: &str) -> Outcome {
+    config.apply_text(settings)?;
+    warn_about(settings);
+    Ok(())
 }
 
 /// The text of a `settings` argument, which is empty for null.

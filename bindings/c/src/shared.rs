@@ -11,6 +11,7 @@ use crate::handle::Handle;
 use crate::pools::{AnyHandle, ordinal, pagepool_pool};
 use crate::settings::text_of;
 use crate::status::{guarded, invalid, pagepool_status, required};
+use crate::warnings::warn_about;
 
 /// The shared pools are for the devices below this ordinal.
 pub const PAGEPOOL_MAX_DEVICES: usize = 128;
@@ -32,7 +33,9 @@ pub unsafe extern "C" fn pagepool_configure_shared(settings: *const c_char) -> p
     guarded(|| {
         // SAFETY: the header asks for null or a C string.
         let text = unsafe { text_of(settings) }?;
-        Ok(shared::configure(|config| config.apply_text(text))?)
+        shared::configure(|config| config.apply_text(text))?;
+        warn_about(text);
+        Ok(())
     })
 }
 
@@ -49,6 +52,7 @@ pub extern "C" fn pagepool_shared(
         let slot = POOLS.get(ordinal).ok_or_else(too_high)?;
         if slot.get().is_none() {
             let raw = shared::pool(ordinal)?;
+            warn_about("");
             // A forked child must not wait for a thread that was filling the slot.
             raw.pool().check()?;
             slot.get_or_init(|| Box::new(pagepool_pool(AnyHandle::Cuda(Handle::new(raw.clone())))));

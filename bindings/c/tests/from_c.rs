@@ -70,7 +70,8 @@ fn a_program_passes_on_the_simulated_device() {
     // The program never destroys the pool that records.
     let has_trace = |folder: &Path| {
         let trace = fs::read_to_string(folder.join("run.trace")).unwrap();
-        assert!(trace.ends_with("\na 0 1000 0\ns\nu 0 1\nf 0\n"), "{trace}");
+        let events: Vec<_> = trace.lines().filter(|line| !line.starts_with('#')).collect();
+        assert_eq!(events, ["a 0 1000 0", "s", "u 0 1", "f 0"]);
     };
     run_both_ways("tests/simulated.c", |_| {}, has_trace);
 }
@@ -85,6 +86,22 @@ fn a_program_passes_on_the_stand_in_driver() {
         std::os::unix::fs::symlink("libcuda.so.1", folder.join("libcuda.so")).unwrap();
     };
     run_both_ways("tests/on_cuda.c", add_driver, |_| {});
+}
+
+#[test]
+fn a_size_with_no_unit_gives_a_warning_on_standard_error() {
+    let (folder, libraries) = (tempfile::tempdir().unwrap(), libraries());
+    let [source, program] = ["twice.c", "twice"].map(|name| folder.path().join(name));
+    let create = r#"pagepool_create_simulated(1 << 30, "limit=8192", &pool)"#;
+    let main = format!("int main(void) {{ pagepool_pool *pool; return {create} || {create}; }}");
+    fs::write(&source, main).unwrap();
+    let mut cc = Command::new("cc");
+    cc.args(["-include", HEADER]).arg(source).arg("-o").arg(&program);
+    run(cc.arg("-L").arg(&libraries).arg("-lpagepool"));
+    let mut program = Command::new(program);
+    program.env("LD_LIBRARY_PATH", libraries).env("PAGEPOOL_CONF", "max_cached=128");
+    let errors = String::from_utf8(program.output().unwrap().stderr).unwrap();
+    assert_eq!(["128MiB", "8192MiB"].map(|size| errors.matches(size).count()), [1, 2], "{errors}");
 }
 
 #[test]
