@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import importlib.metadata
+import os
 import re
 from pathlib import Path
 
@@ -151,4 +152,34 @@ def test_a_recording_is_whole_after_an_exit_and_a_fork(python, tmp_path):
         pool.free(address, 16)
     """)
     lines = (tmp_path / 'Run, "é".trace').read_text().splitlines()
-    assert lines[2:] == ["a 0 1000 0", "s", "u 0 1", "f 0"]
+    assert [line for line in lines if line[0] != "#"] == ["a 0 1000 0", "s", "u 0 1", "f 0"]
+
+
+def test_a_path_may_be_bytes(tmp_path):
+    Pool.simulated(MIB, record=os.fsencode(tmp_path / "é.trace"))
+    assert [path.name for path in tmp_path.iterdir()] == ["é.trace"]
+    for path in (b"\xff.trace", os.fsdecode(b"\xff.trace")):
+        with pytest.raises(pagepool.ConfigError, match="`record`.*not UTF-8"):
+            Pool.simulated(MIB, record=path)
+
+
+@pytest.mark.parametrize("total", [81 * MIB, 85_029_158_912, 1 << 45])
+def test_a_size_may_be_a_share_of_some_total(total):
+    pool = Pool.simulated(1.0 * total, limit=0.8 * total)
+    assert abs(pool.stats().limit - 0.8 * total) <= 1
+    pool.set_limit(0.7 * total)
+    assert (pool.stats().limit, pool.trim(0.1 * total)) == (int(0.7 * total), 0)
+    for mistake in (0.8, -1.0, float("nan"), float("inf")):
+        with pytest.raises(ValueError):
+            pool.set_limit(mistake)
+        with pytest.raises(pagepool.ConfigError):
+            Pool.simulated(total, limit=mistake)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_small_size_with_no_unit_gives_a_warning_at_the_call(capfd):
+    with pytest.warns(UserWarning, match="`limit`: 8192 has no unit.*8192MiB") as warnings:
+        assert Pool.simulated(MIB, limit=8192).stats().limit == 8192
+    assert [warning.filename for warning in warnings] == [__file__]
+    Pool.simulated(8 * MIB, limit=4 * MIB, max_cached=0, idle_allowance="128B", alignment=512)
+    assert capfd.readouterr().err == ""

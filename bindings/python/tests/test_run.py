@@ -90,3 +90,49 @@ def test_modules_and_options_of_the_interpreter(tmp_path, start):
 def test_mistakes_stop_it_before_the_script(python, launcher, words):
     result = python("print('ran')", launcher=launcher, status=2)
     assert words in result.stderr and not result.stdout
+
+
+SHOW_SETTINGS = "import pagepool; print(pagepool.settings())"
+
+
+def test_a_config_file_stands_between_the_variable_and_single_keys(pagepool_run, tmp_path):
+    lines = ["# tuned", 'limit = "70%"', 'max_waste = "9%"', "undeclared_use = false"]
+    lines += ['record = "a \\\\ b.trace"']
+    (tmp_path / "a.toml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    options = ["--config", "a.toml", "--set", "max_waste=5%"]
+    result = pagepool_run(SHOW_SETTINGS, options=options, PAGEPOOL_CONF="limit=1%,max_cached=2%")
+    expected = ['limit = "70%"', 'max_waste = "5%"', 'max_cached = "2%"', "alignment = 512"]
+    assert {*expected, *lines[3:]} <= set(result.stdout.splitlines())
+
+
+def test_a_preset_overrides_the_variable(pagepool_run):
+    options = ["--set", "preset=low_latency"]
+    alone = pagepool_run(SHOW_SETTINGS, options=options).stdout
+    assert (
+        pagepool_run(SHOW_SETTINGS, options=options, PAGEPOOL_CONF="max_waste=3%").stdout == alone
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "a.toml: No such file"),
+        (b'limt = "1GiB"\n', "a.toml: setting `limt`: unknown"),
+        ('limit = "1GiB"'.encode("utf-16"), "saved as UTF-8"),
+        ('limit = "1GiB"'.encode("utf-16-le"), "saved as UTF-8"),
+        (b'record = "a,b"\n', "no comma"),
+        pytest.param(b"#" * (2 << 20), "at most 1 MiB", id="large"),
+    ],
+)
+def test_a_bad_config_file_stops_it(pagepool_run, tmp_path, content, words):
+    if content:
+        (tmp_path / "a.toml").write_bytes(content)
+    result = pagepool_run("print('ran')", options=["--config=a.toml"], status=2)
+    assert words in result.stderr and not result.stdout
+
+
+def test_a_size_with_no_unit_gives_one_warning_wherever_it_stands(pagepool_run, tmp_path):
+    (tmp_path / "a.toml").write_text("max_cached = 2048")
+    options = ["--config", "a.toml", "--set", "limit=8192"]
+    errors = pagepool_run("import cupy", options=options, PAGEPOOL_CONF="spill=4096").stderr
+    assert [errors.count(f"{size}MiB or") for size in (2048, 8192, 4096)] == [1, 1, 1]

@@ -1,17 +1,19 @@
 """The C library, as `pagepool.h` declares it."""
 
+import contextlib
 import ctypes
 import importlib.util
 import json
 import operator
 import os
-from collections.abc import Mapping
-from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
+import warnings
+from collections.abc import Iterator, Mapping
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from pagepool._errors import ConfigError, Error, OutOfMemoryError, UnavailableError
 
-Setting = str | int | float | bool | os.PathLike[str] | None
+Setting = str | bytes | int | float | bool | os.PathLike[str] | os.PathLike[bytes] | None
 
 MAX_DEVICES = 128
 
@@ -53,6 +55,8 @@ def _load() -> ctypes.CDLL:
     loaded = ctypes.CDLL(spec.origin)
     loaded.pagepool_version.restype = loaded.pagepool_last_error.restype = c_char_p
     loaded.pagepool_find_shared.restype = c_void_p
+    loaded.pagepool_internal_keep_warnings.argtypes = [c_bool]
+    loaded.pagepool_internal_keep_warnings.restype = c_char_p
 
     def check(status: Any, *_: object) -> Any:
         if status:
@@ -79,6 +83,28 @@ def unsigned(value: int, bits: int = 64) -> int:
     return number
 
 
+def size(value: float) -> int:
+    """A number of bytes. A share of some total, such as `0.8 * total`, may have a fraction."""
+    if isinstance(value, float):
+        if not (value == 0 or 1 << 20 <= value < 1 << 64):
+            raise ValueError(f"{value} is no size in bytes; for a share write {value} * total")
+        return int(value)
+    return unsigned(value)
+
+
+@contextlib.contextmanager
+def python_warnings() -> Iterator[None]:
+    """Gives as Python's warnings those that the library would print meanwhile."""
+    library.pagepool_internal_keep_warnings(True)
+    try:
+        yield
+    finally:
+        lines = library.pagepool_internal_keep_warnings(False).decode().splitlines()
+    for line in lines:
+        # Past `contextlib` and the function that was called, to its caller.
+        warnings.warn(f"pagepool: {line}", stacklevel=4)
+
+
 def text(function: Any, pool: int | None) -> str:
     """The answer of a function that gives text."""
     answer = c_char_p()
@@ -89,8 +115,11 @@ def text(function: Any, pool: int | None) -> str:
 def document(settings: Mapping[str, Setting]) -> bytes:
     """Keyword arguments as TOML, in which a path may have any character."""
 
-    def string(value: Setting) -> str:
-        word = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-        return json.dumps(word, ensure_ascii=False)
+    def line(key: str, value: Setting) -> bytes:
+        word = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+        try:
+            return " = ".join(json.dumps(each, ensure_ascii=False) for each in (key, word)).encode()
+        except UnicodeEncodeError:
+            raise ConfigError(f"setting `{key}`: {value!r} is not UTF-8") from None
 
-    return "".join(f"{string(key)} = {string(value)}\n" for key, value in settings.items()).encode()
+    return b"".join(line(key, value) + b"\n" for key, value in settings.items())

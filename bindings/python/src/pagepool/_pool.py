@@ -69,14 +69,15 @@ class Pool:
         return pool
 
     @classmethod
-    def simulated(cls, capacity: int, **settings: Setting) -> "Pool":
+    def simulated(cls, capacity: float, **settings: Setting) -> "Pool":
         """A pool on a simulated device of `capacity` bytes, whose addresses have no contents."""
         handle = ctypes.c_uint64()
         text = _native.document(settings)
-        library.pagepool_create_simulated(unsigned(capacity), text, ctypes.byref(handle))
-        pool = cls._at(handle.value)
-        # Not at exit, when other threads may still be using it.
-        weakref.finalize(pool, library.pagepool_destroy, handle.value).atexit = False
+        with _native.python_warnings():
+            library.pagepool_create_simulated(_native.size(capacity), text, ctypes.byref(handle))
+            pool = cls._at(handle.value)
+            # Not at exit, when other threads may still be using it.
+            weakref.finalize(pool, library.pagepool_destroy, handle.value).atexit = False
         return pool
 
     def __reduce__(self) -> str:
@@ -107,15 +108,15 @@ class Pool:
         """Empty memory for a graph to be captured into. PyTorch's graphs need none."""
         return GraphMemory(self)
 
-    def trim(self, keep: int = 0) -> int:
+    def trim(self, keep: float = 0) -> int:
         """Gives idle memory back until `keep` bytes are reserved, and returns how much that was."""
         released = ctypes.c_size_t()
-        library.pagepool_trim(self._handle, unsigned(keep), ctypes.byref(released))
+        library.pagepool_trim(self._handle, _native.size(keep), ctypes.byref(released))
         return released.value
 
-    def set_limit(self, size: int | None) -> None:
+    def set_limit(self, size: float | None) -> None:
         """Limits the pool, within its `limit` setting, or with `None` lifts that again."""
-        library.pagepool_set_limit(self._handle, -1 if size is None else unsigned(size))
+        library.pagepool_set_limit(self._handle, -1 if size is None else _native.size(size))
 
     def stats(self) -> Stats:
         """The pool's figures."""

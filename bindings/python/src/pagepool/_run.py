@@ -1,53 +1,105 @@
 """`python -m pagepool run`: an unchanged program, with pagepool as its allocator."""
 
 import argparse
+import json
 import os
 import sys
+import warnings
 from pathlib import Path
+from typing import NoReturn
 
 import pagepool
+from pagepool import _native
+
+MAX_CONFIG_BYTES = 1 << 20
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m pagepool")
-    parser.add_argument("--version", action="version", version=pagepool.__version__)
-    run = parser.add_subparsers(dest="command", required=True).add_parser(
-        "run",
-        help="run a program with pagepool as the allocator of PyTorch and CuPy",
-        usage="%(prog)s [--set KEY=VALUE]... (SCRIPT | -m MODULE) [ARGUMENT]...",
-        description="Runs a program, and the Python processes that it starts, with pagepool as "
-        "the allocator of PyTorch and CuPy.",
+def describe(run: argparse.ArgumentParser) -> None:
+    run.usage = "%(prog)s [--config FILE] [--set KEY=VALUE]... (SCRIPT | -m MODULE) [ARGUMENT]..."
+    run.description = (
+        "Runs a program, and the Python processes that it starts, with pagepool as the allocator "
+        "of PyTorch and CuPy."
+    )
+    run.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="settings in a TOML file, such as tune writes; they override PAGEPOOL_CONF",
     )
     run.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="a setting such as limit=80%% or record=run.trace; it overrides PAGEPOOL_CONF",
+        help="a setting such as limit=80%% or record=run.trace; it overrides the file",
     )
-    ours, program = split(sys.argv[1:])
-    settings = parser.parse_args(ours).set
+
+
+def start(
+    run: argparse.ArgumentParser, arguments: argparse.Namespace, program: list[str]
+) -> NoReturn:
     if not program:
         run.error("name a script, or a module after -m")
     if sys.flags.ignore_environment or sys.flags.no_site:
         run.error("it needs PYTHONPATH and the site module, so no -I, -E or -S")
+    try:
+        settings = resolve(arguments.config, ",".join(arguments.set))
+    except pagepool.Error as error:
+        run.error(str(error))
     if settings:
         os.environ["PAGEPOOL_CONF"] = ",".join([os.environ.get("PAGEPOOL_CONF", ""), *settings])
-    try:
-        pagepool.configure()
-    except pagepool.ConfigError as error:
-        run.error(str(error))
     # Python itself runs the program, so that it and its children see nothing unusual.
     startup = str(Path(__file__).with_name("_startup"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
     os.execv(sys.executable, [sys.executable, *interpreter_options(), *program])
 
 
+def resolve(file: Path | None, keys: str) -> list[str]:
+    """What `PAGEPOOL_CONF` must end with, for a file and then a list to apply over it."""
+    apply_quietly("")
+    before = pagepool.settings().splitlines()
+    if file:
+        try:
+            _native.library.pagepool_configure_shared(read(file))
+        except (OSError, pagepool.Error) as error:
+            raise pagepool.ConfigError(f"{file}: {getattr(error, 'strerror', error)}") from None
+    apply_quietly(keys)
+    changes = [as_item(line) for line in pagepool.settings().splitlines() if line not in before]
+    # A pool that is not shared has other defaults, and so needs keys that changed nothing here.
+    return [*changes, keys] if keys else changes
+
+
+def apply_quietly(keys: str) -> None:
+    """The program gets this list and the variable as they were typed, and warns of them itself."""
+    with warnings.catch_warnings(), _native.python_warnings():
+        warnings.simplefilter("ignore")
+        _native.library.pagepool_configure_shared(os.fsencode(keys))
+
+
+def as_item(line: str) -> str:
+    """A line of TOML as an item of a list, which has no way to quote its separators."""
+    key, value = line.split(" = ", 1)
+    value = json.loads(value) if value.startswith('"') else value
+    if set(value) & set(",;\n"):
+        raise pagepool.ConfigError(f"setting `{key}`: choose a path with no comma or semicolon")
+    return f"{key}={value}"
+
+
+def read(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        text = opened.read(MAX_CONFIG_BYTES + 1)
+    if len(text) > MAX_CONFIG_BYTES:
+        raise pagepool.ConfigError("a config file may have at most 1 MiB")
+    if b"\0" in text or text != text.decode(errors="ignore").encode():
+        raise pagepool.ConfigError("a TOML file must be saved as UTF-8")
+    return text
+
+
 def split(words: list[str]) -> tuple[list[str], list[str]]:
     """Our own arguments, and the program with its."""
     end = 1
     while end < len(words) and words[end].startswith("-") and words[end] != "-m":
-        end += 2 if words[end] == "--set" else 1
+        end += 2 if words[end] in ("--config", "--set") else 1
     return words[:end], words[end:]
 
 
@@ -59,7 +111,3 @@ def interpreter_options() -> list[str]:
         rest = options.pop().removesuffix("m")
         options += [rest] if rest != "-" else []
     return options
-
-
-if __name__ == "__main__":
-    main()

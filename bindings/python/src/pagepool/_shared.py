@@ -12,7 +12,8 @@ def configure(**settings: Setting) -> None:
 
     For example: `configure(limit="80%", record="run.trace")`.
     """
-    library.pagepool_configure_shared(_native.document(settings))
+    with _native.python_warnings():
+        library.pagepool_configure_shared(_native.document(settings))
 
 
 def settings() -> str:
