@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
 
+import predict
 import side_streams
 import spill
 import streams
@@ -26,7 +27,9 @@ CAPPED = {"bert-varlen": 19, "resnet50-train": 183}
 CAP = 8 << 30
 STATIC = "llama-static"
 # Those that run the programs in `workloads`.
-WORKLOAD_PARTS = ("steps", "losses", "cap", "static")
+WORKLOAD_PARTS = ("steps", "losses", "cap", "static", "predict")
+# Those that run the programs in `side_streams`.
+STREAM_PARTS = ("streams", "predict")
 
 
 def in_turns(jobs: Sequence[Job]) -> list[Result]:
@@ -197,7 +200,7 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
-    known = list(side_streams.ALL) if "streams" in options.parts else []
+    known = list(side_streams.ALL) if set(options.parts) & set(STREAM_PARTS) else []
     known += [spill.NAME] * ("spill" in options.parts)
     known += [STATIC] * ("static" in options.parts)
     if set(options.parts) & set(WORKLOAD_PARTS):
@@ -220,7 +223,7 @@ def prepare_workers(parts: Sequence[str]) -> None:
     if "spill" in parts:
         # The optimiser imports the second when it first runs.
         modules += ["spill", "torch._dynamo"]
-    if "streams" in parts:
+    if set(parts) & set(STREAM_PARTS):
         modules += ["streams", *side_streams.SLOW_IMPORTS]
     PROCESSES.set_forkserver_preload(modules)
     # It imports while the compiler runs.
@@ -245,6 +248,9 @@ def main() -> None:
         results += compare_static_generation(options.runs)
     if "streams" in options.parts and (names := [n for n in options.only if n in side_streams.ALL]):
         results += streams.compare(names, options.runs, options.variant)
+    predicted = [n for n in [*side_streams.ALL, *predict.WORKLOADS] if n in options.only]
+    if "predict" in options.parts and predicted:
+        results += predict.compare(predicted)
     if "spill" in options.parts and spill.NAME in options.only:
         results += spill.compare()
     print("\nOn", *{result.card for result in results})

@@ -4,7 +4,6 @@ They never wait for a step, so they cannot take turns on the card: one process r
 """
 
 import dataclasses
-import os
 import random
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -13,7 +12,7 @@ from statistics import median, median_low
 import side_streams
 import torch
 from tables import decimals, heading, row
-from worker import answer_of, check_allocator, choose_allocator
+from worker import answer_of, check_allocator, choose_allocator, finish_recording
 
 import pagepool
 
@@ -48,12 +47,10 @@ class Run:
 
 
 def serve(program: str, column: Column, pipe: Connection) -> None:
-    if column.settings:
-        lists = [os.getenv("PAGEPOOL_CONF"), column.settings]
-        os.environ["PAGEPOOL_CONF"] = ",".join(filter(None, lists))
-    choose_allocator(column.allocator)
+    choose_allocator(column.allocator, column.settings)
     random.seed(0)
     outcome = side_streams.ALL[program]()
+    finish_recording()
     check_allocator(column.allocator)
     run = Run(
         program,

@@ -25,6 +25,7 @@ class Job:
     batch: int | None = None
     cap: int | None = None
     deterministic: bool = False
+    settings: str = ""
 
 
 @dataclasses.dataclass
@@ -115,6 +116,7 @@ def serve(job: Job, pipe: Connection) -> None:
         check_allocator(job.allocator)
     except torch.OutOfMemoryError:
         result.ran_out = True
+    finish_recording()
     stats = torch.cuda.memory_stats()
     result.live, result.retries = stats["requested_bytes.all.peak"], stats["num_alloc_retries"]
     result.reserved, result.pool = stats["reserved_bytes.all.peak"], pagepool.stats()
@@ -123,15 +125,21 @@ def serve(job: Job, pipe: Connection) -> None:
     pipe.recv()
 
 
-def choose_allocator(name: str) -> None:
+def choose_allocator(name: str, settings: str = "") -> None:
     if name == "pagepool":
+        os.environ["PAGEPOOL_CONF"] = ",".join([os.getenv("PAGEPOOL_CONF", ""), settings])
         pagepool.torch.install()
     elif name == "expandable":
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
+def finish_recording() -> None:
+    """A worker ends without the handlers that would write a recording's last lines."""
+    pagepool.end_step()
+
+
 def set_up(job: Job) -> None:
-    choose_allocator(job.allocator)
+    choose_allocator(job.allocator, job.settings)
     if job.deterministic:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
