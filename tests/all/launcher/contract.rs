@@ -26,7 +26,7 @@ const AS_THE_DRIVER: &[Case] = &[
     ("stream_destroyed_while_busy", &["cuda:0: 8 allocations"]),
     ("free_at_exit", &["cuda:0: 1 allocations"]),
     ("green_context", &["cuda:0: 2 allocations", "driver: 1 outside the primary context"]),
-    ("reset", &["cuda:0: 2 allocations", "left to the driver: 1 after an error or a reset"]),
+    ("reset", &["cuda:0: 3 allocations", "left to the driver: 1 after an error or a reset"]),
     ("forks", &["cuda:0: 1 allocations"]),
 ];
 

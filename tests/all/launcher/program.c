@@ -384,14 +384,18 @@ static void green_context(void) {
 
 static void reset(void) {
   Handle first = new_stream(), second = new_stream();
-  Address kept = filled(MIB, 1, first);
+  Address kept = filled(MIB, 1, NULL), late;
   OK(cuMemFreeAsync(filled(MIB, 2, first), second));
   OK(cuCtxSynchronize());
+  // In a recording this begins a step. Its end would put an event on the default stream.
+  OK(cuMemAllocAsync(&late, MIB, NULL));
   OK(cuDevicePrimaryCtxReset_v2(0));
   enter(0);
   first = new_stream();
   OK(cuMemFreeAsync(kept, first));
+  OK(cuMemFreeAsync(late, first));
   overwrite(MIB, first);
+  OK(cuStreamSynchronize(first));
   OK(cuStreamDestroy_v2(first));
 }
 
