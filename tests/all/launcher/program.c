@@ -387,8 +387,9 @@ static void reset(void) {
   Address kept = filled(MIB, 1, NULL), late;
   OK(cuMemFreeAsync(filled(MIB, 2, first), second));
   OK(cuCtxSynchronize());
-  // In a recording this begins a step. Its end would put an event on the default stream.
-  OK(cuMemAllocAsync(&late, MIB, NULL));
+  // It outlives its stream. In a recording it also begins a step, whose end would put an event on
+  // the default stream.
+  OK(cuMemAllocAsync(&late, MIB, first));
   OK(cuDevicePrimaryCtxReset_v2(0));
   enter(0);
   first = new_stream();
