@@ -29,7 +29,7 @@ def verdict_on(trace: Path) -> dict[str, Any]:
     return verdict
 
 
-def compare(names: Sequence[str]) -> list[Result | streams.Run]:
+def compare(names: Sequence[str], keep_in: Path | None) -> list[Result | streams.Run]:
     """Recording slows the host, so each program also runs without it."""
     heading(
         "Peak reserved in MiB, and in brackets the prediction over it",
@@ -41,7 +41,8 @@ def compare(names: Sequence[str]) -> list[Result | streams.Run]:
     all_runs = []
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            trace = Path(folder) / "run.trace"
+            trace = Path(keep_in or folder, f"{name}.trace").absolute()
+            trace.parent.mkdir(parents=True, exist_ok=True)
             runs = [run_live(name, f"record={trace}"), run_live(name, "")]
             all_runs += runs
             peaks = [run.pool.peak_reserved if run.pool else 0 for run in runs]

@@ -196,6 +196,9 @@ def parse_options() -> argparse.Namespace:
         metavar="SETTINGS",
         help="for `streams`: adds pagepool with these settings, a list as in PAGEPOOL_CONF",
     )
+    parser.add_argument(
+        "--recordings", type=Path, metavar="FOLDER", help="for `predict`: keeps its traces there"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save every run's figures")
     options = parser.parse_args()
     if options.runs < 1:
@@ -250,7 +253,7 @@ def main() -> None:
         results += streams.compare(names, options.runs, options.variant)
     predicted = [n for n in [*side_streams.ALL, *predict.WORKLOADS] if n in options.only]
     if "predict" in options.parts and predicted:
-        results += predict.compare(predicted)
+        results += predict.compare(predicted, options.recordings)
     if "spill" in options.parts and spill.NAME in options.only:
         results += spill.compare()
     print("\nOn", *{result.card for result in results})

@@ -6,6 +6,7 @@
 // Commands come on stdin, and each gets a line back:
 //   load SLOTS STREAMS COUNT, then COUNT times BYTES SLOT STREAM
 //   pass BATCH   the nanoseconds of each BATCH events
+//   fits BYTES   1 if a pass from empty survives that cap, else 0; for "pytorch" only
 //   peak         the most bytes reserved
 //   empty        gives all memory back
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -19,6 +20,7 @@
 #include <iostream>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 namespace {
@@ -46,6 +48,13 @@ struct PyTorch {
   void free(void* address, cudaStream_t) { torch_cache::raw_delete(address); }
 
   uint64_t peak() { return torch_cache::getDeviceStats(0).reserved_bytes[0].peak; }
+
+  void cap(uint64_t bytes) {
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total));
+    if (bytes > free) throw std::runtime_error("the cap is more than the device has free");
+    torch_cache::setMemoryFraction(static_cast<double>(bytes) / total, 0);
+  }
 
   void empty() {
     torch_cache::emptyCache();
@@ -111,7 +120,7 @@ struct Replay {
   }
 
   template <class Allocator>
-  void pass(Allocator& allocator, size_t batch) {
+  std::vector<std::chrono::nanoseconds> pass(Allocator& allocator, size_t batch) {
     std::vector<std::chrono::nanoseconds> times(events.size() / batch);
     auto event = events.begin();
     for (auto& time : times) {
@@ -128,12 +137,29 @@ struct Replay {
       }
       time = std::chrono::steady_clock::now() - start;
     }
+    free_the_rest(allocator);
+    return times;
+  }
+
+  bool fits(PyTorch& allocator, uint64_t bytes) {
+    allocator.empty();
+    allocator.cap(bytes);
+    try {
+      pass(allocator, events.size());
+      return true;
+    } catch (const c10::OutOfMemoryError&) {
+      free_the_rest(allocator);
+      return false;
+    }
+  }
+
+  template <class Allocator>
+  void free_the_rest(Allocator& allocator) {
     for (Held& slot : held) {
       if (slot.address != nullptr) allocator.free(slot.address, slot.stream);
       slot = {};
     }
     check(cudaDeviceSynchronize());
-    for (auto time : times) std::cout << time.count() << ' ';
   }
 };
 
@@ -143,7 +169,9 @@ void serve() {
   Replay replay;
   for (std::string command; std::cin >> command; std::cout << std::endl) {
     if (size_t batch = 0; command == "pass" && std::cin >> batch) {
-      replay.pass(allocator, batch);
+      for (auto time : replay.pass(allocator, batch)) std::cout << time.count() << ' ';
+    } else if (uint64_t bytes = 0; command == "fits" && std::cin >> bytes) {
+      if constexpr (std::is_same_v<Allocator, PyTorch>) std::cout << replay.fits(allocator, bytes);
     } else if (command == "load") {
       replay.load();
     } else if (command == "peak") {

@@ -14,8 +14,10 @@ use crate::events::Events;
 use crate::passes::{Clock, Contender, Pass, Run};
 
 pub const THROUGH_PYTORCH: &str = "pagepool through PyTorch";
+pub const EXPANDABLE: &str = "PyTorch expandable";
 
-pub fn start_all() -> Result<Vec<Box<dyn Contender>>> {
+/// Those whose names are `wanted`.
+pub fn start(wanted: impl Fn(&str) -> bool) -> Result<Vec<Peer>> {
     let folder = Rc::new(tempfile::tempdir()?);
     let program = compile(folder.path())?;
     let command = |arguments: &[&str], mode| {
@@ -32,14 +34,14 @@ pub fn start_all() -> Result<Vec<Box<dyn Contender>>> {
     let peers = [
         (THROUGH_PYTORCH, command(&through_pytorch, "")),
         ("PyTorch", command(&["pytorch"], "expandable_segments:False")),
-        ("PyTorch expandable", command(&["pytorch"], "expandable_segments:True")),
+        (EXPANDABLE, command(&["pytorch"], "expandable_segments:True")),
         ("cudaMallocAsync", command(&["async"], "")),
     ];
-    let start = |(name, mut command)| -> Result<Box<dyn Contender>> {
+    let start = |(name, mut command)| -> Result<Peer> {
         let process = Process::start(&mut command)?;
-        Ok(Box::new(Peer { name, command, process, _program: Rc::clone(&folder) }))
+        Ok(Peer { name, command, process, _program: Rc::clone(&folder) })
     };
-    peers.into_iter().map(start).collect()
+    peers.into_iter().filter(|(name, _)| wanted(name)).map(start).collect()
 }
 
 fn compile(folder: &Path) -> Result<PathBuf> {
@@ -92,7 +94,7 @@ fn cuda_folder() -> Result<PathBuf> {
     Ok(folder.ok_or("no CUDA toolkit: put nvcc on the PATH, or set CUDA_HOME")?)
 }
 
-struct Peer {
+pub struct Peer {
     name: &'static str,
     command: Command,
     process: Process,
@@ -142,6 +144,12 @@ impl Contender for Peer {
     }
 
     fn start<'a>(&'a mut self, events: &'a Events) -> Result<Box<dyn Run + 'a>> {
+        Ok(Box::new(self.load(events)?))
+    }
+}
+
+impl Peer {
+    pub fn load(&mut self, events: &Events) -> Result<PeerRun<'_>> {
         // A shared pool's budget would remember the trace before.
         if self.name == THROUGH_PYTORCH {
             self.process = Process::start(&mut self.command)?;
@@ -152,13 +160,20 @@ impl Contender for Peer {
             writeln!(process.input, "{} {} {}", event.bytes, event.slot, event.stream)?;
         }
         process.ask("")?;
-        Ok(Box::new(PeerRun { peer: process, count: events.all.len() }))
+        Ok(PeerRun { peer: process, count: events.all.len() })
     }
 }
 
-struct PeerRun<'a> {
+pub struct PeerRun<'a> {
     peer: &'a mut Process,
     count: usize,
+}
+
+impl PeerRun<'_> {
+    /// Whether a pass from empty survives this cap, which stays in force.
+    pub fn fits(&mut self, cap: usize) -> Result<bool> {
+        Ok(*self.peer.ask(&format!("fits {cap}"))?.first().ok_or("it takes no cap")? == 1)
+    }
 }
 
 impl Run for PeerRun<'_> {

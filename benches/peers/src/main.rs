@@ -3,6 +3,7 @@
 mod cubecl;
 mod cuda_peers;
 mod events;
+mod fit;
 mod offset;
 mod ours;
 mod passes;
@@ -23,7 +24,8 @@ use self::tables::Row;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const USAGE: &str = "usage: pagepool-peers cpu|gpu [--rounds N] [TRACE]...";
+const USAGE: &str = "usage: pagepool-peers cpu|gpu [--rounds N] [TRACE]...
+       pagepool-peers fit [TRACE]...";
 
 /// The allocators take turns in each, so that a slow spell of the machine hits them all.
 const ROUNDS: usize = 5;
@@ -41,8 +43,10 @@ fn on_the_cpu() -> Result<Vec<Box<dyn Contender>>> {
 fn on_a_gpu() -> Result<Vec<Box<dyn Contender>>> {
     let device = Cuda::new(0)?;
     println!("{}", device.properties().name);
-    let mut all = cuda_peers::start_all()?;
-    all.insert(0, Box::new(Pagepool(device)));
+    let mut all: Vec<Box<dyn Contender>> = vec![Box::new(Pagepool(device))];
+    for peer in cuda_peers::start(|_| true)? {
+        all.push(Box::new(peer));
+    }
     Ok(all)
 }
 
@@ -64,6 +68,7 @@ fn run() -> Result<()> {
     let start = match arguments.next().ok_or(USAGE)?.to_str() {
         Some("cpu") => on_the_cpu,
         Some("gpu") => on_a_gpu,
+        Some("fit") => return fit::compare(&open(arguments.map(PathBuf::from).collect())?),
         _ => return Err(USAGE.into()),
     };
     let mut rounds = ROUNDS;

@@ -21,11 +21,11 @@ impl Row {
     }
 }
 
-fn geometric_mean(values: &[f64]) -> f64 {
+pub fn geometric_mean(values: &[f64]) -> f64 {
     (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
 }
 
-fn print_head(title: &str, first: &str, headings: &[&str]) {
+pub fn print_head(title: &str, first: &str, headings: &[&str]) {
     println!("\n{title}\n\n| {first} | {} |", headings.join(" | "));
     println!("|---|{}", "--:|".repeat(headings.len()));
 }
