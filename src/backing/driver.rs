@@ -31,6 +31,24 @@ impl Counter {
     }
 }
 
+/// How often something was done, and how long that took in all.
+#[derive(Default)]
+pub(crate) struct TimedCounter {
+    count: Counter,
+    nanoseconds: Counter,
+}
+
+impl TimedCounter {
+    pub fn add(&self, count: u64, time: Duration) {
+        self.count.add(count);
+        self.nanoseconds.add(time.as_nanos() as u64);
+    }
+
+    pub fn get(&self) -> (u64, Duration) {
+        (self.count.get(), Duration::from_nanos(self.nanoseconds.get()))
+    }
+}
+
 pub(crate) struct Driver<B> {
     pub backing: B,
     pub properties: Properties,
@@ -50,9 +68,10 @@ pub(crate) struct CallCounts {
     pub fences: Counter,
     pub stream_waits: Counter,
     pub host_waits: Counter,
-    /// The waits with a time limit that ended in time, one for each fence, and how long they took.
-    pub bounded_waits: Counter,
-    pub bounded_wait_nanoseconds: Counter,
+    /// The waits with a time limit that ended in time, one for each fence.
+    pub bounded_waits: TimedCounter,
+    /// The chunks that the arena has mapped, timed by the backing's clock.
+    pub mappings: TimedCounter,
     nanoseconds: Counter,
 }
 

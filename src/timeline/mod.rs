@@ -237,8 +237,7 @@ impl<B: Backing> Timeline<B> {
             let waited = driver.timed(|| driver.backing.host_wait_within(&oldest, patience))?;
             let Some(time) = waited else { return Ok(Waited::InVain) };
             self.clock.note_passed(ends);
-            driver.counts.bounded_waits.add(1);
-            driver.counts.bounded_wait_nanoseconds.add(time.as_nanos() as u64);
+            driver.counts.bounded_waits.add(1, time);
             total += time;
         }
         Ok(if reachable < epoch { Waited::OutOfReach } else { Waited::For(total) })

@@ -16,4 +16,14 @@ pub(super) struct RecordedRun {
     pub peak_reserved: Option<usize>,
     /// For the steps in which the pool waited, in order: the step, how often, and how long each time.
     pub waits: Vec<(usize, u32, Duration)>,
+    /// How many chunks the pool mapped, and in how many microseconds.
+    pub mappings: (u64, u64),
+}
+
+impl RecordedRun {
+    /// The mean time to map a chunk, or zero if the file does not say.
+    pub fn mapping_time(&self) -> Duration {
+        let (count, microseconds) = self.mappings;
+        Duration::from_micros(microseconds.checked_div(count).unwrap_or(0))
+    }
 }

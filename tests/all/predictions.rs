@@ -1,8 +1,13 @@
 //! A recording has what a replay needs, to reserve what the live run did.
 
 use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io;
+use std::time::Duration;
 
+use flate2::read::GzDecoder;
 use pagepool::Backing;
+use pagepool::backing::sim::Call;
 use pagepool::trace::measure::Outline;
 use serde_json::Value;
 
@@ -78,6 +83,43 @@ fn the_time_that_the_pool_waited_eases_its_budget_in_a_replay_too() {
         crate::support::traces::replay(&read(text).unwrap(), "").stats.host_waits
     };
     assert!(host_waits("# pagepool: waited 2 4000") < host_waits("") / 2);
+}
+
+#[test]
+fn a_replay_paces_its_moves_by_the_recorded_time_of_a_mapping() {
+    let file = File::open("benches/traces/splat-growth.trace.gz").unwrap();
+    let text = io::read_to_string(GzDecoder::new(file)).unwrap();
+    let stats = |remark: &str| {
+        let trace = read(format!("{text}# pagepool: {remark}\n")).unwrap();
+        crate::support::traces::replay(&trace, "").stats
+    };
+    let [unsaid, quick, slow] = ["settings", "mapped 100 2000", "mapped 100 200000"].map(stats);
+    assert_eq!(quick.chunk_moves, unsaid.chunk_moves);
+    assert!(slow.chunk_moves < quick.chunk_moves / 2);
+    assert!(slow.total.reserved.peak > quick.total.reserved.peak);
+    for absurd in ["mapped 0 5".into(), format!("mapped 1 {}", u64::MAX)] {
+        assert_eq!(stats(&absurd).total.live.peak, unsaid.total.live.peak);
+    }
+}
+
+#[test]
+fn a_recording_says_for_each_step_how_many_chunks_it_mapped_and_in_what_time() {
+    let folder = Folder::with(&[]);
+    let bench = Bench::new(&format!("record={}", folder.path("run").display()));
+    bench.device.advance_clock(Duration::ZERO);
+    let mut live = Vec::new();
+    for bytes in [GIB, 0, GIB / 2] {
+        live.push(bench.main.take(bytes));
+        bench.pool.end_step().unwrap();
+    }
+    let text = fs::read_to_string(folder.path("run")).unwrap();
+    let remarks = text.lines().filter_map(|line| line.strip_prefix("# pagepool: mapped "));
+    let figures: Vec<u64> =
+        remarks.flat_map(|r| r.split(' ')).map(|n| n.parse().unwrap()).collect();
+    let [first, first_time, second, second_time] = figures[..] else { panic!("{text}") };
+    assert_eq!(first + second, bench.device.calls(Call::Map));
+    let all = bench.device.driver_time().as_micros() as u64;
+    assert!((all / 2..=all).contains(&(first_time + second_time)), "{text}");
 }
 
 #[test]

@@ -53,6 +53,8 @@ pub(super) struct DeviceState {
     pub program_time: Option<Duration>,
     /// How many of the next bounded waits take time, and how long each.
     pub slow_waits: (u32, Duration),
+    /// The least time that a mapping takes by the clock.
+    pub mapping_time: Duration,
     pub breaches: Vec<String>,
 }
 

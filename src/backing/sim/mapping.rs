@@ -154,7 +154,11 @@ impl Mapping for SimDevice {
             whole.mappings += 1;
             let region = Region { bytes, chunk: Some(chunk), ..Region::default() };
             device.regions.insert(address, region);
-            device.driver_time += prices::MAP.of(bytes);
+            let price = prices::MAP.of(bytes);
+            device.driver_time += price;
+            if let Some(time) = &mut device.program_time {
+                *time = time.saturating_add(device.mapping_time.saturating_sub(price));
+            }
             Ok(())
         })
     }

@@ -245,6 +245,12 @@ impl SimDevice {
         self.with_state(|device| device.slow_waits = (count, each));
     }
 
+    /// Has each mapping take at least `time` by the clock. Its price stays what it is.
+    #[cfg(feature = "trace")]
+    pub(crate) fn slow_down_mappings(&self, time: Duration) {
+        self.with_state(|device| device.mapping_time = time);
+    }
+
     /// Where the allocation at `address` was last prefetched to.
     pub fn prefetched(&self, address: u64) -> Option<Location> {
         self.with_state(|device| device.region_at(address)?.prefetched)

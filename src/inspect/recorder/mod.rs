@@ -8,7 +8,6 @@ mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::progress::Progress;
 use self::writer::Writer;
@@ -58,8 +57,6 @@ impl<B: Backing> Recording<B> {
         let fences = fences.into_iter().flatten().flatten().collect();
         let mut progress = self.progress.lock();
         progress.end_step(fences);
-        let counts = &driver.counts;
-        let waited = Duration::from_nanos(counts.bounded_wait_nanoseconds.get());
-        self.writer.step((counts.bounded_waits.get(), waited))
+        self.writer.step(driver.counts.bounded_waits.get(), driver.counts.mappings.get())
     }
 }

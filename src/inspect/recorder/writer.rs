@@ -39,8 +39,8 @@ struct State {
     step_times: Vec<Duration>,
     steps: usize,
     reserved: Reserved,
-    /// The pool's bounded waits up to the last step, and their time.
-    waits: (u64, Duration),
+    /// The arguments of the last [`Writer::step`].
+    totals: [(u64, Duration); 2],
 }
 
 /// The pool's reserved bytes: now, at their highest since the last remark, and in that remark.
@@ -57,11 +57,11 @@ impl Writer {
         let title = format!("Recorded by pagepool: {kind} memory on {name}, process {process}");
         let mut file = TraceFile::create(path, &title).map_err(Error::Recording)?;
         file.append(&format!("# pagepool: settings {settings}\n")).map_err(Error::Recording)?;
-        let (lines, ids, allocations, last_step, step_times, steps, reserved, waits) =
+        let (lines, ids, allocations, last_step, step_times, steps, reserved, totals) =
             Default::default();
         let file = Ok(file);
         let state =
-            State { file, lines, ids, allocations, last_step, step_times, steps, reserved, waits };
+            State { file, lines, ids, allocations, last_step, step_times, steps, reserved, totals };
         let writer = Arc::new(Self { process: Process::current(), state: Mutex::new(state) });
         write_at_exit(&writer);
         Ok(writer)
@@ -124,15 +124,17 @@ impl Writer {
         state.note(format_args!("# pagepool: unfenced"));
     }
 
-    /// `waits` are all the pool's bounded waits so far, and their time.
-    pub fn step(&self, waits: (u64, Duration)) -> Result<()> {
+    /// Takes the count and the time of all the pool's bounded waits and mappings so far.
+    pub fn step(&self, waits: (u64, Duration), mappings: (u64, Duration)) -> Result<()> {
         let Some(mut state) = self.state() else { return Ok(()) };
         let median = state.time_step();
         state.note_reserved();
-        let before = std::mem::replace(&mut state.waits, waits);
-        if let microseconds @ 1.. = waits.1.saturating_sub(before.1).as_micros() {
-            let count = waits.0.saturating_sub(before.0);
-            state.note(format_args!("# pagepool: waited {count} {microseconds}"));
+        let [waited, mapped] = std::mem::replace(&mut state.totals, [waits, mappings]);
+        for (word, before, now) in [("waited", waited, waits), ("mapped", mapped, mappings)] {
+            if let microseconds @ 1.. = now.1.saturating_sub(before.1).as_micros() {
+                let count = now.0.saturating_sub(before.0);
+                state.note(format_args!("# pagepool: {word} {count} {microseconds}"));
+            }
         }
         state.lines.push_str("s\n");
         state.write();

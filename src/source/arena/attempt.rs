@@ -169,7 +169,9 @@ impl<B: Backing> Attempt<'_, B> {
             gap.state = ours;
         }
         if let Some((start, end)) = start.zip(env.driver.backing.clock()) {
-            self.arena.pace.note_mapped(end.saturating_sub(start), count - moved, moved);
+            let time = end.saturating_sub(start);
+            self.arena.pace.note_mapped(time, count - moved, moved);
+            env.driver.counts.mappings.add(count as u64, time);
         }
         // Fenced now, so that the stale mappings do not wait for work that is queued later.
         chunks.stale_users().fence(env.driver)?;

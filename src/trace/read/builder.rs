@@ -83,6 +83,12 @@ impl Builder {
         try_push(waits, (self.steps, count, time / count))
     }
 
+    /// The pool mapped `count` more chunks, in this time.
+    pub fn mapped(&mut self, count: u64, microseconds: u64) {
+        let (all, time) = self.recorded.mappings;
+        self.recorded.mappings = (all.saturating_add(count), time.saturating_add(microseconds));
+    }
+
     /// The run's own allocator has this much from the next event on.
     pub fn reserved(&mut self, bytes: u64) -> Result<(), String> {
         let levels = &mut self.recorded.reserved;

@@ -70,6 +70,10 @@ fn add_remark(builder: &mut Builder, remark: &str) -> Option<Result<(), String>>
         ["waited", count, microseconds] => {
             builder.waited(count.parse().ok()?, Duration::from_micros(microseconds.parse().ok()?))
         }
+        ["mapped", count, microseconds] => {
+            builder.mapped(count.parse().ok()?, microseconds.parse().ok()?);
+            Ok(())
+        }
         ["unfenced"] => {
             builder.recorded.has_unfenced_work = true;
             Ok(())

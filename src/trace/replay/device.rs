@@ -40,6 +40,8 @@ pub(crate) trait ReplayDevice {
     }
     /// Has the pool's next `count` waits take as long as in the recorded run, on a simulated device.
     fn slow_down_waits(&self, _count: u32, _each: Duration) {}
+    /// Likewise for all its mappings, by whose time it paces its moves.
+    fn slow_down_mappings(&self, _each: Duration) {}
     /// The running total of time in the driver's memory calls, priced or timed.
     fn driver_time(&self, pool: &Pool<Self::Backing>) -> Duration {
         self.priced_time().unwrap_or_else(|| pool.driver_time())
@@ -96,6 +98,10 @@ impl ReplayDevice for SimDevice {
 
     fn slow_down_waits(&self, count: u32, each: Duration) {
         SimDevice::slow_down_waits(self, count, each);
+    }
+
+    fn slow_down_mappings(&self, each: Duration) {
+        SimDevice::slow_down_mappings(self, each);
     }
 
     #[cfg(feature = "cli")]

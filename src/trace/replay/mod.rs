@@ -159,6 +159,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
     ) -> Result<Self, ReplayError> {
         // `record` may still be set from the recorded run, and would overwrite this very trace.
         let pool = Pool::new(device.backing().clone(), &Config { record: None, ..config.clone() })?;
+        device.slow_down_mappings(trace.recorded.mapping_time());
         let mut events_left = vec![0; trace.streams];
         for event in &trace.events {
             if let Event::Allocate { stream, .. } | Event::Use { stream, .. } = event {
@@ -305,6 +306,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
         self.live.iter().flatten().try_for_each(|live| self.check(live))?;
         self.device.end_step()?;
         self.device.slow_down_waits(0, Duration::ZERO);
+        self.device.slow_down_mappings(Duration::ZERO);
         let properties = self.pool.backing().properties();
         Ok(Report {
             device: properties.name,
