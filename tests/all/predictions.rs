@@ -57,6 +57,23 @@ fn the_prediction_is_the_live_run_whatever_the_settings_and_the_hosts_lead() {
     assert!(peaks[1] > peaks[0] * 5 / 4 && peaks[2] > 3 * peaks[8], "{peaks:?}");
 }
 
+/// Recordings from an H100. In `offload` a mapping took a dozen times its simulated price, and one
+/// replay of `splat-growth` can be 8% off.
+#[test]
+fn the_prediction_holds_for_runs_on_a_gpu_and_says_where_timing_decides() {
+    let folder = Folder::with(&[]);
+    for (name, live, is_spread) in [("offload", 1742, false), ("splat-growth", 5782, true)] {
+        fs::copy(format!("tests/samples/live-{name}.trace.gz"), folder.path(name)).unwrap();
+        let report = folder.pagepool(&format!("compare {name} --json")).json();
+        let verdict = &report["traces"][0]["verdict"];
+        assert_eq!(verdict["recorded_bytes"], live * MIB);
+        let ratio = verdict["predicted_bytes"].as_f64().unwrap() / (live * MIB) as f64;
+        assert!((ratio - 1.0).abs() <= 0.05, "{verdict}");
+        let caveats = verdict["caveats"].to_string();
+        assert_eq!(caveats.contains("depends on timing"), is_spread, "{verdict}");
+    }
+}
+
 #[test]
 fn the_presets_keep_their_rows_beside_the_recorded_settings() {
     let (live, trace) = run("source=direct", 0);

@@ -2,6 +2,7 @@
 
 mod json;
 mod page;
+mod prediction;
 mod results;
 mod rows;
 mod tables;

@@ -6,6 +6,7 @@ use pagepool::Config;
 use pagepool::trace::measure::{self, Allocator, AsRecorded};
 
 use super::ROOMY;
+use super::prediction::Prediction;
 use super::results::{
     AS_RECORDED, Comparison, Outcome, RECORDED_SETTINGS, Row, Section, is_from_recording,
 };
@@ -102,10 +103,11 @@ fn section(
     });
 
     // A replay on a GPU runs no kernels, and so leaves no time for the moves of a live run.
-    let prediction = match device {
+    let replay = match device {
         OpenDevice::Sim(_) => runs[0].1.clone(),
         OpenDevice::Cuda(_) => allocators[0].1.on_sim(trace, ROOMY),
     };
+    let prediction = replay.map(|run| Prediction::new(&workload, run));
     let recorded = AsRecorded::of(trace);
     let verdict = Verdict::new(&workload, recorded.as_ref(), &prediction, rows[0].smallest_device);
     let row = |recorded| Row {

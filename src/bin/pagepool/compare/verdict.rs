@@ -2,13 +2,12 @@
 
 use pagepool::trace::measure::{AsRecorded, Profile, Stop, knows_progress, ran_on_pagepool};
 
+use super::prediction::{Prediction, TOLERANCE, has_moves};
 use crate::input::traces::Workload;
 use crate::output::text::size;
 
 /// Less than this share of the recorded memory is no reason to switch.
 const LEAST_GAIN: f64 = 0.02;
-/// A replay that is further than this from pagepool's own live run gets an explanation.
-const TOLERANCE: f64 = 0.05;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Answer {
@@ -50,12 +49,12 @@ impl Verdict {
     pub fn new(
         workload: &Workload,
         recorded: Option<&AsRecorded>,
-        prediction: &Result<Profile, Stop>,
+        prediction: &Result<Prediction, Stop>,
         smallest_device: Option<usize>,
     ) -> Self {
         let theirs = recorded.map(|recorded| recorded.peak_reserved);
         let (answer, mut summary) = match prediction {
-            Ok(run) => judge(workload, theirs, run.peak_reserved),
+            Ok(Prediction { run, .. }) => judge(workload, theirs, run.peak_reserved),
             Err(Stop::OutOfMemory(_)) => (
                 Answer::Stopped,
                 "pagepool runs out of memory on this device, or within its limit.".into(),
@@ -65,7 +64,8 @@ impl Verdict {
         if let Some(bytes) = smallest_device.filter(|_| workload.outline.peak_live > 0) {
             summary += &format!(" It fits a device with {} free.", size(bytes));
         }
-        let run = prediction.as_ref().ok();
+        let prediction = prediction.as_ref().ok();
+        let run = prediction.map(|prediction| &prediction.run);
         Self {
             answer,
             recorded: theirs,
@@ -73,7 +73,7 @@ impl Verdict {
             smallest_device,
             summary,
             cause: run.and_then(|run| cause(workload, answer, theirs, run)),
-            caveats: run.map(|run| caveats(workload, answer, recorded, run)).unwrap_or_default(),
+            caveats: prediction.map_or(Vec::new(), |of| caveats(workload, answer, recorded, of)),
         }
     }
 }
@@ -155,9 +155,8 @@ fn caveats(
     workload: &Workload,
     answer: Answer,
     recorded: Option<&AsRecorded>,
-    run: &Profile,
+    Prediction { run, spread }: &Prediction,
 ) -> Vec<String> {
-    let has_moves = run.stats.as_ref().is_some_and(|stats| stats.chunk_moves > 0);
     let is_off =
         |live: &AsRecorded| excess(run.peak_reserved, live.peak_reserved).abs() > TOLERANCE;
     let all = [
@@ -167,7 +166,7 @@ fn caveats(
              that, the gain is smaller; record from the start to know.",
         ),
         (
-            has_moves && workload.step_time().is_none(),
+            has_moves(run) && workload.step_time().is_none(),
             "The file has no step time, so the replay moves memory as if that were free. A live run \
              with little time between its requests reserves more.",
         ),
@@ -182,5 +181,13 @@ fn caveats(
              pool trades memory for time, and a recording has no time for each kernel or driver call.",
         ),
     ];
-    all.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).collect()
+    let spread = spread.iter().map(|peaks| {
+        format!(
+            "The peak depends on timing: with up to a fifth more or less time for moves, replays \
+             reserve from {} to {}. The prediction is their median, and each row is one replay.",
+            size(*peaks.start()),
+            size(*peaks.end())
+        )
+    });
+    spread.chain(all.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into())).collect()
 }

@@ -1,0 +1,47 @@
+//! What a live run would reserve, by replays on the simulated device.
+//!
+//! The pool paces its moves by time. Where that binds, a small change of timing lays the buffers out
+//! differently from then on, so one replay is a matter of luck, as one live run is.
+
+use std::ops::RangeInclusive;
+
+use pagepool::trace::measure::{Allocator, Profile};
+
+use crate::input::traces::Workload;
+use crate::parallel;
+
+/// Peaks that are further apart than this share get an explanation.
+pub const TOLERANCE: f64 = 0.05;
+/// The other replays have this much more or less time for moves.
+const PACES: [f64; 8] = [0.8, 0.85, 0.9, 0.95, 1.05, 1.1, 1.15, 1.2];
+
+pub struct Prediction {
+    pub run: Profile,
+    /// The peaks of all the replays, if they disagree. `run` is then the median one.
+    pub spread: Option<RangeInclusive<usize>>,
+}
+
+impl Prediction {
+    /// `first` is the replay with the trace's own settings.
+    pub fn new(workload: &Workload, first: Profile) -> Self {
+        let is_paced = workload.step_time().is_some() && has_moves(&first);
+        let paces: &[f64] = if is_paced { &PACES } else { &[] };
+        let replay = |pace: &f64| {
+            let mut config = workload.settings.clone();
+            config.max_move_time *= pace;
+            Allocator::Pool(Box::new(config)).on_sim(&workload.trace, first.room)
+        };
+        let mut runs: Vec<_> = parallel::map(paces, replay).into_iter().flatten().collect();
+        runs.push(first.clone());
+        runs.sort_by_key(|run| run.peak_reserved);
+        let (least, most) = (runs[0].peak_reserved, runs[runs.len() - 1].peak_reserved);
+        if most as f64 <= least as f64 * (1.0 + TOLERANCE) {
+            return Self { run: first, spread: None };
+        }
+        Self { run: runs.swap_remove(runs.len() / 2), spread: Some(least..=most) }
+    }
+}
+
+pub fn has_moves(run: &Profile) -> bool {
+    run.stats.as_ref().is_some_and(|stats| stats.chunk_moves > 0)
+}
