@@ -70,7 +70,7 @@ pub(crate) struct CallCounts {
     pub host_waits: Counter,
     /// The waits with a time limit that ended in time, one for each fence.
     pub bounded_waits: TimedCounter,
-    /// The chunks that the arena has mapped, timed by the backing's clock.
+    /// The chunks that the arena has mapped, timed by the backing's clock with the making of new ones.
     pub mappings: TimedCounter,
     nanoseconds: Counter,
 }

@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use flate2::read::GzDecoder;
 use pagepool::Backing;
-use pagepool::backing::sim::Call;
+use pagepool::backing::sim::{Call, SimDevice};
+use pagepool::trace::Replay;
 use pagepool::trace::measure::Outline;
 use serde_json::Value;
 
 use crate::imports::assert_noted;
 use crate::support::cli::{Folder, row};
-use crate::support::traces::read;
-use crate::support::{Bench, GIB, MIB, random};
+use crate::support::traces::{growing_trace, read, replay};
+use crate::support::{Bench, GIB, MIB, config, random};
 
 const STEPS: usize = 30;
 
@@ -71,6 +72,9 @@ fn the_prediction_holds_for_runs_on_a_gpu_and_says_where_timing_decides() {
         assert!((ratio - 1.0).abs() <= 0.05, "{verdict}");
         let caveats = verdict["caveats"].to_string();
         assert_eq!(caveats.contains("depends on timing"), is_spread, "{verdict}");
+        let single = row(&report["traces"][0], "default")["peak_reserved_bytes"].as_f64().unwrap();
+        let is_off = (single / (live * MIB) as f64 - 1.0).abs() > 0.05;
+        assert_eq!(caveats.contains("rows as a guide only"), is_off, "{verdict}");
     }
 }
 
@@ -97,7 +101,7 @@ fn the_time_that_the_pool_waited_eases_its_budget_in_a_replay_too() {
     let host_waits = |remark: &str| {
         let step = format!("a 1 {GIB} 0\nf 1\na 2 {} 1\nf 2\n{remark}\ns\n", 60 * MIB);
         let text = format!("# median step 10 ms\n# pagepool: settings\n{}", step.repeat(40));
-        crate::support::traces::replay(&read(text).unwrap(), "").stats.host_waits
+        replay(&read(text).unwrap(), "").stats.host_waits
     };
     assert!(host_waits("# pagepool: waited 2 4000") < host_waits("") / 2);
 }
@@ -108,7 +112,7 @@ fn a_replay_paces_its_moves_by_the_recorded_time_of_a_mapping() {
     let text = io::read_to_string(GzDecoder::new(file)).unwrap();
     let stats = |remark: &str| {
         let trace = read(format!("{text}# pagepool: {remark}\n")).unwrap();
-        crate::support::traces::replay(&trace, "").stats
+        replay(&trace, "").stats
     };
     let [unsaid, quick, slow] = ["settings", "mapped 100 2000", "mapped 100 200000"].map(stats);
     assert_eq!(quick.chunk_moves, unsaid.chunk_moves);
@@ -137,6 +141,40 @@ fn a_recording_says_for_each_step_how_many_chunks_it_mapped_and_in_what_time() {
     assert_eq!(first + second, bench.device.calls(Call::Map));
     let all = bench.device.driver_time().as_micros() as u64;
     assert!((all / 2..=all).contains(&(first_time + second_time)), "{text}");
+}
+
+#[test]
+fn the_time_to_pin_spilled_memory_is_not_recorded_as_that_of_mappings() {
+    let folder = Folder::with(&[]);
+    let path = folder.path("run");
+    let bench = Bench::new(&format!("limit=1GiB, spill=1GiB, record={}", path.display()));
+    bench.device.advance_clock(Duration::ZERO);
+    let mut live = Vec::new();
+    for _ in 0..2 {
+        live.push(bench.main.take(GIB));
+        bench.pool.end_step().unwrap();
+    }
+    assert_eq!(fs::read_to_string(path).unwrap().matches("mapped").count(), 1);
+}
+
+#[test]
+fn a_replay_leaves_the_device_at_its_own_speed_even_if_it_fails() {
+    for bytes in [MIB, 2 * GIB] {
+        let text = format!("# median step 1 ms\n# pagepool: mapped 1 9000000\na 1 {bytes} 0\n");
+        let (trace, device) = (read(text).unwrap(), SimDevice::new(GIB));
+        assert_eq!(Replay::new(&trace, &config("")).on_sim(&device).is_ok(), bytes == MIB);
+        let start = device.clock().unwrap();
+        Bench::on(device.clone(), "").main.touch(MIB);
+        assert!(device.clock().unwrap() - start < Duration::from_secs(1));
+    }
+}
+
+#[test]
+fn the_largest_share_for_moves_is_replayed_like_any_other() {
+    let text = format!("# pagepool: settings max_move_time=100%\n{}", growing_trace(1));
+    let report = Folder::with(&[("t", &text)]).pagepool("compare t --json").json();
+    assert!(replay(&read(text).unwrap(), "").stats.chunk_moves > 0);
+    assert!(!report["traces"][0]["verdict"]["caveats"].to_string().contains("ran out"));
 }
 
 #[test]

@@ -171,7 +171,10 @@ impl<B: Backing> Attempt<'_, B> {
         if let Some((start, end)) = start.zip(env.driver.backing.clock()) {
             let time = end.saturating_sub(start);
             self.arena.pace.note_mapped(time, count - moved, moved);
-            env.driver.counts.mappings.add(count as u64, time);
+            // Pinning takes milliseconds, and would swamp the mean.
+            if plan.host_growth == 0 {
+                env.driver.counts.mappings.add(count as u64, time);
+            }
         }
         // Fenced now, so that the stale mappings do not wait for work that is queued later.
         chunks.stale_users().fence(env.driver)?;

@@ -90,12 +90,17 @@ impl<'a> Replay<'a> {
         mut watch: impl FnMut(Event, &Pool<D::Backing>),
     ) -> Result<Report, ReplayError> {
         let mut run = PoolReplay::new(device, self)?;
+        device.slow_down_mappings(self.trace.recorded.mapping_time());
         run.begin_step();
-        for event in &self.trace.events {
-            run.apply(*event)?;
-            watch(*event, &run.pool);
-        }
-        run.finish(self.trace)
+        let outcome = self
+            .trace
+            .events
+            .iter()
+            .try_for_each(|event| run.apply(*event).map(|()| watch(*event, &run.pool)));
+        // The device is the caller's, who may use it again.
+        device.slow_down_mappings(Duration::ZERO);
+        device.slow_down_waits(0, Duration::ZERO);
+        outcome.and_then(|()| run.finish(self.trace))
     }
 }
 
@@ -159,7 +164,6 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
     ) -> Result<Self, ReplayError> {
         // `record` may still be set from the recorded run, and would overwrite this very trace.
         let pool = Pool::new(device.backing().clone(), &Config { record: None, ..config.clone() })?;
-        device.slow_down_mappings(trace.recorded.mapping_time());
         let mut events_left = vec![0; trace.streams];
         for event in &trace.events {
             if let Event::Allocate { stream, .. } | Event::Use { stream, .. } = event {
@@ -305,8 +309,6 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
         let steady_driver_time = steady_time(&self.step_ends, self.device.driver_time(&self.pool));
         self.live.iter().flatten().try_for_each(|live| self.check(live))?;
         self.device.end_step()?;
-        self.device.slow_down_waits(0, Duration::ZERO);
-        self.device.slow_down_mappings(Duration::ZERO);
         let properties = self.pool.backing().properties();
         Ok(Report {
             device: properties.name,

@@ -17,8 +17,12 @@ const PACES: [f64; 8] = [0.8, 0.85, 0.9, 0.95, 1.05, 1.1, 1.15, 1.2];
 
 pub struct Prediction {
     pub run: Profile,
-    /// The peaks of all the replays, if they disagree. `run` is then the median one.
+    /// The peak of the replay with the trace's own settings.
+    pub first_peak: usize,
+    /// The peaks of all the replays that finished, if they disagree. `run` is then the median one.
     pub spread: Option<RangeInclusive<usize>>,
+    /// Whether some ran out of memory.
+    pub is_marginal: bool,
 }
 
 impl Prediction {
@@ -28,17 +32,19 @@ impl Prediction {
         let paces: &[f64] = if is_paced { &PACES } else { &[] };
         let replay = |pace: &f64| {
             let mut config = workload.settings.clone();
-            config.max_move_time *= pace;
+            config.max_move_time = (config.max_move_time * pace).min(1.0);
             Allocator::Pool(Box::new(config)).on_sim(&workload.trace, first.room)
         };
         let mut runs: Vec<_> = parallel::map(paces, replay).into_iter().flatten().collect();
+        let (first_peak, is_marginal) = (first.peak_reserved, runs.len() < paces.len());
         runs.push(first.clone());
         runs.sort_by_key(|run| run.peak_reserved);
         let (least, most) = (runs[0].peak_reserved, runs[runs.len() - 1].peak_reserved);
         if most as f64 <= least as f64 * (1.0 + TOLERANCE) {
-            return Self { run: first, spread: None };
+            return Self { run: first, first_peak, spread: None, is_marginal };
         }
-        Self { run: runs.swap_remove(runs.len() / 2), spread: Some(least..=most) }
+        let run = runs.swap_remove(runs.len() / 2);
+        Self { run, first_peak, spread: Some(least..=most), is_marginal }
     }
 }
 

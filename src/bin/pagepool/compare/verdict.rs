@@ -54,7 +54,7 @@ impl Verdict {
     ) -> Self {
         let theirs = recorded.map(|recorded| recorded.peak_reserved);
         let (answer, mut summary) = match prediction {
-            Ok(Prediction { run, .. }) => judge(workload, theirs, run.peak_reserved),
+            Ok(prediction) => judge(workload, theirs, prediction),
             Err(Stop::OutOfMemory(_)) => (
                 Answer::Stopped,
                 "pagepool runs out of memory on this device, or within its limit.".into(),
@@ -83,7 +83,8 @@ fn excess(ours: usize, theirs: usize) -> f64 {
     ours as f64 / theirs as f64 - 1.0
 }
 
-fn judge(workload: &Workload, theirs: Option<usize>, ours: usize) -> (Answer, String) {
+fn judge(workload: &Workload, theirs: Option<usize>, prediction: &Prediction) -> (Answer, String) {
+    let ours = prediction.run.peak_reserved;
     let (live, predicted) = (size(workload.outline.peak_live), size(ours));
     let Some(theirs) = theirs else {
         let summary = format!(
@@ -101,8 +102,9 @@ fn judge(workload: &Workload, theirs: Option<usize>, ours: usize) -> (Answer, St
     };
     let both = format!("the recorded run reserved {recorded} for {live} live, and");
     if ran_on_pagepool(&workload.trace) {
+        let replay = if prediction.spread.is_some() { "median replay" } else { "replay" };
         let summary =
-            format!("This is pagepool already: {both} its replay {predicted}, {difference}.");
+            format!("This is pagepool already: {both} its {replay} {predicted}, {difference}.");
         return (Answer::AlreadyPagepool, summary);
     }
     let (answer, start) = match -share >= LEAST_GAIN {
@@ -155,11 +157,18 @@ fn caveats(
     workload: &Workload,
     answer: Answer,
     recorded: Option<&AsRecorded>,
-    Prediction { run, spread }: &Prediction,
+    Prediction { run, first_peak, spread, is_marginal }: &Prediction,
 ) -> Vec<String> {
-    let is_off =
-        |live: &AsRecorded| excess(run.peak_reserved, live.peak_reserved).abs() > TOLERANCE;
+    let is_off = |live: &AsRecorded| {
+        [run.peak_reserved, *first_peak]
+            .iter()
+            .any(|peak| excess(*peak, live.peak_reserved).abs() > TOLERANCE)
+    };
     let all = [
+        (
+            *is_marginal,
+            "With slightly other timing a replay ran out of memory, so leave more room.",
+        ),
         (
             answer == Answer::Gain && recorded.is_some_and(|recorded| recorded.peaked_earlier),
             "The recorded allocator had its peak before the recording began. If larger work caused \
@@ -177,7 +186,7 @@ fn caveats(
         ),
         (
             answer == Answer::AlreadyPagepool && recorded.is_some_and(is_off),
-            "The replay is over 5% from the live run, so take the other rows as a guide only. The \
+            "A replay is over 5% from the live run, so take the rows as a guide only. The \
              pool trades memory for time, and a recording has no time for each kernel or driver call.",
         ),
     ];
