@@ -11,36 +11,21 @@
 //!
 //! A diverted function has one of these two shapes again, so diversions chain.
 
-use std::ffi::c_void;
-use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
-
-cfg_select! {
+#[cfg_attr(
     all(
         target_os = "linux",
         target_env = "gnu",
-        target_pointer_width = "64",
         target_endian = "little",
-        any(target_arch = "x86_64"),
-    ) => {
-        #[cfg(target_arch = "x86_64")]
-        mod x86_64;
-        mod install;
-        mod loader;
-        mod pages;
-        #[cfg(all(test, not(feature = "loom")))]
-        mod tests;
+        target_pointer_width = "64",
+        any(target_arch = "x86_64", target_arch = "aarch64")
+    ),
+    path = "linux/mod.rs"
+)]
+mod platform;
 
-        use self::install::install;
-        #[cfg(target_arch = "x86_64")]
-        use self::x86_64 as arch;
-    }
-    _ => {
-        unsafe fn install(_: usize, _: usize, _: &Original) -> Result<(), String> {
-            Err("that takes Linux with glibc, on x86-64 or AArch64".into())
-        }
-    }
-}
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 /// The way to what a function did before it was diverted.
 #[derive(Debug, Default)]
@@ -84,5 +69,5 @@ pub unsafe fn divert(
     original: &'static Original,
 ) -> Result<(), String> {
     // SAFETY: The caller makes the same promises.
-    unsafe { install(function.expose_provenance(), to.expose_provenance(), original) }
+    unsafe { platform::install(function.expose_provenance(), to.expose_provenance(), original) }
 }

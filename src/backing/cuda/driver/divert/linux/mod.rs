@@ -1,17 +1,30 @@
 //! The steps of a diversion, in an order that leaves the function whole if any of them fails.
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+mod loader;
+mod pages;
+#[cfg(all(test, not(feature = "loom")))]
+mod tests;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
 use std::ptr;
 use std::sync::atomic::Ordering;
 
-use super::loader::{self, Library};
-use super::{Original, arch, pages};
+#[cfg(target_arch = "aarch64")]
+use self::aarch64 as arch;
+use self::loader::Library;
+#[cfg(target_arch = "x86_64")]
+use self::x86_64 as arch;
+use super::Original;
 
 /// A change to a function that is ready but for one store.
-pub struct Patch {
-    pub at: usize,
-    pub word: arch::Word,
+struct Patch {
+    at: usize,
+    word: arch::Word,
     /// Where to read the address of what the function did before.
-    pub original_slot: usize,
+    original_slot: usize,
 }
 
 /// # Safety

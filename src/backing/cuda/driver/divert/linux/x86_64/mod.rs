@@ -6,7 +6,7 @@ mod wrapper;
 
 use std::arch::asm;
 
-use super::install::Patch;
+use super::Patch;
 
 /// What one store can change.
 pub type Word = [u8; 8];

@@ -1,6 +1,6 @@
 //! Puts a jump at a function's entry, and moves the instructions that were there to a stub.
 
-use super::super::install::Patch;
+use super::super::Patch;
 use super::super::pages;
 use super::decode::{Instruction, Kind, decode};
 use super::{REACH, address, displacement, patch, wrapper};

@@ -1,8 +1,8 @@
 //! Recognizes a wrapper of the driver's, and makes it call through a slot of ours.
 
-use super::super::install::Patch;
+use super::super::Patch;
 use super::super::pages::{self, Places};
-use super::decode::{Kind, decode};
+use super::decode::{Instruction, Kind, instructions};
 use super::{REACH, address, patch};
 
 /// What a wrapper compares the driver's state with, to see whether it has shut down.
@@ -17,26 +17,33 @@ pub struct Dispatch<'a> {
 
 /// Whether the function looks like the driver's, even if [`dispatch`] does not know its shape.
 pub fn is_of_the_driver(code: &[u8]) -> bool {
-    code.windows(4).take(24).any(|bytes| bytes == SHUT_DOWN)
+    instructions(code)
+        .take(12)
+        .take_while(|instruction| matches!(instruction.kind, Kind::Plain | Kind::Relative { .. }))
+        .any(|instruction| is_check(instruction.bytes))
 }
 
 /// Finds the dispatch, if all that comes before it is the check and the passing on of arguments.
-pub fn dispatch(mut code: &[u8]) -> Option<Dispatch<'_>> {
+pub fn dispatch(code: &[u8]) -> Option<Dispatch<'_>> {
     let mut has_check = false;
-    loop {
-        let instruction = decode(code)?;
-        match (instruction.bytes, instruction.kind) {
+    for Instruction { bytes, kind } in instructions(code) {
+        match (bytes, kind) {
             ([0xff, 0x15 | 0x25, ..], Kind::Relative { target, .. }) if has_check => {
-                return Some(Dispatch { code, opcode: &code[..2], slot: target });
+                let code = &code[address(bytes) - address(code)..];
+                return Some(Dispatch { code, opcode: &bytes[..2], slot: target });
             }
-            // cmp [rip + state], SHUT_DOWN
-            ([0x81, 0x3d, _, _, _, _, value @ ..], _) if *value == SHUT_DOWN => has_check = true,
             (_, Kind::Branch { .. }) if has_check => {}
-            (bytes, _) if keeps_arguments(bytes) => {}
-            _ => return None,
+            _ if is_check(bytes) => has_check = true,
+            _ if keeps_arguments(bytes) => {}
+            _ => break,
         }
-        code = &code[instruction.bytes.len()..];
     }
+    None
+}
+
+/// `cmp [rip + state], SHUT_DOWN`
+fn is_check(instruction: &[u8]) -> bool {
+    instruction.starts_with(&[0x81, 0x3d]) && instruction.ends_with(&SHUT_DOWN)
 }
 
 fn keeps_arguments(instruction: &[u8]) -> bool {

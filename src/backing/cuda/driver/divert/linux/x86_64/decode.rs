@@ -1,5 +1,7 @@
 //! Finds the length of a common instruction, and what about it depends on its address.
 
+use std::iter;
+
 use super::address;
 
 #[derive(Clone, Copy)]
@@ -25,6 +27,11 @@ pub enum Kind {
 /// Whether the opcode is followed by a ModRM byte, which names a register or memory.
 const MODRM: bool = true;
 const BARE: bool = false;
+
+/// The instructions at the start of `code`, up to the first that we do not know.
+pub fn instructions(mut code: &[u8]) -> impl Iterator<Item = Instruction<'_>> {
+    iter::from_fn(move || decode(code).inspect(|known| code = &code[known.bytes.len()..]))
+}
 
 /// The instruction at the start of `code`, unless it is one that we do not know.
 pub fn decode(code: &[u8]) -> Option<Instruction<'_>> {
