@@ -1,4 +1,7 @@
 //! Patching AArch64 code. Every patch replaces one instruction with one other.
+//!
+//! The architecture promises a running thread the old instruction or the new only for a few kinds,
+//! such as branches. We rely on cores fetching any aligned instruction whole, as UCX does.
 
 mod entry;
 mod wrapper;
