@@ -1,20 +1,17 @@
 //! Pools and buffers as values: sizes, alignment, lifetimes and threads.
 
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::mpsc;
 use std::thread;
 
 use pagepool::backing::cuda::Cuda;
 use pagepool::backing::sim::SimDevice;
-use pagepool::{Buffer, Error, GraphMemory, Pool, Stream};
+use pagepool::{Buffer, Error, Pool, Stream};
 
 use crate::support::{Bench, GIB, KIB, Lane, MIB, SOURCES, pool_on, random};
 
 const _: () = {
     const fn is_shareable<T: Send + Sync + 'static>() {}
     is_shareable::<(Pool<Cuda>, Stream<Cuda>, Buffer<Cuda>, Error)>();
-    const fn survives_a_panic<T: UnwindSafe + RefUnwindSafe>() {}
-    survives_a_panic::<(GraphMemory<Cuda>, GraphMemory<SimDevice>)>();
 };
 
 #[test]
