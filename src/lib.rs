@@ -29,7 +29,7 @@ mod typed; // Typed buffers for cudarc.
 
 pub use backing::error::BackingError;
 pub use backing::{Advice, Backing, Location, MemoryKind};
-/// Has [`Pod`](bytemuck::Pod), the bound on the elements of a [`HostBuffer`]'s slices.
+/// Has [`Pod`](bytemuck::Pod), the bound on the elements of a [`HostBuffer`].
 pub use bytemuck;
 pub use config::{Config, ConfigError, CrossStream, Source, WasteBudget};
 pub use error::{Error, OutOfMemory, Overrun, Result};

@@ -395,7 +395,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         for (mark, buffer) in (1_u8..).zip(&buffers) {
             let aligned = buffer.host_pointer().addr().get().is_multiple_of(256);
             ensure(aligned, "a host pointer is less aligned than its address")?;
-            let kept = buffer.slice::<u8>()?.iter().all(|byte| *byte == mark);
+            let kept = buffer.to_vec::<u8>(..)?.iter().all(|byte| *byte == mark);
             ensure(kept, "memory lost what the CPU wrote")?;
         }
         Ok(())

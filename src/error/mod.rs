@@ -71,7 +71,7 @@ pub enum Error {
         /// Its alignment in bytes.
         needs: usize,
     },
-    /// A view would not lie within its buffer or view.
+    /// A range of elements does not lie within its buffer or view.
     #[error("{range:?} is no range within {len} elements")]
     #[non_exhaustive]
     OutOfRange {

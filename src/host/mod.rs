@@ -1,6 +1,10 @@
 //! Buffers that the CPU can read and write.
 
+mod contents;
+mod copies;
 mod in_flight;
+mod range;
+mod slices;
 mod uses;
 
 use std::fmt;
@@ -10,6 +14,7 @@ use bytemuck::Pod;
 
 pub(crate) use self::in_flight::Access;
 use self::in_flight::InFlight;
+pub(crate) use self::range::checked_range;
 use self::uses::IfBusy;
 use crate::backing::{Advice, BackingError, HostMemory, Location};
 use crate::error::{Error, Result};
@@ -18,8 +23,12 @@ use crate::sync::Ordering;
 
 /// Initialised pinned or managed memory, which the CPU and the device take turns to use.
 ///
-/// Queue the device's work in [`read_on`](Self::read_on) or [`write_on`](Self::write_on). A slice
-/// then waits for just that work, once. Like any buffer it may be dropped once its work is queued.
+/// Queue the device's work in [`read_on`](Self::read_on) or [`write_on`](Self::write_on), or give
+/// the buffer to cudarc's copies. The CPU's next access then waits for just that work. Like any
+/// buffer it may be dropped once its work is queued.
+///
+/// Safe code copies elements in and out. To work on them in place, there are the `unsafe`
+/// [`slice`](Self::slice) and [`slice_mut`](Self::slice_mut).
 ///
 /// ```
 /// use pagepool::{Config, HostBuffer, MemoryKind, Pool, backing::sim::{SimDevice, SimOptions}};
@@ -32,9 +41,9 @@ use crate::sync::Ordering;
 ///
 /// let mut batch = HostBuffer::from_slice(&pool, &[1.0_f32, 2.0], &stream)?;
 /// batch.read_on(&stream, |address| queue.read(address, 8))??;
-/// assert!(batch.try_slice_mut::<f32>()?.is_none());
-/// batch.slice_mut::<f32>()?[0] = 3.0; // Waits for the read.
-/// assert_eq!(batch.slice::<f32>()?, [3.0, 2.0]);
+/// assert!(!batch.is_writable()?);
+/// batch.copy_from_slice(0, &[3.0_f32])?; // Waits for the read.
+/// assert_eq!(batch.to_vec::<f32>(..)?, [3.0, 2.0]);
 /// # Ok::<(), pagepool::Error>(())
 /// ```
 pub struct HostBuffer<B: HostMemory> {
@@ -83,12 +92,12 @@ impl<B: HostMemory> HostBuffer<B> {
     }
 
     /// Opens a buffer that the device fills to the CPU, as after a download or a
-    /// [migration](Buffer::migrate). A slice waits for the work queued so far on the buffer's own
+    /// [migration](Buffer::migrate). A read waits for the work queued so far on the buffer's own
     /// stream and on those given to [`Buffer::use_on`]. An error comes with the buffer, untouched.
     ///
     /// # Safety
     ///
-    /// The pool cannot see what was written, and a slice of uninitialised memory is undefined. So
+    /// The pool cannot see what was written, and a read of uninitialised memory is undefined. So
     /// every byte has been written, or will have been by that work. No other work uses the buffer,
     /// nor does a graph unless [`used_in_graph`](Self::used_in_graph) is called next.
     pub unsafe fn from_buffer(buffer: Buffer<B>) -> Result<Self, (Error, Buffer<B>)> {
@@ -142,10 +151,12 @@ impl<B: HostMemory> HostBuffer<B> {
     /// `write_on` do so by themselves on a stream that is capturing, but cannot see a capture that
     /// both begins and ends within their `queue_work`.
     ///
-    /// No fence tells when a graph runs. So from now on every slice first waits for the whole
-    /// device, even with the implicit wait off, and fails during a capture. The drop waits too,
-    /// unless every such use was in a [`Capture`](crate::Capture). Launch no such graph while a
-    /// slice lives.
+    /// No fence tells when a graph runs. So from now on each access by the CPU first waits for the
+    /// whole device, even with the implicit wait off, and fails during a capture. The drop waits
+    /// too, unless every such use was in a [`Capture`](crate::Capture).
+    ///
+    /// If another thread launches the graph during a copy in or out, either side may get a mix of
+    /// old and new bytes.
     pub fn used_in_graph(&mut self, stream: &Stream<B>) -> Result<()> {
         self.memory.buffer.use_on(stream)?;
         self.memory.note_graph(stream.timeline());
@@ -157,38 +168,16 @@ impl<B: HostMemory> HostBuffer<B> {
         self.memory.buffer.set_label(label);
     }
 
-    /// The contents, once the device's writes are done. It blocks until then.
-    pub fn slice<T: Pod>(&self) -> Result<&[T]> {
-        let slice = self.pointer_to::<T>()?;
-        self.memory.wait(Access::Read)?;
-        // SAFETY: the elements are ours, aligned and initialised, and any bits make a `T`. The
-        // device's writes are done, and new ones, like the CPU's, take `&mut self`.
-        Ok(unsafe { slice.as_ref() })
+    /// Whether the device's writes are done, so that a read would not block. It never waits, and
+    /// answers with the implicit wait off too. A buffer that a graph uses always counts as busy.
+    pub fn is_readable(&self) -> Result<bool> {
+        self.memory.finish(Access::Read, IfBusy::Return)
     }
 
-    /// The contents to change, once all the device's work on them is done. It blocks until then.
-    pub fn slice_mut<T: Pod>(&mut self) -> Result<&mut [T]> {
-        let mut slice = self.pointer_to::<T>()?;
-        self.memory.wait(Access::Write)?;
-        // SAFETY: as in `slice`, and reads are over too. A `T` has no padding to leave behind.
-        Ok(unsafe { slice.as_mut() })
-    }
-
-    /// Like [`slice`](Self::slice), but `None` while the buffer is still busy, whether or not the
-    /// implicit wait is on. One that a graph uses always counts as busy.
-    pub fn try_slice<T: Pod>(&self) -> Result<Option<&[T]>> {
-        let slice = self.pointer_to::<T>()?;
-        let done = self.memory.finish(Access::Read, IfBusy::Return)?;
-        // SAFETY: as in `slice`.
-        Ok(if done { Some(unsafe { slice.as_ref() }) } else { None })
-    }
-
-    /// Like [`slice_mut`](Self::slice_mut), but `None` while the buffer is still busy.
-    pub fn try_slice_mut<T: Pod>(&mut self) -> Result<Option<&mut [T]>> {
-        let mut slice = self.pointer_to::<T>()?;
-        let done = self.memory.finish(Access::Write, IfBusy::Return)?;
-        // SAFETY: as in `slice_mut`.
-        Ok(if done { Some(unsafe { slice.as_mut() }) } else { None })
+    /// Like [`is_readable`](Self::is_readable), for a write: the device's reads are done too.
+    // Borrowed mutably, since `read_on` must not add a use while the reads are looked at.
+    pub fn is_writable(&mut self) -> Result<bool> {
+        self.memory.finish(Access::Write, IfBusy::Return)
     }
 
     /// The CPU's pointer to the first byte, with no wait. For write-combined memory it may differ
@@ -197,12 +186,12 @@ impl<B: HostMemory> HostBuffer<B> {
         self.pointer
     }
 
-    /// Turns the wait in [`slice`](Self::slice) and [`slice_mut`](Self::slice_mut) off or on. While
-    /// it is off, uses record no fence. The memory is still not reused until its work is done.
+    /// Turns the wait before the CPU's reads and writes off or on. While it is off, uses record no
+    /// fence. The memory is still not reused until its work is done.
     ///
     /// # Safety
     ///
-    /// With the wait off, a slice can race with the device. The caller then makes sure that the
+    /// With the wait off, the CPU can race with the device. The caller then makes sure that the
     /// work for which it would have waited is done.
     pub unsafe fn set_implicit_wait(&mut self, on: bool) {
         self.memory.implicit_wait = on;

@@ -11,9 +11,9 @@ use crate::backing::cuda::{Cuda, CudaQueue};
 use crate::error::Result;
 use crate::host::{Access, HostBuffer};
 
-/// A copy first waits for the buffer as [`slice`](HostBuffer::slice) does, or for a download as
-/// [`slice_mut`](HostBuffer::slice_mut) does. It is then only queued if the buffer's pool has a
-/// [`Stream`](crate::Stream) for its stream, and otherwise blocks until it is done.
+/// An upload first waits for the device's writes to the buffer, and a download for its reads too.
+/// The copy is then only queued if the buffer's pool has a [`Stream`](crate::Stream) for its
+/// stream, and otherwise blocks until it is done.
 ///
 /// After a failure nothing is copied, and cudarc's next call in that context returns an error. So
 /// does the next look at a download's target.
@@ -27,7 +27,8 @@ impl<T: Pod> HostSlice<T> for HostBuffer<Cuda> {
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
         let (slice, guard) = or_report(open(self, Access::Read, stream), stream);
-        // SAFETY: it is empty, or the elements are valid and the device's writes are done.
+        // SAFETY: it is empty, or the elements are valid and the device's writes are done. A graph
+        // may be launched at any time, but cudarc only passes the slice's address to the driver.
         (unsafe { slice.as_ref() }, guard)
     }
 

@@ -1,7 +1,7 @@
 //! A range of a buffer's elements: what a typed buffer and both its views have in common.
 
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 
 use cudarc::driver::{CudaSlice, CudaStream, SyncOnDrop};
 use derive_where::derive_where;
@@ -10,8 +10,8 @@ use super::order::{BorrowKind, Ordered};
 use super::refusal::{report, take_record};
 use crate::backing::BackingError;
 use crate::backing::cuda::calls::Alias;
-use crate::error::{Error, Result};
-use crate::host::Access;
+use crate::error::Result;
+use crate::host::{Access, checked_range};
 
 /// `len` elements at `address`, which all lie within `memory`.
 #[derive_where(Clone, Copy)]
@@ -26,23 +26,9 @@ pub(super) struct ElementSpan<'a, T> {
 
 impl<'a, T> ElementSpan<'a, T> {
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        // In 128 bits, so that one past the largest index does not overflow.
-        let start = match range.start_bound() {
-            Bound::Included(&first) => first as u128,
-            Bound::Excluded(&before) => before as u128 + 1,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last as u128 + 1,
-            Bound::Excluded(&end) => end as u128,
-            Bound::Unbounded => self.len as u128,
-        };
-        if start > end || end > self.len as u128 {
-            let narrow = |index| usize::try_from(index).unwrap_or(usize::MAX);
-            return Err(Error::OutOfRange { range: narrow(start)..narrow(end), len: self.len });
-        }
-        let address = self.address + (start as usize * size_of::<T>()) as u64;
-        Ok(Self { address, len: (end - start) as usize, ..self })
+        let range = checked_range(range, self.len)?;
+        let address = self.address + (range.start * size_of::<T>()) as u64;
+        Ok(Self { address, len: range.len(), ..self })
     }
 
     pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {

@@ -64,7 +64,7 @@ fn new_and_freed_memory_is_poison_and_freed_memory_only_after_its_work() {
 fn the_cpus_overruns_are_found_too() {
     let bench = Bench::of(MemoryKind::Pinned, "debug_memory=true");
     let buffer = HostBuffer::from_slice(&bench.pool, &[1_u8; 10], &bench.main.stream).unwrap();
-    assert_eq!(buffer.slice::<u8>().unwrap(), [1; 10]);
+    assert_eq!(buffer.to_vec::<u8>(..).unwrap(), [1; 10]);
     bench.pool.check_guards().unwrap();
     // SAFETY: the byte is a guard, which lies in the buffer's page.
     unsafe { buffer.host_pointer().add(10).write(0) };

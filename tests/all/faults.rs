@@ -77,7 +77,7 @@ impl Run<'_> {
         if bench.is_host_visible() {
             let turns = HostBuffer::zeroed(pool, KIB, &main.stream).and_then(|mut buffer| {
                 buffer.write_on(&side.stream, |address| side.queue.write(address, KIB))??;
-                buffer.slice::<u8>()?;
+                buffer.to_vec::<u8>(..)?;
                 buffer.used_in_graph(&main.stream)
             });
             self.call(turns);

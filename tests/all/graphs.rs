@@ -342,7 +342,10 @@ fn host_buffers_keep_their_contents_for_the_graph_and_no_slice_breaks_the_captur
         [1_u8, 2].map(|byte| {
             let buffer = HostBuffer::from_slice(&bench.pool, &[byte; KIB], stream).unwrap();
             buffer.read_on(stream, |address| bench.main.queue.read(address, KIB)).unwrap().unwrap();
-            assert!(matches!(buffer.slice::<u8>(), Err(Error::Backing(BackingError::Capturing))));
+            assert!(matches!(
+                buffer.to_vec::<u8>(..),
+                Err(Error::Backing(BackingError::Capturing))
+            ));
             buffer.host_pointer()
         })
     });

@@ -12,7 +12,7 @@ use crate::support::{MIB, pool_on};
 on_gpu_and_stand_in!(
     every_backing_conforms,
     the_cpu_reads_what_a_slow_kernel_wrote_with_no_explicit_wait,
-    a_slice_waits_neither_for_other_streams_nor_for_later_work,
+    a_read_waits_neither_for_other_streams_nor_for_later_work,
     a_buffer_in_a_graph_waits_for_every_launch,
     a_buffer_migrates_to_each_kind_and_back_behind_its_work,
     debug_memory_finds_an_overrun_and_poisons_what_is_freed,
@@ -60,7 +60,7 @@ fn host_visible(gpu: &Gpu) -> impl Iterator<Item = Pool<Cuda>> {
 }
 
 fn is_all(buffer: &HostBuffer<Cuda>, byte: u8) -> bool {
-    buffer.slice::<u8>().unwrap() == vec![byte; buffer.len()]
+    buffer.to_vec::<u8>(..).unwrap() == vec![byte; buffer.len()]
 }
 
 pub fn conforms(gpu: &Gpu, backing: &Cuda) {
@@ -92,10 +92,10 @@ pub fn cpu_and_kernel_take_turns(gpu: &Gpu, backing: &Cuda) {
         // The control: a look that does not wait finds the old bytes.
         // SAFETY: the byte is initialised, and a volatile read may race with the device.
         assert_eq!(unsafe { buffer.host_pointer().read_volatile() }, by_cpu);
-        assert!(buffer.try_slice::<u8>().unwrap().is_none());
+        assert!(!buffer.is_readable().unwrap());
 
         assert!(is_all(&buffer, by_kernel) && holds(&seen, by_cpu));
-        buffer.slice_mut::<u8>().unwrap().fill(by_kernel + 1);
+        buffer.fill(.., by_kernel + 1).unwrap();
     }
     assert_eq!(pool.stats().host_waits, 2);
 }
@@ -104,7 +104,7 @@ fn the_cpu_reads_what_a_slow_kernel_wrote_with_no_explicit_wait(gpu: &Gpu) {
     host_visible(gpu).for_each(|pool| cpu_and_kernel_take_turns(gpu, pool.backing()));
 }
 
-fn a_slice_waits_neither_for_other_streams_nor_for_later_work(gpu: &Gpu) {
+fn a_read_waits_neither_for_other_streams_nor_for_later_work(gpu: &Gpu) {
     let (queue, other) = (gpu.queue(), gpu.queue());
     for pool in host_visible(gpu) {
         let stream = pool.stream(&queue).unwrap();
@@ -125,7 +125,10 @@ fn a_buffer_in_a_graph_waits_for_every_launch(gpu: &Gpu) {
         let graph = capture(&queue, || {
             let work = |address| gpu.slow_fill(&queue, (address, SIZE), 6, LONG / 500);
             buffer.write_on(&stream, work).unwrap();
-            assert!(matches!(buffer.slice::<u8>(), Err(Error::Backing(BackingError::Capturing))));
+            assert!(matches!(
+                buffer.to_vec::<u8>(..),
+                Err(Error::Backing(BackingError::Capturing))
+            ));
         })
         .unwrap();
         let launch = || {
@@ -135,9 +138,9 @@ fn a_buffer_in_a_graph_waits_for_every_launch(gpu: &Gpu) {
         // SAFETY: a buffer in a graph waits all the same.
         unsafe { buffer.set_implicit_wait(false) };
         for _ in 0..3 {
-            buffer.slice_mut::<u8>().unwrap().fill(0);
+            buffer.fill(.., 0_u8).unwrap();
             launch();
-            assert!(buffer.try_slice::<u8>().unwrap().is_none() && is_all(&buffer, 6));
+            assert!(!buffer.is_readable().unwrap() && is_all(&buffer, 6));
         }
         launch();
         drop(buffer);
@@ -161,7 +164,7 @@ fn a_buffer_migrates_to_each_kind_and_back_behind_its_work(gpu: &Gpu) {
         let mut host = unsafe { HostBuffer::from_buffer(buffer) }.unwrap();
         assert!(is_all(&host, 1));
 
-        host.slice_mut::<u8>().unwrap().fill(3);
+        host.fill(.., 3_u8).unwrap();
         let mut buffer = host.into_buffer();
         buffer.migrate(&device, &device.stream(&main).unwrap()).unwrap();
         assert!(holds(&buffer, 3) && pool.stats().total.live.now == 0);

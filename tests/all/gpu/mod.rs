@@ -26,6 +26,7 @@ mod compare;
 mod graphs;
 pub mod green;
 mod host_chunks;
+mod host_copies;
 pub mod memory;
 mod ordering;
 mod pointers;

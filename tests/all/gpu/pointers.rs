@@ -114,5 +114,5 @@ fn memory_of_a_second_context_comes_with_that_context_and_pinned_memory_serves_b
     let mut buffer = HostBuffer::zeroed(&pool, MIB, &own).unwrap();
     let write = |address| super::rig::fill(&queue, (address, MIB), 8);
     buffer.write_on(&pool.stream(&queue).unwrap(), write).unwrap();
-    assert_eq!(buffer.slice::<u8>().unwrap(), vec![8; MIB]);
+    assert_eq!(buffer.to_vec::<u8>(..).unwrap(), vec![8; MIB]);
 }

@@ -142,7 +142,7 @@ fn a_forked_child_gets_errors_and_the_parent_goes_on() {
                     && is_lost(Pool::new(pool.backing().clone(), &config("source=direct")))
                     && is_lost(buffer.use_on(&stream))
                     && is_lost(memory.capture(&stream))
-                    && host.as_ref().is_none_or(|host| is_lost(host.slice::<u8>()))
+                    && host.as_ref().is_none_or(|host| is_lost(host.to_vec::<u8>(..)))
                     && matches!(Cuda::new(0), Err(BackingError::Lost(_)))
                     && pool.stats().total.live.now == 0;
                 drop((swept, last, plain, buffer, host, memory));
@@ -155,7 +155,7 @@ fn a_forked_child_gets_errors_and_the_parent_goes_on() {
         stop.store(true, Ordering::Relaxed);
         worker.join().unwrap();
         let host = owned.and_then(|(_, _, host, _)| host);
-        assert!(host.is_none_or(|host| host.slice::<u8>().unwrap() == [7]));
+        assert!(host.is_none_or(|host| host.to_vec::<u8>(..).unwrap() == [7]));
         take(&pool, &queue, 8 * MIB);
     }
 }

@@ -225,7 +225,7 @@ fn a_host_buffer_is_either_end_of_a_copy(gpu: &Gpu) {
             let mut device = bench.zeros::<f32>(3);
             queue.memcpy_htod(&host, &mut device).unwrap();
             queue.memcpy_dtoh(&device.slice(1..).unwrap(), &mut host).unwrap();
-            assert_eq!(host.slice::<f32>().unwrap(), [2.0, 0.0]);
+            assert_eq!(host.to_vec::<f32>(..).unwrap(), [2.0, 0.0]);
 
             let (mut ragged, before) =
                 (HostBuffer::zeroed(&pinned, 5, &stream).unwrap(), [1.0, 2.0, 0.0]);
@@ -236,7 +236,7 @@ fn a_host_buffer_is_either_end_of_a_copy(gpu: &Gpu) {
             let _ = queue.memcpy_htod(&ragged, &mut device);
             assert!(device.to_vec().is_err() && device.to_vec().is_ok());
             let _ = queue.memcpy_dtoh(&device.slice(..1).unwrap(), &mut ragged);
-            assert!(ragged.slice::<u8>().is_err() && ragged.slice::<u8>().is_ok());
+            assert!(ragged.to_vec::<u8>(..).is_err() && ragged.to_vec::<u8>(..).is_ok());
             assert!(queue.synchronize().is_err());
         }
     }

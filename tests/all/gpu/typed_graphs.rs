@@ -219,7 +219,7 @@ fn a_captured_upload_reads_the_host_buffer_at_each_launch(gpu: &Gpu) {
     drop(scopes);
     for byte in [1, 2] {
         graph.launch(main);
-        host.slice_mut::<u8>().unwrap().fill(2);
+        host.fill(.., 2_u8).unwrap();
         assert!(device.to_vec().unwrap() == [byte; SIZE]);
     }
 }

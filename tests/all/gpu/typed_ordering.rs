@@ -266,11 +266,12 @@ fn an_upload_is_only_queued_and_the_cpu_waits_for_it(gpu: &Gpu) {
         if race.guarded {
             queue.memcpy_htod(&host, &mut device).unwrap();
         } else {
-            queue.memcpy_htod(host.slice::<u8>().unwrap(), &mut device).unwrap();
+            let address = host.host_pointer().addr().get() as u64;
+            copy(queue, (address, SIZE), (device.address(), SIZE));
         }
         assert!(is_busy(queue));
-        assert_eq!(host.try_slice_mut::<u8>().unwrap().is_none(), race.guarded);
-        host.slice_mut::<u8>().unwrap().fill(2);
+        assert_ne!(host.is_writable().unwrap(), race.guarded);
+        host.fill(.., 2_u8).unwrap();
         device.to_vec().unwrap() == [1; SIZE]
     });
 }

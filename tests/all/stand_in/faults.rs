@@ -22,7 +22,7 @@ fn workload(pool: &Pool<Cuda>, queues: &[CudaQueue; 2]) -> Result<(), Error> {
     if pool.backing().choice().kind != MemoryKind::Device {
         let mut buffer = HostBuffer::zeroed(pool, KIB, &main)?;
         buffer.write_on(&side, |_| ())?;
-        buffer.slice::<u8>()?;
+        buffer.to_vec::<u8>(..)?;
     }
     pool.sweep().map(drop)
 }

@@ -35,7 +35,7 @@ fn use_everything(pool: &Pool<Cuda>) {
     buffer.migrate(pool, &stream).unwrap();
     if let Ok(mut host) = HostBuffer::zeroed(pool, KIB, &stream) {
         host.write_on(&stream, drop).unwrap();
-        host.slice::<u8>().unwrap();
+        host.to_vec::<u8>(..).unwrap();
     }
     drop(buffer);
     assert!(pool.trim().unwrap() >= 3 * MIB);
@@ -97,7 +97,7 @@ fn the_default_streams_of_two_devices_are_two_streams() {
             let mut buffer = HostBuffer::zeroed(&pool, KIB, &pool.stream(first).unwrap()).unwrap();
             let write = |at| on(&second, || fill(&second, (at, KIB), 3));
             buffer.write_on(&pool.stream(&second).unwrap(), write).unwrap();
-            assert_eq!(buffer.slice::<u8>().unwrap(), [3; KIB]);
+            assert_eq!(buffer.to_vec::<u8>(..).unwrap(), [3; KIB]);
         }
     });
 }
