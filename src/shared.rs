@@ -14,10 +14,11 @@
 //! # Ok::<(), pagepool::Error>(())
 //! ```
 
+use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::backing::BackingError;
-use crate::backing::cuda::Cuda;
+use crate::backing::cuda::{Cuda, watch};
 use crate::config::{Config, ConfigError};
 use crate::error::Result;
 use crate::raw::RawPool;
@@ -82,7 +83,24 @@ pub fn pool(ordinal: usize) -> Result<&'static RawPool<Cuda>> {
     let config = or_default(current.as_ref())?;
     let pool = RawPool::new(backing, &config)?;
     *current = Some(config);
+    if let Some(why) = watch::blindness().filter(|_| POOLS.iter().all(|pool| pool.get().is_none()))
+    {
+        warn_of_blindness(why);
+    }
     Ok(slot.get_or_init(|| pool))
+}
+
+/// On stderr, since the programs that use these pools seldom keep a log of ours.
+fn warn_of_blindness(why: &str) {
+    // There is nowhere to report a failure to write this.
+    let _ = writeln!(
+        io::stderr(),
+        "pagepool: warning: it cannot see the driver's calls: {why}. So memory stays with its \
+         stream until a trim, which can take several times as much with several streams, and a \
+         library that runs out is not given idle memory. To see them it needs Linux on x86-64 or \
+         AArch64, leave to change its own process's code, a driver that it knows, and \
+         PAGEPOOL_WATCH_DRIVER unset."
+    );
 }
 
 /// The shared pool of a device, if it has been made. It makes no CUDA context.

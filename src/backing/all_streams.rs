@@ -5,9 +5,9 @@ use crate::backing::BackingError;
 /// Calls on all the streams that could use a backing's memory, past and present. A pool needs them
 /// for [`undeclared_use`](crate::Config::undeclared_use), and uses them for streams that can vanish.
 ///
-/// Unlike a backing's other calls these may break a graph capture, since CUDA cannot say whether
-/// some stream is in one. While one is [expected](super::Backing::expect_capture) they answer
-/// [`BackingError::Capturing`]. The pool also looks at its own streams first.
+/// Like a backing's other calls they must break no graph capture. One that would, or that might
+/// while a capture is [expected](super::Backing::expect_capture), answers
+/// [`BackingError::Capturing`].
 pub trait AllStreams<F>: Send + Sync {
     /// Whether [`record_all`](Self::record_all) works. The answer must not change.
     fn can_record_all(&self) -> bool;

@@ -242,8 +242,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         let (backing, stream) = (&self.backing, &self.streams[0]);
         let refusal = Some(BackingError::Capturing);
         backing.expect_capture(stream, true);
-        let refused = all.wait_for_all().err() == refusal
-            && (!all.can_record_all() || all.record_all().err() == refusal);
+        let refused = !all.can_record_all() || all.record_all().err() == refusal;
         backing.expect_capture(stream, false);
         ensure(refused, "a call did not answer `Capturing`")?;
         Ok(all.wait_for_all()?)

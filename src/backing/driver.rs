@@ -53,7 +53,8 @@ pub(crate) struct Driver<B> {
     pub backing: B,
     pub properties: Properties,
     /// How many reasons there are to keep hits and drops off the fast path: a lost device, each
-    /// open capture scope, a pool above its limit, and settings that add work to each buffer.
+    /// capture, a pool above its limit or in the driver's margin, and settings that add work to
+    /// each buffer.
     pub slow_path_reasons: Counter,
     process: Process,
     lost: OnceLock<BackingError>,
@@ -135,10 +136,17 @@ impl<B: Backing> Driver<B> {
     pub fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check()?;
         call().inspect_err(|error| {
-            if matches!(error, BackingError::Lost(_)) && self.lost.set(error.clone()).is_ok() {
-                self.slow_path_reasons.add(1);
+            if matches!(error, BackingError::Lost(_)) {
+                self.lose(error.clone());
             }
         })
+    }
+
+    /// Fails every later call with `error`.
+    pub fn lose(&self, error: BackingError) {
+        if self.lost.set(error).is_ok() {
+            self.slow_path_reasons.add(1);
+        }
     }
 
     pub fn free_bytes(&self) -> Result<usize> {

@@ -8,6 +8,7 @@ pub(crate) mod error;
 mod hints;
 mod host;
 mod mapping;
+mod notices;
 pub mod sim;
 mod stream_order;
 mod watchers;
@@ -22,6 +23,8 @@ pub(crate) use self::error::{BackingError, Result, if_room, log_failure, unless_
 pub use self::hints::{Advice, Location};
 pub use self::host::HostMemory;
 pub use self::mapping::Mapping;
+pub(crate) use self::notices::Listeners;
+pub use self::notices::{Listener, Notice, Notices};
 pub use self::stream_order::StreamOrder;
 #[doc(hidden)]
 pub use self::watchers::Change;
@@ -62,17 +65,15 @@ pub trait Backing: Send + Sync + 'static {
     /// Tells streams apart, and refuses one that cannot be used with this memory.
     fn identify(&self, stream: &Self::Stream) -> Result<StreamInfo>;
 
-    /// A number that no other stream has had, for a backing that gives a destroyed stream's
-    /// [id](StreamInfo::id) to a new one. `None` if it cannot be known now, as in a capture.
-    ///
-    /// The pool asks only about streams whose [destruction](crate::Stream::allow_destruction) is
-    /// allowed, within calls that name them.
-    fn unique_id(&self, _stream: &Self::Stream) -> Result<Option<u64>> {
-        Ok(None)
-    }
-
     /// A fence behind all the work queued on `stream` so far.
     fn record(&self, stream: &Self::Stream) -> Result<Self::Fence>;
+
+    /// Stands in for [`record`](Self::record) on a stream that may be gone: a fence on all the
+    /// streams of its context. Unless a backing knows better, it covers [all](Self::all_streams).
+    fn record_context_of(&self, stream: &Self::Stream) -> Result<Self::Fence> {
+        let _ = stream;
+        self.all_streams().ok_or(BackingError::Capturing)?.record_all()
+    }
 
     /// Whether `fence` has passed. It does not block.
     fn has_passed(&self, fence: &Self::Fence) -> Result<bool>;
@@ -85,22 +86,14 @@ pub trait Backing: Send + Sync + 'static {
     fn host_wait(&self, fence: &Self::Fence) -> Result<()>;
 
     /// Blocks until `fence` has passed, and gives the time that took; `None` if it has not passed
-    /// after `patience`. Unless a backing knows better, it asks again and again.
+    /// after `patience`. It may answer [`BackingError::Capturing`] for a fence that is not worth a
+    /// wait. Unless a backing knows better, it asks again and again.
     fn host_wait_within(
         &self,
         fence: &Self::Fence,
         patience: Duration,
     ) -> Result<Option<Duration>> {
-        let start = Instant::now();
-        while !self.has_passed(fence)? {
-            match start.elapsed() {
-                waited if waited >= patience => return Ok(None),
-                // The device may run dry while the host oversleeps, so sleeps stay a small share.
-                waited if waited < Duration::from_millis(20) => std::thread::yield_now(),
-                waited => std::thread::sleep(waited / 200),
-            }
-        }
-        Ok(Some(start.elapsed()))
+        poll_within(patience, || self.has_passed(fence))
     }
 
     /// The time since any fixed start, by which the pool [paces](crate::Config::max_move_time) its
@@ -112,6 +105,11 @@ pub trait Backing: Send + Sync + 'static {
 
     /// The calls that cover every stream, if there are any. The answer must not change.
     fn all_streams(&self) -> Option<&dyn AllStreams<Self::Fence>> {
+        None
+    }
+
+    /// The notices of what other code does with the device, if it has any.
+    fn notices(&self) -> Option<&dyn Notices<Self::Stream>> {
         None
     }
 
@@ -141,14 +139,13 @@ pub trait Backing: Send + Sync + 'static {
 
     /// The number of the graph capture that `stream` is in, if any. Streams that have joined a
     /// capture share its number. A backing that cannot tell answers [`BackingError::Capturing`].
-    /// No other thread may end the capture during the call, as that can crash CUDA's driver.
+    /// Another thread may be ending the capture.
     fn capture_id(&self, stream: &Self::Stream) -> Result<Option<u64>> {
         let _ = stream;
         Ok(None)
     }
 
-    /// Whether `stream` is in a capture, which another thread may be ending. A backing that wraps
-    /// another should forward this too.
+    /// Whether `stream` is in a capture, for a backing that can say so more cheaply than which.
     fn is_capturing(&self, stream: &Self::Stream) -> Result<bool> {
         Ok(self.capture_id(stream)?.is_some())
     }
@@ -199,6 +196,23 @@ pub trait Backing: Send + Sync + 'static {
         let _ = (address, bytes, advice, holds);
         Ok(())
     }
+}
+
+/// Asks `has_passed` until it says yes, and gives the time that took; `None` after `patience`.
+pub(crate) fn poll_within(
+    patience: Duration,
+    mut has_passed: impl FnMut() -> Result<bool>,
+) -> Result<Option<Duration>> {
+    let start = Instant::now();
+    while !has_passed()? {
+        match start.elapsed() {
+            waited if waited >= patience => return Ok(None),
+            // The device may run dry while the host oversleeps, so sleeps stay a small share.
+            waited if waited < Duration::from_millis(20) => std::thread::yield_now(),
+            waited => std::thread::sleep(waited / 200),
+        }
+    }
+    Ok(Some(start.elapsed()))
 }
 
 /// Where memory lies, and who can reach it.
@@ -257,6 +271,9 @@ pub struct Properties {
     /// Whether a forked child cannot use it. The child's copy of a pool then gives
     /// [`BackingError::Lost`], and its drops do nothing.
     pub lost_at_fork: bool,
+    /// The bytes that should stay free for the driver's own needs. A pool takes them only for live
+    /// buffers, and gives them back as soon as it can.
+    pub margin: usize,
 }
 
 impl Properties {
@@ -272,6 +289,7 @@ impl Properties {
             host_visible: false,
             kind: MemoryKind::Device,
             lost_at_fork: false,
+            margin: 0,
         }
     }
 
@@ -306,11 +324,15 @@ pub struct StreamInfo {
     /// both on the thread that made the handle. It asks `identify` when it needs a fence, and after
     /// a refusal records on all streams.
     pub fence_at_drop: bool,
+    /// Whether its owner may destroy it with no [`Notice`]. A pool with
+    /// [`undeclared_use`](crate::Config::undeclared_use) then touches it only for the calls that
+    /// name it, and at the drop of a buffer that was given to it in `use_on`.
+    pub may_end_unseen: bool,
 }
 
 impl StreamInfo {
     /// A stream that lasts for as long as it is held.
     pub fn new(id: u64) -> Self {
-        Self { id, fence_at_drop: false }
+        Self { id, fence_at_drop: false, may_end_unseen: false }
     }
 }

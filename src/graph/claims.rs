@@ -21,6 +21,9 @@ impl<B: Backing> Claims<B> {
 
     pub fn add(&mut self, graph: &Arc<Graph<B>>) {
         if !self.graphs.iter().any(|known| Arc::ptr_eq(known, graph)) {
+            // A buffer may outlive any number of graphs.
+            self.made_in = self.made_in.filter(|_| !self.graphs[0].is_over());
+            self.graphs.retain(|earlier| !earlier.is_over());
             self.graphs.push(Arc::clone(graph));
         }
     }
@@ -29,10 +32,6 @@ impl<B: Backing> Claims<B> {
     pub fn declare(&mut self, graph: &Arc<Graph<B>>, capture: Option<u64>) {
         self.add(graph);
         self.made_in = self.made_in.filter(|made_in| Some(*made_in) == capture);
-    }
-
-    pub(super) fn were_made_by(&self, graph: &Arc<Graph<B>>) -> bool {
-        self.made_in.and(self.graphs.first()).is_some_and(|first| Arc::ptr_eq(first, graph))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -26,10 +26,14 @@ struct Kept<B: Backing> {
     /// The pages whose contents each launch needs, each with the other graphs that need it too.
     inputs: Vec<(DroppedPage<B>, Claims<B>)>,
     scope: Option<OpenScope>,
-    /// The stream that the last capture began on, which gets the free pages at the release.
+    /// The stream that gets the free pages at the release. It is the one that the last capture
+    /// began on, if that had a scope of the user's.
     origin: Option<Arc<StreamState<B>>>,
-    /// Set at the release: work that takes in the graph's last launches.
-    launches: Option<Marks<B>>,
+    /// Who keeps the memory: its maker, and each graph of the driver's that it is tied to. It is
+    /// released with the last.
+    owners: usize,
+    /// Work that takes in the last launches which former owners knew of.
+    launches: Marks<B>,
 }
 
 struct OpenScope {
@@ -42,15 +46,40 @@ struct OpenScope {
 impl<B: Backing> Graph<B> {
     /// `can_split` is whether its pages can be cut and joined.
     pub fn new(can_split: bool) -> Self {
-        let (waiting, held_back, inputs, scope, origin, launches) = Default::default();
-        let free = FreePages::new(can_split);
-        Self(Mutex::new(Kept { free, waiting, held_back, inputs, scope, origin, launches }))
+        Self(Mutex::new(Kept {
+            free: FreePages::new(can_split),
+            waiting: Vec::new(),
+            held_back: Vec::new(),
+            inputs: Vec::new(),
+            scope: None,
+            origin: None,
+            owners: 1,
+            launches: Marks::default(),
+        }))
     }
 
-    pub(super) fn open_scope(&self, origin: &Arc<StreamState<B>>, before: Epoch) {
+    /// `origin` is unknown, and not needed, for the only capture that the graph will ever have.
+    pub(super) fn open_scope(&self, origin: Option<&Arc<StreamState<B>>>, before: Epoch) {
         let mut kept = self.0.lock();
         kept.scope = Some(OpenScope { before, capture: None });
-        kept.origin = Some(Arc::clone(origin));
+        kept.origin = origin.cloned();
+    }
+
+    /// Adds an owner, unless the memory has been released.
+    pub fn add_owner(&self) -> bool {
+        let owners = &mut self.0.lock().owners;
+        *owners += usize::from(*owners > 0);
+        *owners > 0
+    }
+
+    /// Whether it has been released, and no launch is left.
+    pub(super) fn is_over(&self) -> bool {
+        let kept = self.0.lock();
+        kept.owners == 0 && kept.launches.have_passed()
+    }
+
+    pub fn was_captured(&self) -> bool {
+        self.0.lock().origin.is_some()
     }
 
     /// The next capture is another graph, which runs wholly before or after this one. So any of its
@@ -99,36 +128,36 @@ impl<B: Backing> Graph<B> {
         work
     }
 
-    /// Gives up all its pages, behind the work queued so far on every stream. It says whether the
-    /// graph was ever captured; if not, it has none.
-    pub fn release(&self, env: Env<'_, B>) -> bool {
-        let launches = env.streams.all_work();
+    /// Takes an owner away, whose `launches` may still run. The last one gives up all the pages.
+    pub fn release(&self, env: Env<'_, B>, launches: &Marks<B>) {
         let mut kept = self.0.lock();
-        let Some(home) = kept.origin.take() else { return false };
-        kept.launches = Some(launches.clone());
-        let Kept { free, waiting, held_back, inputs, .. } = &mut *kept;
-        let unused = |page| DroppedPage { page, home: Arc::clone(&home), marks: Marks::default() };
-        let own = free.drain().map(unused).chain(waiting.drain(..).map(|(_, dropped)| dropped));
+        kept.launches.merge(launches);
+        kept.owners -= 1;
+        if kept.owners > 0 {
+            return;
+        }
+        let Kept { free, waiting, held_back, inputs, origin, launches, .. } = &mut *kept;
+        let (home, launches) = (origin.take(), launches.clone());
+        let unused =
+            |page| Some(DroppedPage { page, home: home.clone()?, marks: Marks::default() });
+        let own = free.drain().filter_map(unused).chain(waiting.drain(..).map(|(_, page)| page));
         let own = own.chain(held_back.drain(..)).map(|dropped| (dropped, Claims::default()));
         let all: Vec<_> = own.chain(inputs.drain(..)).collect();
         drop(kept);
-        // Fenced now, so that the memory does not wait for work that is queued later.
-        log_failure(launches.fence(env.driver));
         for (mut dropped, others) in all {
             dropped.marks.merge(&launches);
             pass_on(env, dropped, others);
         }
-        true
     }
 }
 
 impl<B: Backing> Kept<B> {
     /// Takes back a page that a capture of this graph allocated, and that no other graph needs.
     fn take_back(&mut self, mut dropped: DroppedPage<B>, made_in: u64, dropped_in: Option<u64>) {
+        let origin = self.origin.get_or_insert_with(|| Arc::clone(&dropped.home));
+        let on_origin = Arc::ptr_eq(origin, &dropped.home);
         let Some(scope) = &mut self.scope else { return self.waiting.push((User::Any, dropped)) };
         let user = User::Stream(dropped.home.serial());
-        let on_origin =
-            self.origin.as_ref().is_some_and(|origin| Arc::ptr_eq(origin, &dropped.home));
         match dropped_in {
             // It lived within one capture and on one stream, so that stream's order protects it.
             Some(capture) if capture == made_in => self.free.put(user, dropped.page),
@@ -165,10 +194,10 @@ pub(crate) fn keep<B: Backing>(
 fn pass_on<B: Backing>(env: Env<'_, B>, mut dropped: DroppedPage<B>, mut claims: Claims<B>) {
     while let Some(graph) = claims.graphs.pop() {
         let mut kept = graph.0.lock();
-        match (&kept.launches, claims.made_in) {
-            (Some(launches), _) => dropped.marks.merge(launches),
-            (None, Some(capture)) => return kept.take_back(dropped, capture, claims.dropped_in),
-            (None, None) => return kept.inputs.push((dropped, claims)),
+        match claims.made_in {
+            _ if kept.owners == 0 => dropped.marks.merge(&kept.launches),
+            Some(capture) => return kept.take_back(dropped, capture, claims.dropped_in),
+            None => return kept.inputs.push((dropped, claims)),
         }
     }
     let DroppedPage { mut page, home, marks } = dropped;

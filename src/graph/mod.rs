@@ -12,5 +12,5 @@ mod unscoped;
 pub(crate) use self::claims::Claims;
 pub(crate) use self::free_pages::Fit;
 pub(crate) use self::memory::{Graph, keep};
-pub(crate) use self::scopes::{InCapture, Scope, Scopes};
+pub(crate) use self::scopes::{InCapture, Scope, Scopes, Tie};
 pub(crate) use self::unscoped::{DeviceWait, Unscoped, wait_for_device};

@@ -1,4 +1,7 @@
 //! Capture scopes: which streams allocate for which graph.
+//!
+//! The user opens a scope to name the memory of a capture. Each capture that the backing reports
+//! also gets a scope of its own, which serves unless the user's does.
 
 use derive_where::derive_where;
 use smallvec::SmallVec;
@@ -7,19 +10,68 @@ use super::{Claims, Graph};
 use crate::backing::{Backing, BackingError, Driver, Result, log_failure};
 use crate::error::Error;
 use crate::source::Env;
-use crate::stream::StreamState;
-use crate::sync::{Arc, Mutex, this_thread};
-use crate::timeline::Timeline;
+use crate::stream::{StreamState, Streams};
+use crate::sync::{Arc, Mutex};
+use crate::timeline::{Epoch, Marks, Timeline};
 
-/// The user's notice that a capture on one stream is for one graph.
+/// Has the driver's graph from the capture with this number keep the memory of a `Graph`.
+pub(crate) type Tie<B> = Box<dyn Fn(&Arc<Graph<B>>, u64) + Send + Sync>;
+
 pub(crate) struct Scope<B: Backing> {
     pub graph: Arc<Graph<B>>,
-    /// The stream that the capture begins on. Others may join it.
-    pub origin: Arc<StreamState<B>>,
-    /// Stands in for a stream when the graph asks the pool for memory that it lacks.
-    pub supply: Arc<StreamState<B>>,
-    /// The thread that opened it, and so the one that will end its capture.
-    thread: u64,
+    of: Subject<B>,
+    tie: Option<Tie<B>>,
+    /// The last capture that it was tied to. A tie slows launches, so it waits for the first use.
+    tied: Mutex<Option<u64>>,
+}
+
+enum Subject<B: Backing> {
+    /// The user's: whichever capture begins on this stream. Others may join it.
+    Stream(Arc<StreamState<B>>),
+    /// A capture that the backing has reported, with the id of the stream that it began on.
+    Capture { id: u64, origin: u64 },
+}
+
+impl<B: Backing> Scope<B> {
+    fn new(graph: Arc<Graph<B>>, of: Subject<B>, tie: Option<Tie<B>>) -> Arc<Self> {
+        Arc::new(Self { graph, of, tie, tied: Mutex::default() })
+    }
+
+    /// The stream that the user has opened it for.
+    pub fn origin(&self) -> Option<&Arc<StreamState<B>>> {
+        match &self.of {
+            Subject::Stream(origin) => Some(origin),
+            Subject::Capture { .. } => None,
+        }
+    }
+
+    fn is_opened_for(&self, stream: &Timeline<B>) -> bool {
+        self.origin().is_some_and(|origin| origin.serial() == stream.serial)
+    }
+
+    pub fn begins_on(&self, stream: &Timeline<B>, streams: &Streams<B>) -> bool {
+        match self.of {
+            Subject::Stream(_) => self.is_opened_for(stream),
+            Subject::Capture { origin, .. } => {
+                streams.find(origin).is_some_and(|origin| origin.serial() == stream.serial)
+            }
+        }
+    }
+
+    fn reported(&self) -> Option<u64> {
+        match self.of {
+            Subject::Stream(_) => None,
+            Subject::Capture { id, .. } => Some(id),
+        }
+    }
+
+    fn use_in(self: Arc<Self>, id: u64) -> InCapture<B> {
+        let is_new = self.tied.lock().replace(id) != Some(id);
+        if let Some(tie) = self.tie.as_ref().filter(|_| is_new) {
+            tie(&self.graph, id);
+        }
+        InCapture { scope: self, id }
+    }
 }
 
 /// A running capture that has a scope.
@@ -37,46 +89,92 @@ type Claim<B> = (Arc<Graph<B>>, Option<u64>);
 pub(crate) struct Scopes<B: Backing>(Mutex<Vec<Arc<Scope<B>>>>);
 
 impl<B: Backing> Scopes<B> {
+    /// Opens one of the user's.
     pub fn open(
         &self,
         env: Env<'_, B>,
-        graph: &Arc<Graph<B>>,
+        (graph, tie): (&Arc<Graph<B>>, Option<Tie<B>>),
         origin: &Arc<StreamState<B>>,
     ) -> Result<Arc<Scope<B>>, Error> {
         let (queue, before) = (origin.timeline.stream()?, origin.users.now());
         // No context fence can be recorded while the scope is open.
         env.streams.work_for_context_fence().fence(env.driver)?;
-        let (supply, thread) = (env.streams.for_graphs(), this_thread());
-        let scope =
-            Arc::new(Scope { graph: graph.clone(), origin: origin.clone(), supply, thread });
-        let mut all = self.0.lock();
-        let clashes = |s: &Scope<B>| Arc::ptr_eq(&s.graph, graph) || Arc::ptr_eq(&s.origin, origin);
-        if all.iter().any(|open| clashes(open)) {
+        let scope = Scope::new(Arc::clone(graph), Subject::Stream(Arc::clone(origin)), tie);
+        let clashes = |open: &Scope<B>| {
+            Arc::ptr_eq(&open.graph, graph) || open.is_opened_for(&origin.timeline)
+        };
+        if !self.add(env.driver, &scope, clashes) {
             return Err(Error::ScopeOpen);
         }
-        all.push(Arc::clone(&scope));
-        drop(all);
-        graph.open_scope(origin, before);
-        env.driver.slow_path_reasons.add(1);
+        graph.open_scope(Some(origin), before);
         env.driver.backing.expect_capture(queue, true);
         Ok(scope)
     }
 
+    /// Opens one, with new memory, for a capture that the backing has reported.
+    pub fn open_reported(&self, env: Env<'_, B>, id: u64, origin: u64, tie: Tie<B>) {
+        let graph = Arc::new(Graph::new(env.pages.can_split()));
+        graph.open_scope(None, Epoch::PAST);
+        let scope = Scope::new(graph, Subject::Capture { id, origin }, Some(tie));
+        self.add(env.driver, &scope, |open| open.reported() == Some(id));
+    }
+
+    fn add(
+        &self,
+        driver: &Driver<B>,
+        scope: &Arc<Scope<B>>,
+        clashes: impl Fn(&Scope<B>) -> bool,
+    ) -> bool {
+        let mut all = self.0.lock();
+        let is_new = !all.iter().any(|open| clashes(open));
+        if is_new {
+            all.push(Arc::clone(scope));
+            driver.slow_path_reasons.add(1);
+        }
+        is_new
+    }
+
+    /// Closes one of the user's.
     pub fn close(&self, driver: &Driver<B>, scope: &Arc<Scope<B>>) {
         scope.graph.close_scope();
-        self.0.lock().retain(|open| !Arc::ptr_eq(open, scope));
-        driver.slow_path_reasons.subtract(1);
-        if let Ok(queue) = scope.origin.timeline.stream() {
+        self.remove(driver, |open| Arc::ptr_eq(open, scope));
+        if let Some(Ok(queue)) = scope.origin().map(|origin| origin.timeline.stream()) {
             driver.backing.expect_capture(queue, false);
         }
+    }
+
+    /// From here on only the driver's graph keeps that scope's memory.
+    pub fn close_reported(&self, env: Env<'_, B>, id: u64) {
+        if let Some(scope) = self.remove(env.driver, |open| open.reported() == Some(id)) {
+            scope.graph.close_scope();
+            scope.graph.release(env, &Marks::default());
+        }
+    }
+
+    fn remove(
+        &self,
+        driver: &Driver<B>,
+        is_it: impl FnMut(&mut Arc<Scope<B>>) -> bool,
+    ) -> Option<Arc<Scope<B>>> {
+        let removed = self.0.lock().extract_if(.., is_it).next();
+        removed.inspect(|_| driver.slow_path_reasons.subtract(1))
     }
 
     fn all(&self) -> SmallVec<[Arc<Scope<B>>; 2]> {
         self.0.lock().iter().cloned().collect()
     }
 
+    #[inline]
     pub fn is_any_open(&self, driver: &Driver<B>) -> bool {
         driver.needs_slow_path() && !self.0.lock().is_empty()
+    }
+
+    /// How many captures are running or expected. One may have a scope of each kind.
+    #[cold]
+    pub fn captures(&self) -> usize {
+        let all = self.0.lock();
+        let reported = all.iter().filter_map(|scope| scope.reported()).count();
+        reported.max(all.len() - reported)
     }
 
     /// While a scope is open any stream may join its capture, and can then take no fence. So a
@@ -95,21 +193,25 @@ impl<B: Backing> Scopes<B> {
     ) -> Result<Option<InCapture<B>>> {
         let asked = self.is_any_open(driver).then(|| stream.capture_id(driver));
         let Some(id) = asked.transpose()?.flatten() else { return Ok(None) };
-        let (mut all, mut unsure) = (self.all(), Vec::new());
-        // The captures that other threads may be ending come last, and so are seldom asked about.
-        all.sort_by_key(|s| s.thread != this_thread() && s.origin.serial() != stream.serial);
-        for scope in all {
-            let origin = &scope.origin.timeline;
-            let is_origin = origin.serial == stream.serial;
-            match if is_origin { Ok(Some(id)) } else { origin.capture_id(driver) } {
-                Ok(theirs) if theirs == Some(id) => return Ok(Some(InCapture { scope, id })),
-                Ok(_) => {}
-                // No other thread can ask about a thread's own default stream.
-                Err(BackingError::Capturing) => unsure.push(InCapture { scope, id }),
+        let all = self.all();
+        if let Some(own) = all.iter().find(|scope| scope.is_opened_for(stream)) {
+            return Ok(Some(Arc::clone(own).use_in(id)));
+        }
+        let (mut sure, mut unsure) = (Vec::new(), Vec::new());
+        for (scope, origin) in all.iter().filter_map(|scope| Some((scope, scope.origin()?))) {
+            match origin.timeline.capture_id(driver) {
+                Ok(theirs) => sure.extend((theirs == Some(id)).then_some(scope)),
+                // The backing may be unable to ask about another thread's default stream.
+                Err(BackingError::Capturing) => unsure.push(scope),
                 Err(error) => return Err(error),
             }
         }
-        if unsure.len() > 1 { Err(BackingError::Capturing) } else { Ok(unsure.pop()) }
+        let reported = all.iter().filter(|scope| scope.reported() == Some(id)).collect();
+        match [sure, reported, unsure].iter().find(|scopes| !scopes.is_empty()).map(Vec::as_slice) {
+            None => Ok(None),
+            Some([scope]) => Ok(Some(Arc::clone(scope).use_in(id))),
+            Some(_) => Err(BackingError::Capturing),
+        }
     }
 
     /// The graph that must keep the buffers that are used on `stream` now. A scope's origin counts
@@ -122,35 +224,34 @@ impl<B: Backing> Scopes<B> {
         Ok(running.map(|c| (Arc::clone(&c.scope.graph), Some(c.id))).or_else(|| self.own(stream)))
     }
 
-    /// The graph of the scope that `stream` is the origin of.
+    /// The graph of the scope that was opened for `stream`.
     fn own(&self, stream: &Timeline<B>) -> Option<Claim<B>> {
-        let own = self.all().into_iter().find(|scope| scope.origin.serial() == stream.serial);
+        let own = self.all().into_iter().find(|scope| scope.is_opened_for(stream));
         own.map(|scope| (Arc::clone(&scope.graph), None))
     }
 
     /// At the drop of a buffer, adds the graphs that are being captured on any of its `streams`.
     pub fn add_claims(&self, driver: &Driver<B>, claims: &mut Claims<B>, streams: &[&Timeline<B>]) {
-        // Another thread may be ending its capture. Only a buffer that it may reuse needs the id.
-        let all = self.all();
-        let may_ask = all.iter().all(|s| s.thread == this_thread())
-            || all.iter().any(|s| claims.were_made_by(&s.graph));
         for stream in streams {
-            let graph = match self.own(stream) {
-                // A use in the capture has made its claim already.
-                None if stream.may_be_destroyed() => Ok(None),
-                _ if may_ask => self.graph_on(driver, stream),
-                None if stream.is_capturing(driver) != Ok(false) => Err(BackingError::Capturing),
-                own => Ok(own),
-            };
-            match graph {
-                Ok(None) => {}
-                Ok(Some((graph, capture))) => {
+            let may_ask = !stream.may_end_unseen || self.own(stream).is_some();
+            match may_ask.then(|| self.graph_on(driver, stream)) {
+                Some(Ok(None)) => {}
+                Some(Ok(Some((graph, capture)))) => {
                     claims.add(&graph);
                     claims.dropped_in = capture.filter(|_| streams.len() == 1);
                 }
                 // If the graph is not known, keeping the page is the safe side.
-                Err(_) => self.all().iter().for_each(|scope| claims.add(&scope.graph)),
+                Some(Err(_)) | None => self.graphs().iter().for_each(|graph| claims.add(graph)),
             }
         }
+    }
+
+    /// The graphs of all the open scopes, for a buffer that any of them may use.
+    pub fn graphs(&self) -> Vec<Arc<Graph<B>>> {
+        let used = |scope: Arc<Scope<B>>| match scope.reported() {
+            Some(id) => scope.use_in(id).scope,
+            None => scope,
+        };
+        self.all().into_iter().map(|scope| Arc::clone(&used(scope).graph)).collect()
     }
 }

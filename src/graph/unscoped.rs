@@ -2,7 +2,7 @@
 //! long. Only a wait for the whole device shows that such a graph is done.
 
 use super::Claims;
-use crate::backing::{Backing, BackingError, Result, unless_capturing};
+use crate::backing::{Backing, Result, unless_capturing};
 use crate::source::Env;
 use crate::stats::Place;
 use crate::stream::DroppedPage;
@@ -14,12 +14,6 @@ pub(crate) type DeviceWait<B> = fn(&B) -> Result<()>;
 
 /// Waits for the whole device, unless that would break a capture.
 pub(crate) fn wait_for_device<B: Backing>(env: Env<'_, B>, wait: DeviceWait<B>) -> Result<()> {
-    // The backing knows of capture scopes, but not of a capture that has none.
-    for stream in env.streams.all() {
-        if stream.timeline.is_known_to_capture(env.driver)? {
-            return Err(BackingError::Capturing);
-        }
-    }
     env.driver.host_wait(|| wait(&env.driver.backing))
 }
 

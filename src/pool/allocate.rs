@@ -60,8 +60,7 @@ impl<B: Backing> Pool<B> {
         if bytes == 0 {
             return Ok(Buffer::new(StreamRef::new(stream), None, 0));
         }
-        let context = core.streams.context.as_ref();
-        let _pause = context.and_then(|context| context.protect(&core.driver, stream.timeline()));
+        core.release_gone_graphs();
         core.recording.iter().for_each(|recording| recording.follow_device(&core.driver));
         if core.ceiling.is_exceeded() {
             SourceLock::new(core).enforce_limit()?;
@@ -125,8 +124,9 @@ impl<B: Backing> Pool<B> {
             if let Some(page) = reuse(Fit::Close)? {
                 return Ok(Some(page));
             }
-            if let Some(Found { page, .. }) = find_page(core, &scope.supply, request, may_spill)? {
-                return Ok(Some(core.pages.detach(&scope.supply, page)));
+            let supply = core.streams.for_graphs();
+            if let Some(Found { page, .. }) = find_page(core, &supply, request, may_spill)? {
+                return Ok(Some(core.pages.detach(&supply, page)));
             }
             scope.graph.outside_work().wait_for_reachable(&core.driver)?;
             reuse(Fit::Any)
@@ -161,6 +161,9 @@ impl<B: Backing> Pool<B> {
             if let Some(page) = find(may_spill)? {
                 return Ok(page);
             }
+            if core.settle_graphs()? {
+                continue;
+            }
             let report = SourceLock::new(core).out_of_memory(request.bytes);
             if !is_last_try && let Some(helped) = self.inner.reclaim.run(&report, round) {
                 // Even a hook that found nothing earns one more try: on another thread it may just
@@ -173,6 +176,7 @@ impl<B: Backing> Pool<B> {
                 continue;
             }
             tracing::warn!("{report}");
+            SourceLock::new(core).restore_margin_after_refusal();
             core.recording.iter().for_each(|recording| recording.writer.refused(request.bytes));
             return Err(Error::OutOfMemory(Box::new(report)));
         }

@@ -1,20 +1,21 @@
 //! The handles for graph memory and capture scopes.
 
 use std::fmt;
-use std::panic::RefUnwindSafe;
 
-use super::{Core, Stream, release};
-use crate::backing::Backing;
+use super::{Core, Stream, release, ties};
+use crate::backing::{Backing, log_failure};
 use crate::error::Result;
 use crate::graph::{Graph, Scope};
-use crate::sync::Arc;
+use crate::sync::{Arc, AtomicBool, Ordering};
+use crate::timeline::Marks;
 
-/// The memory of one graph, or of several that share it. Clones are cheap.
+/// Memory that several graphs share, or that a capture has on a backing with no
+/// [notices](crate::backing::Notices). Clones are cheap. Other captures need none.
 ///
 /// What a capture uses stays here when its buffers are dropped, at the same addresses, and is never
-/// handed to others, swept, trimmed or moved. Keep this value with the graph. Dropping the last
-/// clone releases the memory, behind the work queued so far on every stream that the pool knows,
-/// so launch the graph only on streams for which you hold a [`Stream`].
+/// handed to others, swept, trimmed or moved. It is released once the last clone and the graphs
+/// are all gone. With no notices the pool cannot see a graph's end: keep this value with the graph,
+/// and launch that only on streams for which you hold a [`Stream`].
 ///
 /// ```
 /// use pagepool::{Config, Pool, backing::sim::SimDevice};
@@ -34,7 +35,7 @@ use crate::sync::Arc;
 ///
 /// pool.trim()?;
 /// graph.launch(&queue)?;
-/// drop(memory);
+/// drop((graph, memory));
 /// # Ok::<(), pagepool::Error>(())
 /// ```
 ///
@@ -52,11 +53,9 @@ pub struct GraphMemory<B: Backing>(Arc<GraphMemoryInner<B>>);
 struct GraphMemoryInner<B: Backing> {
     core: Arc<Core<B>>,
     graph: Arc<Graph<B>>,
+    /// Whether the driver's graphs keep the memory too.
+    is_tied: AtomicBool,
 }
-
-// Programs may hold a `GraphMemory` across `catch_unwind`. Left to the compiler, that would depend
-// on which kinds of lock the pool uses inside.
-impl<B: Backing + RefUnwindSafe> RefUnwindSafe for GraphMemoryInner<B> {}
 
 /// A capture scope, from [`GraphMemory::capture`]. It ends when this is dropped.
 #[must_use = "the scope ends when this is dropped"]
@@ -69,7 +68,17 @@ impl<B: Backing> GraphMemory<B> {
     pub(super) fn new(core: Arc<Core<B>>) -> Self {
         let graph = Arc::new(Graph::new(core.pages.can_split()));
         core.graphs.add(1);
-        Self(Arc::new(GraphMemoryInner { core, graph }))
+        Self(Arc::new(GraphMemoryInner { core, graph, is_tied: AtomicBool::new(true) }))
+    }
+
+    /// Has the drop of the last clone release what later captures use, even if their graphs are
+    /// still there. It goes behind the work queued so far on every stream that the pool knows.
+    ///
+    /// # Safety
+    ///
+    /// None of those graphs is launched after that drop, or on a stream that the pool does not know.
+    pub unsafe fn untie(&self) {
+        self.0.is_tied.store(false, Ordering::Relaxed);
     }
 
     /// Opens a scope for a capture on `stream`. Begin the capture next, with no work on `stream` in
@@ -78,12 +87,11 @@ impl<B: Backing> GraphMemory<B> {
     /// The graph keeps the memory of each buffer that is allocated on a stream of the capture,
     /// dropped while one of its streams is in the capture, or given such a stream in
     /// [`use_on`](crate::Buffer::use_on). The pool finds the side streams that join by itself.
-    ///
-    /// It blocks while another thread's [`HostBuffer`](crate::HostBuffer) waits for the device.
     pub fn capture(&self, stream: &Stream<B>) -> Result<Capture<B>> {
-        let GraphMemoryInner { core, graph } = &*self.0;
+        let GraphMemoryInner { core, graph, is_tied } = &*self.0;
         stream.check_usable(core)?;
-        let scope = core.scopes.open(core.env(), graph, &stream.inner.state)?;
+        let tie = is_tied.load(Ordering::Relaxed).then(|| ties::tie_to(Arc::downgrade(core)));
+        let scope = core.scopes.open(core.env(), (graph, tie), &stream.inner.state)?;
         let capture = Capture { scope, memory: self.clone() };
         // Any stream may join, and could then take no fence for what it has dropped so far.
         core.streams.all_work().fence(&core.driver)?;
@@ -107,12 +115,18 @@ impl<B: Backing> Drop for Capture<B> {
 
 impl<B: Backing> Drop for GraphMemoryInner<B> {
     fn drop(&mut self) {
-        if !self.core.driver.is_in_child() {
-            if self.graph.release(self.core.env()) {
-                release::after_drop(&self.core, usize::MAX);
-            }
-            self.core.graphs.subtract(1);
+        let Self { core, graph, .. } = self;
+        if core.driver.is_in_child() {
+            return;
         }
+        core.release_gone_graphs();
+        let launches =
+            if graph.was_captured() { core.streams.all_work() } else { Marks::default() };
+        // Fenced now, so that the memory does not wait for work that is queued later.
+        log_failure(launches.fence(&core.driver));
+        graph.release(core.env(), &launches);
+        release::after_drop(core, usize::MAX);
+        core.graphs.subtract(1);
     }
 }
 
@@ -124,6 +138,7 @@ impl<B: Backing> fmt::Debug for GraphMemory<B> {
 
 impl<B: Backing> fmt::Debug for Capture<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Capture(on Stream({}))", self.scope.origin.serial())
+        let origin = self.scope.origin().map_or(0, |origin| origin.serial());
+        write!(f, "Capture(on Stream({origin}))")
     }
 }

@@ -4,10 +4,15 @@
 //! streams, the totals, the arena's map, a stream's cache. Of these only the source lock is held
 //! across a driver call, and a hit never blocks on it. Every other lock comes after them all.
 
+use std::sync::OnceLock;
+
 use super::host_visible::Crowding;
 use super::lending::Lending;
+use super::listen::PoolListener;
+use super::margin::Margin;
 use super::source_lock::{SourceLock, SourceState};
 use super::spill::Spike;
+use super::ties::Ties;
 use crate::backing::{Backing, BackingError, Counter, Driver, MemoryKind, log_failure};
 use crate::cache::{CachePolicy, SizeClasses};
 use crate::config::{Config, ConfigError, CrossStream, Source};
@@ -37,6 +42,10 @@ pub(crate) struct Core<B: Backing> {
     pub(super) lending: Option<Lending>,
     pub scopes: Scopes<B>,
     pub unscoped: Unscoped<B>,
+    pub(super) ties: Ties<B>,
+    /// The backing refers to it weakly.
+    listener: OnceLock<Arc<PoolListener<B>>>,
+    pub(super) margin: Margin,
     /// How many values of graph memory there are, without their clones.
     pub(super) graphs: Counter,
     /// Only with `track_buffers` or `debug_memory`.
@@ -53,7 +62,17 @@ pub(crate) struct Core<B: Backing> {
 }
 
 impl<B: Backing> Core<B> {
-    pub(super) fn new(driver: Driver<B>, config: &Config) -> Result<Self> {
+    pub(super) fn open(driver: Driver<B>, config: &Config) -> Result<Arc<Self>> {
+        let core = Arc::new(Self::new(driver, config)?);
+        if let Some(notices) = core.driver.backing.notices() {
+            let listener = Arc::new(PoolListener(Arc::downgrade(&core)));
+            notices.subscribe(Arc::<PoolListener<B>>::downgrade(&listener));
+            core.listener.get_or_init(|| listener);
+        }
+        Ok(core)
+    }
+
+    fn new(driver: Driver<B>, config: &Config) -> Result<Self> {
         let (properties, context) = (&driver.properties, Context::new(&driver));
         if config.undeclared_use && context.is_none() {
             let problem =
@@ -95,6 +114,9 @@ impl<B: Backing> Core<B> {
             lending: lends.then(Lending::default),
             scopes: Scopes::default(),
             unscoped: Unscoped::default(),
+            ties: Ties::default(),
+            listener: OnceLock::new(),
+            margin: Margin::default(),
             graphs: Counter::default(),
             tracker,
             recording,
@@ -152,6 +174,7 @@ impl<B: Backing> Core<B> {
 impl<B: Backing> Drop for Core<B> {
     fn drop(&mut self) {
         if !self.driver.is_in_child() {
+            self.release_gone_graphs();
             let mut lock = SourceLock::new(self);
             log_failure(lock.trim_to(0, Effort::Thorough));
             log_failure(lock.state.source.close(&self.driver));

@@ -28,7 +28,16 @@ impl<B: Backing> Pool<B> {
         if driver.is_in_child() {
             return Totals::new().stats(config.source, top, &CallCounts::default());
         }
+        self.core().release_gone_graphs();
         streams.totals(|totals| totals.stats(config.source, top, &driver.counts))
+    }
+
+    /// How many graph captures are running or have a scope open, as far as the pool knows.
+    #[inline]
+    pub fn open_captures(&self) -> usize {
+        let Core { scopes, driver, .. } = self.core();
+        // Frameworks ask at each drop, and any capture is a reason for the slow path.
+        if driver.needs_slow_path() && !driver.is_in_child() { scopes.captures() } else { 0 }
     }
 
     /// Tells `watcher` what memory the pool has now, and then of each change. It is called with

@@ -11,7 +11,6 @@ use crate::config::CrossStream;
 use crate::error::{Error, OutOfMemory};
 use crate::source::{Env, Holder, Miss, Outcome, Rung};
 use crate::stream::StreamState;
-use crate::sync::Arc;
 use crate::timeline::Waited;
 
 /// The most climbs for one request. There may seem to be bytes enough when rounding rules the
@@ -108,8 +107,12 @@ pub(super) fn find_page<B: Backing>(
             lock.state.contention.note_queued();
             lock
         });
+        let reserved = core.streams.reserved();
         let holder = match lock.serve(stream, request, waits_left > 0)? {
-            Climb::Served(page) => break Some(page),
+            Climb::Served(page) => {
+                lock.note_growth_from(reserved);
+                break Some(page);
+            }
             Climb::NoRoom if may_spill => break lock.spill(stream, request)?.map(Found::own),
             Climb::NoRoom => break None,
             Climb::WaitFor(holder) => holder,
@@ -228,7 +231,10 @@ impl<B: Backing> SourceLock<'_, B> {
                 }
                 (Rung::Squeeze, _) => {
                     let Env { driver, streams, .. } = self.env;
-                    if streams.needs_device_waits() {
+                    // No context fence can show that undeclared use has ended, but a wait can.
+                    let lacks_fences =
+                        |has_fences: bool| !has_fences || self.core.scopes.is_any_open(driver);
+                    if streams.context_for_all().is_some_and(|all| lacks_fences(all.has_fences)) {
                         streams.all_work().wait_for_reachable(driver)?;
                     }
                     self.core.wait_for_pending()?;
@@ -241,8 +247,16 @@ impl<B: Backing> SourceLock<'_, B> {
 
     /// The rung beyond the ladder.
     fn spill(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
-        let outcome =
-            self.state.source.try_rung(Rung::Spill, &Miss::new(self.env, stream, request));
+        let env = self.env;
+        let mut try_to_spill =
+            || self.state.source.try_rung(Rung::Spill, &Miss::new(env, stream, request));
+        let outcome = match try_to_spill() {
+            // With the host full too, the driver's margin is better used than the job lost.
+            Ok(Outcome::NotServed) if env.driver.properties.margin > 0 => {
+                env.ceiling.with_margin_open(try_to_spill)
+            }
+            outcome => outcome,
+        };
         self.note_spill(request.bytes, matches!(outcome, Ok(Outcome::Served(_))));
         Ok(if let Outcome::Served(page) = outcome? { Some(page) } else { None })
     }
@@ -250,10 +264,8 @@ impl<B: Backing> SourceLock<'_, B> {
     /// The report for a request that has just found no room, with the causes that a miss can find.
     pub fn out_of_memory(&self, requested: usize) -> OutOfMemory {
         let report = self.core.out_of_memory(requested);
-        let is_capturing =
-            |of: &Arc<StreamState<B>>| of.timeline.is_known_to_capture(self.env.driver) == Ok(true);
         let has_idle = report.cached + report.pending > 0;
-        let in_capture = has_idle && self.env.streams.all().iter().any(is_capturing);
+        let in_capture = has_idle && self.core.scopes.is_any_open(self.env.driver);
         self.state.source.explain(OutOfMemory { in_capture, ..report })
     }
 }

@@ -12,6 +12,8 @@ mod inspect;
 #[cfg(any(test, fuzzing))]
 mod invariants;
 mod lending;
+mod listen;
+mod margin;
 mod miss;
 mod reclaim;
 mod release;
@@ -20,6 +22,7 @@ mod spill;
 mod stream;
 mod stride;
 mod sweep;
+mod ties;
 
 use std::fmt;
 
@@ -72,7 +75,7 @@ impl<B: Backing> Pool<B> {
     /// An empty pool. It takes no memory until the first allocation.
     pub fn new(backing: B, config: &Config) -> Result<Self> {
         config.validate()?;
-        let core = Arc::new(Core::new(Driver::new(backing)?, config)?);
+        let core = Core::open(Driver::new(backing)?, config)?;
         let sweep_thread =
             config.sweep_thread.then(|| SweepThread::start(Arc::clone(&core))).transpose()?;
         let (config, reclaim) = (config.clone(), Reclaim::default());
@@ -147,6 +150,8 @@ impl<B: Backing> Pool<B> {
 
     /// Like [`trim`](Self::trim), but stops once no more than `bytes` are reserved.
     pub fn trim_to(&self, bytes: usize) -> Result<usize> {
+        self.check()?;
+        self.core().settle_graphs()?;
         self.released_by(|lock| lock.trim_to(bytes, Effort::Thorough))
     }
 
@@ -175,6 +180,7 @@ impl<B: Backing> Pool<B> {
         release: impl FnOnce(&mut SourceLock<'_, B>) -> Result<(), BackingError>,
     ) -> Result<usize> {
         self.check()?;
+        self.core().release_gone_graphs();
         let (mut lock, streams) = (SourceLock::new(self.core()), &self.core().streams);
         let before = streams.reserved();
         release(&mut lock)?;
@@ -204,6 +210,7 @@ impl<B: Backing> Drop for PoolInner<B> {
         // The hook's buffers go first, so that they are released in the same batch.
         self.reclaim = Reclaim::default();
         self.core.closed.store(true, Ordering::Relaxed);
+        self.core.release_gone_graphs();
         log_failure(SourceLock::new(&self.core).trim_to(0, Effort::Quick));
     }
 }

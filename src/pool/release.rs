@@ -7,7 +7,7 @@ use crate::backing::{Backing, Result, log_failure};
 use crate::size::MIB;
 use crate::source::Effort;
 use crate::sync::Ordering;
-use crate::timeline::Marks;
+use crate::timeline::{Marks, Waited};
 
 const FENCE_PATIENCE: Duration = Duration::from_millis(10);
 
@@ -60,24 +60,44 @@ impl<B: Backing> SourceLock<'_, B> {
 
     /// Releases what it can without waiting for the device's work.
     pub fn trim_finished_to(&mut self, target: usize) -> Result<()> {
-        let env = self.env;
-        if env.streams.reserved() <= target {
+        if self.env.streams.reserved() <= target {
             return Ok(());
         }
         // On an older driver only a wait for the context shows that undeclared use has ended.
-        if env.streams.context_for_all().is_some_and(|context| !context.has_fences) {
+        if self.env.streams.needs_device_waits() {
             return self.trim_to(target, Effort::Quick);
         }
-        // Only a new fence can show that work has ended, and even an idle device takes a moment to
-        // pass one.
+        // Even an idle device takes a moment to pass a fence.
+        self.wait_for_drops(FENCE_PATIENCE)?;
+        self.trim_idle_to(target, Effort::Background)?;
+        self.state.source.release_spilled(self.env, Effort::Background)
+    }
+
+    /// Releases all idle memory, but for what is held by work that outlasts `patience`.
+    pub fn trim_within(&mut self, patience: Duration) -> Result<()> {
+        self.core.release_gone_graphs();
+        let usage = self.env.streams.usage();
+        if usage.reserved.now <= usage.live.now {
+            return Ok(());
+        }
+        if self.wait_for_drops(patience)? == Waited::InVain {
+            return self.trim_idle_to(0, Effort::Background);
+        }
+        // Their last launches may have been among that work.
+        self.core.release_gone_graphs();
+        self.trim_to(0, Effort::Thorough)
+    }
+
+    /// Waits for the work on what has been dropped so far, for as long as it makes progress.
+    fn wait_for_drops(&mut self, patience: Duration) -> Result<Waited> {
+        let env = self.env;
         env.take_batches();
         let mut work = env.pending.marks();
         work.merge(&env.streams.sampled_work());
+        // Only a new fence can show that work has ended.
         work.fence(env.driver)?;
-        work.wait_within(env.driver, FENCE_PATIENCE, &mut Marks::default())?;
-        env.poll_pending()?;
-        self.trim_idle_to(target, Effort::Background)?;
-        self.state.source.release_spilled(env, Effort::Background)
+        let waited = work.wait_within(env.driver, patience, &mut Marks::default())?;
+        env.poll_pending().map(|()| waited)
     }
 
     fn trim_idle_to(&mut self, target: usize, effort: Effort) -> Result<()> {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::buffer::BufferCount;
 use super::{Core, SourceLock};
-use crate::backing::{Backing, BackingError};
+use crate::backing::Backing;
 use crate::cache::SharedCache;
 use crate::error::{Error, Result};
 use crate::stream::StreamState;
@@ -40,12 +40,7 @@ pub(super) struct StreamInner<B: Backing> {
 impl<B: Backing> Stream<B> {
     pub(super) fn register(core: &Arc<Core<B>>, stream: B::Stream) -> Result<Self> {
         let info = core.driver.call(|| core.driver.backing.identify(&stream))?;
-        let known = core.streams.find(info.id);
-        let unique_id = match known.is_some_and(|known| known.timeline.may_be_destroyed()) {
-            true => core.driver.call(|| core.driver.backing.unique_id(&stream))?,
-            false => None,
-        };
-        let (state, is_pruning_due) = core.streams.find_or_add(info, unique_id, stream);
+        let (state, is_pruning_due) = core.streams.find_or_add(info, stream);
         if is_pruning_due && let Some(mut lock) = SourceLock::try_new(core) {
             lock.forget_unused_streams();
         }
@@ -87,21 +82,6 @@ impl<B: Backing> Stream<B> {
         self.inner.state.can_vanish
     }
 
-    /// Whether it has been destroyed, for a caller who has a live stream with its id.
-    #[inline]
-    pub(crate) fn is_replaced(&self) -> Result<bool> {
-        let timeline = self.timeline();
-        Ok(timeline.may_be_destroyed()
-            && self.unique_id()?.is_some_and(|id| timeline.is_replaced_by(id)))
-    }
-
-    /// `None` too for a stream that is retired, and so may be gone.
-    fn unique_id(&self) -> Result<Option<u64>> {
-        let driver = &self.inner.core.driver;
-        let ask = |stream: &_| driver.call(|| driver.backing.unique_id(stream));
-        Ok(self.timeline().while_in_service(ask).unwrap_or(Ok(None))?)
-    }
-
     /// Whether the calling thread may queue work on the stream for the pool with this core. A
     /// retired stream may pass: an allocation finds that out when it stops for upkeep.
     pub(super) fn check(&self, core: &Core<B>) -> Result<()> {
@@ -126,53 +106,25 @@ impl<B: Backing> Stream<B> {
         if self.timeline().is_retired() { Err(Error::RetiredStream) } else { Ok(()) }
     }
 
-    /// Whether the stream is now in a graph capture that has a [scope](crate::Capture) in this
-    /// pool, so that the graph would keep what is allocated on it.
+    /// Whether the stream is now in a graph capture that the pool knows of, so that the graph would
+    /// keep what is allocated on it.
     pub fn is_in_scoped_capture(&self) -> Result<bool> {
         let Core { driver, scopes, .. } = &*self.inner.core;
         driver.check()?;
         Ok(scopes.capture_on(driver, self.timeline())?.is_some())
     }
 
-    /// Says that the stream's owner may destroy it at any time, with no call of
-    /// [`retire`](Self::retire). The pool then touches it only within the calls that name it.
-    /// A later stream to which the driver gives the same handle is a new one to
-    /// [`Pool::stream`](crate::Pool::stream), and needs this call too.
-    ///
-    /// It takes [`undeclared_use`](crate::Config::undeclared_use) and a driver of CUDA 12.5 or
-    /// later; otherwise the error is [`BackingError::Unavailable`]. Give each capture on such a
-    /// stream a [scope](crate::Capture), since the pool cannot look for it. If the stream joins
-    /// another's capture, give its older buffers to [`use_on`](crate::Buffer::use_on) there.
-    ///
-    /// It covers plain buffers. Drop the typed and host buffers that have used the stream before it
-    /// is destroyed, and make none of a buffer that has used it.
-    pub fn allow_destruction(&self) -> Result<()> {
-        let StreamInner { state, core, .. } = &*self.inner;
-        core.driver.check()?;
-        // Frameworks call this before each use of a stream.
-        if state.timeline.may_be_destroyed() {
-            return Ok(());
-        }
-        if core.streams.context_for_all().is_none_or(|context| !context.has_fences) {
-            let problem = "only with undeclared_use, and CUDA 12.5 or later, can the pool do \
-                without a stream; retire it before it is destroyed";
-            return Err(BackingError::Unavailable(problem.into()).into());
-        }
-        state.timeline.allow_destruction(self.unique_id()?);
-        Ok(())
-    }
-
     /// Ends the pool's use of a stream that its owner is about to destroy.
     ///
-    /// Only a stream that the pool cannot keep alive needs this, such as one borrowed from another
-    /// runtime. Queue no more work on it afterwards. Its buffers stay valid and may be dropped at
-    /// any time, but new allocations on it fail. A stream that is capturing cannot be retired.
+    /// Only a borrowed stream needs this, and only if the backing gives no
+    /// [notice](crate::backing::Notice::StreamEnding) of its end. Queue no more work on it
+    /// afterwards. Its buffers stay valid and may be dropped at any time, but new allocations on it
+    /// fail. A stream that is capturing cannot be retired.
     pub fn retire(&self) -> Result<()> {
         let StreamInner { state, core, .. } = &*self.inner;
         core.driver.check()?;
         state.timeline.retire(&core.driver)?;
-        // The next allocation then stops for upkeep, which finds the stream retired.
-        state.cache.lock().until_upkeep = 0;
+        state.stop_hits();
         Ok(())
     }
 }

@@ -62,6 +62,7 @@ impl<B: Backing> SourceLock<'_, B> {
     fn catch_up(&mut self) -> Result<(), BackingError> {
         self.env.poll_pending()?;
         self.state.source.release_passed(self.env)?;
+        self.repay_margin()?;
         self.enforce_cap()
     }
 

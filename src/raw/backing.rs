@@ -20,9 +20,9 @@ impl RawStream {
     /// # Safety
     ///
     /// For each pool on a GPU that it is given to, `handle` is a default stream, or a stream of the
-    /// pool's context or of a green context in it. Such a stream outlives the pool, unless it is
-    /// [retired](super::RawPool::retire) or its destruction is
-    /// [allowed](super::RawPool::allow_destruction). This value is not used once it is destroyed.
+    /// pool's context or of a green context in it. This value is not used once that is destroyed.
+    /// Where the pool [cannot see](crate::backing::cuda::System::blindness) the stream's end, the
+    /// stream outlives the pool or is [retired](super::RawPool::retire).
     #[inline]
     pub unsafe fn new(handle: *mut c_void) -> Self {
         Self(handle.expose_provenance())

@@ -17,7 +17,6 @@
 //! ```
 
 mod backing;
-mod expected_capture;
 mod shards;
 mod streams;
 mod thread_end;
@@ -26,7 +25,6 @@ use std::fmt;
 use std::ops::Range;
 
 pub use self::backing::{RawBacking, RawStream};
-pub use self::expected_capture::ExpectedCapture;
 use self::shards::Shards;
 use self::streams::Streams;
 use crate::config::Config;
@@ -51,7 +49,7 @@ impl<B: RawBacking> RawPool<B> {
     /// An empty pool, as from [`Pool::new`].
     pub fn new(backing: B, config: &Config) -> Result<Self> {
         let pool = Pool::new(backing, config)?;
-        Ok(Self(Arc::new(Tables { buffers: Shards::new(), streams: Streams::new(), pool })))
+        Ok(Self(Arc::new(Tables { buffers: Shards::new(), streams: Streams::new(&pool), pool })))
     }
 
     /// The pool itself, for its stats, trims, limits and graphs, and for buffers that you own.
@@ -63,14 +61,6 @@ impl<B: RawBacking> RawPool<B> {
     /// The pool's handle for a stream, made at the first call that names it.
     #[inline]
     pub fn stream(&self, stream: RawStream) -> Result<Stream<B>> {
-        let known = self.stream_or_forerunner(stream)?;
-        if known.is_replaced()? { self.0.streams.add(self.pool(), stream) } else { Ok(known) }
-    }
-
-    /// It may be a destroyed stream that had the handle. That will do for anything but an
-    /// allocation, since its fences cover all streams.
-    #[inline]
-    fn stream_or_forerunner(&self, stream: RawStream) -> Result<Stream<B>> {
         let Tables { streams, pool, .. } = self.tables()?;
         streams.find(pool, stream).map_or_else(|| streams.add(pool, stream), Ok)
     }
@@ -103,9 +93,26 @@ impl<B: RawBacking> RawPool<B> {
         if address == 0 {
             return Ok(());
         }
-        let stream = self.stream_or_forerunner(stream)?;
+        self.with_buffer(address, stream, Buffer::use_on)
+    }
+
+    /// [`Buffer::keep_for`], likewise.
+    pub fn keep_for(&self, address: u64, stream: RawStream) -> Result<()> {
+        if address == 0 {
+            return Ok(());
+        }
+        self.with_buffer(address, stream, Buffer::keep_for)
+    }
+
+    fn with_buffer(
+        &self,
+        address: u64,
+        stream: RawStream,
+        action: fn(&Buffer<B>, &Stream<B>) -> Result<()>,
+    ) -> Result<()> {
+        let stream = self.stream(stream)?;
         let buffers = self.0.buffers.lock(address);
-        buffers.get(&address).ok_or(Error::UnknownAddress { address })?.use_on(&stream)
+        action(buffers.get(&address).ok_or(Error::UnknownAddress { address })?, &stream)
     }
 
     /// Drops the buffer that starts at `address`. The address 0 is ignored.
@@ -145,36 +152,6 @@ impl<B: RawBacking> RawPool<B> {
     pub fn retire(&self, stream: RawStream) -> Result<()> {
         let Tables { streams, pool, .. } = self.tables()?;
         streams.retire(pool, stream)
-    }
-
-    /// [`Stream::allow_destruction`], which then holds for later streams with the same handle too,
-    /// until one is retired. Default streams are ignored.
-    pub fn allow_destruction(&self, stream: RawStream) -> Result<()> {
-        if B::is_default(stream) {
-            return Ok(());
-        }
-        self.stream_or_forerunner(stream)?.allow_destruction()
-    }
-
-    /// [`Stream::is_in_scoped_capture`] for a stream whose owner may never retire it.
-    ///
-    /// A stream that is new to the pool stays so unless it is capturing. Then its destruction is
-    /// [allowed](Self::allow_destruction), where that is available.
-    pub fn is_in_scoped_capture(&self, stream: RawStream) -> Result<bool> {
-        let Tables { streams, pool, .. } = self.tables()?;
-        if streams.find(pool, stream).is_none() {
-            if !pool.backing().is_capturing(&pool.backing().queue(stream))? {
-                return Ok(false);
-            }
-            _ = self.allow_destruction(stream);
-        }
-        self.stream_or_forerunner(stream)?.is_in_scoped_capture()
-    }
-
-    /// Gives notice of a graph capture that has no [scope](crate::Capture). Call it before the
-    /// capture begins, and drop the result after it ends.
-    pub fn expect_capture(&self) -> Result<ExpectedCapture<B>> {
-        Ok(ExpectedCapture::new(self.tables()?.pool.clone()))
     }
 
     /// Fails for a lost device, as in a forked child, where the tables' locks may be held for good.

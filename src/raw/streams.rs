@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 
 use super::shards::Shards;
 use super::{RawBacking, RawStream, thread_end};
+use crate::backing::{Listener, Notice};
 use crate::error::Result;
 use crate::pool::{Buffer, Pool, Stream};
 use crate::sync::Arc;
@@ -18,17 +19,22 @@ pub(super) struct Streams<B: RawBacking> {
 }
 
 impl<B: RawBacking> Streams<B> {
-    pub fn new() -> Self {
-        Self { all: Arc::new(Shards::new()), legacy: OnceLock::new() }
+    pub fn new(pool: &Pool<B>) -> Self {
+        let all = Arc::new(Shards::new());
+        if let Some(notices) = pool.backing().notices() {
+            notices.subscribe(Arc::<Shards<Stream<B>>>::downgrade(&all));
+        }
+        Self { all, legacy: OnceLock::new() }
     }
 
     #[inline]
     pub fn find(&self, pool: &Pool<B>, raw: RawStream) -> Option<Stream<B>> {
         let key = pool.backing().key(raw);
-        self.all.lock(key).get(&key).cloned()
+        // A retired stream's handle may be a new stream's by now.
+        self.all.lock(key).get(&key).filter(|known| !known.timeline().is_retired()).cloned()
     }
 
-    /// A hit on a known stream that nobody destroys unseen.
+    /// A hit on a known stream.
     #[inline(always)]
     pub fn hit(&self, pool: &Pool<B>, raw: RawStream, bytes: usize) -> Option<Buffer<B>> {
         let key = pool.backing().key(raw);
@@ -40,7 +46,7 @@ impl<B: RawBacking> Streams<B> {
             _ => {
                 // Holding the lock costs less than a clone of the handle.
                 known = self.all.lock(key);
-                known.get(&key).filter(|stream| !stream.timeline().may_be_destroyed())?
+                known.get(&key)?
             }
         };
         pool.allocate_fast(bytes, stream)
@@ -73,5 +79,17 @@ impl<B: RawBacking> Streams<B> {
 
     pub fn clear(&self) {
         self.all.clear();
+    }
+}
+
+/// The pool has retired the stream by then, and can forget it once the table has.
+impl<B: RawBacking> Listener<B::Stream> for Shards<Stream<B>> {
+    fn hear(&self, notice: &Notice<'_, B::Stream>) {
+        if let Notice::StreamEnding(id) = *notice {
+            let mut shard = self.lock(id);
+            if shard.get(&id).is_some_and(|known| known.timeline().is_retired()) {
+                shard.remove(&id);
+            }
+        }
     }
 }

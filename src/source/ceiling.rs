@@ -21,10 +21,12 @@ pub(crate) struct Ceiling {
     oversubscribe: Option<usize>,
     /// The device's memory that a managed pool last took to be its own to use.
     device_share: AtomicU64,
+    /// Whether the driver's margin is out of bounds. It is while host memory can stand in.
+    spares_margin: AtomicBool,
 }
 
 impl Ceiling {
-    pub fn new(config: &Config, &Properties { capacity, kind, .. }: &Properties) -> Self {
+    pub fn new(config: &Config, &Properties { capacity, kind, margin, .. }: &Properties) -> Self {
         let limit = config.limit.map_or(usize::MAX, |size| size.of(capacity));
         let oversubscribe =
             (kind == MemoryKind::Managed).then(|| config.oversubscribe.of(capacity));
@@ -38,6 +40,7 @@ impl Ceiling {
             is_exceeded: AtomicBool::new(false),
             oversubscribe,
             device_share: AtomicU64::new(0),
+            spares_margin: AtomicBool::new(spill > 0 && margin > 0),
         }
     }
 
@@ -85,7 +88,19 @@ impl Ceiling {
             self.device_share.store(share as u64, Ordering::Relaxed);
             ceiling = ceiling.min(share.saturating_add(extra));
         }
+        if self.spares_margin.load(Ordering::Relaxed) {
+            let free = driver.free_bytes()?.saturating_sub(driver.properties.margin);
+            ceiling = ceiling.min(reserved.saturating_add(free));
+        }
         Ok(ceiling.saturating_sub(reserved))
+    }
+
+    /// Runs `action` with the driver's margin open to the pool.
+    pub fn with_margin_open<T>(&self, action: impl FnOnce() -> T) -> T {
+        let spared = self.spares_margin.swap(false, Ordering::Relaxed);
+        let outcome = action();
+        self.spares_margin.store(spared, Ordering::Relaxed);
+        outcome
     }
 
     /// The most that such a pool could come to reserve now, by the ceiling and the device's room.

@@ -148,24 +148,12 @@ impl<B: Backing> Streams<B> {
 
     /// The state of `stream`, made now if it is new. The flag says that so many new streams have
     /// come since the last [pruning](Self::prune) that another is worth its time.
-    ///
-    /// With a `unique_id` it may take the place of a destroyed stream, and may be destroyed too.
-    pub fn find_or_add(
-        &self,
-        info: StreamInfo,
-        unique_id: Option<u64>,
-        stream: B::Stream,
-    ) -> (Arc<StreamState<B>>, bool) {
+    pub fn find_or_add(&self, info: StreamInfo, stream: B::Stream) -> (Arc<StreamState<B>>, bool) {
         let mut list = self.list.lock();
-        if let Some(known) = list.find(info.id)
-            && !unique_id.is_some_and(|id| known.timeline.is_replaced_by(id))
-        {
+        if let Some(known) = list.find(info.id) {
             return (known, false);
         }
-        let new = self.add(&mut list, Some(stream), info.fence_at_drop);
-        if unique_id.is_some() {
-            new.timeline.allow_destruction(unique_id);
-        }
+        let new = self.add(&mut list, Some(stream), info);
         list.by_id.insert(info.id, Arc::downgrade(&new));
         (new, list.all.len() > 2 * list.survivors + 8)
     }
@@ -175,7 +163,7 @@ impl<B: Backing> Streams<B> {
     pub fn for_graphs(&self) -> Arc<StreamState<B>> {
         let mut list = self.list.lock();
         let state = list.for_graphs.upgrade();
-        let state = state.unwrap_or_else(|| self.add(&mut list, None, false));
+        let state = state.unwrap_or_else(|| self.add(&mut list, None, StreamInfo::new(0)));
         list.for_graphs = Arc::downgrade(&state);
         state
     }
@@ -184,15 +172,16 @@ impl<B: Backing> Streams<B> {
         &self,
         list: &mut List<B>,
         stream: Option<B::Stream>,
-        can_vanish: bool,
+        info: StreamInfo,
     ) -> Arc<StreamState<B>> {
         let (serial, context) =
             (list.next_serial, self.context.as_ref().filter(|_| stream.is_some()));
         list.next_serial += 1;
-        let stand_in = context.filter(|context| context.has_fences).cloned();
-        let fence_at_drop = can_vanish && stand_in.is_none();
-        let timeline = Arc::new(Timeline::new(serial, stream, stand_in, can_vanish));
-        context.iter().for_each(|context| context.watch(&timeline));
+        let can_vanish = info.fence_at_drop;
+        let fence_at_drop = can_vanish && context.is_none_or(|context| !context.has_fences);
+        let mut timeline = Timeline::new(serial, stream, context.cloned(), can_vanish);
+        timeline.may_end_unseen = info.may_end_unseen && self.everyone.is_some();
+        let timeline = Arc::new(timeline);
         let users = match context.filter(|_| self.everyone.is_some()) {
             Some(context) => Arc::new(Timeline::of_context(context, serial)),
             None => Arc::clone(&timeline),
@@ -261,6 +250,14 @@ impl<B: Backing> Streams<B> {
         let streams = self.active().into_iter().filter(|s| s.can_vanish && !s.fence_at_drop);
         let vanishing: Vec<_> = streams.map(|stream| Arc::clone(&stream.users)).collect();
         Marks::now(vanishing.iter().chain(&self.everyone))
+    }
+
+    /// The work that a wait for the whole device would be for, as far as fences can show it.
+    pub fn device_work(&self) -> Marks<B> {
+        match self.context.as_ref().filter(|context| context.has_fences) {
+            Some(context) => Marks::now([&Arc::new(Timeline::of_context(context, u64::MAX))]),
+            None => self.sampled_work(),
+        }
     }
 
     /// Like [`all_work`](Self::all_work) in bounded time. With many streams it leaves some out.

@@ -35,6 +35,12 @@ impl<B: Backing> StreamState<B> {
         *self.last_work.lock()
     }
 
+    /// Follows the end of the stream's timeline. Its next allocation then stops for upkeep, which
+    /// finds it retired.
+    pub fn stop_hits(&self) {
+        self.cache.lock().until_upkeep = 0;
+    }
+
     fn note_unused(&self) -> Epoch {
         *self.last_work.lock().get_or_insert(self.timeline.now())
     }

@@ -17,7 +17,7 @@ pub(crate) use self::clock::{Clock, Epoch};
 pub(crate) use self::context::Context;
 pub(crate) use self::marks::{Marks, Waited};
 use crate::backing::{Backing, BackingError, Driver, Result, unless_capturing};
-use crate::sync::{Arc, AtomicBool, Ordering, ReadGuard, RwLock};
+use crate::sync::{Arc, ReadGuard, RwLock};
 
 pub(crate) struct Timeline<B: Backing> {
     /// The stream whose new work comes after all the epochs. No two streams of a pool share one.
@@ -30,10 +30,10 @@ pub(crate) struct Timeline<B: Backing> {
     context: Option<Arc<Context<B>>>,
     /// Whether the backing must be asked, before each fence, if the stream is within reach.
     can_vanish: bool,
-    /// Set once the stream may be destroyed, to its [unique id](Backing::unique_id) if that is known.
-    destructible: OnceLock<Option<u64>>,
-    /// Whether a later stream has been seen with its id.
-    was_destroyed: AtomicBool,
+    /// Whether the stream may have been destroyed without a word, so that it is not to be asked.
+    pub may_end_unseen: bool,
+    /// The epoch in which the stream was destroyed, if it could take no last fence then.
+    abandoned_in: OnceLock<Epoch>,
     /// Read during the calls that any thread may make on the stream, so that it is not retired, and
     /// then destroyed, under it.
     in_service: RwLock,
@@ -47,9 +47,16 @@ impl<B: Backing> Timeline<B> {
         context: Option<Arc<Context<B>>>,
         can_vanish: bool,
     ) -> Self {
-        let (clock, destructible) = (Clock::new(stream.is_some()), OnceLock::new());
-        let (was_destroyed, in_service) = (AtomicBool::new(false), RwLock::default());
-        Self { serial, stream, clock, context, can_vanish, destructible, was_destroyed, in_service }
+        Self {
+            serial,
+            clock: Clock::new(stream.is_some()),
+            stream,
+            context,
+            can_vanish,
+            may_end_unseen: false,
+            abandoned_in: OnceLock::new(),
+            in_service: RwLock::default(),
+        }
     }
 
     /// The work of all streams. The stream with `serial` counts as coming after it: its user makes
@@ -73,35 +80,23 @@ impl<B: Backing> Timeline<B> {
         self.clock.passed()
     }
 
+    /// Whether the pool has let go of the stream, which may be gone.
     pub fn is_retired(&self) -> bool {
+        self.has_last_fence() || self.is_abandoned()
+    }
+
+    /// Whether the stream is retired, and all its work has passed.
+    pub fn is_over(&self, driver: &Driver<B>) -> bool {
+        let last = self.abandoned_in.get().copied().unwrap_or(Epoch::LAST);
+        self.is_retired() && self.has_passed(driver, last) == Ok(true)
+    }
+
+    fn has_last_fence(&self) -> bool {
         self.now() == Epoch::LAST
     }
 
-    /// From now on only a call that names the stream may touch it. The context takes its fences.
-    pub fn allow_destruction(&self, unique_id: Option<u64>) {
-        let _in_service = self.in_service.write();
-        self.destructible.get_or_init(|| unique_id);
-    }
-
-    #[inline]
-    pub fn may_be_destroyed(&self) -> bool {
-        self.destructible.get().is_some()
-    }
-
-    /// Whether the stream that has its id now, and this unique one, may be a later stream. That one
-    /// does not come after the work which was left queued here.
-    pub fn is_replaced_by(&self, unique_id: u64) -> bool {
-        let Some(&own) = self.destructible.get() else { return false };
-        if own.is_some_and(|own| own != unique_id) {
-            self.was_destroyed.store(true, Ordering::Release);
-        }
-        own != Some(unique_id)
-    }
-
-    /// Whether the stream is known to be gone, while its epochs go on. Only context fences end them,
-    /// and no stream counts as coming after them, so one such timeline stands for any other.
-    pub fn stands_for_destroyed(&self) -> bool {
-        self.was_destroyed.load(Ordering::Acquire) && !self.is_retired()
+    fn is_abandoned(&self) -> bool {
+        self.abandoned_in.get().is_some()
     }
 
     /// Tries to cover `epoch` with a fence, and gives the latest epoch up to it that is covered.
@@ -113,17 +108,17 @@ impl<B: Backing> Timeline<B> {
     /// A fence for the caller alone, behind the work queued so far; `None` on a retired stream.
     pub fn own_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>> {
         let (_in_service, context) = self.choose_recorder(driver);
-        (!self.is_retired()).then(|| self.record(driver, context)).transpose()
+        (!self.has_last_fence()).then(|| self.record(driver, context)).transpose()
     }
 
-    /// Like [`own_fence`](Self::own_fence), but it refuses to fence the whole context, which would
-    /// break a capture that nobody has announced.
-    pub fn harmless_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>> {
+    /// Like [`own_fence`](Self::own_fence), but it refuses to fence more than the stream, and to
+    /// touch one that may be gone.
+    pub fn exact_fence(&self, driver: &Driver<B>) -> Result<Option<Arc<B::Fence>>> {
         let (_in_service, context) = self.choose_recorder(driver);
         match context {
             _ if self.stream.is_none() || self.is_retired() => Ok(None),
-            Some(_) => Err(BackingError::Capturing),
-            None => self.record(driver, None).map(Some),
+            None if !self.may_end_unseen => self.record(driver, None).map(Some),
+            _ => Err(BackingError::Capturing),
         }
     }
 
@@ -133,23 +128,14 @@ impl<B: Backing> Timeline<B> {
         self.stream.as_ref().filter(|_| !self.is_retired()).map(action)
     }
 
-    /// The capture that the stream is in, if any. Another thread must not end it meanwhile.
+    /// The capture that the stream is in, if any.
     pub fn capture_id(&self, driver: &Driver<B>) -> Result<Option<u64>> {
         let ask = |stream: &_| driver.call(|| driver.backing.capture_id(stream));
         self.while_in_service(ask).unwrap_or(Ok(None))
     }
 
-    /// For a stream that the pool's caller has named, and that therefore still exists.
     pub fn is_capturing(&self, driver: &Driver<B>) -> Result<bool> {
         let ask = |stream: &_| driver.call(|| driver.backing.is_capturing(stream));
-        self.while_in_service(ask).unwrap_or(Ok(false))
-    }
-
-    /// For any other stream. One that may have been destroyed is not asked.
-    pub fn is_known_to_capture(&self, driver: &Driver<B>) -> Result<bool> {
-        let ask = |stream: &_| {
-            Ok(!self.may_be_destroyed() && driver.call(|| driver.backing.is_capturing(stream))?)
-        };
         self.while_in_service(ask).unwrap_or(Ok(false))
     }
 
@@ -202,8 +188,8 @@ impl<B: Backing> Timeline<B> {
             return Ok(false);
         }
         tracing::debug!(on = self.serial, "host wait");
-        if let Some(context) = self.context_without_fences() {
-            return context.wait(driver).map(|()| true);
+        if let Some(context) = self.context_alone().filter(|context| !context.has_fences) {
+            return self.wait_for_context(driver, context).map(|()| true);
         }
         self.cover(driver, epoch)?;
         let Some((ends, fence)) = self.clock.fence_for(epoch) else { return Ok(false) };
@@ -214,10 +200,19 @@ impl<B: Backing> Timeline<B> {
 
     /// Like [`host_wait`](Self::host_wait), but only for as much as is within reach.
     fn wait_for_reachable(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool> {
-        if self.context_without_fences().is_some() {
-            return Ok(unless_capturing(self.host_wait(driver, epoch))?.unwrap_or(false));
+        let reachable = self.fence(driver, epoch)?;
+        // The backing may be able to wait for all streams where it cannot record a fence.
+        if let Some(context) = self.context_alone().filter(|_| reachable < epoch)
+            && unless_capturing(self.wait_for_context(driver, context))?.is_some()
+        {
+            return Ok(true);
         }
-        self.host_wait(driver, self.fence(driver, epoch)?)
+        self.host_wait(driver, reachable)
+    }
+
+    fn wait_for_context(&self, driver: &Driver<B>, context: &Context<B>) -> Result<()> {
+        let ended = self.clock.end_epoch();
+        context.wait(driver).map(|()| self.clock.note_passed(ended))
     }
 
     /// Blocks until all that is within reach of `epoch` has passed, or no fence has for `patience`.
@@ -234,7 +229,8 @@ impl<B: Backing> Timeline<B> {
         while let Some((ends, oldest)) = self.clock.fence_for(Epoch::PAST)
             && reachable > self.passed()
         {
-            let waited = driver.timed(|| driver.backing.host_wait_within(&oldest, patience))?;
+            let waited = driver.timed(|| driver.backing.host_wait_within(&oldest, patience));
+            let Some(waited) = unless_capturing(waited)? else { return Ok(Waited::OutOfReach) };
             let Some(time) = waited else { return Ok(Waited::InVain) };
             self.clock.note_passed(ends);
             driver.counts.bounded_waits.add(1, time);
@@ -257,44 +253,49 @@ impl<B: Backing> Timeline<B> {
         Ok(())
     }
 
+    /// Lets go of a stream that could not be retired. The context takes its fences from now on.
+    pub fn abandon(&self) {
+        let _in_service = self.in_service.write();
+        self.abandoned_in.get_or_init(|| self.now());
+    }
+
     /// Records a fence, unless `epoch` is covered. Two threads may both do so, in either order.
     fn cover(&self, driver: &Driver<B>, epoch: Epoch) -> Result<()> {
         if epoch <= self.passed() || epoch <= self.clock.covered() {
             return Ok(());
         }
         let (_in_service, context) = self.choose_recorder(driver);
-        if self.is_retired() {
+        if self.has_last_fence() {
             Ok(())
         } else {
             self.clock.end_with(|| self.record(driver, context))
         }
     }
 
-    fn context_without_fences(&self) -> Option<&Context<B>> {
-        self.context.as_deref().filter(|context| !context.has_fences && self.stream.is_none())
+    /// The context, if nothing else can show that the work has passed.
+    fn context_alone(&self) -> Option<&Context<B>> {
+        self.context.as_deref().filter(|_| self.stream.is_none() || self.is_abandoned())
     }
 
     /// Where a fence must be recorded now: on the stream, which stays in service for as long as the
-    /// guard lasts, or else on the context. That asks the stream itself, and so comes with no guard.
+    /// guard lasts, or else on the context.
     fn choose_recorder(&self, driver: &Driver<B>) -> (Option<ReadGuard<'_>>, Option<&Context<B>>) {
         let in_service = self.in_service.read();
-        let is_within_reach = |stream| {
-            !self.may_be_destroyed()
-                && (!self.can_vanish
-                    || self.is_retired()
-                    || driver.backing.identify(stream).is_ok())
+        let has_vanished = |context: &&Context<B>| {
+            let is_refused = |stream| driver.backing.identify(stream).is_err();
+            (self.can_vanish && context.has_fences && !self.is_retired())
+                && self.stream.as_ref().is_some_and(is_refused)
         };
-        match self.context.as_deref() {
-            Some(context) if !self.stream.as_ref().is_some_and(is_within_reach) => {
-                (None, Some(context))
-            }
-            _ => (Some(in_service), None),
+        match self.context_alone().or_else(|| self.context.as_deref().filter(has_vanished)) {
+            Some(context) => (None, Some(context)),
+            None => (Some(in_service), None),
         }
     }
 
     fn record(&self, driver: &Driver<B>, context: Option<&Context<B>>) -> Result<Arc<B::Fence>> {
         let fence = match context {
-            Some(context) => context.record(driver)?,
+            Some(context) => context.record(driver, self.stream.as_ref())?,
+            None if self.is_abandoned() => return Err(BackingError::Capturing),
             None => driver.call(|| driver.backing.record(self.stream()?))?,
         };
         driver.counts.fences.add(1);

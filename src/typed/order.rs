@@ -245,7 +245,7 @@ impl Ordered {
             // queued before the capture. The host waits for that work instead.
             if capture.is_some()
                 && let Some(theirs) = self.buffer.capture_on(user)?
-                && theirs.scope.origin.serial() != user.serial
+                && !theirs.scope.begins_on(user, &self.buffer.core().streams)
             {
                 user.host_wait(driver, user.fence(driver, user.now())?.max(eager))?;
             }

@@ -45,7 +45,7 @@ fn explain(earlier: DriverError) -> Error {
 /// Fails unless cudarc can safely wait for `queue` on the host. cudarc does not switch to relaxed
 /// capture mode for that wait, so it would break any capture in the context.
 pub(super) fn may_block_on(queue: &CudaQueue) -> Result<()> {
-    if queue.expects_capture() || queue.is_capturing(None)? {
+    if queue.expects_capture() || queue.is_capturing()? {
         return Err(BackingError::Capturing.into());
     }
     check_record(queue.stream())

@@ -151,7 +151,7 @@ fn any_failed_call_gives_an_error_or_a_recovery_and_leaves_a_whole_pool() {
         }
     });
     // All but the two for addresses, which come before and after the script.
-    assert_eq!(kinds.len(), 21, "{kinds:?}");
+    assert_eq!(kinds.len(), 22, "{kinds:?}");
 }
 
 #[test]

@@ -48,24 +48,11 @@ fn a_replay_finds_its_memory_after_any_churn_until_it_is_released() {
         // The launch is still pending, on a stream that has lost its last handle.
         drop(launcher);
         bench.pool.sweep().unwrap();
-        drop(memory);
+        drop((graph, memory));
         drop(sizes.map(|bytes| bench.main.take(bytes)));
         bench.pool.trim().unwrap();
         assert_eq!((bench.reserved(), bench.pool.stats().kept_for_graphs.now), (0, 0));
     });
-}
-
-#[test]
-fn without_a_scope_the_device_catches_the_replay() {
-    let device = SimDevice::default();
-    let pool = pagepool::Pool::new(device.clone(), &pagepool::Config::default()).unwrap();
-    let lane = Lane::new(&pool);
-    lane.queue.begin_capture().unwrap();
-    lane.touch(MIB);
-    let graph = lane.queue.end_capture().unwrap();
-    pool.trim().unwrap();
-    let _other = lane.take(MIB);
-    assert!(graph.launch(&lane.queue).unwrap_err().to_string().contains("other memory"));
 }
 
 #[test]
@@ -166,7 +153,7 @@ fn a_buffer_that_two_graphs_use_stays_until_both_are_released() {
             memories.remove(first_released);
             churn(bench);
             graphs[1 - first_released].launch(&bench.main.queue).unwrap();
-            drop(memories);
+            drop((memories, graphs));
             bench.pool.trim().unwrap();
             assert_eq!(bench.reserved(), 0);
         });
@@ -261,7 +248,7 @@ fn sweeps_trims_and_running_out_leave_a_capture_alone() {
 }
 
 #[test]
-fn a_capture_that_the_pool_was_not_told_of_only_delays_that_streams_memory() {
+fn a_capture_with_no_scope_keeps_what_is_dropped_on_its_stream_and_nothing_else() {
     for_each_setup("limit=500MiB, max_waste=0%", |bench, _| {
         let (other, third) = (bench.lane(), bench.lane());
         let (own, shared) = (bench.main.take(100 * MIB), other.take(100 * MIB));
@@ -270,7 +257,7 @@ fn a_capture_that_the_pool_was_not_told_of_only_delays_that_streams_memory() {
         bench.main.queue.begin_capture().unwrap();
         drop((own, shared));
         other.touch(270 * MIB);
-        assert!(other.refusal(400 * MIB).to_string().contains("A running capture keeps"));
+        assert_eq!(other.refusal(400 * MIB).kept_for_graphs, 200 * MIB);
         bench.pool.trim().unwrap();
         assert!(matches!(bench.main.stream.retire(), Err(Error::Backing(BackingError::Capturing))));
         bench.main.queue.end_capture().unwrap();
@@ -327,7 +314,8 @@ fn a_graph_and_its_buffers_outlive_the_pool_and_each_other() {
         let queue = bench.main.queue.clone();
         drop(bench);
         graph.launch(&queue).unwrap();
-        drop(memory);
+        queue.synchronize();
+        drop((graph, memory));
         assert_eq!(device.used_bytes(), 2 * MIB);
         drop(output);
         assert_eq!((device.used_bytes(), device.breaches()), (0, vec![]));

@@ -199,25 +199,22 @@ fn a_step_lags_even_if_another_thread_allocates_before_the_remark() {
 
 #[test]
 fn a_mark_breaks_no_capture_and_a_stream_that_it_cannot_follow_gives_a_caveat() {
-    for is_destructible in [false, true] {
+    for is_captured in [false, true] {
         let folder = Folder::with(&[]);
         let settings = format!("record={}, undeclared_use=true", folder.path("run").display());
         let bench = Bench::new(&settings);
         let side = bench.lane();
-        if is_destructible {
-            side.stream.allow_destruction().unwrap();
-        }
         let _live = [&bench.main, &side].map(|lane| lane.take(MIB));
-        let unknown = bench.device.new_stream();
-        unknown.begin_capture().unwrap();
+        let queue = if is_captured { side.queue.clone() } else { bench.device.new_stream() };
+        queue.begin_capture().unwrap();
         bench.pool.end_step().unwrap();
-        unknown.end_capture().unwrap();
+        queue.end_capture().unwrap();
         let _next = bench.main.take(MIB);
         bench.pool.end_step().unwrap();
 
         let trace = folder.pagepool("compare run --json").json()["traces"][0].take();
         assert_eq!(trace["unsynchronised_steps"], 1);
         let caveats = trace["verdict"]["caveats"].to_string();
-        assert_eq!(caveats.contains("how far the host ran ahead"), is_destructible);
+        assert_eq!(caveats.contains("how far the host ran ahead"), is_captured);
     }
 }

@@ -54,20 +54,17 @@ fn all_streams_are_those_that_can_reach_the_memory() {
 }
 
 #[test]
-fn calls_on_all_streams_refuse_an_expected_capture_and_break_any_other() {
+fn a_capture_rules_out_a_fence_on_all_streams_but_not_a_wait() {
     let device = SimDevice::default();
     let stream = device.new_stream();
     let both = || [device.record_all().map(drop), device.wait_for_all()];
-    let refused = [Err(BackingError::Capturing), Err(BackingError::Capturing)];
     device.expect_capture(&stream, true);
-    assert_eq!(both(), refused);
-    stream.begin_capture().unwrap();
-    assert_eq!((both(), device.breaches().len()), (refused, 0));
-
+    assert_eq!(both(), [Err(BackingError::Capturing), Ok(())]);
     device.expect_capture(&stream, false);
-    assert!(both().into_iter().all(|outcome| is_breach(outcome, "not expected")));
+    stream.begin_capture().unwrap();
+    assert_eq!(both(), [Err(BackingError::Capturing), Ok(())]);
     stream.end_capture().unwrap();
-    assert_eq!((both(), device.breaches().len()), ([Ok(()), Ok(())], 2));
+    assert_eq!((both(), device.breaches().len()), ([Ok(()), Ok(())], 0));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::sync::mpsc;
 use std::thread;
 
+use pagepool::MemoryKind;
 use pagepool::backing::sim::{Call, SimDevice};
 use pagepool::{Config, CrossStream};
 
@@ -164,4 +165,23 @@ fn work_that_is_slow_but_steady_is_conceded_memory_only_at_first() {
         queues[0].write(batch.address(), batch.len()).unwrap();
     }
     assert!(pool.stats().total.reserved.peak < 2 * GIB, "{:?}", pool.stats().total);
+}
+
+#[test]
+fn no_sweep_or_miss_of_a_direct_pool_waits_for_stalled_work_unless_it_is_told_to() {
+    for memory in [MemoryKind::Device, MemoryKind::Pinned] {
+        for choice in ["grow", "throttle"] {
+            let settings =
+                format!("source=direct, max_waste=0%, max_cached=1MiB, cross_stream={choice}");
+            let bench = Bench::of(memory, &settings);
+            // The device takes a wait without end for a deadlock, and a free is such a wait.
+            let stall = bench.device.new_stream().stall();
+            for size in 1..6 {
+                bench.main.touch(size * 100 * MIB);
+                bench.pool.sweep().unwrap();
+            }
+            drop(stall);
+            bench.sweeps_until_release();
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! Use on a stream that the pool is not told of. The device fails any reuse or release under it.
 
 use pagepool::backing::sim::{Call, SimDevice, SimStream};
-use pagepool::{BackingError, Error, MemoryKind, Pool};
+use pagepool::{MemoryKind, Pool};
 
 use crate::support::quirky::{Quirk, Quirky};
 use crate::support::{Bench, GIB, KIB, MIB, SOURCES, config, device_with, pool_on, random, setups};
@@ -125,11 +125,11 @@ fn a_capture_with_or_without_a_scope_gets_no_context_fence() {
             bench.main.queue.synchronize();
             assert_ne!(bench.lane().touch(GIB), address);
             (0..3).for_each(|_| _ = bench.pool.sweep().unwrap());
-            assert_eq!(bench.pool.trim().unwrap(), 0);
-            origin.queue.end_capture().unwrap();
-            drop(scope);
+            // A trim waits for all streams in a way that spares the capture.
             bench.pool.trim().unwrap();
             assert_eq!(bench.reserved(), 0);
+            origin.queue.end_capture().unwrap();
+            drop(scope);
         });
     }
 }
@@ -151,6 +151,8 @@ fn a_capture_gets_what_was_dropped_before_its_scope_once_the_reader_is_done() {
 fn a_graphs_memory_waits_for_a_launch_on_an_unknown_stream() {
     Bench::for_each_source(ON, |bench| {
         let memory = bench.pool.graph_memory();
+        // SAFETY: with undeclared use the pool knows every stream.
+        unsafe { memory.untie() };
         let scope = memory.capture(&bench.main.stream).unwrap();
         bench.main.queue.begin_capture().unwrap();
         let address = bench.main.touch(GIB);
@@ -163,10 +165,9 @@ fn a_graphs_memory_waits_for_a_launch_on_an_unknown_stream() {
 }
 
 #[test]
-fn a_stream_that_may_be_destroyed_is_never_touched_and_its_work_is_still_respected() {
+fn a_stream_that_is_destroyed_is_never_touched_and_its_work_is_still_respected() {
     Bench::for_each_source(ON, |bench| {
         let side = bench.lane();
-        side.stream.allow_destruction().unwrap();
         let (own, lent, late) = (side.take(GIB), bench.main.take(GIB), side.take(KIB));
         side.read(&lent, &bench.main);
         side.queue.destroy();
@@ -180,27 +181,6 @@ fn a_stream_that_may_be_destroyed_is_never_touched_and_its_work_is_still_respect
         bench.pool.trim().unwrap();
         assert_eq!(bench.reserved(), 0);
     });
-}
-
-#[test]
-fn a_request_on_such_a_stream_spares_its_capture() {
-    let bench = Bench::new(ON);
-    let queue = bench.device.new_stream();
-    let stream = bench.pool.stream(queue.clone()).unwrap();
-    stream.allow_destruction().unwrap();
-    let address = bench.main.touch(GIB);
-    queue.begin_capture().unwrap();
-    assert_ne!(bench.pool.allocate(GIB, &stream).unwrap().address(), address);
-    queue.end_capture().unwrap();
-}
-
-#[test]
-fn destruction_is_refused_where_the_pool_needs_the_stream() {
-    let old = Bench::on(device_with(|options| options.context_fence = false), ON);
-    for bench in [old, Bench::new("")] {
-        let refusal = bench.main.stream.allow_destruction();
-        assert!(matches!(refusal, Err(Error::Backing(BackingError::Unavailable(_)))));
-    }
 }
 
 #[test]
@@ -241,8 +221,20 @@ fn a_stall_before_a_capture_holds_no_request_up_in_it() {
 fn a_capture_on_the_asking_stream_is_seen_however_many_streams_came_since() {
     let bench = Bench::new(ON);
     let lanes: Vec<_> = (0..300).map(|_| bench.lane()).collect();
-    let address = lanes[299].touch(GIB);
+    lanes[299].touch(GIB);
     bench.main.queue.begin_capture().unwrap();
-    assert_ne!(bench.pool.allocate(GIB, &bench.main.stream).unwrap().address(), address);
-    bench.main.queue.end_capture().unwrap();
+    bench.main.touch(GIB);
+    bench.main.queue.end_capture().unwrap().launch(&lanes[0].queue).unwrap();
+    assert_eq!(bench.pool.stats().kept_for_graphs.now, GIB);
+}
+
+#[test]
+fn sweeps_do_not_make_the_pool_grow_without_end_beside_a_kernel_that_never_ends() {
+    let bench = Bench::new(&format!("{ON}, suspect_threshold=1"));
+    let (_stall, lanes) = (bench.device.new_stream().stall(), [bench.lane(), bench.lane()]);
+    for lane in lanes.iter().cycle().take(100) {
+        lane.touch(256 * MIB);
+        (0..3).for_each(|_| _ = bench.pool.sweep().unwrap());
+    }
+    assert!(bench.reserved() <= 6 * 256 * MIB, "{}", bench.pool.stats());
 }

@@ -1,8 +1,11 @@
 //! Graph captures, all in global mode. What would break one on an H100 aborts the process.
 
 use std::cell::Cell;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use crate::machine::{Machine, require};
+use crate::machine::{MACHINE, Machine, Status, require};
 
 const RELAXED: i32 = 2;
 const CAPTURE_IMPLICIT: i32 = 906;
@@ -21,11 +24,7 @@ const UNSAFE_CALLS: [&str; 10] = [
     "cuStreamSynchronize",
 ];
 
-thread_local! {
-    static MODE: Cell<i32> = const { Cell::new(0) };
-    /// The capture that this thread began last.
-    static BEGUN: Cell<u64> = const { Cell::new(0) };
-}
+thread_local!(static MODE: Cell<i32> = const { Cell::new(0) });
 
 impl Machine {
     pub fn check_capture_mode(&self, call: &str) {
@@ -53,7 +52,43 @@ impl Machine {
         require(!breaks, "a call on a stream that breaks a capture");
         key
     }
+
+    fn capture_info(&mut self, stream: u64, status: &mut i32, id: &mut u64) -> Status {
+        let key = self.stream(stream);
+        let capture = self.streams[&key].capture;
+        (*status, *id) = (capture.is_some().into(), capture.unwrap_or(0));
+        if self.depends_on_capture(key) { Err(CAPTURE_IMPLICIT) } else { Ok(()) }
+    }
+
+    /// Ends the capture that began on the stream with this key, if one did, and gives its graph.
+    pub fn end_capture_of(&mut self, key: u64) -> Option<u64> {
+        let graph = self.streams[&key].capture.filter(|id| self.captures[id] == key)?;
+        for stream in self.streams.values_mut() {
+            stream.capture.take_if(|id| *id == graph);
+        }
+        self.captures.remove(&graph);
+        Some(graph)
+    }
 }
+
+/// The real driver crashes if a capture ends during some calls of other threads. With the word
+/// `slow-capture-calls` those take long enough for such an end to be caught.
+pub fn linger_in(call: &str) {
+    static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+    match call {
+        "cuStreamEndCapture" => {
+            require(UNDER_WAY.load(Ordering::SeqCst) == 0, "a capture ends during a call on it");
+        }
+        "cuStreamGetCaptureInfo" | "cuEventRecord" if *IS_SLOW => {
+            UNDER_WAY.fetch_add(1, Ordering::SeqCst);
+            std::thread::sleep(Duration::from_micros(200));
+            UNDER_WAY.fetch_sub(1, Ordering::SeqCst);
+        }
+        _ => {}
+    }
+}
+
+static IS_SLOW: LazyLock<bool> = LazyLock::new(|| MACHINE.lock().unwrap().is("slow-capture-calls"));
 
 driver_calls! { machine;
     fn cuThreadExchangeStreamCaptureMode(mode: &mut i32) {
@@ -62,9 +97,9 @@ driver_calls! { machine;
     }
 
     fn cuStreamBeginCapture_v2(stream: u64, _mode: i32) {
-        let id = machine.addresses(1);
-        BEGUN.set(id);
-        machine.captures.insert(id, Vec::new());
+        let (id, key) = (machine.addresses(1), machine.stream(stream));
+        machine.captures.insert(id, key);
+        machine.retain_graph(id);
         machine.stream_mut(stream).capture = Some(id);
         Ok(())
     }
@@ -76,42 +111,18 @@ driver_calls! { machine;
     }
 
     fn cuStreamGetCaptureInfo(stream: u64, status: &mut i32, id: &mut u64) {
-        let key = machine.stream(stream);
-        let capture = machine.streams[&key].capture;
-        (*status, *id) = (capture.is_some().into(), capture.unwrap_or(0));
-        // The real driver crashes if the capture ends during this.
-        if capture.is_some_and(|capture| capture != BEGUN.get()) {
-            machine.count("id of another thread's capture");
-        }
-        if machine.depends_on_capture(key) { Err(CAPTURE_IMPLICIT) } else { Ok(()) }
+        machine.capture_info(stream, status, id)
+    }
+
+    fn cuStreamGetCaptureInfo_v2(
+        stream: u64, status: &mut i32, id: &mut u64, graph: &mut u64, _nodes: usize, _count: usize
+    ) {
+        machine.capture_info(stream, status, id).map(|()| *graph = *id)
     }
 
     fn cuStreamEndCapture(stream: u64, graph: &mut u64) {
-        *graph = machine.stream_mut(stream).capture.unwrap();
-        for stream in machine.streams.values_mut() {
-            stream.capture.take_if(|id| id == graph);
-        }
-        let work = machine.captures.remove(graph).unwrap();
-        machine.graphs.insert(*graph, work);
+        let key = machine.stream(stream);
+        *graph = machine.end_capture_of(key).unwrap();
         Ok(())
-    }
-
-    fn cuGraphInstantiateWithFlags(runnable: &mut u64, graph: u64, _flags: u64) {
-        *runnable = graph;
-        Ok(())
-    }
-
-    fn cuGraphDestroy(graph: u64) {
-        require(machine.graphs.contains_key(&graph), "no such graph");
-        Ok(())
-    }
-
-    fn cuGraphExecDestroy(runnable: u64) {
-        require(machine.graphs.remove(&runnable).is_some(), "no such graph");
-        Ok(())
-    }
-
-    fn cuGraphLaunch(graph: u64, stream: u64) {
-        machine.graphs[&graph].clone().into_iter().try_for_each(|work| machine.queue(stream, work))
     }
 }

@@ -1,11 +1,27 @@
 //! Devices and contexts.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 
 use crate::machine::{
     CAPACITY, CONTEXTS, DEVICES, INVALID_VALUE, Machine, NOT_INITIALIZED, Status, context_of,
     device_of, require,
 };
+use crate::memory::Origin;
+
+const NOT_FOUND: i32 = 500;
+
+unsafe extern "C" {
+    fn dlopen(name: *const c_char, flags: i32) -> usize;
+    fn dlsym(library: usize, name: *const c_char) -> usize;
+}
+
+/// The newest version of one of this library's own functions.
+fn newest(name: &CStr) -> Option<usize> {
+    let second = CString::new([name.to_bytes(), b"_v2"].concat()).unwrap();
+    // SAFETY: the names end in nulls, and the library is loaded already.
+    let find = |name: &CStr| unsafe { dlsym(dlopen(c"libcuda.so.1".as_ptr(), 1), name.as_ptr()) };
+    [find(&second), find(name)].into_iter().find(|address| *address != 0)
+}
 
 fn write_text(text: &str, place: *mut u8, room: i32) -> Status {
     require(text.len() < room as usize, "too little room for a name");
@@ -23,7 +39,7 @@ fn attribute(machine: &Machine, attribute: i32, device: i32) -> Option<i32> {
         76 => 0,
         89 => (device == 0 || !machine.is("no-concurrent-access")).into(),
         102 | 103 => cfg!(not(no_mapping)).into(),
-        110 => machine.is("rdma").into(),
+        110 => (machine.is("rdma") || machine.is("wsl")).into(),
         115 => pools.into(),
         134 if machine.version >= 12020 => {
             if machine.is("numa") {
@@ -60,6 +76,14 @@ driver_calls! { machine;
 
     fn cuDriverGetVersion(version: &mut i32) {
         *version = machine.version;
+        Ok(())
+    }
+
+    fn cuGetProcAddress(name: *const c_char, found: &mut usize, _version: i32, _flags: u64) {
+        // SAFETY: the name ends in a null.
+        let name = unsafe { CStr::from_ptr(name) };
+        let is_new = name == c"cuStreamBeginCapture" && machine.is("newer-capture-call");
+        *found = newest(if is_new { c"cuInit" } else { name }).ok_or(NOT_FOUND)?;
         Ok(())
     }
 
@@ -110,6 +134,7 @@ driver_calls! { machine;
     fn cuDevicePrimaryCtxRetain(context: &mut usize, device: i32) {
         machine.count(&format!("context on {device}"));
         machine.retained[device as usize] += 1;
+        machine.dormant[device as usize] = false;
         *context = context_of(device as usize);
         Ok(())
     }
@@ -123,7 +148,8 @@ driver_calls! { machine;
     }
 
     fn cuDevicePrimaryCtxGetState(device: i32, flags: &mut u32, active: &mut i32) {
-        (*flags, *active) = (0, (machine.retained[device as usize] > 0).into());
+        let is_active = machine.retained[device as usize] > 0 && !machine.dormant[device as usize];
+        (*flags, *active) = (0, is_active.into());
         Ok(())
     }
 
@@ -131,6 +157,8 @@ driver_calls! { machine;
         let device = device as usize;
         machine.synchronize(device);
         machine.events.retain(|_, (of, _)| *of != device);
+        machine.regions.retain(|_, it| it.device != device || it.origin != Origin::Plain);
+        machine.dormant[device] = true;
         // Created streams have addresses for keys. Default streams outlast a reset.
         let created = machine.streams.iter_mut().filter(|(key, _)| **key >> 60 == 1);
         created.for_each(|(_, stream)| stream.destroyed |= stream.device == device);

@@ -4,7 +4,7 @@
 //! as wrong bytes. What would be undefined with the real driver aborts the process. Polling an
 //! event counts as a wait once it has gone on for long enough.
 //!
-//! Only the calls for context fences, green contexts and stream ids are younger than CUDA 11.4.
+//! Only the calls for context fences and green contexts are younger than CUDA 11.4.
 //! `--cfg no_pools` and `--cfg no_mapping` take older symbols away.
 //!
 //! The variable `STAND_IN` has the driver's version, and then words for what is wrong with it.
@@ -18,6 +18,7 @@ macro_rules! driver_calls {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> i32 {
             $crate::lifetime::check(stringify!($name));
+            $crate::captures::linger_in(stringify!($name));
             let mut guard = $crate::machine::MACHINE.lock().unwrap();
             let $machine = &mut *guard;
             $machine.count(stringify!($name));
@@ -34,6 +35,7 @@ macro_rules! driver_calls {
 
 mod captures;
 mod devices;
+mod graphs;
 mod green;
 mod lifetime;
 mod machine;

@@ -4,10 +4,11 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, c_char};
 use std::mem::ManuallyDrop;
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, Weak};
 
+use crate::graphs::{Graph, UserObject};
 use crate::memory::Region;
-use crate::streams::{Mark, Stream, Work};
+use crate::streams::{Mark, Stream};
 
 pub type Status = Result<(), i32>;
 
@@ -48,6 +49,8 @@ pub struct Machine {
     next_handle: u64,
     pub started: bool,
     pub retained: [usize; DEVICES],
+    /// Whether each primary context has been reset, and not retained since.
+    pub dormant: [bool; DEVICES],
     /// Whether each device's context may use the other's plain allocations.
     pub peer_enabled: [bool; DEVICES],
     pub regions: BTreeMap<u64, Region>,
@@ -62,8 +65,11 @@ pub struct Machine {
     pub greens: HashMap<usize, u64>,
     /// The context in which each live event was made.
     pub event_contexts: HashMap<u64, usize>,
-    pub captures: HashMap<u64, Vec<Work>>,
-    pub graphs: HashMap<u64, Vec<Work>>,
+    /// The key of the stream that each running capture began on.
+    pub captures: HashMap<u64, u64>,
+    pub graphs: HashMap<u64, Graph>,
+    /// Those that no graph has yet.
+    pub user_objects: HashMap<u64, UserObject>,
     pub pools: HashMap<u64, crate::memory::Pool>,
     /// What each device allocates from in place of its default pool.
     pub chosen_pools: [Option<u64>; DEVICES],
@@ -73,6 +79,8 @@ pub struct Machine {
     pub chunks: HashMap<u64, (Option<usize>, crate::memory::Bytes)>,
     /// The chunks that were made for a file descriptor.
     pub exportable: Vec<u64>,
+    /// The chunks that no device can be given access to.
+    pub closed_chunks: Vec<Weak<crate::memory::Storage>>,
 }
 
 pub fn require(holds: bool, rule: &str) {
@@ -133,6 +141,7 @@ impl Machine {
         require(context.is_some(), "a call without a current context");
         let context = context.unwrap();
         require(self.retained[device_of(context)] > 0, "a call in a context that is gone");
+        require(!self.dormant[device_of(context)], "a call in a context that was reset");
         self.context_id(context);
         context
     }

@@ -7,6 +7,7 @@ use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use crate::machine::{DEVICES, INVALID_VALUE, Machine, NOT_SUPPORTED, OUT_OF_MEMORY, require};
 use crate::memory::{Kind, Origin, Region, Storage, devices_in};
@@ -17,7 +18,8 @@ fn place(machine: &Machine, properties: &[i32; 8]) -> Result<Option<usize>, i32>
     match *properties {
         [1, 1, 1, ..] if machine.is("refuses-exportable") => Err(NOT_SUPPORTED),
         [1, 0 | 1, 1, device, ..] => {
-            require(for_rdma == machine.is("rdma"), "a chunk that is not as the network needs it");
+            let is_right = for_rdma == machine.is("rdma") || machine.is("wsl");
+            require(is_right, "a chunk that is not as the network needs it");
             Ok(Some(device as usize))
         }
         [1, 0, 3, ..] if machine.version < 12020 || machine.is("no-host-chunks") => {
@@ -63,6 +65,11 @@ driver_calls! { machine;
         }
         *chunk = machine.addresses(1);
         machine.chunks.insert(*chunk, (device, Storage::new(len)));
+        // WSL 2 makes a chunk for a network card, and then opens it to no device.
+        let for_rdma = properties[6].to_ne_bytes()[1] != 0;
+        if (for_rdma && machine.is("wsl")) || machine.is("refuses-access") {
+            machine.closed_chunks.push(Arc::downgrade(&machine.chunks[chunk].1));
+        }
         if properties[1] == 1 {
             machine.exportable.push(*chunk);
         }
@@ -113,10 +120,13 @@ driver_calls! { machine;
 
     fn cuMemSetAccess(address: u64, len: usize, access: *const [i32; 3], count: usize) {
         let region = machine.regions.get_mut(&address).filter(|region| region.bytes.len() == len);
-        let Some(Region { origin: Origin::Mapped(granted), .. }) = region else {
+        let Some(Region { origin: Origin::Mapped(granted), bytes, .. }) = region else {
             require(false, "access to what is no mapping");
             unreachable!()
         };
+        if machine.closed_chunks.iter().any(|closed| closed.as_ptr() == Arc::as_ptr(bytes)) {
+            return Err(NOT_SUPPORTED);
+        }
         devices_in(access, count).for_each(|device| granted[device] = true);
         Ok(())
     }

@@ -41,6 +41,7 @@ pub enum Work {
     Wait(Point),
     Call(extern "C" fn(usize), usize),
     Free(u64),
+    EndLaunch(u64),
 }
 
 #[derive(Default)]
@@ -90,7 +91,7 @@ impl Machine {
 
     pub fn queue(&mut self, handle: u64, work: Work) -> Status {
         match self.stream_mut(handle).capture {
-            Some(capture) => self.captures.get_mut(&capture).unwrap().push(work),
+            Some(capture) => self.graphs.get_mut(&capture).unwrap().work.push(work),
             None => {
                 self.polls.clear();
                 self.order_with_legacy(handle);
@@ -240,6 +241,7 @@ impl Machine {
             Work::Staged { to, bytes } => self.write(device, to, &bytes),
             Work::Wait(point) => self.run_to(point),
             Work::Call(function, argument) => function(argument),
+            Work::EndLaunch(graph) => self.release_graph(graph),
             Work::Free(address) => {
                 let origin = self.regions.remove(&address).map(|region| region.origin);
                 require(matches!(origin, Some(Origin::Pool(_))), "a free of what no pool has");
@@ -264,6 +266,7 @@ driver_calls! { machine;
     fn cuCtxRecordEvent(context: usize, event: u64) {
         require(machine.version >= 12050, "a context fence before CUDA 12.5");
         require(context == context_of(device_of(context)), "a context that is not a primary one");
+        require(!machine.dormant[device_of(context)], "a fence on a context that was reset");
         machine.record_all(event, device_of(context), |_| true)
     }
 
@@ -277,16 +280,12 @@ driver_calls! { machine;
 
     // Its work stays queued. The driver does reuse the handle, but that would hide a late use of it.
     fn cuStreamDestroy_v2(stream: u64) {
+        let key = machine.stream(stream);
+        machine.end_capture_of(key).into_iter().for_each(|graph| machine.release_graph(graph));
         machine.stream_mut(stream).destroyed = true;
         if machine.is("reuses-stream-handles") {
             machine.free_stream_handles.push(stream);
         }
-        Ok(())
-    }
-
-    fn cuStreamGetId(stream: u64, id: &mut u64) {
-        require(machine.version >= 12000, "a stream's id before CUDA 12");
-        *id = machine.eager_stream(stream);
         Ok(())
     }
 

@@ -1,12 +1,11 @@
 // pagepool, a caching pool allocator for CUDA memory. The manual is docs/c.md.
 //
 // Any thread may make any call. One that fails writes no result, and `pagepool_last_error` says
-// why. A null pointer where an object is needed is an error; any other must be valid. See
-// docs/guarantees.md for the calls that must not overlap the end of a graph capture.
+// why. A null pointer where an object is needed is an error; any other must be valid.
 //
-// A `stream` is a `cudaStream_t` or `CUstream` in the primary context of the pool's device. It must
-// outlive the pool, or be given to `pagepool_retire_stream` or `pagepool_allow_destruction` before
-// it is destroyed. On the simulated device any value names a stream.
+// A `stream` is a `cudaStream_t` or `CUstream` in the primary context of the pool's device. Where
+// the pool cannot see the driver's calls (docs/beside.md), it must outlive the pool or be given to
+// `pagepool_retire_stream`. On the simulated device any value names a stream.
 //
 // Generated from the library's source: `UPDATE_HEADER=1 cargo test -p pagepool-c header`.
 
@@ -101,7 +100,7 @@ typedef struct pagepool_stats {
   uint64_t host_waits;
   // Wall time in the driver's memory calls and in host waits.
   uint64_t driver_nanoseconds;
-  // Capture scopes that are open now.
+  // The graph captures that are running now, or have a scope open.
   uint64_t open_captures;
   // Host memory that stands in for the device's, by the `spill` setting. It is not `reserved`.
   uint64_t spilled;
@@ -157,23 +156,14 @@ enum pagepool_status pagepool_free_on(const struct pagepool_pool *pool,
                                       void *stream);
 
 // The free of a framework whose users declare no streams, made while `current` is its current
-// stream. With the `undeclared_use` setting it is `pagepool_free`, unless `current` is in a capture
-// that has a scope. Then, and without the setting, it is `pagepool_free_on`.
+// stream. With the `undeclared_use` setting it is `pagepool_free`, but a graph that `current` is
+// capturing keeps the memory. Without the setting it is `pagepool_free_on`.
 enum pagepool_status pagepool_drop(const struct pagepool_pool *pool, void *pointer, void *current);
 
-// Ends the pool's use of a stream that is about to be destroyed. Queue no more work on it. Its
-// buffers stay valid, and a later stream may have the same handle. Default streams, and those that
-// the pool has never seen, are ignored.
+// Ends the pool's use of a stream that is about to be destroyed, for where the pool cannot see the
+// driver's calls. Queue no more work on it. Its buffers stay valid, and a later stream may have the
+// same handle. Default streams, and those that the pool has never been given, are ignored.
 enum pagepool_status pagepool_retire_stream(const struct pagepool_pool *pool, void *stream);
-
-// Says that `stream` may be destroyed at any time, with no `pagepool_retire_stream`. The pool then
-// touches it only within calls that name it. That holds for later streams with the same handle,
-// until one is retired. A repeat is as cheap as a lookup, and default streams are ignored.
-//
-// It takes the `undeclared_use` setting and a driver for CUDA 12.5. Without those the status is
-// `PAGEPOOL_UNAVAILABLE`, and the stream must be retired like any other. The pool cannot see a
-// capture on such a stream, so give each a scope or `pagepool_expect_capture`.
-enum pagepool_status pagepool_allow_destruction(const struct pagepool_pool *pool, void *stream);
 
 // Fills the first `size` bytes of `*stats`. Give `sizeof *stats`, so that the struct can grow.
 enum pagepool_status pagepool_get_stats(const struct pagepool_pool *pool,
@@ -194,8 +184,9 @@ enum pagepool_status pagepool_lookup(const struct pagepool_pool *pool,
                                      struct pagepool_pointer_info *info,
                                      size_t size);
 
-// Makes empty memory for one graph, or for several that are launched in the order of their
-// captures. Its number is never 0, and never used again in this pool.
+// Makes empty memory for graphs to share, which are launched in the order of their captures. A
+// capture needs none where the pool sees the driver's calls. Its number is never 0, and never
+// used again in this pool.
 enum pagepool_status pagepool_create_graph_memory(const struct pagepool_pool *pool,
                                                   uint64_t *memory);
 
@@ -209,14 +200,8 @@ enum pagepool_status pagepool_begin_capture(const struct pagepool_pool *pool,
 // Closes the scope, after the capture has ended or failed.
 enum pagepool_status pagepool_end_capture(const struct pagepool_pool *pool, uint64_t memory);
 
-// Gives notice that a capture with no scope is about to begin on the pool's device, or with
-// `expected` 0 takes one notice back. While any stands, the device's pools skip the calls that
-// would break a capture, such as the fence that `undeclared_use` needs.
-//
-// Giving one waits for such calls on other threads. It keeps no memory for the graph.
-enum pagepool_status pagepool_expect_capture(const struct pagepool_pool *pool, int expected);
-
-// Gives 1 if `stream` is now in a capture that has a scope in this pool, and else 0.
+// Gives 1 if `stream` is now in a capture whose graph would keep what is allocated on it, and
+// else 0.
 enum pagepool_status pagepool_is_in_scoped_capture(const struct pagepool_pool *pool,
                                                    void *stream,
                                                    int *answer);

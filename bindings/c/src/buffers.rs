@@ -86,8 +86,8 @@ pub unsafe extern "C" fn pagepool_free_on(
 }
 
 /// The free of a framework whose users declare no streams, made while `current` is its current
-/// stream. With the `undeclared_use` setting it is `pagepool_free`, unless `current` is in a capture
-/// that has a scope. Then, and without the setting, it is `pagepool_free_on`.
+/// stream. With the `undeclared_use` setting it is `pagepool_free`, but a graph that `current` is
+/// capturing keeps the memory. Without the setting it is `pagepool_free_on`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagepool_drop(
     pool: Option<&pagepool_pool>,
@@ -102,9 +102,9 @@ pub unsafe extern "C" fn pagepool_drop(
     })
 }
 
-/// Ends the pool's use of a stream that is about to be destroyed. Queue no more work on it. Its
-/// buffers stay valid, and a later stream may have the same handle. Default streams, and those that
-/// the pool has never seen, are ignored.
+/// Ends the pool's use of a stream that is about to be destroyed, for where the pool cannot see the
+/// driver's calls. Queue no more work on it. Its buffers stay valid, and a later stream may have the
+/// same handle. Default streams, and those that the pool has never been given, are ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagepool_retire_stream(
     pool: Option<&pagepool_pool>,
@@ -113,21 +113,4 @@ pub unsafe extern "C" fn pagepool_retire_stream(
     // SAFETY: only a stream that the pool knows is touched, and the header asks that those live.
     let stream = unsafe { RawStream::new(stream) };
     guarded(|| with_handle!(pool, handle => Ok(handle.raw.retire(stream)?)))
-}
-
-/// Says that `stream` may be destroyed at any time, with no `pagepool_retire_stream`. The pool then
-/// touches it only within calls that name it. That holds for later streams with the same handle,
-/// until one is retired. A repeat is as cheap as a lookup, and default streams are ignored.
-///
-/// It takes the `undeclared_use` setting and a driver for CUDA 12.5. Without those the status is
-/// `PAGEPOOL_UNAVAILABLE`, and the stream must be retired like any other. The pool cannot see a
-/// capture on such a stream, so give each a scope or `pagepool_expect_capture`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn pagepool_allow_destruction(
-    pool: Option<&pagepool_pool>,
-    stream: *mut c_void,
-) -> pagepool_status {
-    // SAFETY: the header asks for such a stream.
-    let stream = unsafe { RawStream::new(stream) };
-    guarded(|| with_handle!(pool, handle => Ok(handle.raw.allow_destruction(stream)?)))
 }

@@ -52,7 +52,7 @@ pub struct pagepool_stats {
     pub host_waits: u64,
     /// Wall time in the driver's memory calls and in host waits.
     pub driver_nanoseconds: u64,
-    /// Capture scopes that are open now.
+    /// The graph captures that are running now, or have a scope open.
     pub open_captures: u64,
     /// Host memory that stands in for the device's, by the `spill` setting. It is not `reserved`.
     pub spilled: u64,
@@ -183,7 +183,7 @@ fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
         stream_waits: stats.stream_waits,
         host_waits: stats.host_waits,
         driver_nanoseconds: stats.driver_time.as_nanos() as u64,
-        open_captures: handle.open_scopes() as u64,
+        open_captures: handle.pool().open_captures() as u64,
         spilled: stats.spilled.now as u64,
         peak_spilled: stats.spilled.peak as u64,
         spills: stats.spills,

@@ -8,8 +8,9 @@ use pagepool::raw::RawStream;
 use crate::pools::{pagepool_pool, with_handle};
 use crate::status::{guarded, pagepool_status, required};
 
-/// Makes empty memory for one graph, or for several that are launched in the order of their
-/// captures. Its number is never 0, and never used again in this pool.
+/// Makes empty memory for graphs to share, which are launched in the order of their captures. A
+/// capture needs none where the pool sees the driver's calls. Its number is never 0, and never
+/// used again in this pool.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagepool_create_graph_memory(
     pool: Option<&pagepool_pool>,
@@ -45,26 +46,8 @@ pub extern "C" fn pagepool_end_capture(
     guarded(|| with_handle!(pool, handle => handle.close_scope(memory)))
 }
 
-/// Gives notice that a capture with no scope is about to begin on the pool's device, or with
-/// `expected` 0 takes one notice back. While any stands, the device's pools skip the calls that
-/// would break a capture, such as the fence that `undeclared_use` needs.
-///
-/// Giving one waits for such calls on other threads. It keeps no memory for the graph.
-#[unsafe(no_mangle)]
-pub extern "C" fn pagepool_expect_capture(
-    pool: Option<&pagepool_pool>,
-    expected: c_int,
-) -> pagepool_status {
-    guarded(|| {
-        with_handle!(pool, handle => match expected {
-            0 => handle.take_notice_back()?,
-            _ => handle.give_notice()?,
-        });
-        Ok(())
-    })
-}
-
-/// Gives 1 if `stream` is now in a capture that has a scope in this pool, and else 0.
+/// Gives 1 if `stream` is now in a capture whose graph would keep what is allocated on it, and
+/// else 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagepool_is_in_scoped_capture(
     pool: Option<&pagepool_pool>,

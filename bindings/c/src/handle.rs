@@ -1,11 +1,10 @@
-//! A pool with the graphs and the notices of captures that C holds by number.
+//! A pool with the graph memory that C holds by number.
 
 use std::process;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use hashbrown::HashMap;
-use pagepool::raw::{ExpectedCapture, RawPool, RawStream};
+use pagepool::raw::{RawPool, RawStream};
 use pagepool::{Capture, GraphMemory, Pool, Stream};
 
 use crate::device::Device;
@@ -15,13 +14,16 @@ use crate::status::{Failure, Outcome, invalid};
 
 /// The fields go in this order, so that the pool releases everything in one batch.
 pub(crate) struct Handle<D: Device> {
-    notices: Mutex<Vec<ExpectedCapture<D>>>,
     graphs: Mutex<Graphs<D>>,
-    /// The length of `graphs.scopes`, for those who must not wait for that lock.
-    open_scopes: AtomicUsize,
     pub limit: Limit,
     pub raw: RawPool<D>,
     process: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    User,
+    Capturer,
 }
 
 struct Graphs<D: Device> {
@@ -33,14 +35,7 @@ struct Graphs<D: Device> {
 impl<D: Device> Handle<D> {
     pub fn new(raw: RawPool<D>) -> Self {
         let graphs = Graphs { scopes: HashMap::new(), memories: HashMap::new(), made: 0 };
-        Self {
-            notices: Mutex::default(),
-            graphs: Mutex::new(graphs),
-            open_scopes: AtomicUsize::new(0),
-            limit: Limit::none(),
-            raw,
-            process: process::id(),
-        }
+        Self { graphs: Mutex::new(graphs), limit: Limit::none(), raw, process: process::id() }
     }
 
     #[inline]
@@ -67,39 +62,32 @@ impl<D: Device> Handle<D> {
     /// Frees a buffer under a framework's `current` stream.
     #[inline]
     pub fn drop_under(&self, address: u64, current: RawStream) -> Outcome {
-        if self.may_count_current() && self.counts(current)? {
-            self.use_on(address, current)?;
+        match self.role_of_current() {
+            Some(Role::User) => self.use_on(address, current)?,
+            Some(Role::Capturer) => self.raw.keep_for(address, current)?,
+            None => {}
         }
         Ok(self.raw.free(address)?)
     }
 
-    /// Whether any stream [counts](Self::counts) now.
+    /// What the stream of a drop is to the buffer. With undeclared use, the pool keeps the memory
+    /// safe from its work anyway, but not from a graph that it is capturing.
     #[inline]
-    pub fn may_count_current(&self) -> bool {
-        !self.pool().config().undeclared_use || self.open_scopes() > 0
-    }
-
-    /// The stream of a drop counts as a user only where nothing else keeps the memory safe from it.
-    pub fn counts(&self, current: RawStream) -> Outcome<bool> {
-        Ok(!self.pool().config().undeclared_use || self.raw.is_in_scoped_capture(current)?)
-    }
-
-    pub fn give_notice(&self) -> Outcome {
-        let notice = self.raw.expect_capture()?;
-        lock(&self.notices).push(notice);
-        Ok(())
-    }
-
-    pub fn take_notice_back(&self) -> Outcome {
-        let notice = lock(&self.notices).pop();
-        notice.map(drop).ok_or_else(|| invalid("no capture is expected"))
+    pub fn role_of_current(&self) -> Option<Role> {
+        match self.pool().config().undeclared_use {
+            true => (self.pool().open_captures() > 0).then_some(Role::Capturer),
+            false => Some(Role::User),
+        }
     }
 
     pub fn new_graph_memory(&self) -> u64 {
         let mut graphs = lock(&self.graphs);
         graphs.made += 1;
         let number = graphs.made;
-        graphs.memories.insert(number, self.pool().graph_memory());
+        let memory = self.pool().graph_memory();
+        // SAFETY: the header has the caller release it only once its last launch is queued.
+        unsafe { memory.untie() };
+        graphs.memories.insert(number, memory);
         number
     }
 
@@ -111,7 +99,6 @@ impl<D: Device> Handle<D> {
         let scope = memory.capture(&stream)?;
         D::simulate_capture(stream.queue(), true)?;
         graphs.scopes.insert(number, (scope, stream));
-        self.open_scopes.store(graphs.scopes.len(), Ordering::Release);
         Ok(())
     }
 
@@ -119,12 +106,7 @@ impl<D: Device> Handle<D> {
         let mut graphs = lock(&self.graphs);
         let closed = || invalid(format!("graph memory {number} has no open capture scope"));
         let (_scope, stream) = graphs.scopes.remove(&number).ok_or_else(closed)?;
-        self.open_scopes.store(graphs.scopes.len(), Ordering::Release);
         D::simulate_capture(stream.queue(), false)
-    }
-
-    pub fn open_scopes(&self) -> usize {
-        self.open_scopes.load(Ordering::Acquire)
     }
 
     pub fn release_graph_memory(&self, number: u64, raw: RawStream) -> Outcome {

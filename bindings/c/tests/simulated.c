@@ -192,38 +192,6 @@ static void drops(void) {
   }
 }
 
-static void streams_that_may_be_destroyed(void) {
-  pagepool_pool *pool = create(NULL);
-  FAILS(pagepool_allow_destruction(pool, SIDE), PAGEPOOL_UNAVAILABLE, "undeclared_use");
-  OK(pagepool_destroy(pool));
-
-  pool = create("undeclared_use=true");
-  for (int round = 0; round < 2; round++) {
-    OK(pagepool_allow_destruction(pool, SIDE));
-    OK(pagepool_allow_destruction(pool, SIDE));
-    OK(pagepool_free(pool, take(pool, 8 * MIB, SIDE)));
-    OK(pagepool_retire_stream(pool, SIDE));
-  }
-  OK(pagepool_trim(pool, 0, NULL));
-  CHECK(stats(pool).reserved == 0);
-  OK(pagepool_destroy(pool));
-}
-
-static void expected_captures(void) {
-  pagepool_pool *pool = create("undeclared_use=true");
-  FAILS(pagepool_expect_capture(pool, 0), PAGEPOOL_INVALID_ARGUMENT, "no capture is expected");
-  OK(pagepool_expect_capture(pool, 1));
-  OK(pagepool_expect_capture(pool, 1));
-  OK(pagepool_free(pool, take(pool, 8 * MIB, MAIN)));
-  for (int left = 1; left >= 0; left--) {
-    OK(pagepool_expect_capture(pool, 0));
-    OK(pagepool_trim(pool, 0, NULL));
-    CHECK((stats(pool).reserved > 0) == left);
-  }
-  OK(pagepool_expect_capture(pool, 1));
-  OK(pagepool_destroy(pool));
-}
-
 static void lookups(void) {
   pagepool_pool *pool = create(NULL);
   char *buffer = take(pool, 1000, MAIN);
@@ -294,8 +262,6 @@ int main(void) {
   a_handle_that_comes_again();
   captures();
   drops();
-  streams_that_may_be_destroyed();
-  expected_captures();
   lookups();
   threads();
   forks_beside_a_busy_thread();

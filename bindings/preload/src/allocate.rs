@@ -1,13 +1,30 @@
-//! Which allocations the pools serve, and making room for those that the driver does.
+//! Which allocations the pools serve.
 
-use std::ffi::{c_char, c_void};
-
-use pagepool::Error;
+use pagepool::backing::cuda::watch::Hook;
+use pagepool::{Error, driver_hooks};
 
 use crate::device::Device;
 use crate::driver::{self, Handle, Status, output};
-use crate::exports::{per_thread_variants, wrap_calls};
 use crate::report::{self, Reason};
+
+pub fn hooks() -> impl Iterator<Item = Hook> {
+    driver_hooks! {
+        [cuMemAllocAsync, cuMemAllocAsync_ptsz] (address: *mut u64, bytes: usize, stream: usize)
+        |call| {
+            let request = (address, bytes, None, Handle(call.stream(stream)));
+            // SAFETY: the program's promises are passed on.
+            unsafe { allocate(request, || Status(call.pass())).0 }
+        };
+
+        [cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz]
+        (address: *mut u64, bytes: usize, pool: Handle, stream: usize)
+        |call| {
+            let request = (address, bytes, Some(pool), Handle(call.stream(stream)));
+            // SAFETY: the program's promises are passed on.
+            unsafe { allocate(request, || Status(call.pass())).0 }
+        };
+    }
+}
 
 /// Serves a request for memory of `pool`, or with `None` of the device's current pool. Otherwise it
 /// leaves the request to `by_driver`.
@@ -34,7 +51,7 @@ unsafe fn allocate(
         Ok(None) => Status::OUT_OF_MEMORY,
         Err(reason) => {
             report::count_passed(reason);
-            with_room(by_driver)
+            by_driver()
         }
     }
 }
@@ -55,7 +72,7 @@ unsafe fn serve(bytes: usize, pool: Option<Handle>, stream: Handle) -> Result<Op
         if pool.map_or_else(current, Ok)? != device.default_pool {
             return Err(Reason::OwnPool);
         }
-        (device, device.stream(stream))
+        (device, stream.for_pool())
     };
     device.begin_step();
     match device.raw.allocate(bytes, stream) {
@@ -70,62 +87,4 @@ unsafe fn serve(bytes: usize, pool: Option<Handle>, stream: Handle) -> Result<Op
             Err(Reason::Failure)
         }
     }
-}
-
-/// Makes a call that takes device memory, and again if idle memory of ours was in its way. The
-/// driver does the same with its own pools.
-fn with_room(call: impl Fn() -> Status) -> Status {
-    let status = call();
-    if status != Status::OUT_OF_MEMORY {
-        return status;
-    }
-    // Even a trim that finds nothing may follow one by another thread.
-    let trimmed = Device::usable().filter(|device| device.raw.pool().trim().is_ok()).count();
-    if trimmed > 0 { call() } else { status }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: Handle) -> Status {
-    // SAFETY: the program's promises are passed on.
-    unsafe {
-        allocate((address, bytes, None, stream), || driver::cuMemAllocAsync(address, bytes, stream))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemAllocFromPoolAsync(
-    address: *mut u64,
-    bytes: usize,
-    pool: Handle,
-    stream: Handle,
-) -> Status {
-    // SAFETY: the program's promises are passed on.
-    unsafe {
-        let by_driver = || driver::cuMemAllocFromPoolAsync(address, bytes, pool, stream);
-        allocate((address, bytes, Some(pool), stream), by_driver)
-    }
-}
-
-per_thread_variants! {
-    cuMemAllocAsync_ptsz = cuMemAllocAsync(address: *mut u64, bytes: usize; stream);
-    cuMemAllocFromPoolAsync_ptsz =
-        cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: Handle; stream);
-    cuGraphLaunch_ptsz = cuGraphLaunch(graph: Handle; stream);
-}
-
-wrap_calls! { with_room;
-    fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
-    fn cuMemAllocPitch_v2(address: *mut u64, pitch: *mut usize, width: usize, rows: usize, unit: u32);
-    fn cuMemCreate(chunk: *mut u64, bytes: usize, properties: *const c_void, flags: u64);
-    // These take memory for code, for kernels' stacks, or for a graph's allocations.
-    fn cuGraphInstantiateWithFlags(runnable: *mut Handle, graph: Handle, flags: u64);
-    fn cuGraphLaunch(graph: Handle, stream: Handle);
-    fn cuGraphUpload(graph: Handle, stream: Handle);
-    fn cuLaunchKernel(
-        kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
-        block_z: u32, shared: u32, stream: Handle, values: *const c_void, extra: *const c_void
-    );
-    fn cuModuleGetFunction(kernel: *mut Handle, module: Handle, name: *const c_char);
-    fn cuModuleLoad(module: *mut Handle, path: *const c_char);
-    fn cuModuleLoadData(module: *mut Handle, image: *const c_void);
 }

@@ -6,6 +6,8 @@ use std::ptr;
 use std::sync::atomic::Ordering;
 
 use pagepool::backing::cuda::Cuda;
+use pagepool::backing::cuda::watch::Hook;
+use pagepool::driver_hooks;
 
 use crate::device::{self, Device};
 use crate::driver::{self, Handle, Status, output};
@@ -19,28 +21,48 @@ const USED_PEAK: u32 = 8;
 
 const LOCATION_DEVICE: i32 = 1;
 
-/// The device whose default pool this is, if the driver's part of a call on it has succeeded.
-fn after(status: Status, pool: Handle) -> Option<&'static Device> {
-    Device::usable().find(|device| status == Status::SUCCESS && device.default_pool == pool)
+pub fn hooks() -> impl Iterator<Item = Hook> {
+    driver_hooks! {
+        [cuMemPoolTrimTo] (pool: Handle, keep: usize) |call| {
+            then_ours(call.pass(), pool, |device| device.trim_to(keep))
+        };
+
+        [cuMemGetInfo_v2] (free: usize, total: usize) |call| {
+            trim_to_threshold();
+            call.pass()
+        };
+
+        [cuMemPoolGetAttribute] (pool: Handle, which: u32, value: *mut c_void) |call| {
+            // SAFETY: the driver has just written the attribute there.
+            then_ours(call.pass(), pool, |device| unsafe { device.add_to_attribute(which, value) })
+        };
+
+        // Setting a peak resets it. The pool resets both together.
+        [cuMemPoolSetAttribute] (pool: Handle, which: u32, value: usize) |call| {
+            let is_peak = matches!(which, RESERVED_PEAK | USED_PEAK);
+            then_ours(call.pass(), pool, |device| if is_peak { device.reset_peaks() })
+        };
+
+        [cuMemPoolSetAccess] (pool: Handle, access: usize, count: usize) |call| {
+            follow_grant(call.pass(), pool)
+        };
+    }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemPoolTrimTo(pool: Handle, keep: usize) -> Status {
-    // SAFETY: the program's promises are passed on.
-    let status = unsafe { driver::cuMemPoolTrimTo(pool, keep) };
-    if let Some(device) = after(status, pool) {
-        device.trim_to(keep);
-    }
+/// Does our part of a call on a default pool, if the driver's part has succeeded.
+fn then_ours(status: u32, pool: Handle, ours: impl FnOnce(&'static Device)) -> u32 {
+    let is_its =
+        |device: &&Device| Status(status) == Status::SUCCESS && device.default_pool == pool;
+    Device::all().find(is_its).map(ours);
     status
 }
 
 /// At each wait the driver trims its pool to the release threshold, and programs size their caches
 /// by what is free after that. Ours is trimmed only once a program looks.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> Status {
+fn trim_to_threshold() {
     // SAFETY: the output is valid for a write.
-    let current = output(|ordinal| unsafe { driver::cuCtxGetDevice(ordinal) });
-    if let Some(device) = Device::usable().find(|device| Ok(device.ordinal) == current)
+    let current = || output(|ordinal| unsafe { driver::cuCtxGetDevice(ordinal) });
+    if let Some(device) = Device::all().find(|device| Ok(device.ordinal) == current())
         && device.has_waited.swap(false, Ordering::Relaxed)
         // SAFETY: a default pool is never destroyed, and this attribute is a 64-bit count.
         && let Ok(threshold) = output(|threshold: &mut u64| unsafe {
@@ -50,63 +72,14 @@ unsafe extern "C" fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> Sta
     {
         device.trim_to(threshold.try_into().unwrap_or(usize::MAX));
     }
-    // SAFETY: the program's promises are passed on.
-    unsafe { driver::cuMemGetInfo_v2(free, total) }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemPoolGetAttribute(pool: Handle, which: u32, value: *mut c_void) -> Status {
-    // SAFETY: the program's promises are passed on.
-    let status = unsafe { driver::cuMemPoolGetAttribute(pool, which, value) };
-    let Some(device) = after(status, pool) else { return status };
-    let usage = device.raw.pool().stats().total;
-    let ours = match which {
-        RESERVED_NOW => usage.reserved.now,
-        RESERVED_PEAK => usage.reserved.peak,
-        USED_NOW => usage.live.now,
-        USED_PEAK => usage.live.peak,
-        _ => return status,
-    };
-    // SAFETY: these attributes are 64-bit counts, and the driver has just written one there.
-    unsafe { *value.cast::<u64>() += ours as u64 };
-    status
-}
-
-/// Setting a peak resets it. The pool resets both together.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemPoolSetAttribute(
-    pool: Handle,
-    which: u32,
-    value: *const c_void,
-) -> Status {
-    // SAFETY: the program's promises are passed on.
-    let status = unsafe { driver::cuMemPoolSetAttribute(pool, which, value) };
-    if let Some(device) = after(status, pool).filter(|_| matches!(which, RESERVED_PEAK | USED_PEAK))
-    {
-        for (earlier, peak) in device.earlier_peaks.iter().zip(device.peaks()) {
-            earlier.fetch_max(peak, Ordering::Relaxed);
-        }
-        device.raw.pool().reset_peaks();
-    }
-    status
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemPoolSetAccess(
-    pool: Handle,
-    access: *const c_void,
-    count: usize,
-) -> Status {
-    // SAFETY: the program's promises are passed on.
-    let status = unsafe { driver::cuMemPoolSetAccess(pool, access, count) };
-    let _opening = (status == Status::SUCCESS).then(device::opening);
-    match after(status, pool).map(Device::copy_peer_access) {
-        Some(Err(error)) => {
-            report::warn(format_args!("cannot grant peer access: {error}"));
-            Status::UNKNOWN
-        }
-        _ => status,
-    }
+fn follow_grant(status: u32, pool: Handle) -> u32 {
+    let (_opening, mut granted) = (device::opening(), Ok(()));
+    then_ours(status, pool, |device| granted = device.copy_peer_access());
+    let Err(error) = granted else { return status };
+    report::warn(format_args!("cannot grant peer access: {error}"));
+    Status::UNKNOWN.0
 }
 
 impl Device {
@@ -114,6 +87,29 @@ impl Device {
         if let Err(error) = self.raw.pool().trim_finished_to(keep) {
             report::warn_of(&error);
         }
+    }
+
+    /// # Safety
+    ///
+    /// `value` holds the default pool's attribute `which`, and is valid for a write.
+    unsafe fn add_to_attribute(&self, which: u32, value: *mut c_void) {
+        let usage = self.raw.pool().stats().total;
+        let ours = match which {
+            RESERVED_NOW => usage.reserved.now,
+            RESERVED_PEAK => usage.reserved.peak,
+            USED_NOW => usage.live.now,
+            USED_PEAK => usage.live.peak,
+            _ => return,
+        };
+        // SAFETY: these attributes are 64-bit counts, and the caller promises the place.
+        unsafe { *value.cast::<u64>() += ours as u64 };
+    }
+
+    fn reset_peaks(&self) {
+        for (earlier, peak) in self.earlier_peaks.iter().zip(self.peaks()) {
+            earlier.fetch_max(peak, Ordering::Relaxed);
+        }
+        self.raw.pool().reset_peaks();
     }
 
     /// The peaks of live and reserved bytes, whatever the program has reset.
@@ -135,7 +131,6 @@ impl Device {
                 driver::cuMemPoolGetAccess(flags, self.default_pool, &place)
             };
             if output(get)? != 0 {
-                self.has_peers.store(true, Ordering::Release);
                 self.raw.pool().backing().allow_peer(Cuda::new(peer as usize)?.context())?;
             }
         }

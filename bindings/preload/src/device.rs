@@ -1,18 +1,17 @@
 //! A shared pool, with what the driver has for its device.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use pagepool::backing::cuda::Cuda;
-use pagepool::raw::{RawPool, RawStream};
+use pagepool::backing::cuda::{Cuda, watch};
+use pagepool::raw::RawPool;
 use pagepool::shared::{self, MAX_DEVICES};
 
 use crate::driver::{self, Handle, Status, output, within};
 use crate::launch;
 use crate::report::{self, Reason};
-
-const NON_BLOCKING: u32 = 1;
 
 /// By ordinal. `None` is for a device whose pool could not be made.
 static DEVICES: [OnceLock<Option<Device>>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
@@ -31,12 +30,8 @@ pub struct Device {
     /// The primary context, which the pool keeps alive.
     pub context: Handle,
     pub default_pool: Handle,
-    /// A stream that waits for streams of other contexts, on the pool's behalf.
-    pub relay: Handle,
-    /// Set once a context has been reset in which the pool has events.
-    pub was_reset: AtomicBool,
-    /// Whether the pool is open to another device, and so has events in that one's context too.
-    pub has_peers: AtomicBool,
+    /// The buffers that have been freed since the pool was lost, and that it still lists.
+    freed_since_loss: Mutex<BTreeSet<u64>>,
     /// Whether the program has waited for the device since it last asked what is free.
     pub has_waited: AtomicBool,
     /// Whether anything has been served since the last mark of a recording.
@@ -52,15 +47,9 @@ impl Device {
         DEVICES[..END.load(Ordering::Acquire)].iter().filter_map(|slot| slot.get()?.as_ref())
     }
 
-    /// Those whose pool may still call the driver.
-    #[inline]
-    pub fn usable() -> impl Iterator<Item = &'static Self> {
-        Self::all().filter(|device| !device.was_reset.load(Ordering::Acquire))
-    }
-
     #[inline]
     pub fn find(context: Handle) -> Option<&'static Self> {
-        Self::usable().find(|device| device.context == context)
+        Self::all().find(|device| device.context == context)
     }
 
     /// The device whose primary context this is, opened now if need be.
@@ -91,17 +80,10 @@ impl Device {
         Self::find(context).ok_or(Reason::Failure)
     }
 
-    /// Like [`of`](Self::of), for any context of the device.
-    ///
-    /// # Safety
-    ///
-    /// The context is live.
-    pub unsafe fn around(context: Handle) -> Option<&'static Self> {
-        // SAFETY: the caller promises the context, and the primary one is active.
-        unsafe { Self::of(device_and_primary(context).ok()?.1?).ok() }
-    }
-
     fn open(ordinal: i32, context: Handle) -> Result<Self, Box<dyn Error>> {
+        if let Some(why) = watch::blindness() {
+            return Err(why.into());
+        }
         // SAFETY: the output is valid for a write.
         let default_pool =
             output(|pool| unsafe { driver::cuDeviceGetDefaultMemPool(pool, ordinal) })?;
@@ -113,45 +95,29 @@ impl Device {
             let _ = unsafe { driver::cuMemPoolTrimTo(default_pool, 0) };
             false
         });
-        // SAFETY: the pool keeps the context alive, and the output is valid for a write.
-        let relay =
-            unsafe { within(context, || output(|s| driver::cuStreamCreate(s, NON_BLOCKING))) }?;
-        let (was_reset, has_peers, has_waited, is_in_step, earlier_peaks) = Default::default();
         let device = Self {
             ordinal,
             raw,
             context,
             default_pool,
-            relay,
-            was_reset,
-            has_peers,
-            has_waited,
-            is_in_step,
-            earlier_peaks,
+            freed_since_loss: Mutex::default(),
+            has_waited: AtomicBool::new(false),
+            is_in_step: AtomicBool::new(false),
+            earlier_peaks: Default::default(),
         };
         device.copy_peer_access().map(|()| device)
     }
 
-    /// The pool's name for a stream.
-    ///
-    /// # Safety
-    ///
-    /// It is a live stream of this device's primary context.
-    #[inline]
-    pub unsafe fn stream(&self, handle: Handle) -> RawStream {
-        // SAFETY: the caller promises the context, and `cuStreamDestroy_v2` retires the stream.
-        let stream = unsafe { RawStream::new(handle.pointer()) };
-        // The CUDA runtime could destroy it unseen. Drivers before CUDA 12.5 cannot allow for that.
-        let _ = self.raw.allow_destruction(stream);
-        stream
-    }
-
-    /// The device whose pool has `address`, in a live buffer or not. After a reset the driver may
-    /// use such addresses again, so then only a live buffer counts.
-    pub fn owning(address: u64) -> Option<&'static Self> {
-        Self::all().find(|device| match device.was_reset.load(Ordering::Acquire) {
-            true => device.raw.buffer_at(address).is_some(),
-            false => device.raw.pool().page_at(address).is_some(),
+    /// The device whose pool has `address`, in a live buffer or not, for a free of that address.
+    pub fn freeing(address: u64) -> Option<&'static Self> {
+        Self::all().find(|device| match device.raw.pool().check() {
+            Ok(()) => device.raw.pool().page_at(address).is_some(),
+            // A reset may have taken the memory, and the driver then uses its addresses again.
+            Err(_) => {
+                let mut freed =
+                    device.freed_since_loss.lock().unwrap_or_else(PoisonError::into_inner);
+                device.raw.buffer_at(address).is_some() && freed.insert(address)
+            }
         })
     }
 }

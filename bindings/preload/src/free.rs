@@ -1,70 +1,77 @@
 //! Frees, and the other calls that take an address which may be ours.
 
-use std::sync::atomic::Ordering;
-
-use pagepool::raw::RawStream;
-use pagepool::{BackingError, Error};
+use pagepool::backing::cuda::watch::Hook;
+use pagepool::{BackingError, Error, driver_hooks};
 
 use crate::device::Device;
 use crate::driver::{self, Handle, Status, output, within};
-use crate::exports::per_thread_variants;
 use crate::report;
 
+const NON_BLOCKING: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemFreeAsync(address: u64, stream: Handle) -> Status {
-    // SAFETY: the program promises a live stream.
+pub fn hooks() -> impl Iterator<Item = Hook> {
+    driver_hooks! {
+        [cuMemFreeAsync, cuMemFreeAsync_ptsz] (address: u64, stream: usize) |call| {
+            // SAFETY: the program promises a live stream.
+            let ours = unsafe { free_on(address, Handle(call.stream(stream))) };
+            ours.map_or_else(call.original, |status| status.0)
+        };
+
+        // For stream-ordered memory the driver does not wait either: the program has done that.
+        [cuMemFree_v2] (address: u64) |call| {
+            let free = |device: &Device| status_of(device.raw.free(address)).0;
+            Device::freeing(address).map_or_else(call.original, free)
+        };
+
+        // The driver would give the chunk, and not the allocation.
+        [cuMemGetAddressRange_v2] (start: *mut u64, bytes: *mut usize, at: u64) |call| {
+            // SAFETY: the program promises that each output is null or valid for a write.
+            if unsafe { describe(at, start, bytes) } { Status::SUCCESS.0 } else { call.pass() }
+        };
+    }
+}
+
+/// `None` if the address is not ours. The driver must never see one that is, which it could take
+/// for a whole page's.
+///
+/// # Safety
+///
+/// The stream is live.
+unsafe fn free_on(address: u64, stream: Handle) -> Option<Status> {
+    Device::all().next().filter(|_| address != 0)?;
+    // SAFETY: the caller promises the stream.
     let context = unsafe { driver::context_unless_capturing(stream) };
-    if address != 0
-        && let Some(device) = context.ok().flatten().and_then(Device::find)
-    {
+    if let Some(device) = context.ok().flatten().and_then(Device::find) {
         // SAFETY: the stream is live, and of that device's context.
-        match device.raw.free_on(address, unsafe { device.stream(stream) }) {
-            Err(Error::UnknownAddress { .. }) => {}
-            outcome => return status_of(outcome),
+        match device.raw.free_on(address, unsafe { stream.for_pool() }) {
+            Err(Error::UnknownAddress { .. } | Error::Backing(BackingError::Lost(_))) => {}
+            outcome => return Some(status_of(outcome)),
         }
     }
-    // The driver must never see an address of ours, which it could take for a whole page's.
-    match (Device::owning(address), context) {
-        // SAFETY: the program's promises are passed on.
-        (None, _) => unsafe { driver::cuMemFreeAsync(address, stream) },
-        (Some(_), Err(status)) => status,
+    let device = Device::freeing(address)?;
+    Some(match context {
+        _ if device.raw.pool().check().is_err() => Status::SUCCESS,
+        Err(status) => status,
         // As the driver answers: a capture can free only what a graph has allocated.
-        (Some(_), Ok(None)) => Status::INVALID_VALUE,
+        Ok(None) => Status::INVALID_VALUE,
         // SAFETY: the stream is live, and that is its context.
-        (Some(device), Ok(Some(context))) => unsafe {
-            device.free_behind(address, stream, context)
-        },
-    }
+        Ok(Some(context)) => {
+            unsafe { device.free_behind(address, stream, context) }.unwrap_or_else(|status| status)
+        }
+    })
 }
 
-per_thread_variants! {
-    cuMemFreeAsync_ptsz = cuMemFreeAsync(address: u64; stream);
-}
-
-/// For stream-ordered memory the driver does not wait either: the program has done that.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemFree_v2(address: u64) -> Status {
-    match Device::owning(address) {
-        Some(device) => device.free(address),
-        // SAFETY: the program's promises are passed on.
-        None => unsafe { driver::cuMemFree_v2(address) },
-    }
-}
-
-/// The driver would give the chunk, and not the allocation.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemGetAddressRange_v2(
-    start: *mut u64,
-    bytes: *mut usize,
-    at: u64,
-) -> Status {
-    // SAFETY: the program's promises are passed on. Each output is null or valid for a write.
+/// Whether `at` lies in a buffer of ours, whose range it then writes.
+///
+/// # Safety
+///
+/// Each output is null or valid for a write.
+unsafe fn describe(at: u64, start: *mut u64, bytes: *mut usize) -> bool {
+    let mut working = Device::all().filter(|device| device.raw.pool().check().is_ok());
+    let Some(buffer) = working.find_map(|device| device.raw.buffer_at(at)) else { return false };
+    // SAFETY: the caller promises the outputs.
     unsafe {
-        let Some(buffer) = Device::all().find_map(|device| device.raw.buffer_at(at)) else {
-            return driver::cuMemGetAddressRange_v2(start, bytes, at);
-        };
         if !start.is_null() {
             start.write(buffer.start);
         }
@@ -72,51 +79,48 @@ unsafe extern "C" fn cuMemGetAddressRange_v2(
             bytes.write(buffer.count());
         }
     }
-    Status::SUCCESS
+    true
 }
 
 impl Device {
-    /// Frees a buffer that no work uses.
-    fn free(&self, address: u64) -> Status {
-        if self.was_reset.load(Ordering::Acquire) {
-            // Its drop could touch events that are gone.
-            return status_of(self.raw.take(address).map(std::mem::forget));
-        }
-        status_of(self.raw.free(address))
-    }
-
     /// Frees a buffer behind the work of a stream that its pool cannot be given, as it is of
-    /// another device or context.
+    /// another device or context. A stream of ours waits for that one, and stands in for it.
     ///
     /// # Safety
     ///
     /// `stream` is a live stream of `context`.
     #[cold]
-    unsafe fn free_behind(&self, address: u64, stream: Handle, context: Handle) -> Status {
-        if self.was_reset.load(Ordering::Acquire) {
-            return self.free(address);
-        }
+    unsafe fn free_behind(
+        &self,
+        address: u64,
+        stream: Handle,
+        context: Handle,
+    ) -> Result<Status, Status> {
         // SAFETY: both contexts and streams are live, and the event is ours. A wait outlasts the
-        // destruction of its event.
-        let relayed = unsafe {
-            within(context, || {
+        // destruction of its event, and the pool lets go of the relay before that is destroyed.
+        unsafe {
+            let create = || output(|relay| driver::cuStreamCreate(relay, NON_BLOCKING));
+            let relay = within(self.context, create)?;
+            let relayed = within(context, || {
                 let event = output(|event| driver::cuEventCreate(event, DISABLE_TIMING))?;
-                let wait = || driver::cuStreamWaitEvent(self.relay, event, 0).check();
+                let wait = || driver::cuStreamWaitEvent(relay, event, 0).check();
                 let recorded = driver::cuEventRecord(event, stream).check();
                 let relayed = recorded.and_then(|()| within(self.context, wait));
                 let _ = driver::cuEventDestroy_v2(event);
                 relayed
-            })
-        };
-        // SAFETY: the relay is a stream of the pool's context, and is never destroyed.
-        let relay = unsafe { RawStream::new(self.relay.pointer()) };
-        relayed.map_or_else(|status| status, |()| status_of(self.raw.free_on(address, relay)))
+            });
+            let freed = relayed.map(|()| status_of(self.raw.free_on(address, relay.for_pool())));
+            if self.raw.retire(relay.for_pool()).is_ok() {
+                let _ = within(self.context, || driver::cuStreamDestroy_v2(relay).check());
+            }
+            freed
+        }
     }
 }
 
 fn status_of(outcome: Result<(), Error>) -> Status {
     match outcome {
-        // As in an exit handler. A lost pool has nothing left to free.
+        // A lost pool has nothing left to free.
         Ok(()) | Err(Error::Backing(BackingError::Lost(_))) => Status::SUCCESS,
         Err(Error::UnknownAddress { .. }) => Status::INVALID_VALUE,
         Err(error) => {

@@ -2,11 +2,13 @@
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUdevice;
 
-use super::driver::{CudarcRef, Permit, api, capture, library, within};
+use super::driver::{CudarcRef, Permit, api, capture, library, running, sight, within};
 use super::memory::driver_pool::DriverPool;
 use super::memory::mapping::Mapper;
 use super::memory::pinned::Pinned;
@@ -14,27 +16,37 @@ use super::memory::{device, host_room, managed};
 use super::options::{Choice, CudaOptions};
 use super::streams::fence::CudaFence;
 use super::streams::own_stream::OwnStream;
-use super::streams::peers::{Found, Peers};
+use super::streams::peers::{Found, Peers, Standing};
 use super::streams::queue::CudaQueue;
+use super::streams::recorder::Recorder;
 use super::system::{self, Attribute, DeviceInfo};
+use super::watch;
 use crate::backing::{
-    Advice, AllStreams, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind,
-    Properties, Result, StreamInfo, StreamOrder, unless_capturing,
+    Advice, AllStreams, Backing, BackingError, HostMemory, Listener, Listeners, Location, Mapping,
+    MemoryKind, Notices, Properties, Result, StreamInfo, StreamOrder, unless_capturing,
 };
 use crate::size::MIB;
+
+/// Enough for a library's first handle, a set of streams and some modules. A small device keeps
+/// this share of itself free instead.
+const MARGIN: usize = 512 * MIB;
+const MARGIN_SHARE: usize = 32;
+/// The driver may report a graph's end on a thread of its own, a moment after the last launch.
+const GRAPH_GRACE: Duration = Duration::from_millis(2);
 
 /// A device's own memory, or by [`CudaOptions`] pinned or managed. Clones share everything.
 ///
 /// Any thread may use it: each call makes its context current, and restores the caller's.
 #[derive(Clone, Debug)]
-pub struct Cuda(Arc<Inner>);
+pub struct Cuda(pub(super) Arc<Inner>);
 
 #[derive(Debug)]
-struct Inner {
+pub(super) struct Inner {
+    pub listeners: Listeners<CudaQueue>,
     method: AllocMethod,
     mapper: Option<Mapper>,
     peers: Peers,
-    /// Whether the driver can record a fence on a whole context.
+    /// Whether the driver can record a fence on a whole context, and that is known to be safe.
     can_record_all: bool,
     /// Whether the device has no memory but the host's.
     is_integrated: bool,
@@ -74,13 +86,15 @@ impl Cuda {
         info: DeviceInfo,
     ) -> Result<Self> {
         let kind = choice.kind;
-        let can_record_all =
-            system::driver_version()? >= (12, 5) && library::has_symbol("cuCtxRecordEvent");
+        let can_record_all = watch::blindness().is_none()
+            && system::driver_version()? >= (12, 5)
+            && library::has_symbol("cuCtxRecordEvent");
         let pool = choice.pool_place.map(|place| DriverPool::new(&context, kind, place));
         let pool = pool.and_then(|pool| pool.inspect_err(|e| choice.fall_back(&info, e)).ok());
+        let capacity = free_and_total(kind, &context)?.1;
         let properties = Properties {
             name: format!("cuda:{} ({})", info.ordinal, info.name),
-            capacity: free_and_total(kind, &context)?.1,
+            capacity,
             alignment: 256,
             // A driver's pool packs allocations of any size.
             granule: if pool.is_some() { 512 } else { Self::GRANULE },
@@ -88,6 +102,11 @@ impl Cuda {
             host_visible: kind != MemoryKind::Device,
             kind,
             lost_at_fork: true,
+            margin: if kind == MemoryKind::Device {
+                MARGIN.min(capacity / MARGIN_SHARE)
+            } else {
+                0
+            },
         };
         let method = match (pool, kind) {
             (Some(pool), _) => AllocMethod::Pool(pool),
@@ -96,9 +115,12 @@ impl Cuda {
             (None, _) => AllocMethod::Pinned(Pinned::new(choice.write_combined)),
         };
         let mapper = choice.mapping.then(|| Mapper::new(context.clone()));
+        let mapper =
+            mapper.and_then(|made| made.inspect_err(|e| choice.do_without_mapping(e)).ok());
         let is_integrated = Attribute::Integrated.holds(context.cu_device());
         let (stream, peers) = (OwnStream::apart(context.clone()), Peers::new(context));
         let inner = Inner {
+            listeners: Listeners::default(),
             method,
             mapper,
             peers,
@@ -109,7 +131,8 @@ impl Cuda {
             choice,
             info,
         };
-        Ok(Self(Arc::new(inner)))
+        let backing = Self(Arc::new(inner));
+        watch::enrol(&backing).map(|()| backing)
     }
 
     /// The context, to make streams in.
@@ -128,14 +151,15 @@ impl Cuda {
     }
 
     /// Lets the streams of another context use this memory, present and future, and has the pool
-    /// accept them. Pinned memory does this by itself. A grant lasts as long as the backing.
+    /// accept them. Pinned memory does this by itself, and device memory when any library is seen
+    /// to enable peer access. A grant lasts as long as the backing.
     ///
     /// For device memory it takes two devices with a path between them, and the error is otherwise
     /// [`BackingError::Unavailable`]. Unless the memory is stream-ordered, the grant also opens the
     /// rest of this context's plain allocations to the peer, as the driver has no finer one.
     pub fn allow_peer(&self, peer: &Arc<CudaContext>) -> Result<()> {
         let (inner, own, _permit) = (&self.0, self.context(), Permit::new()?);
-        if inner.peers.find(peer).is_some() {
+        if peer.cu_ctx() == own.cu_ctx() {
             return Ok(());
         }
         let same_device = peer.cu_device() == own.cu_device();
@@ -157,8 +181,35 @@ impl Cuda {
             AllocMethod::Managed | AllocMethod::Pinned(_) | AllocMethod::Pool(_) => {}
         }
         inner.mapper.iter().try_for_each(|mapper| mapper.grant(peer.cu_device()))?;
-        inner.peers.add(peer);
+        inner.peers.add(peer, Standing::Peer);
         Ok(())
+    }
+
+    /// Follows another library's grant to `user`, which has opened only the plain allocations.
+    pub(super) fn follow_grant(
+        &self,
+        user: CUdevice,
+        peer: Option<&Arc<CudaContext>>,
+    ) -> Result<()> {
+        if matches!(self.0.method, AllocMethod::Device) {
+            self.0.mapper.iter().try_for_each(|mapper| mapper.grant(user))?;
+            peer.into_iter().for_each(|peer| self.0.peers.add(peer, Standing::Peer));
+        }
+        Ok(())
+    }
+
+    /// Like [`raw_queue`](Self::raw_queue), for [`Buffer::use_on`](crate::Buffer::use_on) in the
+    /// pool of another device. That accepts it with no grant, and waits for its work.
+    ///
+    /// # Safety
+    ///
+    /// As there. Nothing is allocated on it in that pool.
+    #[doc(hidden)]
+    pub unsafe fn guest_queue(&self, handle: *mut c_void) -> CudaQueue {
+        // SAFETY: the caller's promise is passed on.
+        let mut queue = unsafe { self.raw_queue(handle) };
+        queue.standing = Standing::Guest;
+        queue
     }
 
     /// The stream that a raw `CUstream` or `cudaStream_t` names for the calling thread now.
@@ -171,8 +222,9 @@ impl Cuda {
     /// # Safety
     ///
     /// `handle` is 0, 1 or 2, or a stream of this backing's context or of a green context in it.
-    /// Such a stream stays alive until it is [retired](crate::Stream::retire), or the queue and its
-    /// clones are dropped.
+    /// Such a stream stays alive until the queue and its clones are dropped, but for one in a pool.
+    /// That may go once it is [retired](crate::Stream::retire), or if its end is
+    /// [seen](super::System::blindness).
     pub unsafe fn raw_queue(&self, handle: *mut c_void) -> CudaQueue {
         // SAFETY: the caller's promise is passed on.
         unsafe { CudaQueue::raw(self.context(), handle.cast()) }
@@ -188,7 +240,6 @@ impl Cuda {
         CudaQueue::raw_id(self.context(), handle.cast())
     }
 
-    #[cfg(target_os = "linux")]
     pub(super) fn mapper(&self) -> Option<&Mapper> {
         self.0.mapper.as_ref()
     }
@@ -201,16 +252,30 @@ impl Cuda {
         }
     }
 
+    /// Waits for all the work of one context, in the least intrusive way that breaks no capture.
+    fn wait_for(&self, context: &Recorder) -> Result<()> {
+        let waited = match sight::sees() {
+            _ if self.0.can_record_all => {
+                context.record_all().and_then(|e| CudaFence::of([e]).wait())
+            }
+            true => context.synchronize(),
+            false => Err(BackingError::Capturing),
+        };
+        unless_capturing(waited)?.map_or_else(|| context.wait_by_free(), Ok)
+    }
+
     /// The number and the recorder of the stream's context, if it may use this memory.
     fn admit(&self, queue: &CudaQueue) -> Result<Found<'_>> {
         let (inner, context) = (&self.0, queue.stream().context());
-        if let Some(found) = inner.peers.find(context) {
+        if let Some(found) = inner.peers.find(context, queue.standing) {
             return Ok(found);
         }
         if inner.properties.kind == MemoryKind::Pinned {
             self.allow_peer(context)?;
+        } else if queue.standing == Standing::Guest {
+            inner.peers.add(context, Standing::Guest);
         }
-        inner.peers.find(context).ok_or_else(|| {
+        inner.peers.find(context, queue.standing).ok_or_else(|| {
             BackingError::Failed(format!(
                 "the stream is not of this context on {}, nor of one given to `Cuda::allow_peer`",
                 inner.properties.name
@@ -272,10 +337,6 @@ impl Backing for Cuda {
         Ok(queue.info(context))
     }
 
-    fn unique_id(&self, queue: &CudaQueue) -> Result<Option<u64>> {
-        queue.unique_id()
-    }
-
     fn record(&self, queue: &CudaQueue) -> Result<CudaFence> {
         let (_, recorder) = self.admit(queue)?;
         if !queue.is_in_absent_green() {
@@ -285,8 +346,12 @@ impl Backing for Cuda {
         if self.0.can_record_all {
             recorder.record_all().map(|event| CudaFence::of([event]))
         } else {
-            recorder.wait_for_all().map(|()| CudaFence::of([]))
+            self.wait_for(&recorder).map(|()| CudaFence::of([]))
         }
+    }
+
+    fn record_context_of(&self, queue: &CudaQueue) -> Result<CudaFence> {
+        Ok(CudaFence::of([self.admit(queue)?.1.record_all()?]))
     }
 
     fn has_passed(&self, fence: &CudaFence) -> Result<bool> {
@@ -299,6 +364,14 @@ impl Backing for Cuda {
 
     fn host_wait(&self, fence: &CudaFence) -> Result<()> {
         fence.wait()
+    }
+
+    fn host_wait_within(&self, fence: &CudaFence, patience: Duration) -> Result<Option<Duration>> {
+        fence.wait_within(patience)
+    }
+
+    fn notices(&self) -> Option<&dyn Notices<CudaQueue>> {
+        sight::sees().then_some(self)
     }
 
     fn all_streams(&self) -> Option<&dyn AllStreams<CudaFence>> {
@@ -323,16 +396,15 @@ impl Backing for Cuda {
     }
 
     fn capture_id(&self, queue: &CudaQueue) -> Result<Option<u64>> {
-        let mut id = 0;
-        Ok(queue.is_capturing(Some(&mut id))?.then_some(id))
+        queue.capture_id()
     }
 
     fn is_capturing(&self, queue: &CudaQueue) -> Result<bool> {
-        queue.is_capturing(None)
+        queue.is_capturing()
     }
 
     fn expect_capture(&self, queue: &CudaQueue, expected: bool) {
-        capture::expect(queue.stream().context(), expected);
+        capture::expect(queue.stream().context().cu_device(), expected);
     }
 
     unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
@@ -372,14 +444,30 @@ impl AllStreams<CudaFence> for Cuda {
 
     fn record_all(&self) -> Result<CudaFence> {
         if !self.0.can_record_all {
-            let problem = "a fence on all streams needs a driver for CUDA 12.5";
+            let problem =
+                "a fence on all streams needs a driver for CUDA 12.5, whose calls are seen";
             return Err(BackingError::Unavailable(problem.into()));
         }
         self.0.peers.record_all()
     }
 
     fn wait_for_all(&self) -> Result<()> {
-        self.0.peers.wait_for_all()
+        self.0.peers.wait_for_all(|recorder| self.wait_for(recorder))
+    }
+}
+
+impl Notices<CudaQueue> for Cuda {
+    fn subscribe(&self, listener: Weak<dyn Listener<CudaQueue>>) {
+        let running = || running::all().iter().map(|seen| (seen.id, seen.origin)).collect();
+        self.0.listeners.add(listener, running);
+    }
+
+    fn tie(&self, capture: u64, on_gone: Box<dyn FnOnce() + Send>) {
+        watch::tie(self.context(), capture, on_gone);
+    }
+
+    fn settle_graphs(&self) -> Result<()> {
+        self.wait_for_all().map(|()| std::thread::sleep(GRAPH_GRACE))
     }
 }
 
@@ -398,6 +486,8 @@ unsafe impl HostMemory for Cuda {
     }
 
     fn wait_for_devices(&self) -> Result<()> {
+        // The caller may be after what captured work is yet to write.
+        self.0.peers.wait_for_all(|each| capture::unless_expected(&each.context, || Ok(())))?;
         self.wait_for_all()
     }
 }

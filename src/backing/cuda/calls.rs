@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUevent_flags;
 use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtrMut, DriverError};
 
-use super::driver::{CudarcRef, Status, api, capture, failure, within};
+use super::driver::{CudarcRef, Status, api, capture, failure, running, within};
 use super::streams::queue::CudaQueue;
 use crate::backing::{BackingError, Result};
 
@@ -41,7 +41,7 @@ impl CudaQueue {
         !self.is_another_threads() && !self.is_green()
     }
 
-    /// Whether any pool has a capture scope open in this stream's context.
+    /// Whether a capture is running or expected on this stream's device.
     pub(crate) fn expects_capture(&self) -> bool {
         capture::unless_expected(self.stream().context(), || Ok(())).is_err()
     }
@@ -58,7 +58,7 @@ impl CudaQueue {
             if self.goes_by_legacy() {
                 capture::refuse(self.handle())?;
             }
-            api::cuMemsetD8Async(address, 0, bytes, self.handle())
+            running::steadily(|| api::cuMemsetD8Async(address, 0, bytes, self.handle()))
         })
     }
 
@@ -82,8 +82,8 @@ impl CudaQueue {
         within(other.stream().context(), || unsafe {
             api::cuEventCreate(&mut event, flags)?;
             let wait = || api::cuStreamWaitEvent(self.handle(), event, 0);
-            let outcome =
-                api::cuEventRecord(event, other.handle()).check().and_then(|()| self.within(wait));
+            let record = || api::cuEventRecord(event, other.handle()).check();
+            let outcome = running::steadily(|| record().and_then(|()| self.within(wait)));
             let _ = api::cuEventDestroy_v2(event);
             outcome
         })

@@ -14,12 +14,16 @@
 //! ```
 //!
 //! A runtime that does not use cudarc nearly always works in the primary context, which
-//! [`Cuda::new`] opens. Wrap its streams with cudarc's `CudaContext::wrap_borrowed_stream`, and
-//! [retire](crate::Stream::retire) each before it is destroyed.
+//! [`Cuda::new`] opens. Wrap its streams with cudarc's `CudaContext::wrap_borrowed_stream`.
+//!
+//! From the first backing on, the crate [sees](System::blindness) some of the driver's calls,
+//! whichever library makes them: captures, the end of streams, resets, peer grants, and failures
+//! for lack of memory.
 //!
 //! [`CudaOptions`] opens pinned, managed and unified memory, and the driver's stream-ordered pools.
 
-// Imports between the folders run one way: `memory` uses `streams`, and both use `driver`.
+// Imports between the folders run one way: `watch` uses `memory`, which uses `streams`, and all use
+// `driver`.
 mod backing;
 pub(crate) mod calls;
 mod driver;
@@ -33,6 +37,8 @@ mod streams;
 mod system;
 #[cfg(feature = "trace")]
 pub(crate) mod verify;
+#[doc(hidden)]
+pub mod watch;
 
 pub use cudarc;
 

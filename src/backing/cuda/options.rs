@@ -41,7 +41,7 @@ pub struct Choice {
     pub mapping: bool,
     /// Whether it is write-combined.
     pub write_combined: bool,
-    /// Why unified memory is of this kind, and why it is not stream-ordered if that was asked.
+    /// Why unified memory is of this kind, and why it is not stream-ordered or mapped after all.
     pub reasons: Vec<String>,
     /// Where the driver's pool lies, if it is one.
     pub(super) pool_place: Option<MemLocation>,
@@ -188,6 +188,12 @@ impl Choice {
         (self.stream_ordered, self.pool_place) = (false, None);
         self.mapping = self.kind == MemoryKind::Device && info.mapping;
         self.reasons.push(format!("not stream-ordered: {error}"));
+    }
+
+    /// Likewise when it refuses to map memory.
+    pub(super) fn do_without_mapping(&mut self, error: &BackingError) {
+        self.mapping = false;
+        self.reasons.push(format!("not mapped: {error}"));
     }
 }
 

@@ -6,6 +6,7 @@ use cudarc::driver::sys::CUdevice;
 
 use super::driver::{MemLocation, api, library};
 use super::memory::mapping;
+use super::watch;
 use crate::backing::Result;
 
 /// The driver's numbers for the attributes of a device.
@@ -49,6 +50,10 @@ pub struct System {
     pub driver_version: (u32, u32),
     /// In the order of their ordinals.
     pub devices: Vec<DeviceInfo>,
+    /// Why the driver's calls cannot be seen, if they cannot. Pools then record no fence on a whole
+    /// context, a capture needs a [scope](crate::GraphMemory), and a borrowed stream must be
+    /// [retired](crate::Stream::retire).
+    pub blindness: Option<String>,
 }
 
 /// One device, and what it can do with this driver.
@@ -81,7 +86,8 @@ impl System {
     /// Asks the driver. Without one it fails as [`Unavailable`](crate::BackingError::Unavailable).
     pub fn probe() -> Result<Self> {
         let devices = (0..library::start()?).map(DeviceInfo::of).collect::<Result<_, _>>()?;
-        Ok(Self { driver_version: driver_version()?, devices })
+        let blindness = watch::blindness().map(String::from);
+        Ok(Self { driver_version: driver_version()?, devices, blindness })
     }
 }
 

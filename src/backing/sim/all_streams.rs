@@ -20,9 +20,6 @@ impl AllStreams<SimFence> for SimDevice {
     }
 
     fn wait_for_all(&self) -> Result<()> {
-        self.call(Call::WaitForDevices, |machine| {
-            machine.captures.check_none()?;
-            machine.wait_for_all(self.ordinal)
-        })
+        self.call(Call::WaitForDevices, |machine| machine.wait_for_all(self.ordinal))
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::memory::ALIGNMENT;
 use super::{Call, GRANULE, SimDevice, SimFence, SimStream, prices};
 use crate::backing::{
-    Advice, AllStreams, Backing, BackingError, HostMemory, Location, Mapping, MemoryKind,
-    Properties, Result, StreamInfo, StreamOrder,
+    Advice, AllStreams, Backing, HostMemory, Location, Mapping, MemoryKind, Notices, Properties,
+    Result, StreamInfo, StreamOrder,
 };
 use crate::size::rounded;
 
@@ -26,6 +26,7 @@ impl Backing for SimDevice {
             host_visible: options.host_visible,
             kind: options.memory,
             lost_at_fork: true,
+            margin: options.margin,
         }
     }
 
@@ -101,6 +102,10 @@ impl Backing for SimDevice {
     }
 
     fn all_streams(&self) -> Option<&dyn AllStreams<SimFence>> {
+        Some(self)
+    }
+
+    fn notices(&self) -> Option<&dyn Notices<SimStream>> {
         Some(self)
     }
 
@@ -200,9 +205,7 @@ unsafe impl HostMemory for SimDevice {
 
     fn wait_for_devices(&self) -> Result<()> {
         self.call(Call::WaitForDevices, |machine| {
-            if machine.captures.are_in_the_way() {
-                return Err(BackingError::Capturing);
-            }
+            machine.captures.check_none()?;
             machine.wait_for_all(self.ordinal)
         })
     }

@@ -6,15 +6,19 @@ use hashbrown::HashMap;
 
 use super::accesses::Accesses;
 use super::machine::{Extents, breach};
+use super::notices::GraphLife;
 use super::queues::WorkQueues;
 use super::{SimDevice, SimStream};
-use crate::backing::{BackingError, Result};
+use crate::backing::{BackingError, Notice, Result};
+use crate::sync::Arc;
 
-/// The work of a finished capture, from [`SimStream::end_capture`].
+/// The work of a finished capture, from [`SimStream::end_capture`]. The graph is destroyed with its
+/// last clone.
 #[derive(Clone, Debug)]
 pub struct SimGraph {
     device: SimDevice,
     nodes: Vec<GraphNode>,
+    life: Arc<GraphLife>,
 }
 
 #[derive(Clone, Debug)]
@@ -76,19 +80,19 @@ impl Captures {
         capture.nodes
     }
 
-    pub fn are_in_the_way(&self) -> bool {
-        self.expected > 0 || !self.running.is_empty()
+    /// The number of each running capture, and the stream that it began on.
+    pub fn all(&self) -> Vec<(u64, u64)> {
+        self.running.iter().map(|(id, capture)| (*id, capture.members[0] as u64)).collect()
     }
 
-    /// Refuses a call on all streams. CUDA can refuse one only if it was told of the capture.
+    pub fn is_running(&self, id: u64) -> bool {
+        self.running.contains_key(&id)
+    }
+
+    /// Refuses a call that would break a capture.
     pub fn check_none(&self) -> Result<()> {
-        if self.expected > 0 {
-            return Err(BackingError::Capturing);
-        }
-        if !self.running.is_empty() {
-            return breach!("a call on all streams breaks a capture that was not expected");
-        }
-        Ok(())
+        let is_any = self.expected > 0 || !self.running.is_empty();
+        if is_any { Err(BackingError::Capturing) } else { Ok(()) }
     }
 
     /// Orders `waiter` after `other` in a capture, and says whether either stream is in one.
@@ -128,6 +132,8 @@ impl SimStream {
     /// Makes this stream's later work, and that of the streams that come to wait for it, part of a
     /// graph instead of queuing it. A race within the graph is a breach.
     pub fn begin_capture(&self) -> Result<()> {
+        self.device.report_gone_graphs();
+        self.device.tell(&Notice::CaptureNear);
         let mut machine = self.device.machine()?;
         let outcome = machine.queues.check_alive(self.id).and_then(|()| {
             let captures = &mut machine.captures;
@@ -136,20 +142,25 @@ impl SimStream {
             }
             captures.begun += 1;
             captures.join(captures.begun, self.id);
-            Ok(())
+            Ok(captures.begun)
         });
-        machine.devices[self.device.ordinal].note(outcome)
+        let capture = machine.devices[self.device.ordinal].note(outcome)?;
+        drop(machine);
+        self.device.tell(&Notice::CaptureBegan { capture, origin: self.id as u64 });
+        Ok(())
     }
 
     /// Ends the capture that began on this stream.
     pub fn end_capture(&self) -> Result<SimGraph> {
         let mut machine = self.device.machine()?;
         let outcome = match machine.captures.find(self.id) {
-            Some((id, 0)) => Ok(machine.captures.end(id)),
+            Some((id, 0)) => Ok((id, machine.captures.end(id))),
             _ => breach!("no capture began on stream {}", self.id),
         };
-        let nodes = machine.devices[self.device.ordinal].note(outcome)?;
-        Ok(SimGraph { device: self.device.clone(), nodes })
+        let (id, nodes) = machine.devices[self.device.ordinal].note(outcome)?;
+        drop(machine);
+        self.device.tell(&Notice::CaptureEnded(id));
+        Ok(SimGraph { device: self.device.clone(), nodes, life: GraphLife::new(&self.device, id) })
     }
 }
 
@@ -167,6 +178,10 @@ impl SimGraph {
         };
         let outcome = stream.device.check_machine(&self.device.machine);
         let outcome = outcome.and_then(|()| self.nodes.iter().try_for_each(launch));
+        if outcome.is_ok() {
+            let end = machine.queues.end(stream.id);
+            machine.ties.note_launch(self.life.capture, end);
+        }
         machine.devices[ordinal].note(outcome)
     }
 }

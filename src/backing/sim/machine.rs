@@ -14,6 +14,7 @@ use super::contents::Contents;
 use super::fault::{Call, Fault};
 use super::mapping::VirtualMemory;
 use super::memory::PhysicalMemory;
+use super::notices::Ties;
 use super::queues::{Step, WorkQueues};
 use super::{MAX_CAPACITY, SimOptions, SimStream, prices};
 use crate::backing::{Advice, BackingError, Location, MemoryKind, Result};
@@ -26,6 +27,7 @@ pub(super) struct Machine {
     pub devices: Vec<DeviceState>,
     pub queues: WorkQueues,
     pub captures: Captures,
+    pub ties: Ties,
 }
 
 /// What lies behind a range of addresses: for each region that the range touches, the region's

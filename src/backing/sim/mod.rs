@@ -28,6 +28,7 @@ mod fault;
 mod machine;
 mod mapping;
 mod memory;
+mod notices;
 mod order;
 mod prices;
 mod queues;
@@ -45,7 +46,7 @@ use self::machine::{DeviceState, Machine};
 use self::queues::Step;
 use self::shared::SharedMachine;
 pub use self::stall::SimStall;
-use super::{Advice, BackingError, Location, MemoryKind, Result};
+use super::{Advice, BackingError, Location, MemoryKind, Notice, Result};
 use crate::size::{GIB, MIB};
 use crate::sync::{Arc, MutexGuard};
 
@@ -82,6 +83,8 @@ pub struct SimOptions {
     /// The bytes that the host has for [host chunks](super::Mapping::create_host_chunk). With 0
     /// the driver cannot make any. Default: 256 GiB.
     pub host_memory: usize,
+    /// The [margin](super::Properties::margin) that it asks pools to leave free. Default: 0.
+    pub margin: usize,
 }
 
 impl Default for SimOptions {
@@ -95,6 +98,7 @@ impl Default for SimOptions {
             stream_ordered: false,
             context_fence: true,
             host_memory: 256 * GIB,
+            margin: 0,
         }
     }
 }
@@ -178,6 +182,7 @@ impl SimDevice {
     /// [stall](SimStream::stall) holds.
     pub fn synchronize(&self) {
         self.with_machine(|machine| machine.synchronize(self.ordinal));
+        self.report_gone_graphs();
     }
 
     /// Arranges for calls to fail. A failed call changes nothing.
@@ -357,10 +362,12 @@ impl SimStream {
     /// [stall](Self::stall) holds.
     pub fn synchronize(&self) {
         self.device.with_machine(|Machine { queues, .. }| queues.finish(queues.end(self.id)));
+        self.device.report_gone_graphs();
     }
 
     /// Makes later work, fences and waits on this stream a breach. Its queued work stays pending.
     pub fn destroy(&self) {
+        self.device.tell(&Notice::StreamEnding(self.id as u64));
         self.device.with_machine(|machine| machine.queues.destroy(self.id));
     }
 

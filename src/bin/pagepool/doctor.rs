@@ -10,7 +10,7 @@ use crate::input::device::MemoryChoice;
 const WITHOUT_A_GPU: &str = "Only the simulated device can be used (--device sim).";
 
 pub fn run() -> Result<String, CliError> {
-    let System { driver_version: (major, minor), devices, .. } = match System::probe() {
+    let System { driver_version: (major, minor), devices, blindness, .. } = match System::probe() {
         Ok(system) => system,
         Err(BackingError::Unavailable(why)) => {
             return Ok(format!("There is {why}.\n{WITHOUT_A_GPU}"));
@@ -18,8 +18,14 @@ pub fn run() -> Result<String, CliError> {
         Err(error) => return Err(CliError::run(format!("the CUDA driver is broken: {error}"))),
     };
     let mut lines = vec![format!("The driver supports CUDA {major}.{minor}.")];
+    lines.push(match blindness {
+        None => "pagepool can see its calls.".into(),
+        Some(why) => format!("pagepool cannot see its calls: {why}."),
+    });
     if devices.is_empty() {
-        lines.push(format!("It sees no device; check CUDA_VISIBLE_DEVICES.\n{WITHOUT_A_GPU}"));
+        lines.push(format!(
+            "The driver sees no device; check CUDA_VISIBLE_DEVICES.\n{WITHOUT_A_GPU}"
+        ));
     }
     for device in &devices {
         lines.push(format!("\ncuda:{} ({})", device.ordinal, device.name));

@@ -50,7 +50,7 @@ impl<B: Backing> Recording<B> {
         streams: &[crate::sync::Arc<Timeline<B>>],
         are_all: bool,
     ) -> Result<()> {
-        let fences: Vec<_> = streams.iter().map(|stream| stream.harmless_fence(driver)).collect();
+        let fences: Vec<_> = streams.iter().map(|stream| stream.exact_fence(driver)).collect();
         if !are_all || fences.iter().any(|fence| fence.is_err()) {
             self.writer.unfenced();
         }

@@ -7,8 +7,8 @@ use super::{Buffer, Extras};
 use crate::backing::{Backing, log_failure};
 use crate::cache::Page;
 use crate::graph;
-use crate::pool::release;
 use crate::pool::stream::StreamInner;
+use crate::pool::{margin, release};
 use crate::stats::Place;
 use crate::stream::DroppedPage;
 use crate::sync::{Arc, Ordering};
@@ -66,7 +66,9 @@ impl<B: Backing> Buffer<B> {
                 state.cache.enter().put(page, Place::Buffer(self.len));
             }
         }
+        core.release_gone_graphs();
         release::after_drop(core, self.len);
+        margin::after_drop(core, self.len);
     }
 }
 

@@ -6,7 +6,7 @@ mod migrate;
 mod stream_ref;
 
 use std::fmt;
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 pub(super) use self::stream_ref::{BufferCount, StreamRef};
@@ -88,21 +88,15 @@ impl<B: Backing> Buffer<B> {
     /// It does not order the use itself. Make `stream` wait for the buffer's own stream first, even
     /// if it only writes: the page's previous owner may still be at work there.
     ///
-    /// On a stream that is in a [`Capture`](crate::Capture), the buffer's own included, it also
-    /// makes the graph keep the memory after the drop.
+    /// It also does what [`keep_for`](Self::keep_for) does.
     pub fn use_on(&self, stream: &Stream<B>) -> Result<()> {
         let (core, timeline) = (self.core(), stream.timeline());
-        stream.check_usable(core)?;
-        if let Some((graph, capture)) = core.scopes.graph_on(&core.driver, timeline)? {
-            self.extras().claims.declare(&graph, capture);
-        }
+        self.keep_for(stream)?;
         if !Arc::ptr_eq(timeline, self.own_timeline()) {
             let others = &mut self.extras().other_streams;
             if !others.iter().any(|known| Arc::ptr_eq(known, timeline)) {
                 // A buffer may outlive any number of streams.
-                let mut has_one = false;
-                others
-                    .retain(|old| !old.stands_for_destroyed() || !mem::replace(&mut has_one, true));
+                others.retain(|old| !old.is_over(&core.driver));
                 others.push(Arc::clone(timeline));
                 if let Some(recording) = &core.recording {
                     recording.writer.used(self.address(), timeline.serial);
@@ -110,6 +104,26 @@ impl<B: Backing> Buffer<B> {
             }
         }
         Ok(())
+    }
+
+    /// If `stream` is in a graph capture, makes the graph keep the memory after the drop.
+    pub fn keep_for(&self, stream: &Stream<B>) -> Result<()> {
+        let core = self.core();
+        stream.check_usable(core)?;
+        if let Some((graph, capture)) = core.scopes.graph_on(&core.driver, stream.timeline())? {
+            self.extras().claims.declare(&graph, capture);
+        }
+        Ok(())
+    }
+
+    /// Like [`keep_for`](Self::keep_for), for every capture that is running.
+    #[doc(hidden)]
+    pub fn keep_for_all_captures(&self) {
+        if !self.driver().is_in_child() {
+            for graph in self.core().scopes.graphs() {
+                self.extras().claims.declare(&graph, None);
+            }
+        }
     }
 
     /// Names the buffer in [`Pool::live_buffers`](crate::Pool::live_buffers) and in an
@@ -149,8 +163,7 @@ impl<B: Backing> Buffer<B> {
 
     /// A handle for the live stream with the backing's `id`, if the buffer's pool holds that stream.
     pub(crate) fn known_stream(&self, id: u64) -> Option<Stream<B>> {
-        let known = Stream::new(self.core().streams.find(id)?, &self.home.core);
-        Some(known).filter(|known| known.is_replaced().is_ok_and(|is_replaced| !is_replaced))
+        Some(Stream::new(self.core().streams.find(id)?, &self.home.core))
     }
 
     /// The capture that `stream` is in, if that has a scope in the buffer's pool.

@@ -33,6 +33,10 @@ pub(super) enum Scope {
 impl<B: Backing> Arena<B> {
     /// Ages the chunks by one sweep, and unplaces those that have become too suspect.
     pub(super) fn sweep_chunks(&mut self, env: Env<'_, B>, aging: Aging) {
+        // They could then be neither released nor used again.
+        if self.is_stuck(env, env.streams.usage().live.peak) {
+            return;
+        }
         self.unplace(env, Scope::Sweep, |chunks, spans, touched| {
             let mut runs = plan::free_runs(spans).peekable();
             chunks.sweep(aging, |chunk, zone| {

@@ -6,7 +6,7 @@ use super::Arena;
 use super::policy::Situation;
 use crate::backing::{Backing, Result};
 use crate::heap::{PerZone, Zone};
-use crate::source::Miss;
+use crate::source::{Env, Miss};
 
 /// The bytes of stale mappings, for each byte of the peak, from which moves may have to stop.
 const MAX_STALE: usize = 4;
@@ -69,15 +69,15 @@ impl<B: Backing> Arena<B> {
         let is_strict = miss.raises_peak() && !is_ahead;
         let eased = if is_strict { strict } else { budget_at(load.level).min(roomy) };
         let allowed = strict.max(eased).max(env.budget.idle_allowance);
+        // The driver's margin is no place for waste.
+        let margin = env.driver.properties.margin;
+        let room = self.device_room.filter(|_| margin > 0).map(|room| room.saturating_sub(margin));
+        let allowed = allowed.min(room.unwrap_or(usize::MAX));
         let allowance = allowed.saturating_sub(reserved).min(headroom);
 
-        // With undeclared use, one kernel that never ends keeps all stale mappings for good. More
-        // moves would use up the addresses, and then have to wait for it.
-        let is_stuck = env.streams.context_for_all().is_some()
-            && self.chunks.stale_bytes() > peak.saturating_mul(MAX_STALE);
         let is_paced = env.budget.is_auto && !is_ahead && reserved + miss.page_size <= roomy;
         let moves = match is_paced {
-            _ if is_stuck || !self.policy.move_chunks => 0,
+            _ if self.is_stuck(env, peak) || !self.policy.move_chunks => 0,
             true => load.affordable_moves,
             false => usize::MAX,
         };
@@ -105,6 +105,13 @@ impl<B: Backing> Arena<B> {
             is_thorough: false,
             trades,
         })
+    }
+
+    /// With undeclared use, one kernel that never ends keeps all stale mappings for good. More of
+    /// them would use up the addresses, and then have to wait for it.
+    pub(super) fn is_stuck(&self, env: Env<'_, B>, peak: usize) -> bool {
+        env.streams.context_for_all().is_some()
+            && self.chunks.stale_bytes() > peak.saturating_mul(MAX_STALE)
     }
 
     /// As little new memory as can be: every idle chunk that helps moves, and new ones are no

@@ -61,20 +61,20 @@ impl<B: Backing> FreeQueue<B> {
         self.free_passed(env)
     }
 
-    /// Like [`free_all`](Self::free_all), but under a throttle it leaves the pages for later if the
-    /// work that it would block on makes no progress.
+    /// Like [`free_all`](Self::free_all), but it leaves the pages for later if the work that it
+    /// would block on makes no progress, unless the config says to wait without end.
     fn free_unless_stalled(&mut self, env: Env<'_, B>) -> Result<()> {
-        if self.pages.is_empty() || env.budget.cross_stream != CrossStream::Throttle {
+        if self.pages.is_empty() || env.budget.may_wait() {
             return self.free_all(env);
         }
         let mut work = self.users();
         if env.driver.properties.free_waits {
-            work.merge(&env.streams.sampled_work());
+            work.merge(&env.streams.device_work());
         }
         match env.throttle.wait_unless_conceded(env, work, self.bytes())? {
             Waited::InVain => Ok(()),
             // During a capture there is no telling whether the device would ever come to an end.
-            Waited::OutOfReach if env.streams.context_for_all().is_some_and(|c| c.has_fences) => {
+            Waited::OutOfReach if env.streams.context.as_ref().is_some_and(|c| c.has_fences) => {
                 Ok(())
             }
             Waited::For(_) => self.free_passed(env),

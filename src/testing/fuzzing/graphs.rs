@@ -23,14 +23,17 @@ pub(super) enum Origin {
 }
 
 pub(super) struct Graphs {
+    /// The shared ones, and then one for each capture without a scope.
     memories: Vec<Memory>,
     running: Vec<Running>,
     finished: Vec<(SimGraph, Needs)>,
     begun: usize,
+    /// Whether a graph has been destroyed since the device was last idle.
+    pub may_linger: bool,
 }
 
 struct Memory {
-    memory: GraphMemory<SimDevice>,
+    shared: Option<GraphMemory<SimDevice>>,
     /// What its graphs touch.
     addresses: RangeSet<u64>,
     /// Ordered after its last launch, also of the memory that had this place before it.
@@ -40,7 +43,8 @@ struct Memory {
 struct Running {
     /// The origin first.
     streams: Vec<usize>,
-    scope: Option<(Capture<SimDevice>, Needs)>,
+    _scope: Option<Capture<SimDevice>>,
+    needs: Needs,
 }
 
 struct Needs {
@@ -51,23 +55,38 @@ struct Needs {
     after: SimStream,
 }
 
+impl Memory {
+    fn new(pool: &Pool<SimDevice>, is_shared: bool) -> Self {
+        let shared = is_shared.then(|| pool.graph_memory());
+        Self { shared, addresses: RangeSet::new(), launched: pool.backing().new_stream() }
+    }
+}
+
 impl Graphs {
     pub fn new(pool: &Pool<SimDevice>) -> Self {
-        let memory = |_| Memory {
-            memory: pool.graph_memory(),
-            addresses: RangeSet::new(),
-            launched: pool.backing().new_stream(),
-        };
-        let (running, finished, begun) = Default::default();
-        Self { memories: (0..MEMORIES).map(memory).collect(), running, finished, begun }
+        let memories = (0..MEMORIES).map(|_| Memory::new(pool, true)).collect();
+        let (running, finished, begun, may_linger) = Default::default();
+        Self { memories, running, finished, begun, may_linger }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.kept_bytes() == 0
+        self.running.is_empty() && self.shared_bytes() == 0 && !self.has_unscoped()
     }
 
-    pub fn kept_bytes(&self) -> usize {
-        self.memories.iter().map(|memory| memory.memory.kept_bytes()).sum()
+    fn shared_bytes(&self) -> usize {
+        self.memories.iter().flat_map(|memory| &memory.shared).map(GraphMemory::kept_bytes).sum()
+    }
+
+    fn has_unscoped(&self) -> bool {
+        let finished = self.finished.iter().map(|(_, needs)| needs);
+        self.open_scopes().chain(finished).any(|needs| needs.memories[0] >= MEMORIES)
+    }
+
+    /// Only memory that has a handle can be counted from outside. After a fault the pool may not
+    /// have known which graph was meant.
+    pub fn check_kept(&self, bytes: usize, has_faulted: bool) {
+        let is_all = !self.may_linger && !self.has_unscoped() && !has_faulted;
+        assert!(if is_all { bytes == self.shared_bytes() } else { bytes >= self.shared_bytes() });
     }
 
     pub fn is_capturing(&self, stream: usize) -> bool {
@@ -79,7 +98,7 @@ impl Graphs {
     }
 
     fn open_scopes(&self) -> impl Iterator<Item = &Needs> {
-        self.running.iter().filter_map(|running| Some(&running.scope.as_ref()?.1))
+        self.running.iter().map(|running| &running.needs)
     }
 
     fn note(&mut self, memory: usize, buffer: &Buffer<SimDevice>) {
@@ -94,15 +113,7 @@ impl Model {
     pub fn write_new(&mut self, buffer: Buffer<SimDevice>, stream: usize) {
         let (address, bytes, queue) = (buffer.address(), buffer.len(), &self.streams[stream].0);
         let running = self.graphs.capture_on(stream).map(|index| &self.graphs.running[index]);
-        let origin = match running.map(|running| &running.scope) {
-            None => None,
-            Some(Some((_, needs))) => Some((needs.number, needs.memories[0])),
-            // A graph that the pool knows nothing of must not use its memory.
-            Some(None) => {
-                drop(buffer);
-                return self.note_unseen_peak(bytes);
-            }
-        };
+        let origin = running.map(|Running { needs, .. }| (needs.number, needs.memories[0]));
         for (index, other) in self.graphs.memories.iter().enumerate() {
             let overlaps =
                 bytes > 0 && other.addresses.overlaps(&(address..address + bytes as u64));
@@ -122,16 +133,14 @@ impl Model {
     pub fn read(&mut self, index: usize, stream: usize) {
         let ((buffer, origin), (queue, handle)) = (&self.live[index], &self.streams[stream]);
         let capture = self.graphs.capture_on(stream);
-        let scope = capture.map(|index| self.graphs.running[index].scope.as_ref());
-        let reader = scope.flatten().map(|(_, needs)| needs.number);
+        let reader = capture.map(|index| self.graphs.running[index].needs.number);
         let is_unborn = matches!(origin, Origin::Captured { number, .. }
             if reader != Some(*number) && self.graphs.open_scopes().any(|n| n.number == *number));
-        if matches!(scope, Some(None)) || is_unborn || self.expect(buffer.use_on(handle)).is_none()
-        {
+        if is_unborn || self.expect(buffer.use_on(handle)).is_none() {
             return;
         }
         let Graphs { running, memories, finished, .. } = &mut self.graphs;
-        let needs = capture.and_then(|index| Some(&mut running[index].scope.as_mut()?.1));
+        let needs = capture.map(|index| &mut running[index].needs);
         let own_memory = needs.as_ref().map(|needs| needs.memories[0]);
         match (origin, needs) {
             (Origin::Eager { written, .. }, None) => queue.wait_for(written).unwrap(),
@@ -164,15 +173,20 @@ impl Model {
             return;
         }
         let ((queue, handle), mut scope) = (&self.streams[stream], None);
-        if let Some(memory) = memory {
-            let opened = self.graphs.memories[memory].memory.capture(handle);
+        if let Some(shared) = memory.and_then(|index| self.graphs.memories[index].shared.as_ref()) {
+            let opened = shared.capture(handle);
             let Some(capture) = self.expect(opened) else { return };
-            self.graphs.begun += 1;
-            let (number, after) = (self.graphs.begun, self.device.new_stream());
-            scope = Some((capture, Needs { number, memories: vec![memory], after }));
+            scope = Some(capture);
         }
+        let memory = memory.unwrap_or_else(|| {
+            self.graphs.memories.push(Memory::new(&self.pool, false));
+            self.graphs.memories.len() - 1
+        });
+        self.graphs.begun += 1;
+        let (number, after) = (self.graphs.begun, self.device.new_stream());
+        let needs = Needs { number, memories: vec![memory], after };
         queue.begin_capture().unwrap();
-        self.graphs.running.push(Running { streams: vec![stream], scope });
+        self.graphs.running.push(Running { streams: vec![stream], _scope: scope, needs });
     }
 
     pub fn join(&mut self, stream: usize, other: usize) {
@@ -188,9 +202,9 @@ impl Model {
 
     pub fn end_capture(&mut self, index: usize) {
         let Some(index) = index.checked_rem(self.graphs.running.len()) else { return };
-        let Running { streams, scope } = self.graphs.running.remove(index);
+        let Running { streams, _scope, needs } = self.graphs.running.remove(index);
         let graph = self.streams[streams[0]].0.end_capture().unwrap();
-        self.graphs.finished.extend(scope.map(|(_, needs)| (graph, needs)));
+        self.graphs.finished.push((graph, needs));
     }
 
     pub fn end_all_captures(&mut self) {
@@ -208,11 +222,15 @@ impl Model {
         }
     }
 
-    pub fn release(&mut self, index: usize) {
-        if self.graphs.open_scopes().all(|needs| needs.memories[0] != index) {
-            self.graphs.finished.retain(|(_, needs)| needs.memories[0] != index);
-            let memory = &mut self.graphs.memories[index];
-            (memory.memory, memory.addresses) = (self.pool.graph_memory(), RangeSet::new());
+    /// Destroys the graphs of a shared memory, and a share of those that had no scope.
+    pub fn release(&mut self, shared: usize) {
+        for index in (shared..self.graphs.memories.len()).step_by(MEMORIES) {
+            if self.graphs.open_scopes().all(|needs| needs.memories[0] != index) {
+                self.graphs.finished.retain(|(_, needs)| needs.memories[0] != index);
+                let memory = &mut self.graphs.memories[index];
+                memory.shared.iter_mut().for_each(|shared| *shared = self.pool.graph_memory());
+                (memory.addresses, self.graphs.may_linger) = (RangeSet::new(), true);
+            }
         }
     }
 }

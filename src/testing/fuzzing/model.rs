@@ -63,7 +63,11 @@ pub fn program(bytes: &[u8]) {
     let lost = device.free_bytes().is_err();
     let Model { pool, streams, live, graphs, .. } = model;
     if pool_goes_first || lost {
-        drop((pool, live, graphs, streams));
+        drop(pool);
+        // Or the last launch would release the pool, on a thread that nobody can wait for.
+        drop(graphs);
+        device.synchronize();
+        drop((live, streams));
     } else {
         drop((graphs, live));
         pool.trim().unwrap();
@@ -112,12 +116,16 @@ impl Model {
             Step::Migrate { buffer, stream } => self.migrate(buffer % count, stream),
             Step::Drop(buffer) => drop(self.live.swap_remove(buffer % count)),
             Step::FinishStream(stream) => self.streams[stream].0.synchronize(),
-            Step::FinishDevice => self.check_no_bytes_are_shared(),
+            Step::FinishDevice => {
+                self.check_no_bytes_are_shared();
+                self.graphs.may_linger = false;
+            }
             Step::ReplaceStream { stream, .. } if self.graphs.is_capturing(stream) => {}
             Step::ReplaceStream { stream, destroy } => {
                 let Some(new) = self.new_stream() else { return };
                 let (queue, handle) = std::mem::replace(&mut self.streams[stream], new);
-                if destroy && self.expect(handle.retire()).is_some() {
+                // The pool sees the end of a stream, so retiring it is optional.
+                if destroy && (stream % 2 == 0 || self.expect(handle.retire()).is_some()) {
                     queue.destroy();
                 }
             }
@@ -227,7 +235,7 @@ impl Model {
         assert_eq!(stats.total.reserved.now, self.device.used_bytes());
         assert_eq!(stats.spilled.now, self.device.host_bytes());
         assert!(stats.spilled.peak <= self.config.spill.of(0));
-        assert_eq!(stats.kept_for_graphs.now, self.graphs.kept_bytes());
+        self.graphs.check_kept(stats.kept_for_graphs.now, self.faults_until > 0);
         let limit = self.config.limit.map_or(usize::MAX, |limit| limit.of(0));
         let limit = limit.min(self.device.properties().capacity);
         // A block that the driver failed to take back stays until the next release.

@@ -13,7 +13,7 @@ use super::take;
 use crate::support::{KIB, MIB, pool_on};
 
 on_gpu_and_stand_in!(
-    a_replay_gives_the_first_result_after_drops_churn_and_a_trim_but_only_with_a_scope,
+    a_replay_gives_the_first_result_after_drops_churn_and_a_trim,
     no_path_on_any_thread_breaks_a_capture,
     released_memory_waits_for_the_last_launch
 );
@@ -24,7 +24,7 @@ fn pool_with(backing: &Cuda, source: &str, settings: &str) -> Pool<Cuda> {
     pool_on(backing.clone(), &format!("{source}, {settings}"))
 }
 
-fn a_replay_gives_the_first_result_after_drops_churn_and_a_trim_but_only_with_a_scope(gpu: &Gpu) {
+fn a_replay_gives_the_first_result_after_drops_churn_and_a_trim(gpu: &Gpu) {
     let (device, main, side) = (gpu.pool(""), gpu.queue(), gpu.queue());
     let result = take(&device, &main, SIZE);
     for (backing, source) in setups(gpu) {
@@ -50,14 +50,11 @@ fn a_replay_gives_the_first_result_after_drops_churn_and_a_trim_but_only_with_a_
             graph.launch(&main);
             assert!(holds(&result, 5));
 
-            // In the control a trim would take the graph's memory, and the replay would crash.
-            if scoped {
-                pool.trim().unwrap();
-            }
+            pool.trim().unwrap();
             let churn = [&main, &side, &main, &side].map(|queue| take(&pool, queue, SIZE));
             churn.iter().chain([&result]).for_each(|buffer| fill(&main, buffer, 9));
             graph.launch(&main);
-            assert_eq!(holds(&result, 5), scoped);
+            assert!(holds(&result, 5));
             assert!(churn.iter().all(|buffer| holds(buffer, 9)));
         }
     }
@@ -178,11 +175,15 @@ fn released_memory_waits_for_the_last_launch(gpu: &Gpu) {
     let (device, main, launcher) = (gpu.pool(""), gpu.queue(), gpu.queue());
     let [busywork, result] = [(); 2].map(|()| take(&device, &main, SIZE));
     for (backing, source) in setups(gpu) {
-        // In the control the pool does not know of the stream that launches the graph.
-        for known in [true, false] {
+        // In the control the pool knows neither of the graph nor of the stream that launches it.
+        for (tied, known) in [(true, false), (false, true), (false, false)] {
             let pool = pool_with(&backing, source, &format!("limit={SIZE}"));
             let (memory, input) = (pool.graph_memory(), take(&pool, &main, SIZE));
             fill(&main, &input, 5);
+            if !tied {
+                // SAFETY: in the control it is not, and the launch reads bytes that are still mapped.
+                unsafe { memory.untie() };
+            }
             let scope = memory.capture(&pool.stream(&main).unwrap()).unwrap();
             let graph = capture(&main, || {
                 copy(&main, &input, &result);
@@ -195,10 +196,10 @@ fn released_memory_waits_for_the_last_launch(gpu: &Gpu) {
             let handle = known.then(|| pool.stream(&launcher).unwrap());
             gpu.slow_fill(&launcher, &busywork, 0, LONG / 4);
             graph.launch(&launcher);
-            drop((handle, memory));
+            drop((handle, memory, graph));
             fill(&main, &take(&pool, &main, SIZE), 9);
             main.synchronize().unwrap();
-            assert_eq!(holds(&result, 5), known);
+            assert_eq!(holds(&result, 5), tied || known);
         }
     }
 }

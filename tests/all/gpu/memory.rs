@@ -144,7 +144,10 @@ fn a_buffer_in_a_graph_waits_for_every_launch(gpu: &Gpu) {
         }
         launch();
         drop(buffer);
-        assert!(!is_busy(&unknown_to_the_pool) && pool.stats().total.live.now == 0);
+        assert_eq!((pool.stats().total.live.now, pool.stats().kept_for_graphs.now), (0, SIZE));
+        drop(graph);
+        pool.trim().unwrap();
+        assert!(!is_busy(&unknown_to_the_pool) && pool.stats().total.reserved.now == 0);
     }
 }
 

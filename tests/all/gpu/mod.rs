@@ -22,6 +22,7 @@ macro_rules! on_gpu_and_stand_in {
     };
 }
 
+mod beside;
 mod compare;
 mod graphs;
 pub mod green;

@@ -4,7 +4,7 @@
 use std::process::Command;
 
 use super::{PROGRAMS, installed, launcher, succeed};
-use crate::stand_in::driver::MODERN;
+use crate::stand_in::driver::{BLIND, MODERN};
 
 /// The name of a case in `program.c`, and what its report must say.
 type Case = (&'static str, &'static [&'static str]);
@@ -18,7 +18,6 @@ const AS_THE_DRIVER: &[Case] = &[
     ("own_pool", &["cuda:0: 2 allocations", "driver: 2 from memory pools of the program's own"]),
     ("plain_and_bad_frees", &["cuda:0: 2 allocations"]),
     ("destroyed_streams", &["cuda:0: 40 allocations"]),
-    ("streams_destroyed_unseen", &["cuda:0: 40 allocations"]),
     ("capture", &["cuda:0: 4 allocations", "left to the driver: 1 in graph captures"]),
     ("trim", &["cuda:0: peak live 40.0 MiB"]),
     ("release_threshold", &["cuda:0: 2 allocations"]),
@@ -26,9 +25,11 @@ const AS_THE_DRIVER: &[Case] = &[
     ("stream_destroyed_while_busy", &["cuda:0: 8 allocations"]),
     ("free_at_exit", &["cuda:0: 1 allocations"]),
     ("green_context", &["cuda:0: 2 allocations", "driver: 1 outside the primary context"]),
-    ("reset", &["cuda:0: 3 allocations", "left to the driver: 1 after an error or a reset"]),
     ("forks", &["cuda:0: 1 allocations"]),
 ];
+
+/// An arena's memory outlasts a reset.
+const RESET: Case = ("reset", &["cuda:0: 4 allocations"]);
 
 const WITH_PAGEPOOL: &[Case] = &[
     ("undeclared_use", &["cuda:0: 2 allocations"]),
@@ -57,6 +58,14 @@ fn programs_keep_the_drivers_contract_on_both_sources() {
 }
 
 #[test]
+fn a_reset_leaves_an_arena_in_service_and_ends_a_direct_pool_whose_memory_it_took() {
+    let folder = tempfile::tempdir().unwrap();
+    check(Some(MODERN), &format!("record={}", folder.path().join("run").display()), RESET);
+    check(Some("12020"), "limit=64MiB", RESET);
+    check(Some(MODERN), "source=direct", ("reset", &["left to the driver: 1 after an error"]));
+}
+
+#[test]
 fn they_keep_it_while_they_are_recorded() {
     let folder = tempfile::tempdir().unwrap();
     let settings = format!("limit=64MiB, record={}", folder.path().join("run").display());
@@ -68,12 +77,7 @@ fn they_keep_it_while_they_are_recorded() {
 
 #[test]
 fn a_driver_without_context_fences_is_never_given_a_destroyed_stream() {
-    let need_them = [
-        "streams_destroyed_unseen",
-        "stream_destroyed_while_busy",
-        "green_context",
-        "trim_while_the_device_waits_for_the_host",
-    ];
+    let need_them = ["green_context", "trim_while_the_device_waits_for_the_host"];
     let applies = |(name, _): &&Case| !need_them.contains(name);
     for &case in AS_THE_DRIVER.iter().chain(WITH_PAGEPOOL).filter(applies) {
         check(Some("12020"), "limit=64MiB", case);
@@ -107,11 +111,20 @@ fn a_pool_that_cannot_be_made_leaves_the_program_to_the_driver_with_one_warning(
 }
 
 #[test]
+fn where_the_drivers_calls_cannot_be_seen_the_program_runs_alone() {
+    for (setup, why) in [(BLIND, "runs alone"), ("13000 newer-capture-call", "does not know")] {
+        let mut command = launcher(Some(setup), &["--report"]);
+        let report = succeed(command.arg(installed("as-runtime")).arg("steps"));
+        assert!(!report.contains("peak live") && report.contains(why), "{report}");
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn programs_do_the_same_on_a_gpu_with_and_without_pagepool() {
     // The stand-in is stricter than the driver about the current context.
     let only_here: Case = ("no_current_context", &["cuda:0: 1 allocations"]);
-    for &(name, report) in AS_THE_DRIVER.iter().chain([&only_here]) {
+    for &(name, report) in AS_THE_DRIVER.iter().chain([&only_here, &RESET]) {
         succeed(Command::new(installed("linked")).arg(name));
         check(None, "limit=64MiB", (name, report));
     }

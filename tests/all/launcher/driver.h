@@ -1,9 +1,10 @@
 // The driver's calls that the program makes. With OPEN_AT_RUN_TIME it finds them as cudarc's
-// dynamic loading does, and otherwise it links them.
+// dynamic loading does, with AS_THE_RUNTIME as the CUDA runtime does, and otherwise it links them.
 
 #include <dlfcn.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 typedef uint64_t Address;
 typedef void *Handle;
@@ -56,7 +57,18 @@ enum { NON_BLOCKING = 1, RELAXED = 2 };
   X(cuStreamSynchronize, Handle)                                     \
   X(cuStreamWaitEvent, Handle, Handle, unsigned)
 
-#ifdef OPEN_AT_RUN_TIME
+#if defined AS_THE_RUNTIME
+// It names a call without its suffix, and says which version and default stream it wants.
+static void look_up(const char *symbol, void **found) {
+  int (*get)(const char *, void **, int, uint64_t);
+  char name[64] = {0};
+  memcpy(name, symbol, strcspn(symbol, "_"));
+  *(void **)&get = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuGetProcAddress");
+  get(name, found, 12040, strstr(symbol, "_ptsz") ? 2 : 1);
+}
+#define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
+#define FIND(name, ...) look_up(#name, (void **)&name);
+#elif defined OPEN_AT_RUN_TIME
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 #define FIND(name, ...) *(void **)&name = dlsym(dlopen("libcuda.so", RTLD_LAZY), #name);
 #else

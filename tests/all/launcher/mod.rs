@@ -1,4 +1,4 @@
-//! `pagepool run`, on a program that links the driver and on one that opens it at run time.
+//! `pagepool run`, on a program that reaches the driver in each of three ways.
 
 mod contract;
 mod process;
@@ -12,8 +12,9 @@ use crate::stand_in::driver::{self, MODERN};
 
 const LIBRARY: &str = "libpagepool_preload.so";
 
-/// The names of `program.c` in its two ways of reaching the driver.
-const PROGRAMS: [&str; 2] = ["linked", "opened"];
+/// The names of `program.c` in its ways of reaching the driver, and the flag for each.
+const PROGRAMS: [&str; 3] = ["linked", "opened", "as-runtime"];
+const FLAGS: [&str; 3] = ["-lcuda", "-DOPEN_AT_RUN_TIME", "-DAS_THE_RUNTIME"];
 
 fn stderr(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into()
@@ -37,7 +38,7 @@ fn installed(name: &str) -> PathBuf {
         let build = ["build", "--offline", "-p", "pagepool-preload", "--target-dir"];
         succeed(Command::new(env!("CARGO")).args(build).arg(target));
         let draft = tempfile::tempdir_in(scratch).unwrap();
-        for (program, flag) in PROGRAMS.into_iter().zip(["-lcuda", "-DOPEN_AT_RUN_TIME"]) {
+        for (program, flag) in PROGRAMS.into_iter().zip(FLAGS) {
             succeed(
                 Command::new("cc")
                     .args([
@@ -55,9 +56,8 @@ fn installed(name: &str) -> PathBuf {
         fs::hard_link(command, draft.path().join("pagepool")).unwrap();
         fs::hard_link(target.join("debug").join(LIBRARY), draft.path().join(LIBRARY)).unwrap();
         // Each file is replaced in one step, as tests in other processes may be using it.
-        for (place, name) in
-            [("bin", "pagepool"), ("lib", LIBRARY), ("", PROGRAMS[0]), ("", PROGRAMS[1])]
-        {
+        let programs = PROGRAMS.map(|name| ("", name));
+        for (place, name) in [("bin", "pagepool"), ("lib", LIBRARY)].into_iter().chain(programs) {
             fs::create_dir_all(folder.join(place)).unwrap();
             fs::rename(draft.path().join(name), folder.join(place).join(name)).unwrap();
         }

@@ -198,30 +198,17 @@ static void plain_and_bad_frees(void) {
   EQUAL(byte_at(second, NULL), 2);
 }
 
-static void use_and_destroy(int (*destroy)(Handle)) {
+static void destroyed_streams(void) {
   for (int round = 0; round < 20; round++) {
     Handle stream = new_stream();
     Address kept = filled(20 * MIB, round, stream);
     OK(cuMemFreeAsync(filled(20 * MIB, 99, stream), stream));
-    OK(destroy(stream));
+    OK(cuStreamDestroy_v2(stream));
     OK(cuCtxSynchronize());
     EQUAL(byte_at(kept, NULL), round);
     OK(cuMemFreeAsync(kept, NULL));
   }
 }
-
-static void destroyed_streams(void) { use_and_destroy(cuStreamDestroy_v2); }
-
-typedef int (*Destroy)(Handle);
-
-// As the CUDA runtime has it, behind the back of any preloaded library.
-static Destroy unseen_destroy(void) {
-  Destroy destroy;
-  *(void **)&destroy = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuStreamDestroy_v2");
-  return destroy;
-}
-
-static void streams_destroyed_unseen(void) { use_and_destroy(unseen_destroy()); }
 
 // Under a limit with room for one buffer of 48 MiB.
 static void capture(void) {
@@ -301,7 +288,7 @@ static void stream_destroyed_while_busy(void) {
     OK(cuStreamSynchronize(stream));
     copy_late(seen, buffer, stream);
     OK(cuMemFreeAsync(buffer, stream));
-    OK((round % 2 ? unseen_destroy() : cuStreamDestroy_v2)(stream));
+    OK(cuStreamDestroy_v2(stream));
     overwrite(MIB, new_stream());
     OK(cuCtxSynchronize());
     EQUAL(byte_at(seen, NULL), 1);
@@ -423,7 +410,6 @@ int main(int count, char **arguments) {
                CASE(own_pool),
                CASE(plain_and_bad_frees),
                CASE(destroyed_streams),
-               CASE(streams_destroyed_unseen),
                CASE(capture),
                CASE(trim),
                CASE(release_threshold),

@@ -8,7 +8,7 @@ use pagepool::backing::cuda::cudarc::driver::CudaContext;
 use pagepool::{Backing, BackingError};
 
 use super::driver::{MODERN, count, fail_next, with};
-use crate::gpu::rig::{Gpu, capture, fill, is_busy, stall};
+use crate::gpu::rig::{Gpu, capture, fill, is_busy, relaxed, stall};
 use crate::support::KIB;
 
 /// Runs `test` with a little device memory, and frees it.
@@ -77,7 +77,14 @@ fn each_kind_of_wait_covers_a_peers_streams() {
         let waits: [&dyn Fn(); 4] = [
             &|| device.wait_for_all().unwrap(),
             &|| device.host_wait(&fence()).unwrap(),
-            &|| assert!(device.host_wait_within(&fence(), Duration::MAX).unwrap().is_some()),
+            &|| {
+                // A wait with a limit is not for a peer's work, unless that is done.
+                let fence = fence();
+                let wait = || device.host_wait_within(&fence, Duration::MAX);
+                assert_eq!(wait(), Err(BackingError::Capturing));
+                peer.synchronize().unwrap();
+                assert!(wait().unwrap().is_some());
+            },
             &|| {
                 device.stream_wait(&(&waiter).into(), &fence()).unwrap();
                 waiter.synchronize().unwrap();
@@ -100,23 +107,28 @@ fn each_kind_of_wait_covers_a_peers_streams() {
 }
 
 #[test]
-fn both_calls_refuse_at_any_sign_of_a_capture() {
+fn at_any_sign_of_a_capture_the_fence_is_refused_and_the_wait_goes_by_a_free() {
     with(&[MODERN], |_| {
         let gpu = Gpu::take();
-        let (device, queue) = (&gpu.device, gpu.queue().into());
-        let errors = || [device.record_all().err(), device.wait_for_all().err()];
-        let refusals = [Some(BackingError::Capturing), Some(BackingError::Capturing)];
-        let before = count("cuCtxSynchronize");
-
-        device.expect_capture(&queue, true);
-        assert_eq!(errors(), refusals);
-        device.expect_capture(&queue, false);
-        capture(&gpu.blocking_queue(), || assert_eq!(errors(), refusals)).unwrap();
-        assert_eq!([count("cuCtxRecordEvent"), count("cuCtxSynchronize")], [0, before]);
+        let (device, queue, other) = (&gpu.device, gpu.queue(), gpu.queue());
+        with_memory(&gpu, |memory| {
+            let check = || {
+                fill(&other, memory, 1);
+                assert_eq!(device.record_all().err(), Some(BackingError::Capturing));
+                device.wait_for_all().unwrap();
+                assert!(!relaxed(|| is_busy(&other)));
+            };
+            let before = count("cuCtxSynchronize");
+            device.expect_capture(&(&queue).into(), true);
+            check();
+            device.expect_capture(&(&queue).into(), false);
+            [&queue, &gpu.blocking_queue()].iter().for_each(|on| _ = capture(on, check).unwrap());
+            assert_eq!([count("cuCtxRecordEvent"), count("cuCtxSynchronize")], [0, before]);
+        });
 
         fail_next("cuCtxRecordEvent 900");
         assert_eq!(device.record_all().err(), Some(BackingError::Capturing));
-        assert_eq!(errors(), [None, None]);
+        device.record_all().unwrap();
     });
 }
 

@@ -1,53 +1,54 @@
-//! What the pool asks the driver about a capture that another thread may end at any moment.
+//! A capture that ends while another thread asks about it. The real driver can crash then.
 
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
-use pagepool::Error;
+use pagepool::backing::cuda::cudarc::driver::{CudaStream, sys};
 
-use super::driver::{MODERN, count, with};
+use super::driver::{breaks, with};
 use crate::gpu::rig::{Gpu, capture};
-use crate::support::{MIB, SOURCES};
+use crate::support::KIB;
 
-const RISKY: &str = "id of another thread's capture";
+const SLOW: &str = "13000 slow-capture-calls";
+
+fn end_captures_during(gpu: &Gpu, work: impl Fn(&Arc<CudaStream>) + Sync) {
+    let (origin, is_done) = (gpu.queue(), AtomicBool::new(false));
+    thread::scope(|threads| {
+        threads.spawn(|| {
+            gpu.device.context().bind_to_thread().unwrap();
+            while !is_done.load(Ordering::Relaxed) {
+                work(&origin);
+            }
+        });
+        for _ in 0..200 {
+            capture(&origin, || thread::sleep(Duration::from_millis(1))).unwrap();
+        }
+        is_done.store(true, Ordering::Relaxed);
+    });
+}
 
 #[test]
-fn other_threads_do_not_ask_for_its_id_unless_they_take_part_in_it() {
-    with(&[MODERN], |_| {
+fn the_end_waits_for_the_pools_calls() {
+    with(&[SLOW], |_| {
         let gpu = Gpu::take();
-        for source in SOURCES {
-            let pool = gpu.pool(&format!("{source}, limit=64MiB"));
-            let queues = [(); 3].map(|()| gpu.queue());
-            let [origin, side, other] = queues.each_ref().map(|queue| pool.stream(queue).unwrap());
-            let older = [&origin, &side].map(|stream| pool.allocate(2 * MIB, stream).unwrap());
-            let [earlier, first, second] = [(); 3].map(|()| pool.graph_memory());
-            let (scope, mut output) = (earlier.capture(&origin).unwrap(), None);
-            capture(&queues[0], || output = Some(pool.allocate(2 * MIB, &origin).unwrap()))
-                .unwrap();
-            drop(scope);
-            let scope = first.capture(&origin).unwrap();
+        let pool = gpu.pool("");
+        end_captures_during(&gpu, |origin| {
+            drop(pool.allocate(KIB, &pool.stream(origin).unwrap()).unwrap());
+            pool.sweep().unwrap();
+        });
+    });
+}
 
-            let bystander = || {
-                gpu.device.context().bind_to_thread().unwrap();
-                let before = count(RISKY);
-                drop((older, output));
-                assert_eq!(first.kept_bytes(), 6 * MIB);
-                assert!(matches!(pool.allocate(63 * MIB, &other), Err(Error::OutOfMemory(_))));
-                pool.trim().unwrap();
-                let _scope = second.capture(&other).unwrap();
-                capture(&queues[2], || drop(pool.allocate(2 * MIB, &other).unwrap())).unwrap();
-                assert_eq!(count(RISKY), before);
-
-                // The control: an allocation in the capture does need the id.
-                drop(pool.allocate(2 * MIB, &origin).unwrap());
-                assert!(count(RISKY) > before);
-            };
-            let work = || {
-                queues[1].join(&queues[0]).unwrap();
-                thread::scope(|threads| threads.spawn(bystander).join().unwrap());
-                queues[0].join(&queues[1]).unwrap();
-            };
-            capture(&queues[0], work).unwrap();
-            drop(scope);
-        }
+#[test]
+fn the_control_it_does_not_wait_for_other_calls() {
+    type Ask = extern "C" fn(*mut c_void, &mut i32, &mut u64) -> i32;
+    breaks("a capture ends during a call on it", SLOW, || {
+        let gpu = Gpu::take();
+        // SAFETY: that is the call's signature.
+        let ask = *unsafe { sys::culib().get::<Ask>(b"cuStreamGetCaptureInfo") }.unwrap();
+        end_captures_during(&gpu, |origin| _ = ask(origin.cu_stream().cast(), &mut 0, &mut 0));
     });
 }

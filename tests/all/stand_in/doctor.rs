@@ -1,6 +1,6 @@
 //! The command, on a machine that has a driver.
 
-use super::driver::{self, MODERN};
+use super::driver::{self, BLIND, MODERN};
 use crate::support::cli::{Folder, Outcome};
 
 /// The exit status, and all that the command printed, with each run of spaces as one.
@@ -17,7 +17,7 @@ fn doctor_shows_each_device_and_what_each_kind_gets() {
             MODERN,
             0,
             &[
-                "The driver supports CUDA 13.0.",
+                "The driver supports CUDA 13.0.\npagepool can see its calls.",
                 "cuda:1 (Stand-in)\n PCI bus id 0000:11:00.0\n memory 1.00 GiB",
                 "device device memory from mapped chunks or cuMemAlloc\n",
                 "unified managed memory from cuMemAllocManaged (every device has",
@@ -36,6 +36,7 @@ fn doctor_shows_each_device_and_what_each_kind_gets() {
             ],
         ),
         ("12020 no_mapping", 0, &["for the arena no\n", "device device memory from cuMemAlloc\n"]),
+        (BLIND, 0, &["pagepool cannot see its calls: PAGEPOOL_WATCH_DRIVER is false."]),
         ("13000 broken", 1, &["the CUDA driver is broken: cuInit failed"]),
     ] {
         let (code, text) = pagepool(setup, "doctor");

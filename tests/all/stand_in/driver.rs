@@ -17,6 +17,8 @@ const FINISHED: &str = "finished against the stand-in";
 
 /// Two devices that can do everything.
 pub const MODERN: &str = "13000";
+/// The same, with pagepool kept from seeing its calls.
+pub const BLIND: &str = "13000 blind";
 
 /// The folder with the library for `setup`, which is built once for each version of its source.
 pub fn build(setup: &str) -> PathBuf {
@@ -49,8 +51,12 @@ pub fn build(setup: &str) -> PathBuf {
 
 /// The environment in which a process finds the stand-in in place of any driver. `setup` is the
 /// driver's version, and words for what is wrong with it.
-pub fn variables(setup: &str) -> [(&'static str, String); 2] {
-    [("LD_LIBRARY_PATH", build(setup).display().to_string()), (VARIABLE, setup.into())]
+pub fn variables(setup: &str) -> [(&'static str, String); 3] {
+    [
+        ("LD_LIBRARY_PATH", build(setup).display().to_string()),
+        (VARIABLE, setup.into()),
+        ("PAGEPOOL_WATCH_DRIVER", (!setup.contains("blind")).to_string()),
+    ]
 }
 
 /// Runs the `pagepool` command against the stand-in.
@@ -81,12 +87,27 @@ pub fn with_leftovers(setups: &[&str], test: impl FnOnce(&str)) {
         test(&setup);
         return println!("{FINISHED}");
     }
-    let name = thread::current().name().unwrap().to_owned();
     for setup in setups {
-        let output = test_binary(setup).args(["--exact", &name, "--nocapture"]).output().unwrap();
-        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        assert!(output.status.success() && text.contains(FINISHED), "with `{setup}`:\n{text}");
+        let (has_passed, text) = run_again(setup);
+        assert!(has_passed, "with `{setup}`:\n{text}");
     }
+}
+
+/// Runs a control, which must break the stand-in's rule with these words.
+pub fn breaks(rule: &str, setup: &str, test: impl FnOnce()) {
+    if env::var(VARIABLE).is_ok() {
+        return test();
+    }
+    let (_, text) = run_again(setup);
+    assert!(text.contains(&format!("was misused: {rule}")), "with `{setup}`:\n{text}");
+}
+
+/// Whether the calling test passes in a process of its own, and what it prints.
+pub fn run_again(setup: &str) -> (bool, String) {
+    let name = thread::current().name().unwrap().to_owned();
+    let output = test_binary(setup).args(["--exact", &name, "--nocapture"]).output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    (output.status.success() && text.contains(FINISHED), text)
 }
 
 fn ask(function: &str, name: &str) -> u64 {

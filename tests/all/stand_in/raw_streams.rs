@@ -42,9 +42,8 @@ fn streams_that_share_a_handle_in_turn_share_no_memory_in_use_and_leave_no_state
         let weights = pool.allocate(KIB, RawStream::LEGACY).unwrap();
         let serve_request = || {
             let queue = gpu.queue();
-            // SAFETY: its destruction is allowed, and the value goes with it.
+            // SAFETY: the pool sees its end, and the value goes with it.
             let stream = unsafe { RawStream::new(queue.cu_stream().cast()) };
-            pool.allow_destruction(stream).unwrap();
             let address = pool.allocate(KIB, stream).unwrap();
             assert_eq!(pool.stream(stream).unwrap(), pool.stream(stream).unwrap());
             pool.use_on(weights, stream).unwrap();

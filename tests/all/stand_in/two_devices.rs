@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 
 use pagepool::backing::cuda::cudarc::driver::{CudaContext, CudaStream, result};
-use pagepool::backing::cuda::{Cuda, CudaOptions, PointerInfo};
+use pagepool::backing::cuda::{Cuda, CudaOptions, PointerInfo, System};
 use pagepool::{BackingError, Buffer, Error, HostBuffer, MemoryKind, Pool};
 
 use super::driver::{self, MODERN, count};
@@ -24,7 +24,9 @@ fn on<T>(queue: &CudaStream, work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// The watch comes first, or it would take it that the two contexts may have access to each other.
 fn queues() -> [Arc<CudaStream>; 2] {
+    assert_eq!(System::probe().unwrap().blindness, None);
     [0, 1].map(|ordinal| CudaContext::new(ordinal).unwrap().new_stream().unwrap())
 }
 

@@ -18,6 +18,8 @@ pub enum Quirk {
     FencesPassAtOnce,
     SkipsStreamWaits,
     StreamsVanish,
+    /// Nothing but what all quirks have in common: it says nothing of captures, or of other code.
+    Silent,
     /// A wait with a time limit takes 600 ms, though no real time goes by.
     Slow,
     /// Every fence seems to have passed, and no wait takes place. It is the control for tests of

@@ -1,4 +1,4 @@
-//! What only the Python package's class for PyTorch calls. It ships with its own copy of this
+//! What only the Python package and its class for PyTorch call. It ships with its own copy of this
 //! library, so these functions are free to change. Its `_torch/internal.h` declares them.
 
 #[cfg(target_os = "linux")]
@@ -7,8 +7,11 @@ pub(crate) mod tensors;
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
-use pagepool::backing::Change;
+use pagepool::Backing;
+use pagepool::backing::cuda::{CudaQueue, watch};
+use pagepool::backing::{AllStreams, Change, Listener, Notice};
 
 use crate::pools::{pagepool_pool, with_handle};
 use crate::status::{guarded, pagepool_status, required};
@@ -29,6 +32,49 @@ pub extern "C" fn pagepool_internal_watch(
         Change::Unplaced(range) => watcher(context, 3, range.start, range.end - range.start),
     };
     guarded(|| Ok(with_handle!(pool, handle => handle.pool().watch(tell))?))
+}
+
+/// Starts to see the driver's calls, if there is a driver, so that none is missed before the first
+/// pool is made. That pool reports any failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagepool_internal_watch_driver() {
+    let _ = watch::start();
+}
+
+struct OnCapture {
+    function: extern "C" fn(context: usize, origin: u64),
+    context: usize,
+}
+
+impl Listener<CudaQueue> for OnCapture {
+    fn hear(&self, notice: &Notice<'_, CudaQueue>) {
+        if let Notice::CaptureBegan { origin, .. } = *notice {
+            (self.function)(self.context, origin);
+        }
+    }
+}
+
+/// From now on calls `function` with the handle of each stream that is seen to begin a capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagepool_internal_on_capture(
+    pool: &pagepool_pool,
+    function: extern "C" fn(context: usize, origin: u64),
+    context: usize,
+) -> pagepool_status {
+    guarded(|| {
+        if let Some(notices) = tensors::on_cuda(pool)?.pool().backing().notices() {
+            // It is never dropped, like the shared pools.
+            let listener = std::mem::ManuallyDrop::new(Arc::new(OnCapture { function, context }));
+            notices.subscribe(Arc::<OnCapture>::downgrade(&listener));
+        }
+        Ok(())
+    })
+}
+
+/// Waits for all the work of the pool's device, and breaks no capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagepool_internal_wait_for_device(pool: &pagepool_pool) -> pagepool_status {
+    guarded(|| Ok(tensors::on_cuda(pool)?.pool().backing().wait_for_all()?))
 }
 
 /// Calls `visit` with each dropped page that other streams' work still holds.

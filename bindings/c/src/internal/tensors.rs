@@ -8,7 +8,7 @@ use pagepool::Buffer;
 use pagepool::backing::cuda::Cuda;
 use pagepool::raw::{RawPool, RawStream};
 
-use crate::handle::Handle;
+use crate::handle::{Handle, Role};
 use crate::pools::{AnyHandle, pagepool_pool};
 use crate::status::{Outcome, guarded, invalid, pagepool_status};
 
@@ -48,7 +48,7 @@ pub(crate) fn with_tensor_at<T>(
 }
 
 #[inline]
-fn on_cuda(pool: &pagepool_pool) -> Outcome<&Handle<Cuda>> {
+pub(super) fn on_cuda(pool: &pagepool_pool) -> Outcome<&Handle<Cuda>> {
     match &pool.0 {
         AnyHandle::Cuda(handle) => Ok(handle),
         AnyHandle::Sim(_) => Err(invalid("a simulated device has no tensors")),
@@ -102,7 +102,28 @@ pub(crate) fn use_on(pool: &pagepool_pool, tensor: &Tensor, stream: RawStream) -
     Ok(tensor.use_on(&on_cuda(pool)?.raw.stream(stream)?)?)
 }
 
-/// Like `pagepool_drop`. It asks `current` for the stream only if that may count as a user, and
+/// The same for a stream of the device whose pool is `theirs`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pagepool_internal_use_abroad(
+    pool: &pagepool_pool,
+    tensor: &Tensor,
+    theirs: &pagepool_pool,
+    stream: *mut c_void,
+) -> pagepool_status {
+    guarded(|| {
+        // SAFETY: `pagepool.h` asks for such a stream, and it is only given to `use_on`.
+        let guest = unsafe { on_cuda(theirs)?.pool().backing().guest_queue(stream) };
+        Ok(tensor.use_on(&on_cuda(pool)?.pool().stream(guest)?)?)
+    })
+}
+
+/// Has the graph of every running capture keep the tensor's memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagepool_internal_keep_for_captures(tensor: &Tensor) {
+    tensor.keep_for_all_captures();
+}
+
+/// Like `pagepool_drop`. It asks `current` for the stream only if that may matter, and
 /// does without it on `false`. After an error the memory stays in use for good.
 ///
 /// # Safety
@@ -117,13 +138,16 @@ pub unsafe extern "C" fn pagepool_internal_drop(
 ) -> pagepool_status {
     guarded(|| {
         let (handle, mut stream) = (on_cuda(pool)?, std::ptr::null_mut());
-        if handle.may_count_current() {
+        if let Some(role) = handle.role_of_current() {
             // In a forked child the locks that `current` takes may be held for good.
             handle.pool().check()?;
-            // SAFETY: the caller promises both.
-            unsafe {
-                if current(context, &mut stream) && handle.counts(RawStream::new(stream))? {
-                    use_on(pool, tensor.assume_init_ref(), RawStream::new(stream))?;
+            if current(context, &mut stream) {
+                // SAFETY: the caller promises both.
+                let (tensor, stream) =
+                    unsafe { (tensor.assume_init_ref(), RawStream::new(stream)) };
+                match role {
+                    Role::User => tensor.use_on(&handle.raw.stream(stream)?)?,
+                    Role::Capturer => tensor.keep_for(&handle.raw.stream(stream)?)?,
                 }
             }
         }

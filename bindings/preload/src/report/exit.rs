@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, mem, process};
 
 const NOTHING_SERVED: &str =
-    "  nothing was served: it made no call of cuMemAllocAsync that pagepool could see.
-  The CUDA runtime's calls, and cuMemAlloc, are left alone. Child processes report by themselves.
+    "  nothing was served: it made no call of cuMemAllocAsync or cudaMallocAsync.
+  cuMemAlloc and cudaMalloc are left alone. Child processes report by themselves.
 ";
 
 /// Far above the descriptors that programs choose for themselves.

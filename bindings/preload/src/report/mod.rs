@@ -25,7 +25,7 @@ const REASONS: [&str; 4] = [
     "in graph captures",
     "from memory pools of the program's own",
     "outside the primary context",
-    "after an error or a reset",
+    "after an error",
 ];
 
 impl From<Status> for Reason {

@@ -50,7 +50,8 @@ def replace_default_pool(cupy: Any, allocator: Allocator) -> None:
             return stats.cached + stats.pending + int(earlier.free_bytes())
 
         def total_bytes(self) -> int:
-            return self.used_bytes() + self.free_bytes()
+            kept = _shared.stats(device()).kept_for_graphs
+            return self.used_bytes() + self.free_bytes() + kept
 
         def n_free_blocks(self) -> int:
             _warn_once("pagepool does not count free blocks; use free_bytes()")

@@ -22,8 +22,6 @@ ERRORS: dict[int, type[Error]] = {1: OutOfMemoryError, 4: ConfigError, 5: Unavai
 # The arguments of the functions that return a status.
 SIGNATURES: dict[str, list[Any]] = {
     "allocate": [c_void_p, c_size_t, c_void_p, c_void_p],
-    "allow_destruction": [c_void_p, c_void_p],
-    "allow_peer": [c_void_p, c_int],
     "begin_capture": [c_void_p, c_uint64, c_void_p],
     "configure_shared": [c_char_p],
     "create_graph_memory": [c_void_p, c_void_p],
@@ -31,11 +29,9 @@ SIGNATURES: dict[str, list[Any]] = {
     "destroy": [c_void_p],
     "end_capture": [c_void_p, c_uint64],
     "end_step": [c_void_p],
-    "expect_capture": [c_void_p, c_int],
     "free": [c_void_p, c_void_p],
     "free_on": [c_void_p, c_void_p, c_void_p],
     "get_stats": [c_void_p, c_void_p, c_size_t],
-    "is_in_scoped_capture": [c_void_p, c_void_p, c_void_p],
     "release_graph_memory": [c_void_p, c_uint64, c_void_p],
     "reset_peaks": [c_void_p],
     "retire_stream": [c_void_p, c_void_p],
@@ -70,6 +66,9 @@ def _load() -> ctypes.CDLL:
 
 library = _load()
 path: str = library._name
+
+# From the import on, the pools that come later know of every capture and peer grant.
+library.pagepool_internal_watch_driver()
 
 # It has no check, which would run Python code.
 silent_drop = library.pagepool_drop

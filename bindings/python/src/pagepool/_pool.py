@@ -101,11 +101,11 @@ class Pool:
             library.pagepool_free_on(self._handle, unsigned(address), unsigned(stream))
 
     def retire_stream(self, stream: int) -> None:
-        """Ends the pool's use of a stream that its owner is about to destroy."""
+        """Ends the pool's use of a stream whose destruction it would not see."""
         library.pagepool_retire_stream(self._handle, unsigned(stream))
 
     def graph_memory(self) -> "GraphMemory":
-        """Empty memory for a graph to be captured into. PyTorch's graphs need none."""
+        """Empty memory for several graphs to share. A graph on its own needs none."""
         return GraphMemory(self)
 
     def trim(self, keep: float = 0) -> int:

@@ -7,10 +7,10 @@ import threading
 import warnings
 from typing import Any
 
-from pagepool import _cupy_pool, _cupy_streams, _native, _nccl, _shared
+from pagepool import _cupy_pool, _native, _nccl, _shared
 from pagepool._cupy_pool import Usage
-from pagepool._errors import InstallError, OutOfMemoryError, UnavailableError
-from pagepool._native import Setting, library
+from pagepool._errors import InstallError, OutOfMemoryError
+from pagepool._native import Setting
 from pagepool._pool import Pool
 
 __all__ = ["install"]
@@ -35,7 +35,6 @@ def install(**settings: Setting) -> None:
     _shared.configure(**settings)
     if _allocator is None:
         _allocator = _Allocator(cupy.cuda, cupy.get_default_memory_pool())
-        _cupy_streams.watch(cupy.cuda, _allocator.pool_of)
         _cupy_pool.replace_default_pool(cupy, _allocator)
         _nccl.avoid_registration()
     cupy.cuda.set_allocator(_allocator.allocate)
@@ -57,8 +56,6 @@ class _Allocator:
         self.usages: dict[int, Usage] = {}
         self.pools: dict[int, Pool] = {}
         self.adding = threading.RLock()
-        # It depends on the driver and the settings, which all the shared pools have in common.
-        self.can_allow_destruction = True
 
     def pool_of(self, device: int) -> Pool:
         return self.pools.get(device) or self.add(device)
@@ -72,24 +69,10 @@ class _Allocator:
     def allocate(self, size: int) -> Any:
         device = self.cuda.runtime.getDevice()
         pool, stream = self.pool_of(device), self.cuda.get_current_stream(device)
-        if self.can_allow_destruction and _cupy_streams.is_borrowed(self.cuda, stream):
-            # Each time, as only the pool knows whether the handle was retired since.
-            try:
-                library.pagepool_allow_destruction(pool._handle, stream.ptr)
-            except UnavailableError:
-                self.can_allow_destruction = False
-        is_kept = _is_in_capture_without_scope(pool, stream)
-        if is_kept:
-            warnings.warn(
-                "memory that a capture allocates is never freed, since the graph may need it; "
-                "capture inside pagepool's GraphMemory.capture to avoid that",
-                RuntimeWarning,
-                stacklevel=2,
-            )
         usage, counted = self.usage_on(device), -(-size // 512) * 512
         self.check_limit(usage, counted)
         address = self.allocate_or_collect(pool, size, stream.ptr)
-        owner = None if is_kept else self.owner(pool, address, device, counted)
+        owner = self.owner(pool, address, device, counted)
         usage.change(counted)
         return self.cuda.MemoryPointer(self.cuda.UnownedMemory(address, size, owner, device), 0)
 
@@ -104,25 +87,15 @@ class _Allocator:
 
     def add(self, device: int) -> Pool:
         pool = _shared.shared_pool(device)
-        # CuPy lets kernels and copies reach other devices' arrays, by a grant that leaves mapped
-        # memory out, and that it makes unseen. A direct pool has none, and so leaves the eight
-        # grants that a device may have to the pairs that need them.
-        refusals, is_direct = [], 'source = "direct"' in _shared.settings().splitlines()
         with self.adding:
-            if device in self.pools:
-                return self.pools[device]
-            for other, theirs in [] if is_direct else list(self.pools.items()):
-                try:
-                    library.pagepool_allow_peer(theirs._handle, device)
-                    library.pagepool_allow_peer(pool._handle, other)
-                except UnavailableError as error:
-                    refusals.append((other, error))
+            others = [] if device in self.pools else list(self.pools)
             self.pools[device] = pool
-        if refusals:
-            others = ", ".join(str(other) for other, _ in refusals)
+        # CuPy's copy between two devices with no path cannot reach mapped memory.
+        apart = [str(it) for it in others if not self.cuda.runtime.deviceCanAccessPeer(device, it)]
+        if apart and 'source = "direct"' not in _shared.settings().splitlines():
             warnings.warn(
-                f"CuPy cannot copy between device {device} and device {others} unless pagepool has "
-                f"the setting source=direct: {refusals[0][1]}",
+                f"CuPy cannot copy between device {device} and device {', '.join(apart)} unless "
+                "pagepool has the setting source=direct, as there is no peer access between them",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -148,11 +121,3 @@ class _Allocator:
             theirs = self.cuda.memory.OutOfMemoryError(size, stats.reserved, limit)
             theirs.args = (f"{theirs} pagepool is {ours}",)
             raise theirs from None
-
-
-def _is_in_capture_without_scope(pool: Pool, stream: Any) -> bool:
-    if stream.ptr < _cupy_streams.PER_THREAD_STREAM or not stream.is_capturing():
-        return False
-    has_scope = ctypes.c_int()
-    library.pagepool_is_in_scoped_capture(pool._handle, stream.ptr, ctypes.byref(has_scope))
-    return not has_scope.value

@@ -57,12 +57,16 @@ calls! { Status;
 
 calls! { Result<()>;
     fn cuDriverGetVersion(version: *mut i32);
+    fn cuGetProcAddress(name: *const c_char, found: *mut *const c_void, version: i32, flags: u64);
     fn cuDeviceCanAccessPeer(possible: *mut i32, device: CUdevice, owner: CUdevice);
     fn cuDeviceGet(device: *mut CUdevice, ordinal: i32);
     fn cuDeviceGetAttribute(value: *mut i32, attribute: i32, device: CUdevice);
     fn cuDeviceGetCount(count: *mut i32);
     fn cuDeviceGetName(text: *mut c_char, room: i32, device: CUdevice);
     fn cuDeviceGetPCIBusId(text: *mut c_char, room: i32, device: CUdevice);
+    fn cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut u32, active: *mut i32);
+    fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
+    fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
 
     fn cuCtxGetCurrent(context: *mut CUcontext);
@@ -76,14 +80,24 @@ calls! { Result<()>;
     fn cuStreamCreate(stream: *mut CUstream, flags: u32);
     fn cuStreamDestroy_v2(stream: CUstream);
     fn cuStreamGetCaptureInfo(stream: CUstream, status: *mut i32, id: *mut u64);
+    fn cuStreamGetCaptureInfo_v2(
+        stream: CUstream, status: *mut i32, id: *mut u64, graph: *mut usize, nodes: *mut c_void,
+        count: *mut usize
+    );
+    fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
     fn cuStreamGetGreenCtx(stream: CUstream, green: *mut *mut c_void);
-    fn cuStreamGetId(stream: CUstream, id: *mut u64);
     fn cuStreamIsCapturing(stream: CUstream, status: *mut i32);
     fn cuStreamSynchronize(stream: CUstream);
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: u32);
     fn cuEventCreate(event: *mut CUevent, flags: u32);
     fn cuEventDestroy_v2(event: CUevent);
     fn cuEventSynchronize(event: CUevent);
+
+    fn cuGraphRetainUserObject(graph: usize, object: usize, count: u32, flags: u32);
+    fn cuUserObjectCreate(
+        object: *mut usize, value: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void),
+        count: u32, flags: u32
+    );
 
     fn cuMemAdvise(address: u64, bytes: usize, advice: i32, device: CUdevice);
     fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
@@ -179,12 +193,13 @@ impl AccessDesc {
 pub(crate) const POSIX_DESCRIPTOR: i32 = 1;
 
 /// `CUmemAllocationProp`. cudarc's cannot name a host node when it is built for an older CUDA.
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct ChunkProperties {
     allocation_type: i32,
     handle_types: i32,
     place: MemLocation,
-    windows_metadata: *mut c_void,
+    windows_metadata: usize,
     compression: u8,
     for_rdma: u8,
     rest: [u8; 6],
@@ -200,7 +215,7 @@ impl ChunkProperties {
             allocation_type: 1,
             handle_types: 0,
             place,
-            windows_metadata: std::ptr::null_mut(),
+            windows_metadata: 0,
             compression: 0,
             for_rdma: for_rdma.into(),
             rest: [0; 6],

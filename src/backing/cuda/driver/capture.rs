@@ -2,58 +2,56 @@
 //!
 //! Most calls cannot break a capture if their thread is in relaxed capture mode. Three kinds can: a
 //! call on a stream that is capturing, a call on the legacy stream while a blocking stream is
-//! capturing, and a wait for the whole context.
+//! capturing, and a fence or a wait on the whole context.
 
 use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{CUstream, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUdevice, CUstream, CUstreamCaptureMode};
 
-use super::api;
+use super::{api, sight};
 use crate::backing::{BackingError, Result};
 
-/// The counts of each context, by the address of its handle. All pools share them.
-static CONTEXTS: Mutex<BTreeMap<usize, CaptureCounts>> = Mutex::new(BTreeMap::new());
+/// The counts of each device, since a context's calls reach its green contexts. All pools share them.
+static DEVICES: Mutex<BTreeMap<CUdevice, CaptureCounts>> = Mutex::new(BTreeMap::new());
 static CALL_ENDED: Condvar = Condvar::new();
 
 #[derive(Default)]
 struct CaptureCounts {
-    open_scopes: usize,
+    /// The captures that are running or about to.
+    expected: usize,
+    /// How often that has risen from none.
+    rounds: u64,
     /// The number of calls in progress that would break a capture if one began.
     calls: usize,
 }
 
-fn contexts() -> MutexGuard<'static, BTreeMap<usize, CaptureCounts>> {
-    CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner)
+fn devices() -> MutexGuard<'static, BTreeMap<CUdevice, CaptureCounts>> {
+    DEVICES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs `action` in relaxed mode, and then puts the thread's own mode back.
+/// Runs the pool's own calls in relaxed mode, and then puts the thread's own mode back.
 pub(crate) fn relaxed<T>(action: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as i32;
     // SAFETY: `mode` is valid for a read and a write.
     unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) }?;
-    let outcome = action();
+    let outcome = sight::unwatched(action);
     // SAFETY: as above. A failure is not reported, since the caller must learn what `action` did.
     let _ = unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) };
     outcome
 }
 
-/// Whether `stream` is in a capture, and if asked its `id`. For the legacy stream while a blocking
-/// one is capturing, the answer is [`BackingError::Capturing`].
+/// Whether `stream` is in a capture. For the legacy stream while a blocking one is capturing, the
+/// answer is [`BackingError::Capturing`].
 ///
 /// # Safety
 ///
-/// `stream` is live, and its context is current. With `id`, no thread ends the capture meanwhile.
-pub(crate) unsafe fn is_on(stream: CUstream, id: Option<&mut u64>) -> Result<bool> {
+/// `stream` is live, and its context is current.
+pub(crate) unsafe fn is_on(stream: CUstream) -> Result<bool> {
     let mut status = 0;
-    // SAFETY: the outputs are valid for a write, and the caller promises the rest.
-    unsafe {
-        match id {
-            Some(id) => api::cuStreamGetCaptureInfo(stream, &mut status, id)?,
-            None => api::cuStreamIsCapturing(stream, &mut status)?,
-        }
-    }
+    // SAFETY: the output is valid for a write, and the caller promises the rest.
+    unsafe { api::cuStreamIsCapturing(stream, &mut status) }?;
     Ok(status != 0)
 }
 
@@ -64,41 +62,48 @@ pub(crate) unsafe fn is_on(stream: CUstream, id: Option<&mut u64>) -> Result<boo
 /// As for [`is_on`].
 pub(crate) unsafe fn refuse(stream: CUstream) -> Result<()> {
     // SAFETY: the caller's promise is passed on.
-    if unsafe { is_on(stream, None) }? { Err(BackingError::Capturing) } else { Ok(()) }
+    if unsafe { is_on(stream) }? { Err(BackingError::Capturing) } else { Ok(()) }
 }
 
-/// Counts a capture scope as opened or closed. Opening one waits until no call is in progress that
-/// would break its capture.
-pub(crate) fn expect(context: &CudaContext, expected: bool) {
-    let (context, mut all) = (context.cu_ctx().addr(), contexts());
-    let scopes = &mut all.entry(context).or_default().open_scopes;
-    *scopes = if expected { *scopes + 1 } else { scopes.saturating_sub(1) };
-    drop(CALL_ENDED.wait_while(all, |all| expected && all[&context].calls > 0));
+/// Counts a capture as expected, or as no longer so. The former waits until no call is in progress
+/// that would break it.
+pub(crate) fn expect(device: CUdevice, is_expected: bool) {
+    let mut all = devices();
+    let CaptureCounts { expected, rounds, .. } = all.entry(device).or_default();
+    *rounds += u64::from(is_expected && *expected == 0);
+    *expected = if is_expected { *expected + 1 } else { expected.saturating_sub(1) };
+    drop(CALL_ENDED.wait_while(all, |all| is_expected && all[&device].calls > 0));
 }
 
-/// Runs `action` only if no capture is expected in `context`, and holds new scopes back meanwhile.
+/// Stands in for the id of a capture where that is not safe to ask for. Captures that overlap in
+/// time have the same one.
+pub(crate) fn round(device: CUdevice) -> u64 {
+    devices().entry(device).or_default().rounds
+}
+
+/// Runs `action` only if no capture is expected on the device, and holds new ones back meanwhile.
 pub(crate) fn unless_expected<T>(
     context: &CudaContext,
     action: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let context = context.cu_ctx().addr();
-    match contexts().entry(context).or_default() {
-        CaptureCounts { open_scopes: 0, calls } => *calls += 1,
+    let device = context.cu_device();
+    match devices().entry(device).or_default() {
+        CaptureCounts { expected: 0, calls, .. } => *calls += 1,
         _ => return Err(BackingError::Capturing),
     }
-    let _call = CallGuard(context);
+    let _call = CallGuard(device);
     action()
 }
 
-/// Ends one of the calls that are counted for a context.
-struct CallGuard(usize);
+/// Ends one of the calls that are counted for a device.
+struct CallGuard(CUdevice);
 
 impl Drop for CallGuard {
     fn drop(&mut self) {
-        let mut all = contexts();
+        let mut all = devices();
         let counts = all.entry(self.0).or_default();
         counts.calls -= 1;
-        if counts.open_scopes > 0 {
+        if counts.expected > 0 {
             CALL_ENDED.notify_all();
         }
     }

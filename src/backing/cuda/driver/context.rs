@@ -11,7 +11,7 @@ use derive_where::derive_where;
 
 use super::lifetime::Permit;
 use super::status::failure;
-use super::{api, capture, library};
+use super::{api, capture, library, resets};
 use crate::backing::Result;
 
 /// The primary context of a device. The calling thread's current context stays as it was.
@@ -34,8 +34,10 @@ pub(crate) fn current() -> Result<CUcontext> {
 /// Runs `action` with `context` current and in relaxed capture mode, and then puts the caller's
 /// context and mode back.
 pub(crate) fn within<T>(context: &CudaContext, action: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _permit = Permit::new()?;
+    resets::revive(context)?;
     // SAFETY: the reference keeps the context alive.
-    unsafe { within_handle(context.cu_ctx(), action) }
+    unsafe { enter(context.cu_ctx(), action) }
 }
 
 /// # Safety
@@ -46,6 +48,14 @@ pub(crate) unsafe fn within_handle<T>(
     action: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let _permit = Permit::new()?;
+    // SAFETY: the caller's promise is passed on.
+    unsafe { enter(context, action) }
+}
+
+/// # Safety
+///
+/// As for [`within_handle`], and the caller has a permit.
+unsafe fn enter<T>(context: CUcontext, action: impl FnOnce() -> Result<T>) -> Result<T> {
     let action = || capture::relaxed(action);
     if current()? == context {
         return action();

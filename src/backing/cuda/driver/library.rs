@@ -1,5 +1,6 @@
 //! Finding the driver's library, and starting the driver.
 
+use std::ffi::c_void;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::CUdevice;
@@ -10,17 +11,23 @@ use super::{api, status};
 use crate::backing::{BackingError, Result};
 
 pub(super) fn library() -> Option<&'static Library> {
-    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
+    static LIBRARY: OnceLock<Library> = OnceLock::new();
     let names: &[&str] =
         if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
     // SAFETY: the CUDA driver's initialisers have no preconditions, and it is never unloaded.
     let load = |name: &&str| unsafe { Library::new(*name) }.ok();
-    LIBRARY.get_or_init(|| names.iter().find_map(load)).as_ref()
+    // A failure is not kept, as the program may yet load the driver from a place of its own.
+    LIBRARY.get().or_else(|| names.iter().find_map(load).map(|found| LIBRARY.get_or_init(|| found)))
+}
+
+/// The address of one of the driver's functions. It loads the driver, and does not start it.
+pub fn symbol(name: &str) -> Option<*const c_void> {
+    // SAFETY: the symbol is only looked up here.
+    Some(*unsafe { library()?.get::<*const c_void>(name) }.ok()?)
 }
 
 pub(crate) fn has_symbol(name: &str) -> bool {
-    // SAFETY: the symbol is only looked up, never used.
-    library().is_some_and(|library| unsafe { library.get::<*const ()>(name) }.is_ok())
+    symbol(name).is_some()
 }
 
 /// Checks that a usable driver is installed. It must precede any call through cudarc, which has no

@@ -4,8 +4,12 @@
 pub mod api;
 pub mod capture;
 pub mod context;
+pub mod divert;
 pub mod library;
 pub mod lifetime;
+pub mod resets;
+pub mod running;
+pub mod sight;
 pub mod status;
 
 pub(super) use self::api::{AccessDesc, ChunkProperties, MemLocation, PoolProperties};

@@ -23,11 +23,11 @@ pub const INVALID_HANDLE: u32 = 400;
 pub const NOT_READY: u32 = 600;
 pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
 pub const TOO_MANY_PEERS: u32 = 711;
-pub const NOT_PERMITTED: u32 = 800;
 pub const NOT_SUPPORTED: u32 = 801;
 pub const CAPTURE_UNSUPPORTED: u32 = 900;
 pub const CAPTURE_IMPLICIT: u32 = 906;
 pub const CAPTURED_EVENT: u32 = 907;
+pub const UNKNOWN: u32 = 999;
 /// Our own code, for a call that the driver's library does not have.
 pub const NO_SUCH_CALL: u32 = u32::MAX;
 

@@ -1,6 +1,7 @@
 //! Device memory, by the plain calls.
 
 use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUdevice;
 
 use crate::backing::cuda::driver::{api, status, within};
 use crate::backing::{BackingError, Result};
@@ -30,12 +31,16 @@ pub(crate) fn free_and_total(context: &CudaContext) -> Result<(usize, usize)> {
     Ok((free, total))
 }
 
-/// Refuses two devices that have no path between them.
-pub(crate) fn check_path(peer: &CudaContext, owner: &CudaContext) -> Result<()> {
+pub(crate) fn has_path(peer: CUdevice, owner: CUdevice) -> Result<bool> {
     let mut possible = 0;
     // SAFETY: `possible` is valid for a write.
-    unsafe { api::cuDeviceCanAccessPeer(&mut possible, peer.cu_device(), owner.cu_device()) }?;
-    if possible != 0 {
+    unsafe { api::cuDeviceCanAccessPeer(&mut possible, peer, owner) }?;
+    Ok(possible != 0)
+}
+
+/// Refuses two devices that have no path between them.
+pub(crate) fn check_path(peer: &CudaContext, owner: &CudaContext) -> Result<()> {
+    if has_path(peer.cu_device(), owner.cu_device())? {
         return Ok(());
     }
     let (peer, owner) = (peer.ordinal(), owner.ordinal());

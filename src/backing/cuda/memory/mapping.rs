@@ -1,25 +1,20 @@
 //! Device or host memory behind chosen addresses, by CUDA's virtual memory calls.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice, CUmemAllocationGranularity_flags};
 
+use super::chunk_kind;
 use super::host_room::{self, ChunkRoom};
 use crate::backing::cuda::Cuda;
 use crate::backing::cuda::driver::{
-    AccessDesc, ChunkProperties, CudarcRef, MemLocation, Status, api, library, status, within,
+    AccessDesc, ChunkProperties, CudarcRef, Status, api, library, status, within,
 };
 use crate::backing::cuda::system::{self, Attribute};
-use crate::backing::{BackingError, Mapping, Result};
+use crate::backing::{BackingError, Mapping, Result, if_room};
 use crate::sync::Mutex;
-
-fn device_chunk(device: CUdevice) -> ChunkProperties {
-    // Memory from `cuMemAlloc` can be registered with a network card; chunks must ask for that.
-    let for_rdma = Attribute::RdmaWithVirtualMemory.holds(device);
-    ChunkProperties::new(MemLocation::device(device), for_rdma)
-}
 
 /// What to ask for to get a chunk of host memory for `device`, or why there are none.
 fn host_chunk(device: CUdevice) -> Result<ChunkProperties> {
@@ -62,7 +57,8 @@ fn granularity(properties: &ChunkProperties) -> Result<usize, Status> {
 pub(crate) fn is_supported(device: CUdevice) -> bool {
     Attribute::VirtualMemory.holds(device)
         && library::has_symbol("cuMemCreate")
-        && granularity(&device_chunk(device)).is_ok_and(|step| Cuda::GRANULE.is_multiple_of(step))
+        && chunk_kind::reported(device)
+            .any(|kind| granularity(&kind).is_ok_and(|step| Cuda::GRANULE.is_multiple_of(step)))
 }
 
 /// The virtual memory calls of a [`Cuda`] whose device has them.
@@ -73,8 +69,8 @@ pub(crate) struct Mapper {
     state: Mutex<MapperState>,
     /// The live chunks of host memory, by handle.
     host_chunks: Mutex<BTreeMap<u64, ChunkRoom>>,
-    /// Whether new chunks of device memory are for other processes too, as IPC and NCCL need.
-    makes_exportable: AtomicBool,
+    /// The kind of chunk that works on the device, once it has had room to try one.
+    kind: OnceLock<ChunkProperties>,
 }
 
 #[derive(Debug)]
@@ -97,11 +93,28 @@ pub(crate) struct Mapped {
 }
 
 impl Mapper {
-    pub fn new(context: CudarcRef<CudaContext>) -> Self {
+    /// It fails if no kind of chunk can be mapped.
+    pub fn new(context: CudarcRef<CudaContext>) -> Result<Self> {
         let access = vec![AccessDesc::by(context.cu_device())];
         let state = Mutex::new(MapperState { access, mappings: BTreeMap::new(), made: 0 });
-        let makes_exportable = Attribute::PosixDescriptors.holds(context.cu_device()).into();
-        Self { context, state, host_chunks: Mutex::default(), makes_exportable }
+        let mapper = Self { context, state, host_chunks: Mutex::default(), kind: OnceLock::new() };
+        if_room(mapper.kind())?;
+        Ok(mapper)
+    }
+
+    fn kind(&self) -> Result<&ChunkProperties> {
+        if let Some(kind) = self.kind.get() {
+            return Ok(kind);
+        }
+        let found = within(&self.context, || chunk_kind::find(self.context.cu_device()))?;
+        Ok(self.kind.get_or_init(|| found))
+    }
+
+    /// Like [`grant`](Self::grant), for a device that nobody has said can have access.
+    pub fn grant_if_possible(&self, device: CUdevice) -> Result<()> {
+        let kind = self.kind()?;
+        within(&self.context, || chunk_kind::try_mapping(kind, device))?;
+        self.grant(device)
     }
 
     /// Gives `action` the mappings, by address. None changes meanwhile.
@@ -141,23 +154,9 @@ impl Mapping for Mapper {
     }
 
     fn create_chunk(&self, bytes: usize) -> Result<u64> {
-        let (mut chunk, device) = (0, self.context.cu_device());
+        let (mut chunk, kind) = (0, self.kind()?);
         // SAFETY: both pointers are valid.
-        let mut create = |kind| unsafe { api::cuMemCreate(&mut chunk, bytes, &kind, 0) };
-        within(&self.context, || {
-            if self.makes_exportable.load(Ordering::Relaxed) {
-                let made = create(device_chunk(device).exportable());
-                // Some virtual machines and sandboxes report such chunks, and then refuse them.
-                let refusals =
-                    [status::INVALID_VALUE, status::NOT_PERMITTED, status::NOT_SUPPORTED];
-                if !refusals.contains(&made.code) {
-                    return made.check();
-                }
-            }
-            create(device_chunk(device)).check()?;
-            self.makes_exportable.store(false, Ordering::Relaxed);
-            Ok(())
-        })?;
+        within(&self.context, || unsafe { api::cuMemCreate(&mut chunk, bytes, kind, 0) }.check())?;
         Ok(chunk)
     }
 

@@ -7,13 +7,17 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUevent, CUevent_flags};
 
 use crate::backing::Result;
-use crate::backing::cuda::driver::{CudarcRef, api, lifetime, within};
+use crate::backing::cuda::driver::{CudarcRef, api, lifetime, resets, within};
 use crate::sync::{Mutex, this_thread};
 
 const SHELVES: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
-struct EventHandle(CUevent);
+struct EventHandle {
+    event: CUevent,
+    /// The [count](resets::count) at which it was made.
+    resets: u64,
+}
 
 // SAFETY: an event is a handle that the driver lets any thread use.
 unsafe impl Send for EventHandle {}
@@ -48,12 +52,14 @@ impl EventPool {
     /// A spare event or a new one. The pool's context must be current.
     pub fn take(&self) -> Result<Event> {
         let home = &self.0[this_thread() as usize % SHELVES];
-        let spare = home.spare.lock().pop();
-        let mut handle = spare.unwrap_or(EventHandle(ptr::null_mut()));
+        let (resets, mut shelf) = (resets::count(&home.context), home.spare.lock());
+        let spare = std::iter::from_fn(|| shelf.pop()).find(|spare| spare.resets == resets);
+        drop(shelf);
+        let mut handle = spare.unwrap_or(EventHandle { event: ptr::null_mut(), resets });
         if spare.is_none() {
             let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-            // SAFETY: `handle.0` is valid for a write.
-            unsafe { api::cuEventCreate(&mut handle.0, flags) }?;
+            // SAFETY: the output is valid for a write.
+            unsafe { api::cuEventCreate(&mut handle.event, flags) }?;
         }
         Ok(Event { handle, home: Arc::clone(home) })
     }
@@ -61,9 +67,10 @@ impl EventPool {
 
 impl Drop for Shelf {
     fn drop(&mut self) {
-        let spare = self.spare.get_mut();
+        let (spare, resets) = (self.spare.get_mut(), resets::count(&self.context));
+        spare.retain(|spare| spare.resets == resets);
         // SAFETY: each event is ours and no fence has it, since an `Event` keeps `self` alive.
-        let destroy = |event: EventHandle| unsafe { api::cuEventDestroy_v2(event.0) };
+        let destroy = |spare: EventHandle| unsafe { api::cuEventDestroy_v2(spare.event) };
         if !spare.is_empty() {
             // If this fails the context is lost, and its events with it.
             let _ = within(&self.context, || spare.drain(..).try_for_each(destroy));
@@ -73,7 +80,12 @@ impl Drop for Shelf {
 
 impl Event {
     pub fn handle(&self) -> CUevent {
-        self.handle.0
+        self.handle.event
+    }
+
+    /// False once a reset has taken the event, and ended the work before it.
+    pub fn exists(&self) -> bool {
+        self.handle.resets == resets::count(self.context())
     }
 
     pub fn context(&self) -> &CudaContext {

@@ -6,15 +6,15 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
 use crate::backing::Result;
-use crate::backing::cuda::driver::{CudarcRef, api, within};
+use crate::backing::cuda::driver::{CudarcRef, api, resets, within};
 use crate::sync::Mutex;
 
 #[derive(Debug)]
 pub(crate) struct OwnStream {
     context: CudarcRef<CudaContext>,
     flags: CUstream_flags,
-    /// The address of its handle.
-    stream: Mutex<Option<usize>>,
+    /// The address of its handle, and the [count](resets::count) at which it was made.
+    stream: Mutex<Option<(usize, u64)>>,
 }
 
 impl OwnStream {
@@ -31,13 +31,19 @@ impl OwnStream {
     /// The stream's handle. The first call makes the stream, so its context must be current.
     pub fn handle(&self) -> Result<CUstream> {
         let mut made = self.stream.lock();
-        let mut stream = ptr::with_exposed_provenance_mut(made.unwrap_or(0));
-        if made.is_none() {
-            // SAFETY: `stream` is valid for a write.
-            unsafe { api::cuStreamCreate(&mut stream, self.flags as u32) }?;
-            *made = Some(stream.expose_provenance());
+        if let Some(stream) = self.unless_reset(*made) {
+            return Ok(stream);
         }
+        let mut stream = ptr::null_mut();
+        // SAFETY: `stream` is valid for a write.
+        unsafe { api::cuStreamCreate(&mut stream, self.flags as u32) }?;
+        *made = Some((stream.expose_provenance(), resets::count(&self.context)));
         Ok(stream)
+    }
+
+    fn unless_reset(&self, made: Option<(usize, u64)>) -> Option<CUstream> {
+        let (stream, resets) = made?;
+        (resets == resets::count(&self.context)).then(|| ptr::with_exposed_provenance_mut(stream))
     }
 
     /// Has `queue_work` queue work on the stream, and waits for it.
@@ -53,7 +59,8 @@ impl OwnStream {
 
 impl Drop for OwnStream {
     fn drop(&mut self) {
-        if let Some(stream) = self.stream.get_mut().map(ptr::with_exposed_provenance_mut) {
+        let made = *self.stream.get_mut();
+        if let Some(stream) = self.unless_reset(made) {
             // If this fails the context is lost, and the stream with it.
             // SAFETY: the stream is ours, and is not used again.
             let _ = within(&self.context, || unsafe { api::cuStreamDestroy_v2(stream) });

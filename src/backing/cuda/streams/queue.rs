@@ -7,8 +7,9 @@ use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::green::Green;
-use crate::backing::cuda::driver::{CudarcRef, Permit, api, capture, within};
-use crate::backing::{BackingError, Result, StreamInfo, unless_capturing};
+use super::peers::Standing;
+use crate::backing::cuda::driver::{CudarcRef, Permit, api, capture, running, sight, within};
+use crate::backing::{BackingError, Result, StreamInfo};
 use crate::sync::this_thread;
 
 const LEGACY: usize = 0x1;
@@ -22,6 +23,10 @@ const PER_THREAD: usize = 0x2;
 pub struct CudaQueue {
     stream: CudarcRef<CudaStream>,
     owner: Owner,
+    /// Whether it was given as a bare handle, which does not keep the stream alive.
+    is_raw: bool,
+    /// What its context must be to a backing that accepts it.
+    pub(crate) standing: Standing,
 }
 
 /// Whose stream the handle names.
@@ -51,11 +56,10 @@ impl Owner {
     /// streams have the same handles in every context, so their ids include the `context` number.
     #[inline]
     fn info(self, handle: CUstream, context: usize) -> StreamInfo {
+        let vanishing = |id| StreamInfo { fence_at_drop: true, ..StreamInfo::new(id) };
         match (self, handle.addr()) {
-            (Self::Thread(thread), _) => {
-                StreamInfo { id: thread + ((context as u64) << 48), fence_at_drop: true }
-            }
-            (Self::Green(green), _) => StreamInfo { id: green.stream_id(), fence_at_drop: true },
+            (Self::Thread(thread), _) => vanishing(thread + ((context as u64) << 48)),
+            (Self::Green(green), _) => vanishing(green.stream_id()),
             // An odd id cannot collide with a real handle, which is an aligned pointer.
             (Self::Context, 0 | LEGACY) => StreamInfo::new((LEGACY + 2 * context) as u64),
             (Self::Context, handle) => StreamInfo::new(handle as u64),
@@ -68,7 +72,7 @@ impl From<Arc<CudaStream>> for CudaQueue {
         // cudarc makes its own context current for each call, so its default stream is never green.
         let is_per_thread = stream.cu_stream().addr() == PER_THREAD;
         let owner = if is_per_thread { Owner::Thread(this_thread()) } else { Owner::Context };
-        Self { stream: CudarcRef::stream(stream), owner }
+        Self { stream: CudarcRef::stream(stream), owner, is_raw: false, standing: Standing::Peer }
     }
 }
 
@@ -90,7 +94,12 @@ impl CudaQueue {
     pub(crate) unsafe fn raw(context: &Arc<CudaContext>, handle: CUstream) -> Self {
         // SAFETY: the caller's promise is passed on.
         let stream = CudarcRef::stream(unsafe { context.wrap_borrowed_stream(handle) });
-        Self { stream, owner: Owner::of_raw(context, handle) }
+        Self {
+            stream,
+            owner: Owner::of_raw(context, handle),
+            is_raw: true,
+            standing: Standing::Peer,
+        }
     }
 
     /// The id that [`raw`](Self::raw) would give the stream in a backing's own context.
@@ -101,18 +110,13 @@ impl CudaQueue {
 
     /// The stream's identity, where its context has the number `context`.
     pub(crate) fn info(&self, context: usize) -> StreamInfo {
-        self.owner.info(self.stream.cu_stream(), context)
+        let may_end_unseen = self.is_raw && self.is_created() && !sight::sees();
+        StreamInfo { may_end_unseen, ..self.owner.info(self.stream.cu_stream(), context) }
     }
 
-    /// The driver's id for a created stream, unless it is capturing. It takes CUDA 12.
-    pub(crate) fn unique_id(&self) -> Result<Option<u64>> {
-        if self.stream.cu_stream().addr() <= PER_THREAD {
-            return Ok(None);
-        }
-        let mut id = 0;
-        // SAFETY: `self` keeps the stream alive, and the output is valid for a write.
-        let asked = self.outside_capture(|stream| unsafe { api::cuStreamGetId(stream, &mut id) });
-        Ok(unless_capturing(asked)?.map(|()| id))
+    /// Whether it is no default stream.
+    pub(crate) fn is_created(&self) -> bool {
+        self.stream.cu_stream().addr() > PER_THREAD
     }
 
     /// A handle for fences and waits that is valid on the calling thread.
@@ -132,13 +136,34 @@ impl CudaQueue {
         matches!(self.handle().addr(), 0 | LEGACY)
     }
 
-    pub(crate) fn is_capturing(&self, id: Option<&mut u64>) -> Result<bool> {
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
         // A context's default stream cannot be captured, and neither can a green context's.
         if self.goes_by_legacy() && !self.is_another_threads() {
             return Ok(false);
         }
-        // SAFETY: `self` keeps the stream alive, and `Backing::capture_id` rules out a racing end.
-        within(self.stream.context(), || unsafe { capture::is_on(self.handle(), id) })
+        // SAFETY: `self` keeps the stream alive.
+        within(self.stream.context(), || unsafe { capture::is_on(self.handle()) })
+    }
+
+    pub(crate) fn capture_id(&self) -> Result<Option<u64>> {
+        let device = self.stream.context().cu_device();
+        if let Owner::Thread(thread) = self.owner
+            && let Some(seen) = running::find(|it| (it.origin, it.device) == (thread, device))
+        {
+            return Ok(Some(seen.id));
+        }
+        if !self.is_capturing()? {
+            return Ok(None);
+        }
+        // Only an end that is seen can be kept from coming during the question.
+        if !sight::sees() {
+            return Ok(Some(capture::round(device)));
+        }
+        let (mut status, mut id) = (0, 0);
+        // SAFETY: `self` keeps the stream alive, and the outputs are valid for a write.
+        let ask = || unsafe { api::cuStreamGetCaptureInfo(self.handle(), &mut status, &mut id) };
+        within(self.stream.context(), || running::steadily(ask))?;
+        Ok((status != 0).then_some(id))
     }
 
     /// Runs `action` in relaxed capture mode, with the context current that gives

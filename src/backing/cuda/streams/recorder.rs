@@ -3,14 +3,14 @@
 use std::ptr;
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::CUstream;
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUstream};
 
 use super::events::{Event, EventPool};
 use super::fence::{CudaFence, query_result};
 use super::green;
 use super::own_stream::OwnStream;
 use super::queue::CudaQueue;
-use crate::backing::cuda::driver::{CudarcRef, api, capture, status, within};
+use crate::backing::cuda::driver::{CudarcRef, api, capture, running, status, within};
 use crate::backing::{BackingError, Result};
 
 /// Makes the fences of one context. An event can be recorded only in the context that made it.
@@ -25,6 +25,10 @@ impl Recorder {
     pub fn new(context: CudarcRef<CudaContext>) -> Self {
         let behind_legacy = OwnStream::behind_legacy(context.clone());
         Self { events: EventPool::new(&context), context, behind_legacy }
+    }
+
+    pub fn is_of(&self, context: &CudaContext) -> bool {
+        self.context.cu_ctx() == context.cu_ctx()
     }
 
     /// A fence on a stream of this context.
@@ -63,12 +67,11 @@ impl Recorder {
         // fence then, and querying it would break the capture. So check again. If that capture has
         // already ended, the query's error reveals it.
         // SAFETY: we own the event, and the caller promises the stream.
-        let query = unsafe {
+        let query = running::steadily(|| unsafe {
             capture::refuse(stream)?;
             self.put_behind(stream, &event)?;
-            capture::refuse(stream)?;
-            api::cuEventQuery(event.handle())
-        };
+            capture::refuse(stream).map(|()| api::cuEventQuery(event.handle()))
+        })?;
         if matches!(query.code, status::INVALID_VALUE | status::CAPTURED_EVENT) {
             return Err(BackingError::Capturing);
         }
@@ -108,16 +111,28 @@ impl Recorder {
         })
     }
 
-    /// Blocks until the work that [`record_all`](Self::record_all) would cover is done.
-    pub fn wait_for_all(&self) -> Result<()> {
+    /// Blocks until the work that [`record_all`](Self::record_all) would cover is done. A capture
+    /// cannot begin meanwhile, so where there is a context fence, a wait for that is better.
+    pub fn synchronize(&self) -> Result<()> {
         // SAFETY: it takes no arguments, and the context is current.
         self.on_all_streams(|| unsafe { api::cuCtxSynchronize() }.check_capture())
+    }
+
+    /// Blocks until the same work is done, by a free. That breaks no capture, but it holds up the
+    /// launches of other threads too. It is of pinned memory, as the device may be full.
+    pub fn wait_by_free(&self) -> Result<()> {
+        let mut byte = ptr::null_mut();
+        // SAFETY: the output is valid for a write, and nothing uses the memory.
+        within(&self.context, || unsafe {
+            api::cuMemHostAlloc(&mut byte, 1, CU_MEMHOSTALLOC_PORTABLE)?;
+            api::cuMemFreeHost(byte)
+        })
     }
 
     /// Makes a call that would break any capture in the context, unless there is a sign of one.
     fn on_all_streams<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let checked = || {
-            // The legacy stream shows the capture of any blocking stream, even without a scope.
+            // The legacy stream shows the capture of any blocking stream, even an unseen one.
             // SAFETY: the context is current, and always has that stream.
             unsafe { capture::refuse(ptr::null_mut()) }?;
             call()

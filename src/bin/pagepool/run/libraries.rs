@@ -1,7 +1,7 @@
-//! The libraries that `pagepool run` preloads.
+//! The library that `pagepool run` preloads.
 
 use std::env;
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -11,21 +11,11 @@ const LIBRARY: &str = "libpagepool_preload.so";
 /// Python's build tools give every library this ending.
 const LIBRARY_IN_WHEEL: &str = "libpagepool_preload.abi3.so";
 
-/// The value for `LD_PRELOAD`, or `None` without a driver, where ours would stop the program.
-pub fn to_preload() -> Result<Option<OsString>, CliError> {
-    let ours = find_ours()?;
-    let Some(driver) = find_driver() else { return Ok(None) };
-    // Ours needs the driver, so a child that changes the search path would no longer start.
-    let search_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let is_on_search_path = env::split_paths(&search_path).any(|at| driver.parent() == Some(&at));
-    let driver =
-        std::path::absolute(driver).ok().filter(|path| is_on_search_path && can_be_listed(path));
-
-    // The user's own come first, as a sanitiser's must.
+/// The value for `LD_PRELOAD`. The user's own libraries come first, as a sanitiser's must.
+pub fn to_preload() -> Result<OsString, CliError> {
     let theirs = env::var_os("LD_PRELOAD").filter(|list| !list.is_empty());
-    let all: Vec<_> =
-        theirs.into_iter().chain([ours.into()]).chain(driver.map(Into::into)).collect();
-    Ok(Some(all.join(OsStr::new(":"))))
+    let all: Vec<_> = theirs.into_iter().chain([find_ours()?.into()]).collect();
+    Ok(all.join(OsStr::new(":")))
 }
 
 /// `LD_PRELOAD` has no way to quote its separators, or the `$` of its own variables.
@@ -58,20 +48,4 @@ fn find_ours() -> Result<PathBuf, CliError> {
         )));
     }
     Ok(found.clone())
-}
-
-/// The file in which the loader finds the driver. It does not start the driver.
-fn find_driver() -> Option<PathBuf> {
-    // SAFETY: the driver's initialisers have no preconditions, and it is never unloaded, so the name
-    // that `dladdr` gives stays valid. A `Dl_info` may be all zeros.
-    unsafe {
-        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY);
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        if driver.is_null()
-            || libc::dladdr(libc::dlsym(driver, c"cuInit".as_ptr()), &mut found) == 0
-        {
-            return None;
-        }
-        Some(OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
-    }
 }

@@ -42,11 +42,13 @@ pub fn run(arguments: &RunArgs) -> Result<std::convert::Infallible, CliError> {
     if std::env::var_os("NCCL_GRAPH_REGISTER").is_none() {
         command.env("NCCL_GRAPH_REGISTER", "0");
     }
-    match libraries::to_preload()? {
-        Some(list) => _ = command.env("LD_PRELOAD", list),
-        None => crate::output::text::note(
-            "note: there is no CUDA driver (libcuda.so.1), so the program runs alone, and nothing is served",
-        ),
+    let libraries = libraries::to_preload()?;
+    // What fails here would fail in the program too.
+    match pagepool::backing::cuda::watch::start() {
+        Ok(()) => _ = command.env("LD_PRELOAD", libraries),
+        Err(why) => crate::output::text::note(&format!(
+            "note: {why}, so the program runs alone, and nothing is served"
+        )),
     }
     Err(process::replace_with(command))
 }

@@ -5,6 +5,7 @@
 
 #include "ipc.h"
 #include "with_snapshots.h"
+#include "workspaces.h"
 
 namespace pagepool {
 namespace {
@@ -34,9 +35,8 @@ class Allocator final : public WithSnapshots {
   c10::DataPtr allocate(size_t bytes) override {
     const DeviceIndex device = current_device();
     const auto current = current_stream(device);
-    const auto announce = [&] { return current ? handle_for_use(*current) : nullptr; };
     const cudaStream_t stream = current ? current->stream() : nullptr;
-    void* pointer = take_anywhere(bytes, device, stream, __builtin_return_address(0), announce);
+    void* pointer = take_anywhere(bytes, device, stream, __builtin_return_address(0));
     return with_our_deleter(pointer, device);
   }
 
@@ -49,8 +49,7 @@ class Allocator final : public WithSnapshots {
   }
 
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t stream) override {
-    const DeviceIndex device = current_device();
-    return take_anywhere(bytes, device, stream, nullptr, [&] { announce_handle(device, stream); });
+    return take_anywhere(bytes, current_device(), stream, nullptr);
   }
 
   void raw_delete(void* pointer) override {
@@ -63,12 +62,15 @@ class Allocator final : public WithSnapshots {
       return;
     }
     const cudaStream_t handle = stream.stream();
-    const auto note = [&](Entry& entry) { entry.note_use(stream, handle); };
+    const DeviceIndex user = stream.device_index();
+    const auto note = [&](Entry& entry) {
+      entry.is_recorded |= handle != entry.stream || user != entry.device;
+    };
     const auto declare = [&](DeviceIndex device, const pagepool_buffer* buffer) {
-      if (device == stream.device_index()) {
-        const cudaStream_t user = handle_for_use(scopes.outer(stream));
-        check(pagepool_internal_use_on(pools.of(device), buffer, user));
-      }
+      check(
+          device == user
+              ? pagepool_internal_use_on(pools.of(device), buffer, handle)
+              : pagepool_internal_use_abroad(pools.of(device), buffer, pools.of(user), handle));
     };
     if (!ledger.visit(data.get_context(), note, declare)) {
       native.record_stream(data, stream);
@@ -100,8 +102,9 @@ class Allocator final : public WithSnapshots {
     for (int device = 0; device < PAGEPOOL_MAX_DEVICES && only == MempoolId_t{0, 0}; device++) {
       if (auto* pool = pools.existing(device)) {
         // Scripts count on the wait for the whole device that `cudaFree` has.
-        const pagepool_stats stats = pools.stats(device);
-        scopes.settle(device, stats.cached + stats.pending > 0);
+        if (const pagepool_stats stats = pools.stats(device); stats.cached + stats.pending > 0) {
+          check(pagepool_internal_wait_for_device(pool));
+        }
         check(pagepool_trim(pool, 0, nullptr));
       }
     }
@@ -171,7 +174,10 @@ class Allocator final : public WithSnapshots {
 
   void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
     native->enablePeerAccess(user, owner);
-    check(pagepool_allow_peer(pools.of(owner), user));
+    // The pool sees a grant on the context, but other allocators may make none.
+    if (!native.is_caching()) {
+      check(pagepool_allow_peer(pools.of(owner), user));
+    }
   }
 
   // Without peer access only the second call can copy mapped memory between devices.
@@ -216,6 +222,7 @@ extern "C" const char* pagepool_torch_install() {
     c10::cuda::CUDAGuard guard(device);
     return native.has_figures() ? native->getMemoryFraction(device) : 1.0;
   };
+  pools.on_capture = &keep_workspaces;
   pagepool_internal_set_finder([](void* pointer, pagepool_visit visit, void* context) {
     ledger.visit(
         pointer, [&](DeviceIndex, const pagepool_buffer* buffer) { visit(context, buffer); });

@@ -21,6 +21,21 @@ pagepool_status pagepool_internal_allocate(
 pagepool_status
 pagepool_internal_use_on(const pagepool_pool*, const pagepool_buffer*, void* stream);
 
+pagepool_status pagepool_internal_use_abroad(
+    const pagepool_pool* pool,
+    const pagepool_buffer* buffer,
+    const pagepool_pool* theirs,
+    void* stream);
+
+void pagepool_internal_keep_for_captures(const pagepool_buffer* buffer);
+
+pagepool_status pagepool_internal_on_capture(
+    const pagepool_pool* pool,
+    void (*function)(size_t context, uint64_t origin),
+    size_t context);
+
+pagepool_status pagepool_internal_wait_for_device(const pagepool_pool* pool);
+
 pagepool_status pagepool_internal_drop(
     const pagepool_pool* pool,
     pagepool_buffer* buffer,

@@ -19,31 +19,10 @@ struct Entry {
   size_t bytes;
   cudaStream_t stream;
   DeviceIndex device;
-  // Whether `record_stream` has named another stream of its device.
+  // Whether `record_stream` has named another stream.
   bool is_recorded = false;
-
-  // What few buffers have.
-  struct Extras {
-    Context context;
-    // The streams of other devices that use it, which the pool cannot be told about.
-    std::vector<CUDAStream> abroad;
-  };
-  std::shared_ptr<Extras> extras;
-
-  Context context() const {
-    return extras ? extras->context : nullptr;
-  }
-
-  void note_use(CUDAStream user, cudaStream_t handle) {
-    if (user.device_index() == device) {
-      is_recorded |= handle != stream;
-      return;
-    }
-    extras = extras ? extras : std::make_shared<Extras>();
-    if (std::ranges::count(extras->abroad, user) == 0) {
-      extras->abroad.push_back(user);
-    }
-  }
+  // Where it was made, while history is on.
+  Context context;
 };
 
 // An entry with its memory.
@@ -161,13 +140,19 @@ class Ledger {
     return tensor ? std::optional<Entry>(*tensor) : std::nullopt;
   }
 
-  // The pointer and the caller of each tensor that is `wanted`.
-  std::vector<std::pair<void*, const void*>> find_all(auto wanted) {
-    std::vector<std::pair<void*, const void*>> found;
+  struct Found {
+    void* pointer;
+    size_t bytes;
+    cudaStream_t stream;
+    const void* caller;
+  };
+
+  std::vector<Found> find_all(auto wanted) {
+    std::vector<Found> found;
     std::lock_guard guard(lock);
     tensors_.for_each([&](void* pointer, const Tensor& tensor) {
       if (wanted(tensor)) {
-        found.emplace_back(pointer, tensor.caller);
+        found.push_back({pointer, tensor.bytes, tensor.stream, tensor.caller});
       }
     });
     return found;

@@ -11,6 +11,8 @@ class Pools {
  public:
   // The part of each device that PyTorch's settings allow.
   std::function<double(DeviceIndex)> first_fraction;
+  // Told of each capture that begins, with a device and the handle of the capture's stream.
+  void (*on_capture)(size_t, uint64_t) = nullptr;
 
   // Makes the pool, and a CUDA context, if need be.
   [[gnu::always_inline]] pagepool_pool* of(DeviceIndex device) {
@@ -58,6 +60,7 @@ class Pools {
         set_fraction(pool, fraction);
       }
       check(pagepool_internal_watch(pool, &watch, device));
+      check(pagepool_internal_on_capture(pool, on_capture, device));
       pools_[device] = pool;
     }
     return pool;

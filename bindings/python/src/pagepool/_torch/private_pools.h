@@ -8,7 +8,7 @@
 #include <set>
 
 #include "native.h"
-#include "scopes.h"
+#include "streams.h"
 
 namespace pagepool {
 
@@ -18,21 +18,7 @@ class PrivatePools {
 
   void begin(PoolKey key, Filter wants) {
     complete_held(key.first);
-    const CUDAStream stream = c10::cuda::getCurrentCUDAStream(key.first);
-    // A graph calls this just before it begins to capture the current stream, and wants nothing
-    // until then.
-    const bool is_graph = !is_capturing(stream) && !wants(stream);
-    if (is_graph) {
-      scopes.open(key, handle_for_use(stream));
-    }
-    try {
-      native->beginAllocateToPool(key.first, key.second, wants);
-    } catch (...) {
-      if (is_graph) {
-        scopes.close_unless_capturing(key);
-      }
-      throw;
-    }
+    native->beginAllocateToPool(key.first, key.second, wants);
     std::lock_guard lock(mutex_);
     users_[key] += 1;
     filters_.emplace(key, std::move(wants));
@@ -47,12 +33,16 @@ class PrivatePools {
       }
       has_filters_ = !filters_.empty();
     }
-    scopes.close_unless_capturing(key);
     native->endAllocateToPool(key.first, key.second);
   }
 
+  // A graph opens its pool just before its capture begins.
+  bool is_any_open() const {
+    return has_filters_;
+  }
+
   void complete_held(DeviceIndex device) {
-    if (!has_filters_ && !scopes.is_any_open()) {
+    if (!is_any_open()) {
       native.complete_held(device);
     }
   }
@@ -65,12 +55,10 @@ class PrivatePools {
 
   void release(PoolKey key) {
     native->releasePool(key.first, key.second);
-    std::unique_lock lock(mutex_);
+    std::lock_guard lock(mutex_);
     if (--users_[key] <= 0) {
       users_.erase(key);
       lenders_.erase(key);
-      lock.unlock();
-      scopes.release(key);
     }
   }
 

@@ -15,10 +15,11 @@ inline void run_free_memory_callbacks() {
 }
 
 // Frees what neither allocator would find by itself, before a second try.
-inline void make_room(DeviceIndex device) {
+inline void make_room(DeviceIndex device, cudaStream_t stream) {
   ledger.with_counts(device, [](Counts& counts) { counts.note(&DeviceStats::num_alloc_retries); });
   run_free_memory_callbacks();
-  if (scopes.settle(device, false)) {
+  // The native allocator may wait for the whole device, which would break a capture.
+  if (pools.stats(device).open_captures == 0 && !is_capturing(stream)) {
     native.empty_cache({0, 0});
   }
 }

@@ -53,7 +53,7 @@ inline std::vector<caching::SegmentInfo> segments_of(DeviceIndex device, const L
       block.requested_size = std::min(entry.bytes, block.size);
       block.allocated = layout.live.contains(start);
       block.active = true;
-      block.context_when_allocated = entry.context();
+      block.context_when_allocated = entry.context;
       add_block(segment, covered, start, std::move(block));
     }
     add_block(segment, covered, end, {});

@@ -1,21 +1,15 @@
-// PyTorch's streams as the pools get them. Another library's may be destroyed at any time.
+// The calling thread's device, stream and context.
 
 #pragma once
 
 #include <dlfcn.h>
 
 #include <atomic>
-#include <cstring>
 #include <optional>
 
 #include "pools.h"
 
 namespace pagepool {
-
-// PyTorch never destroys its own streams. Another library's has its handle for an id.
-inline bool is_external(CUDAStream stream) {
-  return stream.id() > 2 && stream.id() == reinterpret_cast<c10::StreamId>(stream.stream());
-}
 
 inline bool is_capturing(cudaStream_t stream) {
   auto status = cudaStreamCaptureStatusNone;
@@ -24,52 +18,6 @@ inline bool is_capturing(cudaStream_t stream) {
     C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
   }
   return status != cudaStreamCaptureStatusNone;
-}
-
-inline void warn_of_external_streams() {
-  TORCH_WARN_ONCE(
-      "pagepool may use an external stream until the process ends. Keep it alive, or call "
-      "pagepool.shared_pool(device).retire_stream(handle) before it is destroyed.");
-}
-
-// Says whether it worked. A repeat is a lookup, and the pool alone knows when a handle was retired.
-inline bool allow_destruction(DeviceIndex device, cudaStream_t stream) {
-  // It depends on the driver and the settings, which all the shared pools have in common.
-  static std::atomic<bool> is_unavailable{false};
-  if (is_unavailable.load(std::memory_order_relaxed)) {
-    return false;
-  }
-  const auto status = pagepool_allow_destruction(pools.of(device), stream);
-  if (status == PAGEPOOL_UNAVAILABLE) {
-    is_unavailable.store(true, std::memory_order_relaxed);
-    return false;
-  }
-  check(status);
-  return true;
-}
-
-// The handle of a stream that the pool is about to remember.
-inline cudaStream_t handle_for_use(CUDAStream stream) {
-  if (C10_UNLIKELY(is_external(stream)) &&
-      !allow_destruction(stream.device_index(), stream.stream())) {
-    warn_of_external_streams();
-  }
-  return stream.stream();
-}
-
-// The handle for `pagepool_drop`, which remembers the stream unless use may be undeclared.
-inline cudaStream_t handle_for_drop(CUDAStream stream) {
-  if (C10_UNLIKELY(is_external(stream))) {
-    static const bool is_remembered = [] {
-      const char* settings = nullptr;
-      check(pagepool_settings(nullptr, &settings));
-      return std::strstr(settings, "\nundeclared_use = false") != nullptr;
-    }();
-    if (is_remembered) {
-      warn_of_external_streams();
-    }
-  }
-  return stream.stream();
 }
 
 // Set when CUDA starts.
@@ -101,18 +49,6 @@ inline std::optional<CUDAStream> current_stream(DeviceIndex device) {
     }
   } watch;
   return stream;
-}
-
-// Like `handle_for_use`, for a bare handle, which does not say whose stream it is.
-inline void announce_handle(DeviceIndex device, cudaStream_t stream) {
-  if (stream == nullptr) {
-    return;
-  }
-  if (const auto current = current_stream(device); current && current->stream() == stream) {
-    handle_for_use(*current);
-  } else {
-    allow_destruction(device, stream);
-  }
 }
 
 // A thread's first `cudaMalloc` leaves a context current, and code that calls the driver counts on

@@ -22,7 +22,7 @@ inline void complete_held(DeviceIndex device) {
   for (const auto& [address, entry] : ledger.complete(device, pending)) {
     if (history.is_wanted()) {
       history.record(
-          TraceEntry::FREE_COMPLETED, device, address, entry.bytes, entry.stream, entry.context());
+          TraceEntry::FREE_COMPLETED, device, address, entry.bytes, entry.stream, entry.context);
     }
   }
 }
@@ -39,13 +39,13 @@ inline void complete_held(DeviceIndex device) {
   complete_held(entry.device);
   const uintptr_t address = address_of(pointer);
   history.record(
-      TraceEntry::ALLOC, entry.device, address, entry.bytes, entry.stream, entry.context());
+      TraceEntry::ALLOC, entry.device, address, entry.bytes, entry.stream, entry.context);
 }
 
 [[gnu::cold]] inline void record_free(void* pointer, const Entry& entry) {
   const Context here = history.gather(caching::RecordContext::ALL);
   const auto record = [&](TraceEntry::Action action) {
-    const Context context = here ? here : entry.context();
+    const Context context = here ? here : entry.context;
     history.record(action, entry.device, address_of(pointer), entry.bytes, entry.stream, context);
   };
   record(TraceEntry::FREE_REQUESTED);
@@ -62,7 +62,7 @@ inline std::string in_mib(size_t bytes) {
   try {
     return native.allocate(bytes, device, stream);
   } catch (const c10::OutOfMemoryError&) {
-    make_room(device);
+    make_room(device, stream);
     check(pagepool_trim(pools.of(device), 0, nullptr));
   }
   try {
@@ -82,7 +82,7 @@ inline std::string in_mib(size_t bytes) {
 // Goes on after the pool has run out. It gives native memory, or else sets `tensor` and `pointer`.
 [[gnu::cold]] inline void* try_again(Tensor& tensor, void*& pointer) {
   const auto [bytes, device, stream] = std::tuple(tensor.bytes, tensor.device, tensor.stream);
-  make_room(device);
+  make_room(device, stream);
   const auto status =
       pagepool_internal_allocate(pools.of(device), bytes, stream, &tensor.buffer, &pointer);
   if (status != PAGEPOOL_OUT_OF_MEMORY) {
@@ -113,9 +113,8 @@ take(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) 
   tensor.bytes = bytes, tensor.stream = stream, tensor.device = device, tensor.caller = caller;
   std::optional<Cause> cause;
   if (history.is_wanted()) [[unlikely]] {
-    const Context context = history.gather(caching::RecordContext::STATE);
-    tensor.extras = std::make_shared<Entry::Extras>(Entry::Extras{context, {}});
-    cause.emplace(tensor.extras->context);
+    tensor.context = history.gather(caching::RecordContext::STATE);
+    cause.emplace(tensor.context);
   }
   void* pointer = nullptr;
   const auto status = pagepool_internal_allocate(pool, bytes, stream, &tensor.buffer, &pointer);
@@ -147,18 +146,12 @@ take(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) 
   return pointer;
 }
 
-// Memory for `stream`, from whichever allocator it is to come from. If that is the pool, `announce`
-// first tells it whether the stream may be destroyed.
-inline void* take_anywhere(
-    size_t bytes,
-    DeviceIndex device,
-    cudaStream_t stream,
-    const void* caller,
-    auto announce) {
+// Memory for `stream`, from whichever allocator it is to come from.
+inline void*
+take_anywhere(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) {
   if (bytes == 0) {
     return nullptr;
   }
-  scopes.tidy();
   if (native.is_uncached() || private_pools.want(device, stream)) [[unlikely]] {
     return take_from_native(bytes, device, stream);
   }
@@ -167,21 +160,7 @@ inline void* take_anywhere(
   if (pools.have_grown()) [[unlikely]] {
     run_free_memory_callbacks();
   }
-  announce();
   return take(bytes, device, stream, caller);
-}
-
-// Puts the buffer's own stream behind its work on other devices, which the pool then sees.
-[[gnu::cold]] inline void await_other_devices(const Entry& entry) {
-  for (CUDAStream stream : entry.extras->abroad) {
-    c10::cuda::CUDAGuard guard(stream.device_index());
-    cudaEvent_t event = nullptr;
-    C10_CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    C10_CUDA_CHECK(cudaEventRecord(event, stream.stream()));
-    guard.set_index(entry.device);
-    C10_CUDA_CHECK(cudaStreamWaitEvent(entry.stream, event, 0));
-    C10_CUDA_CHECK(cudaEventDestroy(event));
-  }
 }
 
 // The stream under which a tensor is dropped, unless the pool counts that anyway. The pool asks for
@@ -190,9 +169,8 @@ inline bool stream_of_drop(const void* tensor, void** stream) noexcept {
   const auto& entry = *static_cast<const Tensor*>(tensor);
   try {
     if (const auto current = current_stream(entry.device)) {
-      *stream = handle_for_drop(scopes.outer(*current));
-      // The pool does not look by itself whether a stream that may be gone has joined a capture.
-      return *stream != entry.stream || (is_external(*current) && scopes.is_any_open());
+      *stream = current->stream();
+      return *stream != entry.stream;
     }
   } catch (const c10::Error&) {
     // The runtime has shut down, or the device is lost.
@@ -203,9 +181,6 @@ inline bool stream_of_drop(const void* tensor, void** stream) noexcept {
 inline void give_back(void* pointer, Tensor& tensor) {
   if (history.is_wanted()) [[unlikely]] {
     record_free(pointer, tensor);
-  }
-  if (tensor.extras) [[unlikely]] {
-    await_other_devices(tensor);
   }
   const auto status =
       pagepool_internal_drop(pools.of(tensor.device), &tensor.buffer, &stream_of_drop, &tensor);

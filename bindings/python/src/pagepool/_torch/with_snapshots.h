@@ -102,7 +102,7 @@ class WithSnapshots : public WithPrivatePools {
 #if PAGEPOOL_TORCH >= 212
   Context getContextForPointer(const void* pointer) override {
     const auto entry = ledger.find(pointer);
-    return entry ? entry->context() : native->getContextForPointer(pointer);
+    return entry ? entry->context : native->getContextForPointer(pointer);
   }
 #endif
 

@@ -8,7 +8,7 @@
 
 #include <dlfcn.h>
 
-#include "pools.h"
+#include "private_pools.h"
 
 // Their header needs those of four CUDA libraries.
 namespace at::cuda {
@@ -23,31 +23,41 @@ inline const void* library_of(const void* code) {
   return dladdr(code, &found) != 0 ? found.dli_fbase : nullptr;
 }
 
-// For a scope that has just been opened on `stream`. Call it on one thread at a time.
+inline bool is_in_torch_cuda(const void* code) {
+  static const void* wanted = library_of(reinterpret_cast<void*>(at::cuda::getChosenWorkspaceSize));
+  // Each lookup goes through a library's symbols.
+  static auto& answers = *new std::map<const void*, bool>;
+  static auto& mutex = *new std::mutex;
+  std::lock_guard lock(mutex);
+  const auto known = answers.find(code);
+  return known != answers.end() ? known->second : answers[code] = library_of(code) == wanted;
+}
+
+// For a capture that has just begun on `origin`, whoever's it is.
 //
 // PyTorch does not say which buffers they are. They have one of two sizes, are not on the default
 // stream, which is never captured, and are asked for by libtorch_cuda itself. A new tensor is asked
 // for by libtorch_cpu, so only one that was resized to such a size is kept in vain.
-inline void keep_workspaces(DeviceIndex device, cudaStream_t stream) {
-  const size_t plain = at::cuda::getChosenWorkspaceSize();
-  const size_t light = at::cuda::getCUDABlasLtWorkspaceSize();
-  const auto may_be_one = [&](const Entry& entry) {
-    const bool has_its_size = entry.bytes == plain || entry.bytes == light;
-    return has_its_size && entry.device == device && entry.stream != nullptr;
-  };
-  static const void* wanted = library_of(reinterpret_cast<void*>(at::cuda::getChosenWorkspaceSize));
-  // Each lookup goes through a library's symbols.
-  static auto& libraries = *new std::map<const void*, const void*>;
-  for (const auto [pointer, caller] : ledger.find_all(may_be_one)) {
-    if (!libraries.contains(caller)) {
-      libraries[caller] = library_of(caller);
-    }
-    if (libraries[caller] == wanted) {
-      ledger.visit(pointer, [&](DeviceIndex, const pagepool_buffer* buffer) {
-        check(pagepool_internal_use_on(pools.of(device), buffer, stream));
+inline void keep_workspaces(size_t device, uint64_t origin) noexcept try {
+  auto found = ledger.find_all([&](const Entry& entry) {
+    return entry.device == static_cast<DeviceIndex>(device) && entry.stream != nullptr;
+  });
+  std::erase_if(found, [](const Ledger::Found& it) { return !is_in_torch_cuda(it.caller); });
+  // Another library's capture runs PyTorch's cuBLAS only on a stream where that has run before.
+  const auto is_on_origin = [&](const Ledger::Found& it) { return address_of(it.stream) == origin; };
+  if (!private_pools.is_any_open() && std::ranges::none_of(found, is_on_origin)) {
+    return;
+  }
+  for (const Ledger::Found& it : found) {
+    if (it.bytes == at::cuda::getChosenWorkspaceSize() ||
+        it.bytes == at::cuda::getCUDABlasLtWorkspaceSize()) {
+      ledger.visit(it.pointer, [](DeviceIndex, const pagepool_buffer* buffer) {
+        pagepool_internal_keep_for_captures(buffer);
       });
     }
   }
+} catch (const std::exception& error) {
+  TORCH_WARN_ONCE("a graph does not keep the workspaces of cuBLAS: ", error.what());
 }
 
 } // namespace pagepool

@@ -1,0 +1,41 @@
+//! The graph captures that have been seen to begin, and not yet to end.
+//!
+//! The driver can crash if a capture ends while another thread records an event on one of its
+//! streams, or asks for its id. So an end excludes those calls.
+
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
+
+use cudarc::driver::sys::CUdevice;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Running {
+    pub id: u64,
+    /// The address of its graph's handle, or 0 if the driver does not say.
+    pub graph: usize,
+    /// The handle of the stream that it began on, or for a thread's default stream the thread.
+    pub origin: u64,
+    pub device: CUdevice,
+}
+
+static RUNNING: Mutex<Vec<Running>> = Mutex::new(Vec::new());
+static ENDING: RwLock<()> = RwLock::new(());
+
+pub(crate) fn all() -> MutexGuard<'static, Vec<Running>> {
+    RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn find(is_it: impl Fn(&Running) -> bool) -> Option<Running> {
+    all().iter().copied().find(is_it)
+}
+
+/// Runs `action` while no capture ends. It must not nest, or wait for the device.
+pub(crate) fn steadily<T>(action: impl FnOnce() -> T) -> T {
+    let _steady = ENDING.read().unwrap_or_else(PoisonError::into_inner);
+    action()
+}
+
+/// Runs `action`, which may end a capture.
+pub(crate) fn ending<T>(action: impl FnOnce() -> T) -> T {
+    let _alone = ENDING.write().unwrap_or_else(PoisonError::into_inner);
+    action()
+}

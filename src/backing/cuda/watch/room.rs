@@ -1,0 +1,89 @@
+//! Another try for any library's call that finds no memory, once the pools have given up theirs.
+
+use std::cell::Cell;
+
+use super::{Hook, backings};
+use crate::backing::Notice;
+use crate::backing::cuda::driver::api;
+use crate::backing::cuda::driver::status::OUT_OF_MEMORY;
+
+pub(super) fn hooks() -> impl Iterator<Item = Hook> {
+    // Each has changed nothing when it fails so. They are grouped by their number of parameters,
+    // all of which are passed as whole words.
+    crate::driver_hooks! {
+        [cuFuncLoad] (a: usize) |call| with_room(call.original);
+
+        [
+            cuArray3DCreate_v2, cuArrayCreate_v2, cuCtxSetLimit, cuDevicePrimaryCtxRetain,
+            cuGraphLaunch, cuGraphLaunch_ptsz, cuGraphUpload, cuGraphUpload_ptsz,
+            cuKernelGetFunction, cuLibraryGetModule, cuMemAlloc_v2, cuMemAllocHost_v2, cuModuleLoad,
+            cuModuleLoadData, cuModuleLoadFatBinary, cuStreamCreate
+        ]
+        (a: usize, b: usize) |call| with_room(call.original);
+
+        [
+            cuCtxCreate_v2, cuGraphInstantiateWithFlags, cuGraphInstantiateWithParams,
+            cuGraphInstantiateWithParams_ptsz, cuMemAllocAsync, cuMemAllocAsync_ptsz,
+            cuMemAllocManaged, cuMemHostAlloc, cuMipmappedArrayCreate, cuModuleGetFunction,
+            cuStreamCreateWithPriority
+        ]
+        (a: usize, b: usize, c: usize) |call| with_room(call.original);
+
+        [
+            cuCtxCreate_v4, cuGreenCtxCreate, cuGreenCtxStreamCreate, cuLaunchKernelEx,
+            cuLaunchKernelEx_ptsz, cuLibraryGetGlobal, cuMemAllocFromPoolAsync,
+            cuMemAllocFromPoolAsync_ptsz, cuMemCreate, cuMemSetAccess, cuModuleGetGlobal_v2
+        ]
+        (a: usize, b: usize, c: usize, d: usize) |call| with_room(call.original);
+
+        [cuCtxCreate_v3, cuGraphInstantiate_v2, cuMemAllocPitch_v2, cuModuleLoadDataEx]
+        (a: usize, b: usize, c: usize, d: usize, e: usize) |call| with_room(call.original);
+
+        [cuLibraryLoadData, cuLibraryLoadFromFile]
+        (a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize)
+        |call| with_room(call.original);
+
+        // A kernel's first launch loads its code, and may enlarge the threads' stacks.
+        [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz]
+        (
+            a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize,
+            i: usize, j: usize
+        )
+        |call| with_room(call.original);
+
+        [cuLaunchKernel, cuLaunchKernel_ptsz]
+        (
+            a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize, h: usize,
+            i: usize, j: usize, k: usize
+        )
+        |call| with_room(call.original);
+    }
+}
+
+#[inline(always)]
+fn with_room(call: impl Fn() -> u32) -> u32 {
+    match call() {
+        OUT_OF_MEMORY => try_again(&call),
+        status => status,
+    }
+}
+
+/// Goes through the pools, those of the current device first, until the call finds room.
+#[cold]
+fn try_again(call: &dyn Fn() -> u32) -> u32 {
+    let (mut all, mut current) = (backings(), -1);
+    if !all.is_empty() {
+        // SAFETY: `current` is valid for a write. Without a context it stays as it is.
+        let _ = unsafe { api::cuCtxGetDevice(&mut current) };
+    }
+    all.sort_by_key(|backing| backing.context().cu_device() != current);
+    let status = Cell::new(OUT_OF_MEMORY);
+    // The call may make others that have hooks, and the pool's lock is held meanwhile.
+    let retry = || status.set(super::unwatched(call));
+    for listener in all.iter().flat_map(|backing| backing.0.listeners.all()) {
+        if status.get() == OUT_OF_MEMORY {
+            listener.hear(&Notice::NoRoom(&retry));
+        }
+    }
+    status.get()
+}

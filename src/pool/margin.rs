@@ -1,0 +1,96 @@
+//! The margin: device memory that is left free for what the driver allocates unseen.
+//!
+//! Live buffers may take it, so that it costs no job its fit. The pool then owes it back, and
+//! while it does, drops take the slow path and release what they make idle.
+
+use std::time::{Duration, Instant};
+
+use super::{Core, SourceLock};
+use crate::backing::{Backing, Result, log_failure};
+use crate::sync::{AtomicU64, Mutex, Ordering};
+
+/// A job that needs the margin in each step would give it back in each step. So releases get one
+/// part in this many of the time,
+const SHARE_OF_TIME: u32 = 200;
+/// after a head start of this much.
+const HEAD_START: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub(super) struct Margin {
+    /// The bytes to give back. It changes only under the source lock.
+    owed: AtomicU64,
+    /// When the time that releases have taken will have been earned.
+    paid_off: Mutex<Option<Instant>>,
+}
+
+impl Margin {
+    fn owed(&self) -> usize {
+        self.owed.load(Ordering::Relaxed) as usize
+    }
+}
+
+/// Follows a drop of `bytes` that did not take the fast path. Small ones are left to the upkeep.
+pub(super) fn after_drop<B: Backing>(core: &Core<B>, bytes: usize) {
+    if core.margin.owed() > 0
+        && bytes > core.driver.properties.granule / 2
+        && let Some(mut lock) = SourceLock::try_new(core)
+    {
+        log_failure(lock.repay_margin());
+    }
+}
+
+impl<B: Backing> SourceLock<'_, B> {
+    /// Follows a miss, before which the pool had `reserved` bytes.
+    pub fn note_growth_from(&mut self, reserved: usize) {
+        // Where a release has to wait for the whole device, only running out is reason enough.
+        let streams = self.env.streams;
+        if self.has_margin() && !streams.needs_device_waits() && streams.reserved() > reserved {
+            log_failure(self.lacking().map(|bytes| self.owe(bytes)));
+        }
+    }
+
+    /// Follows a request that has run out. The program may now drop much, and then do anything.
+    pub fn restore_margin_after_refusal(&mut self) {
+        if self.has_margin() {
+            *self.core.margin.paid_off.lock() = None;
+            let noted = self.lacking().map(|bytes| self.owe(bytes));
+            log_failure(noted.and_then(|()| self.repay_margin()));
+        }
+    }
+
+    /// Releases idle memory towards what is owed, if there is time for that.
+    pub fn repay_margin(&mut self) -> Result<()> {
+        let (margin, start) = (&self.core.margin, Instant::now());
+        let (owed, paid_off) = (margin.owed(), margin.paid_off.lock().unwrap_or(start).max(start));
+        if owed == 0 || paid_off > start + HEAD_START * SHARE_OF_TIME {
+            return Ok(());
+        }
+        let before = self.env.streams.reserved();
+        let trimmed = self.trim_finished_to(before.saturating_sub(owed));
+        *margin.paid_off.lock() = Some(paid_off + start.elapsed() * SHARE_OF_TIME);
+        // What another library takes meanwhile is not the pool's to make up for.
+        let left = owed.saturating_sub(before.saturating_sub(self.env.streams.reserved()));
+        self.owe(left.min(self.lacking()?));
+        trimmed
+    }
+
+    fn has_margin(&self) -> bool {
+        self.env.driver.properties.margin > 0
+    }
+
+    /// What the margin lacks, as far as the pool has any.
+    fn lacking(&self) -> Result<usize> {
+        let driver = self.env.driver;
+        let lacking = driver.properties.margin.saturating_sub(driver.free_bytes()?);
+        Ok(lacking.min(self.env.streams.reserved()))
+    }
+
+    fn owe(&mut self, bytes: usize) {
+        let reasons = &self.env.driver.slow_path_reasons;
+        match (self.core.margin.owed.swap(bytes as u64, Ordering::Relaxed), bytes) {
+            (0, 1..) => reasons.add(1),
+            (1.., 0) => reasons.subtract(1),
+            _ => {}
+        }
+    }
+}
