@@ -88,21 +88,15 @@ def test_the_default_pool_counts_limits_and_trims_cupys_arrays(python):
 
 
 @pytest.mark.parametrize(
-    ("setup", "source", "warnings"),
-    [
-        ("", "arena", 0),
-        ("no-peer-path", "arena", 1),
-        ("no-more-peers", "arena", 1),
-        ("no-more-peers", "direct", 0),
-    ],
+    ("has_path", "source", "warnings"), [(1, "arena", 0), (0, "arena", 1), (0, "direct", 0)]
 )
-def test_a_device_that_cannot_be_a_peer_still_serves(python, stand_in, setup, source, warnings):
-    code = """
-        import pagepool
-        allocator = pagepool.cupy._Allocator(None, None)
+def test_a_device_that_cannot_be_a_peer_still_serves(python, stand_in, has_path, source, warnings):
+    code = f"""
+        import pagepool, types
+        runtime = types.SimpleNamespace(deviceCanAccessPeer=lambda *_: {has_path})
+        allocator = pagepool.cupy._Allocator(types.SimpleNamespace(runtime=runtime), None)
         print([allocator.pool_of(device).allocate(512) > 0 for device in (0, 1, 1)])
     """
-    variables = stand_in | {"STAND_IN": f"13000 {setup}", "PAGEPOOL_CONF": f"source={source}"}
-    result = python(code, launcher=["-W", "always"], **variables)
+    result = python(code, launcher=["-W", "always"], **stand_in, PAGEPOOL_CONF=f"source={source}")
     assert result.stdout == "[True, True, True]\n"
     assert result.stderr.count("cannot copy between device 1 and device 0") == warnings

@@ -1,6 +1,5 @@
 """The programs of test_streams.py: `stream_programs.py NAME [ARGUMENT]` prints findings as JSON."""
 
-import contextlib
 import json
 import sys
 import time
@@ -180,7 +179,7 @@ def destroyed_streams():
 
 
 def capture(way):
-    """Nothing is allocated on the captured stream, so the pool cannot find the capture itself."""
+    """Nothing is allocated on the captured stream, so the pool has only the driver's calls."""
     kernels, (captured, *others), result = Kernels(), new_streams(3), take(MIB)
 
     def allocate_in_turns():
@@ -188,7 +187,7 @@ def capture(way):
             with stream:
                 kernels.fill(take(LARGE), 2)
 
-    if way == "announced":
+    if way == "by_cupy":
         captured.begin_capture()
     else:
         runtime.streamBeginCapture(captured.ptr, runtime.streamCaptureModeRelaxed)
@@ -196,11 +195,6 @@ def capture(way):
         kernels.fill(result, 7)
     with ThreadPoolExecutor(1) as thread:
         problem = thread.submit(allocate_in_turns).exception()
-    if way != "announced":
-        with contextlib.suppress(runtime.CUDARuntimeError):
-            runtime.streamEndCapture(captured.ptr)
-            return {"survived": True}
-        return {"survived": False}
     assert problem is None, problem
     graph = captured.end_capture()
     with captured:
@@ -213,8 +207,8 @@ def capture(way):
     return {"wrong": wrong, "shares_again": pool.stats().peak_reserved < 1.5 * LARGE}
 
 
-def under_pytorch(external):
-    """`late_wait`, and then an external stream that is destroyed, `retired` or not."""
+def under_pytorch():
+    """`late_wait`, and then an external stream that is destroyed."""
     import torch
 
     pagepool.torch.install()
@@ -240,8 +234,6 @@ def under_pytorch(external):
         cuda._sleep(200_000_000)
         maximum = values.max()
         del values
-    if external == "retired":
-        pagepool.shared_pool().retire_stream(handle)
     runtime.streamDestroy(handle)
     torch.full([count], 2.0, device="cuda")
     cuda.synchronize()

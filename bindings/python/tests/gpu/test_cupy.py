@@ -1,5 +1,6 @@
 """CuPy, alone and beside PyTorch."""
 
+import contextlib
 import threading
 
 import pytest
@@ -82,7 +83,7 @@ def test_a_graph_keeps_its_memory(cupy, scoped):
     pool, values = pagepool.shared_pool(), cupy.ones(4 * MIB, "f")
     memory, stream = pool.graph_memory(), cupy.cuda.Stream(non_blocking=True)
     cupy.cuda.Device().synchronize()
-    scope = memory.capture(stream.ptr) if scoped else pytest.warns(RuntimeWarning, match="never")
+    scope = memory.capture(stream.ptr) if scoped else contextlib.nullcontext()
     with stream, scope:
         stream.begin_capture()
         result = (values + 1) + 1
@@ -91,8 +92,11 @@ def test_a_graph_keeps_its_memory(cupy, scoped):
     junk = [cupy.full(4 * MIB, -1, "f") for _ in range(4)]
     graph.launch()
     assert (result == 3).all() and all((each == -1).all() for each in junk)
-    assert pool.stats().kept_for_graphs == (16 * MIB if scoped else 0)
+    assert pool.stats().kept_for_graphs == 16 * MIB
     memory.release()
+    del graph
+    pool.trim()
+    assert pool.stats().kept_for_graphs == 0
 
 
 def test_the_default_pool_answers_as_cupys_own_does(python, pagepool_run):

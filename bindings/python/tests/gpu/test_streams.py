@@ -17,17 +17,10 @@ def findings(python):
     return run
 
 
-def test_pytorch_may_wait_late_and_destroy_an_external_stream(python):
-    result = python(SOURCE, "under_pytorch", "forgotten")
-    assert json.loads(result.stdout) == {"wrong": 0, "external": 1}
-    assert "external stream" not in result.stderr
-
-
-def test_without_undeclared_use_pytorch_goes_wrong_and_warns(python):
-    result = python(SOURCE, "under_pytorch", "retired", PAGEPOOL_CONF="undeclared_use=false")
-    found = json.loads(result.stdout)
-    assert found["wrong"] > 0 and found["external"] == 1
-    assert "external stream" in result.stderr
+def test_pytorch_may_wait_late_and_destroy_an_external_stream(findings):
+    assert findings("under_pytorch") == {"wrong": 0, "external": 1}
+    control = findings("under_pytorch", settings="undeclared_use=false")
+    assert control["wrong"] > 0 and control["external"] == 1
 
 
 def test_cupy_may_wait_late(findings):
@@ -58,9 +51,6 @@ def test_cupys_external_streams_may_be_destroyed(findings):
     assert findings("destroyed_streams") == {"wrong": 0, "released": True}
 
 
-def test_a_capture_without_a_scope_survives_another_threads_allocations(findings):
-    assert findings("capture", "announced") == {"wrong": False, "shares_again": True}
-
-
-def test_a_capture_behind_cupys_back_does_not(findings):
-    assert findings("capture", "hidden") == {"survived": False}
+@pytest.mark.parametrize("way", ["by_cupy", "by_the_runtime"])
+def test_a_capture_without_a_scope_survives_another_threads_allocations(findings, way):
+    assert findings("capture", way) == {"wrong": False, "shares_again": True}

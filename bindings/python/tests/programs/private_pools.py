@@ -210,13 +210,15 @@ def a_branch_is_part_of_its_graph():
         with torch.cuda.stream(torch.cuda.ExternalStream(child.value)):
             take(4).copy_(older[: 4 * MIB])
             del older
-        driver("cuStreamEndCapture", child, ctypes.byref(ctypes.c_void_p()))
+        driver("cuStreamEndCapture", child, ctypes.byref(branch := ctypes.c_void_p()))
         driver("cuStreamDestroy_v2", child)
         begin_again()
         take(4).copy_(take(4))
     assert (pool_stats().open_captures, pool_stats().kept_for_graphs) == (0, 30 * MIB)
     churn()
     del graph
+    # A real branch's graph goes with the outer one.
+    driver("cuGraphDestroy", branch)
     torch._C._cuda_releasePool(0, pool), torch._C._cuda_releasePool(0, pool)
     clean()
     assert pool_stats().kept_for_graphs == 0 and figure("reserved_bytes.all.current") <= 2
