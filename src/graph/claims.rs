@@ -22,8 +22,9 @@ impl<B: Backing> Claims<B> {
     pub fn add(&mut self, graph: &Arc<Graph<B>>) {
         if !self.graphs.iter().any(|known| Arc::ptr_eq(known, graph)) {
             // A buffer may outlive any number of graphs.
-            self.made_in = self.made_in.filter(|_| !self.graphs[0].is_over());
+            let first = self.graphs.first().map(Arc::as_ptr);
             self.graphs.retain(|earlier| !earlier.is_over());
+            self.made_in = self.made_in.filter(|_| self.graphs.first().map(Arc::as_ptr) == first);
             self.graphs.push(Arc::clone(graph));
         }
     }

@@ -66,10 +66,12 @@ impl<B: Backing> Scope<B> {
     }
 
     fn use_in(self: Arc<Self>, id: u64) -> InCapture<B> {
-        let is_new = self.tied.lock().replace(id) != Some(id);
-        if let Some(tie) = self.tie.as_ref().filter(|_| is_new) {
+        // Held throughout, or another thread could use the capture and end it before it is tied.
+        let mut tied = self.tied.lock();
+        if let Some(tie) = self.tie.as_ref().filter(|_| tied.replace(id) != Some(id)) {
             tie(&self.graph, id);
         }
+        drop(tied);
         InCapture { scope: self, id }
     }
 }

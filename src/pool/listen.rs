@@ -1,16 +1,12 @@
 //! What the pool does when its backing tells of other code's captures, streams, resets and needs.
 
 use std::sync::Weak;
-use std::time::Duration;
 
-use super::{Core, SourceLock, ties};
-use crate::backing::{Backing, BackingError, Listener, Notice, Result, log_failure, poll_within};
+use super::yielding::give_up_idle;
+use super::{Core, ties};
+use crate::backing::{Backing, BackingError, Listener, Notice, Result, log_failure};
 use crate::config::Source;
 use crate::stream::StreamState;
-
-/// How long another library's call may be kept waiting for work that holds idle memory. That work
-/// may in turn wait for the call, as a collective does for its connections.
-const PATIENCE: Duration = Duration::from_secs(8);
 
 pub(super) struct PoolListener<B: Backing>(pub Weak<Core<B>>);
 
@@ -29,11 +25,12 @@ impl<B: Backing> Listener<B::Stream> for PoolListener<B> {
                 let streams = core.streams.all().into_iter();
                 streams.filter(|s| s.timeline.stream().is_ok_and(ends)).for_each(|s| core.end(&s));
                 if is_own {
-                    core.prepare_for_reset();
+                    drop(give_up_idle(&core));
+                    core.note_reset();
                 }
             }
             // The retry comes under the lock, or another thread could take the memory back first.
-            Notice::NoRoom(retry) => core.give_up_idle().into_iter().for_each(|_lock| retry()),
+            Notice::NoRoom(retry) => give_up_idle(&core).into_iter().for_each(|_lock| retry()),
         }
     }
 }
@@ -56,25 +53,9 @@ impl<B: Backing> Core<B> {
         stream.stop_hits();
     }
 
-    fn prepare_for_reset(&self) {
-        drop(self.give_up_idle());
+    fn note_reset(&self) {
         if self.config.source == Source::Direct && self.streams.reserved() > 0 {
             self.driver.lose(BackingError::Lost("its memory has gone in a reset".into()));
         }
-    }
-
-    /// A trim that gives up on work which makes no progress. It gives the lock, if it got that.
-    fn give_up_idle(&self) -> Option<SourceLock<'_, B>> {
-        self.driver.check().ok()?;
-        let mut lock = None;
-        let take_lock = || {
-            lock = SourceLock::try_new(self);
-            Ok(lock.is_some())
-        };
-        log_failure(poll_within(PATIENCE, take_lock));
-        lock.map(|mut lock| {
-            log_failure(lock.trim_within(PATIENCE));
-            lock
-        })
     }
 }

@@ -42,9 +42,7 @@ pub(super) fn after_drop<B: Backing>(core: &Core<B>, bytes: usize) {
 impl<B: Backing> SourceLock<'_, B> {
     /// Follows a miss, before which the pool had `reserved` bytes.
     pub fn note_growth_from(&mut self, reserved: usize) {
-        // Where a release has to wait for the whole device, only running out is reason enough.
-        let streams = self.env.streams;
-        if self.has_margin() && !streams.needs_device_waits() && streams.reserved() > reserved {
+        if self.has_margin() && self.env.streams.reserved() > reserved {
             log_failure(self.lacking().map(|bytes| self.owe(bytes)));
         }
     }
@@ -74,8 +72,9 @@ impl<B: Backing> SourceLock<'_, B> {
         trimmed
     }
 
+    /// Not where a release has to wait for the whole device, as a drop must never do.
     fn has_margin(&self) -> bool {
-        self.env.driver.properties.margin > 0
+        self.env.driver.properties.margin > 0 && !self.env.streams.needs_device_waits()
     }
 
     /// What the margin lacks, as far as the pool has any.

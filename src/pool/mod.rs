@@ -23,6 +23,7 @@ mod stream;
 mod stride;
 mod sweep;
 mod ties;
+mod yielding;
 
 use std::fmt;
 

@@ -73,23 +73,8 @@ impl<B: Backing> SourceLock<'_, B> {
         self.state.source.release_spilled(self.env, Effort::Background)
     }
 
-    /// Releases all idle memory, but for what is held by work that outlasts `patience`.
-    pub fn trim_within(&mut self, patience: Duration) -> Result<()> {
-        self.core.release_gone_graphs();
-        let usage = self.env.streams.usage();
-        if usage.reserved.now <= usage.live.now {
-            return Ok(());
-        }
-        if self.wait_for_drops(patience)? == Waited::InVain {
-            return self.trim_idle_to(0, Effort::Background);
-        }
-        // Their last launches may have been among that work.
-        self.core.release_gone_graphs();
-        self.trim_to(0, Effort::Thorough)
-    }
-
     /// Waits for the work on what has been dropped so far, for as long as it makes progress.
-    fn wait_for_drops(&mut self, patience: Duration) -> Result<Waited> {
+    pub(super) fn wait_for_drops(&mut self, patience: Duration) -> Result<Waited> {
         let env = self.env;
         env.take_batches();
         let mut work = env.pending.marks();
@@ -100,7 +85,7 @@ impl<B: Backing> SourceLock<'_, B> {
         env.poll_pending().map(|()| waited)
     }
 
-    fn trim_idle_to(&mut self, target: usize, effort: Effort) -> Result<()> {
+    pub(super) fn trim_idle_to(&mut self, target: usize, effort: Effort) -> Result<()> {
         // Small pages give nothing back until their whole granule is free, so one round may fall
         // short. Rounds that double bound the work, even while other threads keep dropping pages.
         for round in 0..usize::BITS {

@@ -315,3 +315,18 @@ fn the_last_two_buffers_of_a_stream_that_has_no_handle() {
         check_totals(&pool, 0, 2);
     });
 }
+
+#[test]
+fn a_captures_first_use_against_a_drop_from_another_thread() {
+    explore("", |pool| {
+        let worker = Worker::new(&pool);
+        let older = worker.take(LARGE);
+        worker.queue.begin_capture().unwrap();
+        let dropper = spawn(move || drop(older));
+        drop(worker.take(LARGE));
+        let graph = worker.queue.end_capture().unwrap();
+        dropper.join().unwrap();
+        assert!(pool.stats().kept_for_graphs.now >= LARGE);
+        drop(graph);
+    });
+}

@@ -61,3 +61,19 @@ fn spill_begins_short_of_it_and_takes_it_only_when_the_host_is_full_too() {
     let _rest = bench.main.take(GIB);
     assert_eq!((free(&bench), bench.pool.stats().spilled.now), (0, GIB));
 }
+
+#[test]
+fn no_drop_waits_for_the_device_to_give_it_back() {
+    for context_fence in [true, false] {
+        let device = device_with(|it| {
+            (it.capacity, it.margin, it.context_fence) = (4 * GIB, MARGIN, context_fence);
+        });
+        let bench = Bench::on(device, "undeclared_use=true");
+        let all = bench.main.take(4 * GIB);
+        bench.main.refusal(GIB);
+        // The device takes a wait without end for a deadlock.
+        let _stall = bench.main.queue.stall();
+        drop(all);
+        assert_eq!(bench.device.breaches(), [""; 0]);
+    }
+}

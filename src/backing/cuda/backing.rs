@@ -463,7 +463,7 @@ impl Notices<CudaQueue> for Cuda {
     }
 
     fn tie(&self, capture: u64, on_gone: Box<dyn FnOnce() + Send>) {
-        watch::tie(self.context(), capture, on_gone);
+        watch::tie(capture, on_gone);
     }
 
     fn settle_graphs(&self) -> Result<()> {

@@ -7,7 +7,7 @@ use pagepool::backing::cuda::cudarc::driver::{DriverError, result};
 use pagepool::raw::{RawPool, RawStream};
 use pagepool::{Backing, Buffer};
 
-use super::rig::{Gpu, LONG, capture, copy, fill, holds, relaxed};
+use super::rig::{Gpu, LONG, capture, copy, fill, holds, is_busy, relaxed, stall};
 use super::take;
 use crate::support::{MIB, SOURCES, config, random};
 
@@ -99,6 +99,47 @@ fn its_allocation_gets_the_pools_idle_memory(gpu: &Gpu) {
         drop(buffer);
         assert!(pool.stats().total.reserved.now >= most);
         Theirs::new(most).unwrap();
+
+        // No fence can show that this one is idle.
+        let pool = gpu.pool(&format!("{}, undeclared_use=true", SOURCES[1]));
+        let (buffer, mut theirs) = (take(&pool, &queue, most), None);
+        let work = || {
+            drop(buffer);
+            theirs = Some(relaxed(|| Theirs::new(most)));
+        };
+        capture(&gpu.queue(), work).unwrap();
+        theirs.unwrap().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn its_allocation_is_not_kept_waiting_for_stalled_work() {
+    let gpu = Gpu::take();
+    let (pool, queue) = (gpu.pool("undeclared_use=true"), gpu.queue());
+    let most = gpu.device.free_bytes().unwrap() / 100 * 52;
+    let (buffer, resume) = (take(&pool, &queue, most), stall(&queue));
+    drop(buffer);
+    assert!(Theirs::new(most).is_err() && is_busy(&queue));
+    resume();
+    Theirs::new(most).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_capture_that_it_breaks_keeps_no_memory() {
+    let gpu = Gpu::take();
+    let (pool, origin) = (gpu.pool(""), gpu.queue());
+    for is_used_first in [true, false] {
+        let older = take(&pool, &origin, 2 * MIB);
+        let work = || {
+            is_used_first.then(|| fill(&origin, &take(&pool, &origin, 2 * MIB), 1));
+            assert!(!is_busy(&origin), "the question is refused, and breaks the capture");
+            drop(older);
+        };
+        assert!(capture(&origin, work).is_err());
+        pool.trim().unwrap();
+        assert_eq!(pool.stats().total.reserved.now, 0);
     }
 }
 

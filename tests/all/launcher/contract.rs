@@ -4,6 +4,7 @@
 use std::process::Command;
 
 use super::{PROGRAMS, installed, launcher, succeed};
+use crate::gpu::rig::Gpu;
 use crate::stand_in::driver::{BLIND, MODERN};
 
 /// The name of a case in `program.c`, and what its report must say.
@@ -122,6 +123,7 @@ fn where_the_drivers_calls_cannot_be_seen_the_program_runs_alone() {
 #[test]
 #[ignore = "needs a GPU"]
 fn programs_do_the_same_on_a_gpu_with_and_without_pagepool() {
+    let _turn = Gpu::take();
     // The stand-in is stricter than the driver about the current context.
     let only_here: Case = ("no_current_context", &["cuda:0: 1 allocations"]);
     for &(name, report) in AS_THE_DRIVER.iter().chain([&only_here, &RESET]) {

@@ -299,6 +299,7 @@ static Address kept_to_the_end;
 
 static void free_what_was_kept(void) {
   if (cuMemFreeAsync(kept_to_the_end, NULL) != SUCCESS) _exit(1);
+  if (cuStreamSynchronize(NULL) != SUCCESS) _exit(1);
 }
 
 // The handler runs after any that the first allocation registers.

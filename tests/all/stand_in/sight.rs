@@ -78,14 +78,15 @@ fn without_sight_a_raw_stream_that_may_be_gone_is_left_alone() {
 }
 
 #[test]
-fn the_control_without_sight_another_librarys_allocation_gets_no_idle_memory() {
-    with(&[MODERN, BLIND], |setup| {
+fn only_with_sight_does_another_librarys_allocation_get_idle_memory() {
+    with(&[MODERN, "12040", BLIND], |setup| {
         let gpu = Gpu::take();
-        let (pool, most) = (gpu.pool(""), gpu.device.properties().capacity / 4 * 3);
+        let (pool, most) =
+            (gpu.pool("undeclared_use=true"), gpu.device.properties().capacity / 4 * 3);
         drop(pool.allocate(most, &pool.stream(gpu.queue()).unwrap()).unwrap());
         // SAFETY: nothing uses the memory.
         let outcome = unsafe { result::malloc_sync(most).and_then(|at| result::free_sync(at)) };
-        assert_eq!(outcome.is_ok(), setup == MODERN);
+        assert_eq!(outcome.is_ok(), setup != BLIND);
     });
 }
 

@@ -45,11 +45,6 @@ pub(crate) fn is_in_child() -> bool {
     STARTED_IN.get().is_some_and(|process| process.is_ancestor())
 }
 
-#[inline]
-pub(crate) fn is_usable() -> bool {
-    !is_in_child() && !EXITING.load(Ordering::Relaxed)
-}
-
 /// Fails if the driver must be left alone. Unlike a [`Permit`], it does not hold an exit back.
 pub(crate) fn check() -> Result<()> {
     if is_in_child() {

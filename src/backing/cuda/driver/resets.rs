@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice;
 
-use super::api;
+use super::{api, sight};
 use crate::backing::Result;
 
 struct Resets {
@@ -55,10 +55,10 @@ pub(crate) fn revive(context: &CudaContext) -> Result<()> {
     if is_dormant(context)? {
         // SAFETY: the output is valid for a write. The release undoes the retain, and leaves the
         // one that `context` has.
-        unsafe {
+        sight::unwatched(|| unsafe {
             api::cuDevicePrimaryCtxRetain(&mut ptr::null_mut(), context.cu_device())?;
-            api::cuDevicePrimaryCtxRelease_v2(context.cu_device())?;
-        }
+            api::cuDevicePrimaryCtxRelease_v2(context.cu_device())
+        })?;
     }
     Ok(())
 }

@@ -10,8 +10,6 @@ use cudarc::driver::sys::CUdevice;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Running {
     pub id: u64,
-    /// The address of its graph's handle, or 0 if the driver does not say.
-    pub graph: usize,
     /// The handle of the stream that it began on, or for a thread's default stream the thread.
     pub origin: u64,
     pub device: CUdevice,

@@ -1,22 +1,17 @@
-//! The beginning and the end of graph captures, and the end of their graphs.
+//! The beginning and the end of graph captures.
 
-use std::ffi::c_void;
 use std::ptr;
 
-use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice, CUstream};
 
-use super::{Hook, is_for_hooks, tell};
+use super::{Hook, is_for_hooks, tell, ties};
 use crate::backing::cuda::driver::running::{self, Running};
 use crate::backing::cuda::driver::status::SUCCESS;
-use crate::backing::cuda::driver::{api, capture, within, within_handle};
-use crate::backing::{BackingError, Notice, Result, log_failure};
+use crate::backing::cuda::driver::{api, capture, within_handle};
+use crate::backing::{Notice, Result, log_failure};
 use crate::sync::this_thread;
 
 const PER_THREAD: usize = 2;
-/// `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC`, and `CU_GRAPH_USER_OBJECT_MOVE`.
-const NO_DESTRUCTOR_SYNC: u32 = 1;
-const MOVE: u32 = 1;
 
 pub(super) fn hooks() -> impl Iterator<Item = Hook> {
     crate::driver_hooks! {
@@ -70,22 +65,12 @@ fn begin(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
         capture::expect(device, false);
         return status;
     }
-    let (mut state, mut id, mut graph, none) = (0, 0, 0, ptr::null_mut());
-    // SAFETY: the stream is live, and the outputs are null or valid for a write. Nobody can end
-    // the capture before its caller knows that it has begun.
-    log_failure(unsafe {
-        api::cuStreamGetCaptureInfo_v2(
-            handle(stream),
-            &mut state,
-            &mut id,
-            &mut graph,
-            none,
-            none.cast(),
-        )
-        .or_else(|_| api::cuStreamGetCaptureInfo(handle(stream), &mut state, &mut id))
-    });
+    let mut id = 0;
+    // SAFETY: the stream is live, and the outputs are valid for a write. Nobody can end the capture
+    // before its caller knows that it has begun.
+    log_failure(unsafe { api::cuStreamGetCaptureInfo(handle(stream), &mut 0, &mut id) });
     let origin = origin(stream);
-    running::all().push(Running { id, graph, origin, device });
+    running::all().push(Running { id, origin, device });
     if stream == PER_THREAD {
         let _ = AT_THREAD_END.try_with(|_| ());
     }
@@ -97,7 +82,7 @@ fn end(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
     // Each device has a default stream for this thread.
     let device = (stream == PER_THREAD).then(|| device_of(stream).ok()).flatten();
     let is_it = |it: &Running| it.origin == origin(stream) && device.is_none_or(|d| d == it.device);
-    end_with(is_it, || {
+    end_with(is_it, Some(stream), || {
         let status = by_driver();
         // Most failures end the capture too.
         // SAFETY: the stream is live.
@@ -105,20 +90,27 @@ fn end(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
     })
 }
 
-/// Makes a call that may end the chosen captures. It gives its status, and whether it did.
+/// Makes a call that may end the chosen captures. It gives its status, and whether it did. Their
+/// graphs can outlive it only if it names their `stream`.
 pub(super) fn end_with(
     is_it: impl Fn(&Running) -> bool,
+    stream: Option<usize>,
     call: impl FnOnce() -> (u32, bool),
 ) -> u32 {
     let (status, ended) = running::ending(|| {
         // Chosen first: once the call returns, another thread may begin a capture on that handle.
         let chosen: Vec<_> = running::all().iter().copied().filter(is_it).collect();
+        for (capture, stream) in chosen.iter().zip(stream) {
+            // SAFETY: the stream is live until the call, and no other end can come in here.
+            unsafe { ties::attach(capture.id, handle(stream)) };
+        }
         let (status, has_ended) = call();
         let ended = if has_ended { chosen } else { Vec::new() };
         running::all().retain(|it| ended.iter().all(|over| over.id != it.id));
         (status, ended)
     });
     for Running { id, device, .. } in ended {
+        ties::release(id);
         capture::expect(device, false);
         tell(&Notice::CaptureEnded(id));
     }
@@ -133,35 +125,7 @@ thread_local!(static AT_THREAD_END: AtThreadEnd = AtThreadEnd(this_thread()));
 impl Drop for AtThreadEnd {
     fn drop(&mut self) {
         if is_for_hooks() {
-            end_with(|it| it.origin == self.0, || (SUCCESS, true));
+            end_with(|it| it.origin == self.0, None, || (SUCCESS, true));
         }
     }
-}
-
-type OnGone = Box<dyn FnOnce() + Send>;
-
-/// Gives `on_gone` to the graph as a user object, which the driver destroys once the graph, its
-/// copies, its executables and their launches are all gone.
-pub(in crate::backing::cuda) fn tie(context: &CudaContext, capture: u64, on_gone: OnGone) {
-    unsafe extern "C" fn destroy(value: *mut c_void) {
-        // SAFETY: it is the box made below, and the driver calls this once.
-        (unsafe { Box::from_raw(value.cast::<OnGone>()) })();
-    }
-    let too_late = running::steadily(|| {
-        let Some(Running { graph, .. }) = running::find(|it| it.id == capture) else {
-            return Some(on_gone);
-        };
-        // After a failure nothing ever drops the box, and so the graph's memory stays.
-        let (value, mut object) = (Box::into_raw(Box::new(on_gone)).cast(), 0);
-        // SAFETY: the graph is live until its capture ends, and `object` is valid for a write.
-        log_failure(within(context, || unsafe {
-            if graph == 0 {
-                return Err(BackingError::Unavailable("the driver does not name the graph".into()));
-            }
-            api::cuUserObjectCreate(&mut object, value, destroy, 1, NO_DESTRUCTOR_SYNC)?;
-            api::cuGraphRetainUserObject(graph, object, 1, MOVE)
-        }));
-        None
-    });
-    too_late.into_iter().for_each(|on_gone| on_gone());
 }

@@ -37,7 +37,7 @@ fn destroy(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
     tell(&Notice::StreamEnding(stream as u64));
     let is_its = |capture: &Running| capture.origin == stream as u64;
     match running::find(is_its) {
-        Some(_) => end_with(is_its, ends_if_it_succeeds(by_driver)),
+        Some(_) => end_with(is_its, Some(stream), ends_if_it_succeeds(by_driver)),
         None => by_driver(),
     }
 }
@@ -62,5 +62,5 @@ fn reset(device: CUdevice, by_driver: impl Fn() -> u32) -> u32 {
         }
         status
     };
-    end_with(|capture| capture.device == device, ends_if_it_succeeds(by_driver))
+    end_with(|capture| capture.device == device, None, ends_if_it_succeeds(by_driver))
 }

@@ -37,7 +37,7 @@ fn enable(owner: usize, by_driver: u32) -> u32 {
     }
     // The caller must not be left to think that it can reach memory which it cannot.
     match follow(owner).inspect_err(|error| tracing::warn!(%error, "cannot grant peer access")) {
-        Ok(()) => by_driver,
+        Ok(()) | Err(BackingError::Lost(_)) => by_driver,
         Err(BackingError::OutOfMemory) => status::OUT_OF_MEMORY,
         Err(_) => status::UNKNOWN,
     }

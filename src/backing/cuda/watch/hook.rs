@@ -64,10 +64,11 @@ macro_rules! driver_hooks {
     }};
 }
 
-/// Whether the calling thread's driver call is another library's, at a time when pools can be used.
+/// Whether the calling thread's driver call is another library's, and the pools are this process's.
+/// Hooks still run during the exit, when a free must not give the driver an address of ours.
 #[inline]
 pub fn is_for_hooks() -> bool {
-    !sight::is_own_call() && lifetime::is_usable()
+    !sight::is_own_call() && !lifetime::is_in_child()
 }
 
 /// Sets the hooks of the functions that this driver has. Each comes before any earlier one. After

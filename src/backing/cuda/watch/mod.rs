@@ -11,18 +11,19 @@ mod endings;
 mod grants;
 mod hook;
 mod room;
+mod ties;
 
 use std::ffi::CString;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
-pub(super) use self::captures::tie;
 pub use self::hook::{Call, Hook, Original, install, is_for_hooks};
+pub(super) use self::ties::tie;
 use super::backing::Inner;
 pub use super::driver::library::symbol;
 use super::driver::sight::SIGHT;
 pub use super::driver::sight::unwatched;
-use super::driver::{api, library};
+use super::driver::{api, library, lifetime};
 use super::{Cuda, CudaQueue};
 use crate::backing::{BackingError, Notice, Result};
 
@@ -88,7 +89,11 @@ pub(super) fn enrol(backing: &Cuda) -> Result<(), BackingError> {
     grants::apply_to(backing)
 }
 
+/// None once the process is exiting.
 fn backings() -> Vec<Cuda> {
+    if lifetime::check().is_err() {
+        return Vec::new();
+    }
     enrolled().iter().filter_map(Weak::upgrade).map(Cuda).collect()
 }
 
