@@ -18,6 +18,13 @@ pub enum Notice<'a, S> {
         /// The [id](super::StreamInfo::id) of the stream that it began on.
         origin: u64,
     },
+    /// A capture is about to end.
+    CaptureEnding {
+        /// Its number.
+        capture: u64,
+        /// What its graph may have built in as addresses, in ascending order.
+        addresses: &'a [u64],
+    },
     /// The capture with this number has ended, or failed for good.
     CaptureEnded(u64),
     /// The stream with this [id](super::StreamInfo::id) is about to be destroyed.
@@ -52,6 +59,10 @@ pub trait Notices<S>: Send + Sync {
     /// `on_gone` runs on any thread. It must neither block nor call the backing.
     fn tie(&self, capture: u64, on_gone: Box<dyn FnOnce() + Send>);
 
+    /// Tells the listeners of this device's memory, all but `asker`, that there is
+    /// [no room](Notice::NoRoom).
+    fn ask_for_room(&self, asker: &dyn Listener<S>);
+
     /// Waits for the launches of graphs that have been destroyed, and for their `on_gone`.
     fn settle_graphs(&self) -> Result<(), super::BackingError>;
 }
@@ -63,6 +74,7 @@ impl<S> fmt::Debug for Notice<'_, S> {
             Self::CaptureBegan { capture, origin } => {
                 write!(f, "CaptureBegan({capture}, {origin})")
             }
+            Self::CaptureEnding { capture, .. } => write!(f, "CaptureEnding({capture})"),
             Self::CaptureEnded(capture) => write!(f, "CaptureEnded({capture})"),
             Self::StreamEnding(id) => write!(f, "StreamEnding({id})"),
             Self::Reset { is_own, .. } => write!(f, "Reset {{ is_own: {is_own} }}"),
@@ -91,6 +103,11 @@ impl<S> Listeners<S> {
     /// A copy, so that no lock is held while they listen.
     pub fn all(&self) -> Vec<Arc<dyn Listener<S>>> {
         self.0.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn ask_for_room(&self, asker: &dyn Listener<S>) {
+        let others = self.all().into_iter().filter(|it| !std::ptr::addr_eq(&**it, asker));
+        others.for_each(|listener| listener.hear(&Notice::NoRoom(&|| ())));
     }
 
     pub fn tell(&self, notice: &Notice<'_, S>) {

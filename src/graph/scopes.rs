@@ -11,7 +11,7 @@ use crate::backing::{Backing, BackingError, Driver, Result, log_failure};
 use crate::error::Error;
 use crate::source::Env;
 use crate::stream::{StreamState, Streams};
-use crate::sync::{Arc, Mutex};
+use crate::sync::{Arc, AtomicBool, Mutex, Ordering};
 use crate::timeline::{Epoch, Marks, Timeline};
 
 /// Has the driver's graph from the capture with this number keep the memory of a `Graph`.
@@ -88,7 +88,11 @@ type Claim<B> = (Arc<Graph<B>>, Option<u64>);
 
 /// The scopes that are open. While there is one, hits and drops are kept off the fast path.
 #[derive_where(Default)]
-pub(crate) struct Scopes<B: Backing>(Mutex<Vec<Arc<Scope<B>>>>);
+pub(crate) struct Scopes<B: Backing> {
+    open: Mutex<Vec<Arc<Scope<B>>>>,
+    /// Set where no graph may use a buffer that was allocated outside it and has been dropped.
+    pub drops_are_final: AtomicBool,
+}
 
 impl<B: Backing> Scopes<B> {
     /// Opens one of the user's.
@@ -127,7 +131,7 @@ impl<B: Backing> Scopes<B> {
         scope: &Arc<Scope<B>>,
         clashes: impl Fn(&Scope<B>) -> bool,
     ) -> bool {
-        let mut all = self.0.lock();
+        let mut all = self.open.lock();
         let is_new = !all.iter().any(|open| clashes(open));
         if is_new {
             all.push(Arc::clone(scope));
@@ -158,23 +162,23 @@ impl<B: Backing> Scopes<B> {
         driver: &Driver<B>,
         is_it: impl FnMut(&mut Arc<Scope<B>>) -> bool,
     ) -> Option<Arc<Scope<B>>> {
-        let removed = self.0.lock().extract_if(.., is_it).next();
+        let removed = self.open.lock().extract_if(.., is_it).next();
         removed.inspect(|_| driver.slow_path_reasons.subtract(1))
     }
 
     fn all(&self) -> SmallVec<[Arc<Scope<B>>; 2]> {
-        self.0.lock().iter().cloned().collect()
+        self.open.lock().iter().cloned().collect()
     }
 
     #[inline]
     pub fn is_any_open(&self, driver: &Driver<B>) -> bool {
-        driver.needs_slow_path() && !self.0.lock().is_empty()
+        driver.needs_slow_path() && !self.open.lock().is_empty()
     }
 
     /// How many captures are running or expected. One may have a scope of each kind.
     #[cold]
     pub fn captures(&self) -> usize {
-        let all = self.0.lock();
+        let all = self.open.lock();
         let reported = all.iter().filter_map(|scope| scope.reported()).count();
         reported.max(all.len() - reported)
     }
@@ -234,6 +238,9 @@ impl<B: Backing> Scopes<B> {
 
     /// At the drop of a buffer, adds the graphs that are being captured on any of its `streams`.
     pub fn add_claims(&self, driver: &Driver<B>, claims: &mut Claims<B>, streams: &[&Timeline<B>]) {
+        if self.drops_are_final.load(Ordering::Relaxed) {
+            return;
+        }
         for stream in streams {
             let may_ask = !stream.may_end_unseen || self.own(stream).is_some();
             match may_ask.then(|| self.graph_on(driver, stream)) {
@@ -248,8 +255,19 @@ impl<B: Backing> Scopes<B> {
         }
     }
 
+    /// The graph that must keep the buffers whose addresses this capture has.
+    pub fn graph_of(&self, driver: &Driver<B>, id: u64) -> Option<Arc<Graph<B>>> {
+        let all = self.all();
+        let is_in_it =
+            |origin: &Arc<StreamState<B>>| origin.timeline.capture_id(driver) == Ok(Some(id));
+        let users = all.iter().find(|scope| scope.origin().is_some_and(is_in_it));
+        let scope = users.or_else(|| all.iter().find(|scope| scope.reported() == Some(id)));
+        let scope = scope.filter(|_| !self.drops_are_final.load(Ordering::Relaxed))?;
+        Some(Arc::clone(&Arc::clone(scope).use_in(id).scope.graph))
+    }
+
     /// The graphs of all the open scopes, for a buffer that any of them may use.
-    pub fn graphs(&self) -> Vec<Arc<Graph<B>>> {
+    fn graphs(&self) -> Vec<Arc<Graph<B>>> {
         let used = |scope: Arc<Scope<B>>| match scope.reported() {
             Some(id) => scope.use_in(id).scope,
             None => scope,

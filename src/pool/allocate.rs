@@ -6,7 +6,7 @@
 use super::buffer::StreamRef;
 use super::miss::{Found, find_page};
 use super::stream::StreamInner;
-use super::{Buffer, Pool, SourceLock, Stream, spill};
+use super::{Buffer, Pool, SourceLock, Stream, spill, yielding};
 use crate::backing::{Backing, Location};
 use crate::cache::Request;
 use crate::error::{Error, Result};
@@ -156,7 +156,7 @@ impl<B: Backing> Pool<B> {
         find: impl Fn(bool) -> Result<Option<T>>,
     ) -> Result<T> {
         let (core, mut round, mut is_last_try) = (self.core(), 0, false);
-        let mut may_spill = false;
+        let (mut may_spill, mut has_asked) = (false, false);
         loop {
             if let Some(page) = find(may_spill)? {
                 return Ok(page);
@@ -165,6 +165,9 @@ impl<B: Backing> Pool<B> {
                 continue;
             }
             let report = SourceLock::new(core).out_of_memory(request.bytes);
+            if !std::mem::replace(&mut has_asked, true) && yielding::ask_others(core, &report)? {
+                continue;
+            }
             if !is_last_try && let Some(helped) = self.inner.reclaim.run(&report, round) {
                 // Even a hook that found nothing earns one more try: on another thread it may just
                 // have freed everything.

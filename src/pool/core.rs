@@ -44,7 +44,7 @@ pub(crate) struct Core<B: Backing> {
     pub unscoped: Unscoped<B>,
     pub(super) ties: Ties<B>,
     /// The backing refers to it weakly.
-    listener: OnceLock<Arc<PoolListener<B>>>,
+    pub(super) listener: OnceLock<Arc<PoolListener<B>>>,
     pub(super) margin: Margin,
     /// How many values of graph memory there are, without their clones.
     pub(super) graphs: Counter,

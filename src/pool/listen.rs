@@ -19,6 +19,8 @@ impl<B: Backing> Listener<B::Stream> for PoolListener<B> {
                 let tie = ties::tie_to(Weak::clone(&self.0));
                 core.scopes.open_reported(core.env(), capture, origin, tie);
             }
+            // Only those who hold the buffers can tell which it means.
+            Notice::CaptureEnding { .. } => {}
             Notice::CaptureEnded(capture) => core.scopes.close_reported(core.env(), capture),
             Notice::StreamEnding(id) => core.streams.find(id).iter().for_each(|s| core.end(s)),
             Notice::Reset { ends, is_own } => {

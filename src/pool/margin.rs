@@ -15,10 +15,15 @@ const SHARE_OF_TIME: u32 = 200;
 /// after a head start of this much.
 const HEAD_START: Duration = Duration::from_millis(50);
 
+/// Drops give nothing back until they come to one part in this many of what is owed.
+const INSTALMENTS: usize = 8;
+
 #[derive(Default)]
 pub(super) struct Margin {
     /// The bytes to give back. It changes only under the source lock.
     owed: AtomicU64,
+    /// The bytes that have been dropped since a drop last gave any back.
+    dropped: AtomicU64,
     /// When the time that releases have taken will have been earned.
     paid_off: Mutex<Option<Instant>>,
 }
@@ -29,12 +34,15 @@ impl Margin {
     }
 }
 
-/// Follows a drop of `bytes` that did not take the fast path. Small ones are left to the upkeep.
+/// Follows a drop of `bytes` that did not take the fast path.
 pub(super) fn after_drop<B: Backing>(core: &Core<B>, bytes: usize) {
-    if core.margin.owed() > 0
-        && bytes > core.driver.properties.granule / 2
+    let (margin, owed) = (&core.margin, core.margin.owed());
+    if owed > 0
+        && margin.dropped.fetch_add(bytes as u64, Ordering::Relaxed) as usize + bytes
+            >= (owed / INSTALMENTS).max(core.driver.properties.granule)
         && let Some(mut lock) = SourceLock::try_new(core)
     {
+        margin.dropped.store(0, Ordering::Relaxed);
         log_failure(lock.repay_margin());
     }
 }

@@ -163,6 +163,12 @@ impl<B: Backing> Pool<B> {
         self.released_by(|lock| lock.trim_finished_to(bytes))
     }
 
+    /// For a pool that stands in for the driver's, under which no graph may use what has been freed.
+    #[doc(hidden)]
+    pub fn keep_no_older_buffers_for_graphs(&self) {
+        self.core().scopes.drops_are_final.store(true, crate::sync::Ordering::Relaxed);
+    }
+
     /// Ages idle memory by one step, releases what has been idle for long enough, and returns how
     /// many bytes that was. Allocations start sweeps by themselves; see [`Config::sweep_period`].
     pub fn sweep(&self) -> Result<usize> {

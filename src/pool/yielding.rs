@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::{Core, SourceLock};
 use crate::backing::{Backing, Result, log_failure, poll_within};
+use crate::error::OutOfMemory;
 use crate::source::Effort;
 use crate::sync::Arc;
 use crate::timeline::Waited;
@@ -61,4 +62,17 @@ fn wait_on_another_thread<B: Backing>(core: &Arc<Core<B>>) -> bool {
     let wait = move || ended.send(work.wait_for_reachable(&core.driver).is_ok());
     let waiter = thread::Builder::new().name("pagepool-wait".into()).spawn(wait);
     waiter.is_ok() && has_ended.recv_timeout(PATIENCE) == Ok(true)
+}
+
+/// Has other pools give up their idle memory, if it is the device that lacks room for the request
+/// in `report`. It says whether that has freed any. The caller holds no lock.
+pub(super) fn ask_others<B: Backing>(core: &Core<B>, report: &OutOfMemory) -> Result<bool> {
+    let (driver, wanted) = (&core.driver, report.requested);
+    let is_short = |free: &usize| *free < wanted.saturating_add(driver.properties.granule);
+    let asker = core.listener.get().zip(report.device_free.filter(is_short));
+    let Some((notices, (asker, free))) = driver.backing.notices().zip(asker) else {
+        return Ok(false);
+    };
+    notices.ask_for_room(&**asker);
+    Ok(driver.free_bytes()? > free)
 }

@@ -27,6 +27,7 @@ use std::ops::Range;
 pub use self::backing::{RawBacking, RawStream};
 use self::shards::Shards;
 use self::streams::Streams;
+use crate::backing::{Listener, Notice};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::pool::{Buffer, Pool, Stream};
@@ -45,11 +46,28 @@ struct Tables<B: RawBacking> {
     pool: Pool<B>,
 }
 
+/// It hears each notice after the pool has.
+impl<B: RawBacking> Listener<B::Stream> for Tables<B> {
+    fn hear(&self, notice: &Notice<'_, B::Stream>) {
+        match *notice {
+            Notice::StreamEnding(id) => self.streams.forget(id),
+            Notice::CaptureEnding { capture, addresses } => {
+                self.buffers.for_each(|buffer| buffer.keep_if_named(capture, addresses));
+            }
+            _ => {}
+        }
+    }
+}
+
 impl<B: RawBacking> RawPool<B> {
     /// An empty pool, as from [`Pool::new`].
     pub fn new(backing: B, config: &Config) -> Result<Self> {
         let pool = Pool::new(backing, config)?;
-        Ok(Self(Arc::new(Tables { buffers: Shards::new(), streams: Streams::new(&pool), pool })))
+        let tables = Arc::new(Tables { buffers: Shards::new(), streams: Streams::new(), pool });
+        if let Some(notices) = tables.pool.backing().notices() {
+            notices.subscribe(Arc::<Tables<B>>::downgrade(&tables));
+        }
+        Ok(Self(tables))
     }
 
     /// The pool itself, for its stats, trims, limits and graphs, and for buffers that you own.

@@ -24,6 +24,10 @@ impl<T> Shards<T> {
         self.0[index as usize].0.lock()
     }
 
+    pub fn for_each(&self, mut action: impl FnMut(&T)) {
+        self.0.iter().for_each(|shard| shard.0.lock().values().for_each(&mut action));
+    }
+
     pub fn clear(&self) {
         self.0.iter().for_each(|shard| shard.0.lock().clear());
     }

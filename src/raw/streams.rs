@@ -4,7 +4,6 @@ use std::sync::OnceLock;
 
 use super::shards::Shards;
 use super::{RawBacking, RawStream, thread_end};
-use crate::backing::{Listener, Notice};
 use crate::error::Result;
 use crate::pool::{Buffer, Pool, Stream};
 use crate::sync::Arc;
@@ -19,12 +18,8 @@ pub(super) struct Streams<B: RawBacking> {
 }
 
 impl<B: RawBacking> Streams<B> {
-    pub fn new(pool: &Pool<B>) -> Self {
-        let all = Arc::new(Shards::new());
-        if let Some(notices) = pool.backing().notices() {
-            notices.subscribe(Arc::<Shards<Stream<B>>>::downgrade(&all));
-        }
-        Self { all, legacy: OnceLock::new() }
+    pub fn new() -> Self {
+        Self { all: Arc::new(Shards::new()), legacy: OnceLock::new() }
     }
 
     #[inline]
@@ -77,19 +72,15 @@ impl<B: RawBacking> Streams<B> {
         Ok(())
     }
 
+    /// Lets go of a stream that the pool has retired, so that the pool can forget it too.
+    pub fn forget(&self, key: u64) {
+        let mut shard = self.all.lock(key);
+        if shard.get(&key).is_some_and(|known| known.timeline().is_retired()) {
+            shard.remove(&key);
+        }
+    }
+
     pub fn clear(&self) {
         self.all.clear();
-    }
-}
-
-/// The pool has retired the stream by then, and can forget it once the table has.
-impl<B: RawBacking> Listener<B::Stream> for Shards<Stream<B>> {
-    fn hear(&self, notice: &Notice<'_, B::Stream>) {
-        if let Notice::StreamEnding(id) = *notice {
-            let mut shard = self.lock(id);
-            if shard.get(&id).is_some_and(|known| known.timeline().is_retired()) {
-                shard.remove(&id);
-            }
-        }
     }
 }

@@ -35,6 +35,15 @@ fn live_buffers_may_take_it_and_their_drops_give_it_back() {
 }
 
 #[test]
+fn small_buffers_give_it_back_too() {
+    for bytes in [MIB, MIB / 4] {
+        let bench = bench(MARGIN, "");
+        run_out(&bench, bytes);
+        assert!(free(&bench) >= MARGIN);
+    }
+}
+
+#[test]
 fn it_comes_back_after_a_job_that_only_just_fits() {
     for source in SOURCES {
         let bench = bench(MARGIN, source);

@@ -55,8 +55,8 @@ unsafe fn free_on(address: u64, stream: Handle) -> Option<Status> {
         Err(status) => status,
         // As the driver answers: a capture can free only what a graph has allocated.
         Ok(None) => Status::INVALID_VALUE,
-        // SAFETY: the stream is live, and that is its context.
         Ok(Some(context)) => {
+            // SAFETY: the stream is live, and that is its context.
             unsafe { device.free_behind(address, stream, context) }.unwrap_or_else(|status| status)
         }
     })

@@ -94,6 +94,23 @@ def torch_operators_are_captured():
     return {"right": holds(result, 5) and all(holds(each, 7) for each in bystanders)}
 
 
+def torch_drops_a_tensor_after_its_capture():
+    import torch
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        scratch = filled(32, 1)
+        where = scratch.data_ptr() + MIB
+        fill = lambda: driver("cuMemsetD8Async", where, 5, MIB, stream.cuda_stream)  # noqa: E731
+        graph = capture(stream.cuda_stream, fill)
+        del scratch
+    torch.cuda.synchronize()
+    bystanders = [filled(32, 7) for _ in range(4)]
+    torch.cuda.synchronize()
+    driver("cuGraphLaunch", graph, stream.cuda_stream)
+    torch.cuda.synchronize()
+    return {"right": all(holds(each, 7) for each in bystanders)}
+
+
 def torch_trains_beside_many_captures():
     import torch
 
@@ -246,7 +263,7 @@ def torch_runs_two_nccl_ranks():
             return {"ranks": [json.load(first), json.load(second)]}
 
 
-def cupy_drops_an_older_array_in_a_capture():
+def cupy_drops_older_arrays_in_and_after_a_capture():
     import cupy
 
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -257,6 +274,7 @@ def cupy_drops_an_older_array_in_a_capture():
         cupy.multiply(scratch, source, out=result)
         del scratch
         graph = stream.end_capture()
+        del result
     bystanders = [cupy.full(8 * MIB, 7, "f") for _ in range(4)]
     cupy.cuda.Device().synchronize()
     graph.launch(stream)

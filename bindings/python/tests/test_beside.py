@@ -16,10 +16,11 @@ EVERY_WAY = ["alone", *SEEING, "blind"]
 EXPECTED = {
     "torch_allocates_beside_a_capture": {"broken": False},
     "torch_operators_are_captured": {"right": True},
+    "torch_drops_a_tensor_after_its_capture": {"right": True},
     "torch_trains_beside_many_captures": {"broken": 0},
     "torch_is_profiled_and_compiled": {"sum": 1723, "kernel": True, "launch": True},
     "torch_shares_the_device_with_jax": {"sums": [9.0 * 64 * 64] * 3},
-    "cupy_drops_an_older_array_in_a_capture": {"right": True},
+    "cupy_drops_older_arrays_in_and_after_a_capture": {"right": True},
     "cupy_captures_and_deletes_many_graphs": {
         "right": True,
         "tight": True,
@@ -27,7 +28,11 @@ EXPECTED = {
         "left_under_64": True,
     },
 }
-ON_STAND_IN = ["torch_allocates_beside_a_capture", "torch_operators_are_captured"]
+ON_STAND_IN = [
+    "torch_allocates_beside_a_capture",
+    "torch_operators_are_captured",
+    "torch_drops_a_tensor_after_its_capture",
+]
 
 
 def run(name, way, variables):

@@ -22,7 +22,6 @@ HOOK = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 # Each program runs once for each of these sets of variables.
 VARIABLES = {
     "a_backend_in_the_settings_does_no_harm": [{CONF: "backend:native"}],
-    "a_graph_keeps_the_workspace_of_its_stream": [{"CUBLAS_WORKSPACE_CONFIG": ":4096:2"}],
     "a_mem_pool_keeps_its_memory_apart": [{}, {"STAND_IN": "13000", "ONE_DEVICE": "1"}],
     "another_librarys_pool_leaves_the_current_device_alone": [{"STAND_IN": "13000"}],
     "chunks_that_cannot_be_exported_still_serve": [{"STAND_IN": "13000 refuses-exportable"}],
@@ -41,7 +40,7 @@ GPU_VARIABLES = {
 # They are about pagepool's own behaviour, or do what PyTorch's allocator does not survive.
 WITHOUT_CONTROL = {
     "a_branch_is_part_of_its_graph",
-    "a_graph_keeps_the_workspace_of_its_stream",
+    "a_graph_keeps_the_tensors_of_side_streams_that_it_uses",
     "a_graph_keeps_what_an_external_stream_drops_after_joining",
     "a_graph_outlasts_the_workspaces_of_cublas",
     "a_handle_that_is_of_no_use_says_why",

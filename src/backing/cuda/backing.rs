@@ -466,6 +466,12 @@ impl Notices<CudaQueue> for Cuda {
         watch::tie(capture, on_gone);
     }
 
+    fn ask_for_room(&self, asker: &dyn Listener<CudaQueue>) {
+        let place = |backing: &Self| (backing.context().cu_device(), backing.0.properties.kind);
+        let alike = watch::backings().into_iter().filter(|other| place(other) == place(self));
+        alike.for_each(|backing| backing.0.listeners.ask_for_room(asker));
+    }
+
     fn settle_graphs(&self) -> Result<()> {
         self.wait_for_all().map(|()| std::thread::sleep(GRAPH_GRACE))
     }

@@ -85,6 +85,14 @@ impl Captures {
         self.running.iter().map(|(id, capture)| (*id, capture.members[0] as u64)).collect()
     }
 
+    /// The number of the capture that `stream` is in, and the addresses of its work in order.
+    fn addresses(&self, stream: usize) -> Option<(u64, Vec<u64>)> {
+        let id = self.id(stream)?;
+        let mut addresses: Vec<_> = self.running[&id].nodes.iter().map(|it| it.address).collect();
+        addresses.sort_unstable();
+        Some((id, addresses))
+    }
+
     pub fn is_running(&self, id: u64) -> bool {
         self.running.contains_key(&id)
     }
@@ -152,6 +160,10 @@ impl SimStream {
 
     /// Ends the capture that began on this stream.
     pub fn end_capture(&self) -> Result<SimGraph> {
+        let ending = self.device.machine()?.captures.addresses(self.id);
+        if let Some((capture, addresses)) = &ending {
+            self.device.tell(&Notice::CaptureEnding { capture: *capture, addresses });
+        }
         let mut machine = self.device.machine()?;
         let outcome = match machine.captures.find(self.id) {
             Some((id, 0)) => Ok((id, machine.captures.end(id))),

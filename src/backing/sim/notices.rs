@@ -83,6 +83,12 @@ impl Notices<SimStream> for SimDevice {
         on_gone();
     }
 
+    fn ask_for_room(&self, asker: &dyn Listener<SimStream>) {
+        if self.check_process().is_ok() {
+            self.machine.listeners.ask_for_room(asker);
+        }
+    }
+
     fn settle_graphs(&self) -> Result<()> {
         self.call(Call::HostWait, |Machine { ties, queues, .. }| {
             let destroyed = ties.0.values().filter(|tied| tied.is_destroyed);

@@ -116,13 +116,15 @@ impl<B: Backing> Buffer<B> {
         Ok(())
     }
 
-    /// Like [`keep_for`](Self::keep_for), for every capture that is running.
+    /// Answers [`Notice::CaptureEnding`](crate::backing::Notice::CaptureEnding): if one of the
+    /// `addresses` lies in the buffer, that capture's graph keeps the memory after the drop.
     #[doc(hidden)]
-    pub fn keep_for_all_captures(&self) {
-        if !self.driver().is_in_child() {
-            for graph in self.core().scopes.graphs() {
-                self.extras().claims.declare(&graph, None);
-            }
+    pub fn keep_if_named(&self, capture: u64, addresses: &[u64]) {
+        let next = addresses.get(addresses.partition_point(|at| *at < self.address()));
+        if next.is_some_and(|at| at - self.address() < self.len as u64)
+            && let Some(graph) = self.core().scopes.graph_of(self.driver(), capture)
+        {
+            self.extras().claims.add(&graph);
         }
     }
 

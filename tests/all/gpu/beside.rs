@@ -3,18 +3,21 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
+use pagepool::backing::cuda::Cuda;
 use pagepool::backing::cuda::cudarc::driver::{DriverError, result};
 use pagepool::raw::{RawPool, RawStream};
 use pagepool::{Backing, Buffer};
 
 use super::rig::{Gpu, LONG, capture, copy, fill, holds, is_busy, relaxed, stall};
 use super::take;
-use crate::support::{MIB, SOURCES, config, random};
+use crate::support::{MIB, SOURCES, config, pool_on, random};
 
 on_gpu_and_stand_in!(
     its_captures_survive_whatever_another_thread_does_with_the_pool,
     its_graph_keeps_memory_until_the_last_launch_is_over,
+    its_graph_keeps_the_raw_buffers_that_it_uses_and_no_others,
     its_allocation_gets_the_pools_idle_memory,
+    another_pool_gets_it_too,
     it_finds_room_after_the_pool_has_run_out,
     it_may_destroy_a_stream_that_the_pool_has_borrowed
 );
@@ -87,6 +90,36 @@ fn its_graph_keeps_memory_until_the_last_launch_is_over(gpu: &Gpu) {
         main.synchronize().unwrap();
         assert!(holds(&result, 5) && pool.stats().kept_for_graphs.now == 0);
     }
+}
+
+fn its_graph_keeps_the_raw_buffers_that_it_uses_and_no_others(gpu: &Gpu) {
+    let (pool, origin) = (RawPool::new(gpu.device.clone(), &config("")).unwrap(), gpu.queue());
+    let take = |mib| pool.allocate(mib * MIB, RawStream::LEGACY).unwrap();
+    let all @ [by_kernel, filled, source, target, _unused] = [2, 4, 8, 16, 32].map(take);
+    let work = || {
+        gpu.slow_fill(&origin, (by_kernel + 4096, MIB), 1, LONG / 500);
+        fill(&origin, (filled + 4 * MIB as u64 - 1, 1), 1);
+        copy(&origin, (source, MIB), (target, MIB));
+    };
+    let graph = capture(&origin, work).unwrap();
+    all.into_iter().for_each(|address| pool.free(address).unwrap());
+    pool.pool().trim().unwrap();
+    assert_eq!(pool.pool().stats().kept_for_graphs.now, 30 * MIB);
+    graph.launch(&origin);
+    drop(graph);
+    pool.pool().trim().unwrap();
+    assert_eq!(pool.pool().stats().total.reserved.now, 0);
+}
+
+fn another_pool_gets_it_too(gpu: &Gpu) {
+    let (queue, most) = (gpu.queue(), gpu.device.free_bytes().unwrap() / 100 * 52);
+    let idle = pool_on(Cuda::new(0).unwrap(), "");
+    drop(take(&idle, &queue, most));
+    let limited = gpu.pool("limit=2MiB");
+    let _all = take(&limited, &queue, 2 * MIB);
+    assert!(limited.allocate(MIB, &limited.stream(&queue).unwrap()).is_err());
+    assert!(idle.stats().total.reserved.now >= most, "a limit is no reason to ask others");
+    take(&gpu.pool(""), &queue, most);
 }
 
 fn its_allocation_gets_the_pools_idle_memory(gpu: &Gpu) {

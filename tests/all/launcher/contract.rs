@@ -20,6 +20,7 @@ const AS_THE_DRIVER: &[Case] = &[
     ("plain_and_bad_frees", &["cuda:0: 2 allocations"]),
     ("destroyed_streams", &["cuda:0: 40 allocations"]),
     ("capture", &["cuda:0: 4 allocations", "left to the driver: 1 in graph captures"]),
+    ("free_beside_a_capture", &["cuda:0: 1 allocations"]),
     ("trim", &["cuda:0: peak live 40.0 MiB"]),
     ("release_threshold", &["cuda:0: 2 allocations"]),
     ("trim_while_the_device_waits_for_the_host", &["cuda:0: 1 allocations"]),

@@ -232,6 +232,18 @@ static void capture(void) {
   overwrite(48 * MIB, captured);
 }
 
+static void free_beside_a_capture(void) {
+  Handle captured = new_stream(), other = new_stream(), graph;
+  Address buffer = filled(40 * MIB, 1, captured);
+  OK(cuStreamSynchronize(captured));
+  OK(cuStreamBeginCapture_v2(captured, RELAXED));
+  OK(cuMemFreeAsync(buffer, other));
+  OK(cuStreamEndCapture(captured, &graph));
+  OK(cuCtxSynchronize());
+  OK(cuMemPoolTrimTo(default_pool(0), 0));
+  EQUAL(attribute(RESERVED_NOW), 0);
+}
+
 static void trim(void) {
   uint64_t zero = 0;
   Address buffer = filled(40 * MIB, 1, NULL);
@@ -412,6 +424,7 @@ int main(int count, char **arguments) {
                CASE(plain_and_bad_frees),
                CASE(destroyed_streams),
                CASE(capture),
+               CASE(free_beside_a_capture),
                CASE(trim),
                CASE(release_threshold),
                CASE(trim_while_the_device_waits_for_the_host),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use pagepool::Pool;
+use pagepool::backing::AllStreams;
 use pagepool::backing::cuda::cudarc::driver::{CudaContext, CudaStream, sys};
 use pagepool::backing::cuda::{Cuda, System};
 
@@ -84,6 +85,27 @@ fn a_peer_that_is_busy_or_capturing_holds_no_request_up() {
         assert!(is_busy(&peer) && count("cuStreamWaitEvent") == 0);
         assert!(pool.stats().total.reserved.peak <= 128 * MIB, "{}", pool.stats());
         resume();
+    });
+}
+
+#[test]
+fn a_capture_that_spreads_to_the_pools_device_is_not_broken() {
+    with(&[MODERN], |_| {
+        let [home, abroad] = watched_queues();
+        let (pool, other) = (open("undeclared_use=true"), home.context().new_stream().unwrap());
+        let buffer = pool.allocate(MIB, &pool.stream(&other).unwrap()).unwrap();
+        let has_fences = || pool.backing().record_all().is_ok();
+        let work = || {
+            assert!(has_fences());
+            home.join(&abroad).unwrap();
+            assert!(!has_fences());
+            drop(buffer);
+            abroad.join(&home).unwrap();
+            abroad.context().bind_to_thread().unwrap();
+        };
+        abroad.context().bind_to_thread().unwrap();
+        capture(&abroad, work).unwrap();
+        assert!(has_fences());
     });
 }
 

@@ -41,24 +41,26 @@ pub extern "C" fn pagepool_internal_watch_driver() {
     let _ = watch::start();
 }
 
+type Ending = extern "C" fn(context: usize, capture: u64, addresses: *const u64, count: usize);
+
 struct OnCapture {
-    function: extern "C" fn(context: usize, origin: u64),
+    function: Ending,
     context: usize,
 }
 
 impl Listener<CudaQueue> for OnCapture {
     fn hear(&self, notice: &Notice<'_, CudaQueue>) {
-        if let Notice::CaptureBegan { origin, .. } = *notice {
-            (self.function)(self.context, origin);
+        if let Notice::CaptureEnding { capture, addresses } = *notice {
+            (self.function)(self.context, capture, addresses.as_ptr(), addresses.len());
         }
     }
 }
 
-/// From now on calls `function` with the handle of each stream that is seen to begin a capture.
+/// From now on calls `function` as each capture ends, with the addresses in its graph in order.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagepool_internal_on_capture(
     pool: &pagepool_pool,
-    function: extern "C" fn(context: usize, origin: u64),
+    function: Ending,
     context: usize,
 ) -> pagepool_status {
     guarded(|| {

@@ -117,10 +117,20 @@ pub unsafe extern "C" fn pagepool_internal_use_abroad(
     })
 }
 
-/// Has the graph of every running capture keep the tensor's memory.
+/// Has the graph of an ending capture keep the tensor's memory, if it has an address of that.
+///
+/// # Safety
+///
+/// The arguments after `tensor` are those of the running call of a `pagepool_internal_on_capture`.
 #[unsafe(no_mangle)]
-pub extern "C" fn pagepool_internal_keep_for_captures(tensor: &Tensor) {
-    tensor.keep_for_all_captures();
+pub unsafe extern "C" fn pagepool_internal_keep_if_named(
+    tensor: &Tensor,
+    capture: u64,
+    addresses: *const u64,
+    count: usize,
+) {
+    // SAFETY: they were taken from a slice that outlasts that call.
+    tensor.keep_if_named(capture, unsafe { std::slice::from_raw_parts(addresses, count) });
 }
 
 /// Like `pagepool_drop`. It asks `current` for the stream only if that may matter, and

@@ -105,7 +105,7 @@ def a_graph_outlasts_the_workspaces_of_cublas():
     before = figure("allocated_bytes.all.current")
     torch._C._cuda_clearCublasWorkspaces()
     freed = before - figure("allocated_bytes.all.current")
-    assert IS_POOLED and pool_stats().kept_for_graphs == freed * MIB > 0
+    assert IS_POOLED and 0 < pool_stats().kept_for_graphs <= freed * MIB
     junk = churn()
     graph.replay()
     assert (product == 1).all() and all((each == 99).all() for each in junk)

@@ -176,22 +176,35 @@ def a_checkpoint_frees_and_splits_blocks_at_once():
     return [*found, figure("inactive_split_bytes.large_pool.current")]
 
 
-def a_graph_keeps_the_workspace_of_its_stream():
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+def a_graph_keeps_the_tensors_of_side_streams_that_it_uses():
+    stream, graph, weights = torch.cuda.Stream(), torch.cuda.CUDAGraph(), take(8)
     with torch.cuda.stream(stream):
-        # It has the size that the variable gives cuBLAS, and a resize asks as cuBLAS does.
-        workspace = take(0).resize_(8 * MIB).copy_(filled(8, 5))
-        ordinary, result = [take(8), take(0).resize_(30 * MIB)], take(8)
+        workspace, unused, result = filled(8, 5), take(30), take(8)
     with torch.cuda.graph(graph, stream=stream):
         result.copy_(workspace)
-    del workspace, ordinary
+    with torch.cuda.graph(never_launched := torch.cuda.CUDAGraph()):
+        result.copy_(weights)
+    del workspace, unused, weights
     assert pool_stats().kept_for_graphs == 8 * MIB
+    del never_launched
     junk = churn()
     graph.replay()
     assert values(result) == [5] and values(junk[0]) == [99]
     del graph
     clean()
     assert pool_stats().kept_for_graphs == 0
+
+
+def a_deleted_graphs_memory_serves_beside_another_librarys_capture():
+    limit_to(300)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        take(200)
+    del graph
+    driver("cuStreamCreate", ctypes.byref(theirs := ctypes.c_void_p()), 1)
+    driver("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(2)))
+    driver("cuStreamBeginCapture_v2", theirs, 2)
+    take(200)
+    driver("cuStreamEndCapture", theirs, ctypes.byref(ctypes.c_void_p()))
 
 
 def a_branch_is_part_of_its_graph():

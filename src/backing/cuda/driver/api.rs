@@ -79,6 +79,14 @@ calls! { Result<()>;
 
     fn cuStreamCreate(stream: *mut CUstream, flags: u32);
     fn cuStreamDestroy_v2(stream: CUstream);
+    fn cuFuncGetParamInfo(function: usize, index: usize, offset: *mut usize, bytes: *mut usize);
+    fn cuKernelGetParamInfo(kernel: usize, index: usize, offset: *mut usize, bytes: *mut usize);
+    fn cuGraphGetNodes(graph: usize, nodes: *mut usize, count: *mut usize);
+    fn cuGraphNodeGetType(node: usize, kind: *mut i32);
+    fn cuGraphChildGraphNodeGetGraph(node: usize, graph: *mut usize);
+    fn cuGraphKernelNodeGetParams_v2(node: usize, found: *mut KernelNode);
+    fn cuGraphMemcpyNodeGetParams(node: usize, found: *mut [u64; 32]);
+    fn cuGraphMemsetNodeGetParams(node: usize, found: *mut [u64; 32]);
     fn cuStreamGetCaptureInfo(stream: CUstream, status: *mut i32, id: *mut u64);
     fn cuStreamGetCaptureInfo_v2(
         stream: CUstream, status: *mut i32, id: *mut u64, graph: *mut usize, nodes: *mut c_void,
@@ -249,4 +257,16 @@ impl PoolProperties {
             rest: [0; 64],
         }
     }
+}
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+#[derive(Default)]
+pub(crate) struct KernelNode {
+    pub function: usize,
+    shape: [u32; 7],
+    pub parameters: *const *const c_void,
+    pub extra: *const *const c_void,
+    pub kernel: usize,
+    context: usize,
 }

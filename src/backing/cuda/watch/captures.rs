@@ -1,10 +1,10 @@
-//! The beginning and the end of graph captures.
+//! The beginning and the end of graph captures, and their spread to other devices.
 
 use std::ptr;
 
-use cudarc::driver::sys::{CUdevice, CUstream};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUstream};
 
-use super::{Hook, is_for_hooks, tell, ties};
+use super::{Hook, addresses, is_for_hooks, tell, ties};
 use crate::backing::cuda::driver::running::{self, Running};
 use crate::backing::cuda::driver::status::SUCCESS;
 use crate::backing::cuda::driver::{api, capture, within_handle};
@@ -12,6 +12,8 @@ use crate::backing::{Notice, Result, log_failure};
 use crate::sync::this_thread;
 
 const PER_THREAD: usize = 2;
+/// `CU_STREAM_CAPTURE_STATUS_ACTIVE`.
+const ACTIVE: i32 = 1;
 
 pub(super) fn hooks() -> impl Iterator<Item = Hook> {
     crate::driver_hooks! {
@@ -29,6 +31,9 @@ pub(super) fn hooks() -> impl Iterator<Item = Hook> {
         (stream: usize, mode: u32, graph: usize, callback: usize, data: usize)
         |call| begin(call.stream(stream), call.original);
 
+        [cuStreamWaitEvent, cuStreamWaitEvent_ptsz] (stream: usize, event: usize, flags: u32)
+        |call| if running::is_any() { join(call.stream(stream), call.original) } else { call.pass() };
+
         [cuStreamEndCapture, cuStreamEndCapture_ptsz]
         (stream: usize, graph: usize) |call| end(call.stream(stream), call.original);
     }
@@ -43,19 +48,19 @@ fn origin(stream: usize) -> u64 {
 }
 
 /// The caller of the hook promises the driver a live stream, here and in the rest of this file.
-fn device_of(stream: usize) -> Result<CUdevice> {
+fn place_of(stream: usize) -> Result<(CUcontext, CUdevice)> {
     let (mut context, mut device) = (ptr::null_mut(), 0);
     // SAFETY: the stream is live, and so is its context. The outputs are valid for a write.
     unsafe {
         api::cuStreamGetCtx(handle(stream), &mut context)?;
         within_handle(context, || api::cuCtxGetDevice(&mut device))?;
     }
-    Ok(device)
+    Ok((context, device))
 }
 
 fn begin(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
     // The driver refuses to capture the legacy stream, and one whose context it cannot name.
-    let Some(Ok(device)) = (stream >= PER_THREAD).then(|| device_of(stream)) else {
+    let Some(Ok((context, device))) = (stream >= PER_THREAD).then(|| place_of(stream)) else {
         return by_driver();
     };
     tell(&Notice::CaptureNear);
@@ -70,7 +75,7 @@ fn begin(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
     // before its caller knows that it has begun.
     log_failure(unsafe { api::cuStreamGetCaptureInfo(handle(stream), &mut 0, &mut id) });
     let origin = origin(stream);
-    running::all().push(Running { id, origin, device });
+    running::add(Running { id, origin, context: context.addr(), device });
     if stream == PER_THREAD {
         let _ = AT_THREAD_END.try_with(|_| ());
     }
@@ -78,10 +83,67 @@ fn begin(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
     status
 }
 
+/// A wait for a captured event puts the stream into that capture, whatever device it is of.
+#[cold]
+fn join(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
+    let Some(Ok((context, device))) = (stream >= PER_THREAD).then(|| place_of(stream)) else {
+        return by_driver();
+    };
+    let is_known = |id| running::find(|it| (it.id, it.device) == (id, device)).is_some();
+    let ids: Vec<_> = running::all().iter().map(|it| it.id).collect();
+    if ids.into_iter().all(is_known) {
+        return by_driver();
+    }
+    capture::expect(device, true);
+    let (status, mut state, mut id) = (by_driver(), 0, 0);
+    let has_spread = running::steadily(|| {
+        // SAFETY: the stream is live, and the outputs are valid for a write.
+        let asked = unsafe { api::cuStreamGetCaptureInfo(handle(stream), &mut state, &mut id) };
+        let is_running = asked.is_ok() && state != 0 && running::find(|it| it.id == id).is_some();
+        let entry = Running { id, origin: 0, context: context.addr(), device };
+        (is_running && !is_known(id)).then(|| running::add(entry)).is_some()
+    });
+    if !has_spread {
+        capture::expect(device, false);
+    }
+    status
+}
+
+/// The graph of the capture that `stream` is in, unless that has failed.
+///
+/// # Safety
+///
+/// The stream is live, and no other thread ends its capture meanwhile.
+pub(super) unsafe fn graph_on(stream: CUstream) -> Result<Option<usize>> {
+    let (mut state, mut graph, none) = (0, 0, ptr::null_mut());
+    // SAFETY: the outputs are null or valid for a write, and the caller promises the rest.
+    unsafe {
+        api::cuStreamGetCaptureInfo_v2(stream, &mut state, &mut 0, &mut graph, none, none.cast())
+    }?;
+    Ok((state == ACTIVE).then_some(graph))
+}
+
+fn tell_addresses(capture: u64, stream: usize, context: CUcontext) -> Result<()> {
+    // SAFETY: the caller is about to end the capture, so it has the stream and the graph to itself.
+    let found = unsafe {
+        let scan = |graph| within_handle(context, || addresses::of(graph));
+        graph_on(handle(stream))?.map(scan).transpose()?
+    };
+    found.iter().for_each(|addresses| tell(&Notice::CaptureEnding { capture, addresses }));
+    Ok(())
+}
+
 fn end(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
+    if stream < PER_THREAD {
+        return by_driver();
+    }
+    let place = place_of(stream).ok();
     // Each device has a default stream for this thread.
-    let device = (stream == PER_THREAD).then(|| device_of(stream).ok()).flatten();
+    let device = place.filter(|_| stream == PER_THREAD).map(|(_, device)| device);
     let is_it = |it: &Running| it.origin == origin(stream) && device.is_none_or(|d| d == it.device);
+    if let Some((capture, (context, _))) = running::find(is_it).zip(place) {
+        log_failure(tell_addresses(capture.id, stream, context));
+    }
     end_with(is_it, Some(stream), || {
         let status = by_driver();
         // Most failures end the capture too.
@@ -105,9 +167,7 @@ pub(super) fn end_with(
             unsafe { ties::attach(capture.id, handle(stream)) };
         }
         let (status, has_ended) = call();
-        let ended = if has_ended { chosen } else { Vec::new() };
-        running::all().retain(|it| ended.iter().all(|over| over.id != it.id));
-        (status, ended)
+        (status, running::remove(if has_ended { &chosen } else { &[] }))
     });
     for Running { id, device, .. } in ended {
         ties::release(id);

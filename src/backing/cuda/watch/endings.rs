@@ -1,4 +1,4 @@
-//! The end of a stream, and the reset of a context.
+//! The end of a stream, and the reset or the end of a context.
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice;
@@ -20,14 +20,25 @@ pub(super) fn hooks() -> impl Iterator<Item = Hook> {
 
         [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2]
         (device: CUdevice) |call| reset(device, call.original);
+
+        [cuCtxDestroy, cuCtxDestroy_v2] (context: usize)
+        |call| end_any(|capture| capture.context == context, None, call.original);
     }
 }
 
-fn ends_if_it_succeeds(by_driver: impl Fn() -> u32) -> impl FnOnce() -> (u32, bool) {
-    move || {
+/// Makes a call that ends the chosen captures if it succeeds.
+fn end_any(
+    is_it: impl Fn(&Running) -> bool,
+    stream: Option<usize>,
+    by_driver: impl Fn() -> u32,
+) -> u32 {
+    if running::find(&is_it).is_none() {
+        return by_driver();
+    }
+    end_with(is_it, stream, || {
         let status = by_driver();
         (status, status == SUCCESS)
-    }
+    })
 }
 
 fn destroy(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
@@ -35,11 +46,7 @@ fn destroy(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
         return by_driver();
     }
     tell(&Notice::StreamEnding(stream as u64));
-    let is_its = |capture: &Running| capture.origin == stream as u64;
-    match running::find(is_its) {
-        Some(_) => end_with(is_its, Some(stream), ends_if_it_succeeds(by_driver)),
-        None => by_driver(),
-    }
+    end_any(|capture| capture.origin == stream as u64, Some(stream), by_driver)
 }
 
 fn reset(device: CUdevice, by_driver: impl Fn() -> u32) -> u32 {
@@ -62,5 +69,5 @@ fn reset(device: CUdevice, by_driver: impl Fn() -> u32) -> u32 {
         }
         status
     };
-    end_with(|capture| capture.device == device, None, ends_if_it_succeeds(by_driver))
+    end_any(|capture| capture.device == device, None, by_driver)
 }

@@ -6,6 +6,7 @@
 //!
 //! What is public here is for the bindings, and is free to change.
 
+mod addresses;
 mod captures;
 mod endings;
 mod grants;
@@ -90,7 +91,7 @@ pub(super) fn enrol(backing: &Cuda) -> Result<(), BackingError> {
 }
 
 /// None once the process is exiting.
-fn backings() -> Vec<Cuda> {
+pub(super) fn backings() -> Vec<Cuda> {
     if lifetime::check().is_err() {
         return Vec::new();
     }

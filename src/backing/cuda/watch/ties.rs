@@ -10,14 +10,13 @@ use std::{mem, ptr};
 
 use cudarc::driver::sys::CUstream;
 
+use super::captures::graph_on;
 use crate::backing::cuda::driver::{api, running, within_handle};
 use crate::backing::{Result, log_failure};
 
-/// `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC`, `CU_GRAPH_USER_OBJECT_MOVE` and
-/// `CU_STREAM_CAPTURE_STATUS_ACTIVE`.
+/// `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC`, and `CU_GRAPH_USER_OBJECT_MOVE`.
 const NO_DESTRUCTOR_SYNC: u32 = 1;
 const MOVE: u32 = 1;
-const ACTIVE: i32 = 1;
 
 type OnGone = Box<dyn FnOnce() + Send>;
 
@@ -60,24 +59,13 @@ pub(super) unsafe fn attach(capture: u64, origin: CUstream) {
     if waiting().iter().all(|(id, _)| *id != capture) {
         return;
     }
-    let (mut context, mut state, mut graph, mut object) = (ptr::null_mut(), 0, 0, 0);
+    let (mut context, mut object) = (ptr::null_mut(), 0);
     let mut try_to_attach = || -> Result<()> {
         // SAFETY: the stream is live, and so are its context and the graph of an active capture.
-        // The outputs are null or valid for a write.
+        // The outputs are valid for a write.
         unsafe {
             api::cuStreamGetCtx(origin, &mut context)?;
-            let none = ptr::null_mut();
-            api::cuStreamGetCaptureInfo_v2(
-                origin,
-                &mut state,
-                &mut 0,
-                &mut graph,
-                none,
-                none.cast(),
-            )?;
-            if state != ACTIVE {
-                return Ok(());
-            }
+            let Some(graph) = graph_on(origin)? else { return Ok(()) };
             let value = Box::into_raw(Box::new(take(capture))).cast();
             within_handle(context, || {
                 api::cuUserObjectCreate(&mut object, value, destroy, 1, NO_DESTRUCTOR_SYNC)?;

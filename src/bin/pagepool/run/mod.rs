@@ -46,7 +46,7 @@ pub fn run(arguments: &RunArgs) -> Result<std::convert::Infallible, CliError> {
     // What fails here would fail in the program too.
     match pagepool::backing::cuda::watch::start() {
         Ok(()) => _ = command.env("LD_PRELOAD", libraries),
-        Err(why) => crate::output::text::note(&format!(
+        Err(why) => crate::output::text::note(format!(
             "note: {why}, so the program runs alone, and nothing is served"
         )),
     }

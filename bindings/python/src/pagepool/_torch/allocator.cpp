@@ -3,9 +3,9 @@
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <pthread.h>
 
+#include "graphs.h"
 #include "ipc.h"
 #include "with_snapshots.h"
-#include "workspaces.h"
 
 namespace pagepool {
 namespace {
@@ -36,7 +36,7 @@ class Allocator final : public WithSnapshots {
     const DeviceIndex device = current_device();
     const auto current = current_stream(device);
     const cudaStream_t stream = current ? current->stream() : nullptr;
-    void* pointer = take_anywhere(bytes, device, stream, __builtin_return_address(0));
+    void* pointer = take_anywhere(bytes, device, stream);
     return with_our_deleter(pointer, device);
   }
 
@@ -49,7 +49,7 @@ class Allocator final : public WithSnapshots {
   }
 
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t stream) override {
-    return take_anywhere(bytes, current_device(), stream, nullptr);
+    return take_anywhere(bytes, current_device(), stream);
   }
 
   void raw_delete(void* pointer) override {
@@ -222,7 +222,7 @@ extern "C" const char* pagepool_torch_install() {
     c10::cuda::CUDAGuard guard(device);
     return native.has_figures() ? native->getMemoryFraction(device) : 1.0;
   };
-  pools.on_capture = &keep_workspaces;
+  pools.on_capture = &keep_for_graph;
   pagepool_internal_set_finder([](void* pointer, pagepool_visit visit, void* context) {
     ledger.visit(
         pointer, [&](DeviceIndex, const pagepool_buffer* buffer) { visit(context, buffer); });

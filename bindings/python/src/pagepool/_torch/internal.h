@@ -27,11 +27,15 @@ pagepool_status pagepool_internal_use_abroad(
     const pagepool_pool* theirs,
     void* stream);
 
-void pagepool_internal_keep_for_captures(const pagepool_buffer* buffer);
+void pagepool_internal_keep_if_named(
+    const pagepool_buffer* buffer,
+    uint64_t capture,
+    const uint64_t* addresses,
+    size_t count);
 
 pagepool_status pagepool_internal_on_capture(
     const pagepool_pool* pool,
-    void (*function)(size_t context, uint64_t origin),
+    void (*function)(size_t context, uint64_t capture, const uint64_t* addresses, size_t count),
     size_t context);
 
 pagepool_status pagepool_internal_wait_for_device(const pagepool_pool* pool);

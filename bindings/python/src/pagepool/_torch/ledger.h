@@ -28,8 +28,6 @@ struct Entry {
 // An entry with its memory.
 struct Tensor : Entry {
   pagepool_buffer buffer;
-  // The code that asked for it.
-  const void* caller;
   // The threads that are using `buffer` with the ledger unlocked.
   int visitors = 0;
 };
@@ -140,19 +138,12 @@ class Ledger {
     return tensor ? std::optional<Entry>(*tensor) : std::nullopt;
   }
 
-  struct Found {
-    void* pointer;
-    size_t bytes;
-    cudaStream_t stream;
-    const void* caller;
-  };
-
-  std::vector<Found> find_all(auto wanted) {
-    std::vector<Found> found;
+  std::vector<void*> find_all(auto wanted) {
+    std::vector<void*> found;
     std::lock_guard guard(lock);
     tensors_.for_each([&](void* pointer, const Tensor& tensor) {
-      if (wanted(tensor)) {
-        found.push_back({pointer, tensor.bytes, tensor.stream, tensor.caller});
+      if (wanted(pointer, tensor)) {
+        found.push_back(pointer);
       }
     });
     return found;

@@ -11,8 +11,8 @@ class Pools {
  public:
   // The part of each device that PyTorch's settings allow.
   std::function<double(DeviceIndex)> first_fraction;
-  // Told of each capture that begins, with a device and the handle of the capture's stream.
-  void (*on_capture)(size_t, uint64_t) = nullptr;
+  // Told of each capture that ends, with a device, the capture and the addresses in its graph.
+  void (*on_capture)(size_t, uint64_t, const uint64_t*, size_t) = nullptr;
 
   // Makes the pool, and a CUDA context, if need be.
   [[gnu::always_inline]] pagepool_pool* of(DeviceIndex device) {

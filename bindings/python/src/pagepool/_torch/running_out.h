@@ -18,8 +18,9 @@ inline void run_free_memory_callbacks() {
 inline void make_room(DeviceIndex device, cudaStream_t stream) {
   ledger.with_counts(device, [](Counts& counts) { counts.note(&DeviceStats::num_alloc_retries); });
   run_free_memory_callbacks();
-  // The native allocator may wait for the whole device, which would break a capture.
-  if (pools.stats(device).open_captures == 0 && !is_capturing(stream)) {
+  // During a capture of PyTorch's own, the native allocator refuses.
+  if ((pools.stats(device).open_captures == 0 || !private_pools.is_any_open()) &&
+      !is_capturing(stream)) {
     native.empty_cache({0, 0});
   }
 }

@@ -105,12 +105,11 @@ inline std::string in_mib(size_t bytes) {
   running_out.fail(bytes, device, stream, explanation);
 }
 
-[[gnu::always_inline]] inline void*
-take(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) {
+[[gnu::always_inline]] inline void* take(size_t bytes, DeviceIndex device, cudaStream_t stream) {
   auto* pool = pools.of(device);
   ensure_context(device);
   Tensor tensor;
-  tensor.bytes = bytes, tensor.stream = stream, tensor.device = device, tensor.caller = caller;
+  tensor.bytes = bytes, tensor.stream = stream, tensor.device = device;
   std::optional<Cause> cause;
   if (history.is_wanted()) [[unlikely]] {
     tensor.context = history.gather(caching::RecordContext::STATE);
@@ -147,8 +146,7 @@ take(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) 
 }
 
 // Memory for `stream`, from whichever allocator it is to come from.
-inline void*
-take_anywhere(size_t bytes, DeviceIndex device, cudaStream_t stream, const void* caller) {
+inline void* take_anywhere(size_t bytes, DeviceIndex device, cudaStream_t stream) {
   if (bytes == 0) {
     return nullptr;
   }
@@ -160,7 +158,7 @@ take_anywhere(size_t bytes, DeviceIndex device, cudaStream_t stream, const void*
   if (pools.have_grown()) [[unlikely]] {
     run_free_memory_callbacks();
   }
-  return take(bytes, device, stream, caller);
+  return take(bytes, device, stream);
 }
 
 // The stream under which a tensor is dropped, unless the pool counts that anyway. The pool asks for
