@@ -65,6 +65,9 @@ pub trait Notices<S>: Send + Sync {
 
     /// Waits for the launches of graphs that have been destroyed, and for their `on_gone`.
     fn settle_graphs(&self) -> Result<(), super::BackingError>;
+
+    /// Waits a moment for any `on_gone` that is due already, where those can come late.
+    fn await_late_graphs(&self) {}
 }
 
 impl<S> fmt::Debug for Notice<'_, S> {

@@ -124,6 +124,7 @@ impl<B: Backing> Pool<B> {
             if let Some(page) = reuse(Fit::Close)? {
                 return Ok(Some(page));
             }
+            core.await_late_graphs(request.size);
             let supply = core.streams.for_graphs();
             if let Some(Found { page, .. }) = find_page(core, &supply, request, may_spill)? {
                 return Ok(Some(core.pages.detach(&supply, page)));

@@ -231,10 +231,9 @@ impl<B: Backing> SourceLock<'_, B> {
                 }
                 (Rung::Squeeze, _) => {
                     let Env { driver, streams, .. } = self.env;
-                    // No context fence can show that undeclared use has ended, but a wait can.
-                    let lacks_fences =
-                        |has_fences: bool| !has_fences || self.core.scopes.is_any_open(driver);
-                    if streams.context_for_all().is_some_and(|all| lacks_fences(all.has_fences)) {
+                    // A capture may begin at any moment, and rules a context fence out. A wait can
+                    // still show that undeclared use has ended.
+                    if streams.context_for_all().is_some() && streams.usage().cached.now > 0 {
                         streams.all_work().wait_for_reachable(driver)?;
                     }
                     self.core.wait_for_pending()?;

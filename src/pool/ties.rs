@@ -10,6 +10,7 @@ use std::thread;
 use super::Core;
 use crate::backing::{Backing, Counter, Result, unless_capturing};
 use crate::graph::{Graph, Tie};
+use crate::stats::Usage;
 use crate::sync::{Arc, Mutex};
 use crate::timeline::Marks;
 
@@ -62,7 +63,21 @@ impl<B: Backing> Core<B> {
         !gone.is_empty()
     }
 
-    /// The same, after a wait for the last launches of any that keep memory.
+    /// Comes before a capture takes `bytes` from the pool. Graph after graph would otherwise grow it
+    /// whenever the driver is late to report the end of the one before.
+    pub(super) fn await_late_graphs(&self, bytes: usize) {
+        let lacks = |usage: Usage| usage.cached.now + usage.pending.now < bytes;
+        // One tie is the capture's own.
+        if self.ties.count.get() > 1
+            && lacks(self.streams.usage())
+            && let Some(notices) = self.driver.backing.notices()
+        {
+            notices.await_late_graphs();
+            self.release_gone_graphs();
+        }
+    }
+
+    /// Releases them after a wait for the last launches of any that keep memory.
     pub(super) fn settle_graphs(&self) -> Result<bool> {
         let had_any = self.release_gone_graphs();
         if self.ties.count.get() > 0

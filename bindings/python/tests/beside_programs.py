@@ -299,12 +299,9 @@ def cupy_captures_and_deletes_many_graphs():
             is_right &= bool(value[-1].get() == 41)
             del value, graph
         del start
-    return {
-        "right": is_right,
-        "tight": max(totals) <= 64 * MIB,
-        "used": pool.used_bytes(),
-        "left_under_64": pool.total_bytes() < 64 * MIB,
-    }
+    left = pool.total_bytes()
+    pool.free_all_blocks()
+    return {"right": is_right, "tight": max(*totals, left) < 64 * MIB, "left": pool.total_bytes()}
 
 
 def start(library, order):

@@ -31,8 +31,6 @@ use crate::size::MIB;
 /// this share of itself free instead.
 const MARGIN: usize = 512 * MIB;
 const MARGIN_SHARE: usize = 32;
-/// The driver may report a graph's end on a thread of its own, a moment after the last launch.
-const GRAPH_GRACE: Duration = Duration::from_millis(2);
 
 /// A device's own memory, or by [`CudaOptions`] pinned or managed. Clones share everything.
 ///
@@ -473,7 +471,11 @@ impl Notices<CudaQueue> for Cuda {
     }
 
     fn settle_graphs(&self) -> Result<()> {
-        self.wait_for_all().map(|()| std::thread::sleep(GRAPH_GRACE))
+        self.wait_for_all().map(|()| watch::await_reports())
+    }
+
+    fn await_late_graphs(&self) {
+        watch::await_reports();
     }
 }
 

@@ -106,6 +106,8 @@ fn a_reset_takes_streams_and_plain_memory_but_leaves_an_arena_whole() {
         let kept = [0, 1].map(|n| pools[n].allocate(MIB, &streams[n]).unwrap());
         kept.iter().for_each(|buffer| fill(&queue, buffer, 7));
         drop(pools[1].allocate(64 * MIB, &streams[1]).unwrap());
+        let work = || drop(pools[1].allocate(8 * MIB, &streams[1]).unwrap());
+        std::mem::forget(capture(&queue, work).unwrap());
 
         // SAFETY: nothing of the context's is used again, but by the pools.
         unsafe { sys::cuDevicePrimaryCtxReset_v2(0) }.result().unwrap();

@@ -41,6 +41,16 @@ pub(crate) fn is_active(device: CUdevice) -> Result<bool> {
     Ok(active != 0)
 }
 
+/// The address of the device's primary context. It starts one that is not active.
+pub(crate) fn primary(device: CUdevice) -> Result<usize> {
+    let mut context = ptr::null_mut();
+    // SAFETY: the output is valid for a write, and the release undoes the retain.
+    sight::unwatched(|| unsafe {
+        api::cuDevicePrimaryCtxRetain(&mut context, device)?;
+        api::cuDevicePrimaryCtxRelease_v2(device).map(|()| context.addr())
+    })
+}
+
 /// Whether the context has been reset and not used since, so that it has no work.
 pub(crate) fn is_dormant(context: &CudaContext) -> Result<bool> {
     let resets = of(context).filter(|resets| resets.may_be_dormant.load(Ordering::Acquire));
@@ -53,12 +63,8 @@ pub(crate) fn is_dormant(context: &CudaContext) -> Result<bool> {
 /// Makes a dormant context usable again.
 pub(crate) fn revive(context: &CudaContext) -> Result<()> {
     if is_dormant(context)? {
-        // SAFETY: the output is valid for a write. The release undoes the retain, and leaves the
-        // one that `context` has.
-        sight::unwatched(|| unsafe {
-            api::cuDevicePrimaryCtxRetain(&mut ptr::null_mut(), context.cu_device())?;
-            api::cuDevicePrimaryCtxRelease_v2(context.cu_device())
-        })?;
+        // It retains the context and releases it, which leaves the hold that `context` has.
+        primary(context.cu_device())?;
     }
     Ok(())
 }

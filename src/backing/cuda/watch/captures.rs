@@ -75,7 +75,7 @@ fn begin(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
     // before its caller knows that it has begun.
     log_failure(unsafe { api::cuStreamGetCaptureInfo(handle(stream), &mut 0, &mut id) });
     let origin = origin(stream);
-    running::add(Running { id, origin, context: context.addr(), device });
+    running::add(Running { id, origin, context: context.expose_provenance(), device });
     if stream == PER_THREAD {
         let _ = AT_THREAD_END.try_with(|_| ());
     }
@@ -100,7 +100,7 @@ fn join(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
         // SAFETY: the stream is live, and the outputs are valid for a write.
         let asked = unsafe { api::cuStreamGetCaptureInfo(handle(stream), &mut state, &mut id) };
         let is_running = asked.is_ok() && state != 0 && running::find(|it| it.id == id).is_some();
-        let entry = Running { id, origin: 0, context: context.addr(), device };
+        let entry = Running { id, origin: 0, context: context.expose_provenance(), device };
         (is_running && !is_known(id)).then(|| running::add(entry)).is_some()
     });
     if !has_spread {
@@ -123,7 +123,8 @@ pub(super) unsafe fn graph_on(stream: CUstream) -> Result<Option<usize>> {
     Ok((state == ACTIVE).then_some(graph))
 }
 
-fn tell_addresses(capture: u64, stream: usize, context: CUcontext) -> Result<()> {
+fn tell_addresses(Running { id: capture, context, .. }: Running, stream: usize) -> Result<()> {
+    let context = ptr::with_exposed_provenance_mut(context);
     // SAFETY: the caller is about to end the capture, so it has the stream and the graph to itself.
     let found = unsafe {
         let scan = |graph| within_handle(context, || addresses::of(graph));
@@ -134,15 +135,16 @@ fn tell_addresses(capture: u64, stream: usize, context: CUcontext) -> Result<()>
 }
 
 fn end(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
-    if stream < PER_THREAD {
-        return by_driver();
-    }
-    let place = place_of(stream).ok();
-    // Each device has a default stream for this thread.
-    let device = place.filter(|_| stream == PER_THREAD).map(|(_, device)| device);
-    let is_it = |it: &Running| it.origin == origin(stream) && device.is_none_or(|d| d == it.device);
-    if let Some((capture, (context, _))) = running::find(is_it).zip(place) {
-        log_failure(tell_addresses(capture.id, stream, context));
+    // Each device has a default stream for this thread. A broken capture's stream names none.
+    let mut current = 0;
+    // SAFETY: `current` is valid for a write.
+    let is_known = stream == PER_THREAD && unsafe { api::cuCtxGetDevice(&mut current) }.is_ok();
+    let device = is_known.then_some(current);
+    let is_it = |it: &Running| {
+        it.origin == origin(stream) && stream >= PER_THREAD && device.is_none_or(|d| d == it.device)
+    };
+    if let Some(capture) = running::find(is_it) {
+        log_failure(tell_addresses(capture, stream));
     }
     end_with(is_it, Some(stream), || {
         let status = by_driver();
@@ -159,18 +161,21 @@ pub(super) fn end_with(
     stream: Option<usize>,
     call: impl FnOnce() -> (u32, bool),
 ) -> u32 {
+    let mut is_loose = false;
     let (status, ended) = running::ending(|| {
         // Chosen first: once the call returns, another thread may begin a capture on that handle.
         let chosen: Vec<_> = running::all().iter().copied().filter(is_it).collect();
         for (capture, stream) in chosen.iter().zip(stream) {
             // SAFETY: the stream is live until the call, and no other end can come in here.
-            unsafe { ties::attach(capture.id, handle(stream)) };
+            log_failure(
+                unsafe { ties::attach(*capture, handle(stream)) }.inspect_err(|_| is_loose = true),
+            );
         }
         let (status, has_ended) = call();
         (status, running::remove(if has_ended { &chosen } else { &[] }))
     });
     for Running { id, device, .. } in ended {
-        ties::release(id);
+        ties::finish(id, is_loose && status == SUCCESS);
         capture::expect(device, false);
         tell(&Notice::CaptureEnded(id));
     }

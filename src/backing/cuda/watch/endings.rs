@@ -4,7 +4,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice;
 
 use super::captures::end_with;
-use super::{Hook, backings, tell};
+use super::{Hook, backings, tell, ties};
 use crate::backing::Notice;
 use crate::backing::cuda::CudaQueue;
 use crate::backing::cuda::driver::running::{self, Running};
@@ -22,7 +22,7 @@ pub(super) fn hooks() -> impl Iterator<Item = Hook> {
         (device: CUdevice) |call| reset(device, call.original);
 
         [cuCtxDestroy, cuCtxDestroy_v2] (context: usize)
-        |call| end_any(|capture| capture.context == context, None, call.original);
+        |call| end_context(|capture| capture.context == context, call.original);
     }
 }
 
@@ -39,6 +39,15 @@ fn end_any(
         let status = by_driver();
         (status, status == SUCCESS)
     })
+}
+
+/// Makes a call that takes the chosen captures and their graphs with it.
+fn end_context(is_it: impl Fn(&Running) -> bool, by_driver: impl Fn() -> u32) -> u32 {
+    let status = end_any(&is_it, None, by_driver);
+    if status == SUCCESS {
+        ties::release(is_it);
+    }
+    status
 }
 
 fn destroy(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
@@ -69,5 +78,6 @@ fn reset(device: CUdevice, by_driver: impl Fn() -> u32) -> u32 {
         }
         status
     };
-    end_any(|capture| capture.device == device, None, by_driver)
+    let primary = resets::primary(device);
+    end_context(|capture| Ok(capture.context) == primary, by_driver)
 }

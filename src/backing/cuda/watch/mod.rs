@@ -19,7 +19,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 pub use self::hook::{Call, Hook, Original, install, is_for_hooks};
-pub(super) use self::ties::tie;
+pub(super) use self::ties::{await_reports, tie};
 use super::backing::Inner;
 pub use super::driver::library::symbol;
 use super::driver::sight::SIGHT;
@@ -41,7 +41,7 @@ pub fn start() -> Result<(), &'static str> {
         if ["0", "false"].contains(&switch.trim().to_lowercase().as_str()) {
             return Err(format!("{SWITCH} is {switch}"));
         }
-        install(essential().chain(room::hooks()))?;
+        install(essential().chain(room::hooks()).chain(ties::hooks()))?;
         grants::assume_earlier_ones();
         Ok(())
     };

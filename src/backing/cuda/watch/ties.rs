@@ -5,31 +5,64 @@
 //! error may take it away.
 
 use std::ffi::c_void;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 use std::{mem, ptr};
 
 use cudarc::driver::sys::CUstream;
 
+use super::Hook;
 use super::captures::graph_on;
-use crate::backing::cuda::driver::{api, running, within_handle};
-use crate::backing::{Result, log_failure};
+use crate::backing::cuda::driver::running::{self, Running};
+use crate::backing::cuda::driver::{api, within_handle};
+use crate::backing::{Result, log_failure, poll_within};
 
 /// `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC`, and `CU_GRAPH_USER_OBJECT_MOVE`.
 const NO_DESTRUCTOR_SYNC: u32 = 1;
 const MOVE: u32 = 1;
 
+/// Now and then the driver reports on a thread of its own, which has to be woken first.
+const PATIENCE: Duration = Duration::from_millis(20);
+
 type OnGone = Box<dyn FnOnce() + Send>;
 
+/// What a user object holds.
+struct Attached {
+    to: Running,
+    on_gone: Mutex<Vec<OnGone>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Each with the id of its capture.
-fn waiting() -> MutexGuard<'static, Vec<(u64, OnGone)>> {
-    static WAITING: Mutex<Vec<(u64, OnGone)>> = Mutex::new(Vec::new());
-    WAITING.lock().unwrap_or_else(PoisonError::into_inner)
+static WAITING: Mutex<Vec<(u64, OnGone)>> = Mutex::new(Vec::new());
+static ATTACHED: Mutex<Vec<Weak<Attached>>> = Mutex::new(Vec::new());
+
+/// The executables that have been destroyed, less the reports since. Not all had a user object.
+static REPORTS_DUE: AtomicUsize = AtomicUsize::new(0);
+
+pub(super) fn hooks() -> impl Iterator<Item = Hook> {
+    crate::driver_hooks! {
+        [cuGraphExecDestroy] (graph: usize) |call| {
+            REPORTS_DUE.fetch_add(1, Ordering::Relaxed);
+            call.pass()
+        };
+    }
+}
+
+/// Gives the driver a moment for the reports that may be due.
+pub(in crate::backing::cuda) fn await_reports() {
+    log_failure(poll_within(PATIENCE, || Ok(REPORTS_DUE.load(Ordering::Acquire) == 0)));
+    REPORTS_DUE.store(0, Ordering::Relaxed);
 }
 
 pub(in crate::backing::cuda) fn tie(capture: u64, on_gone: OnGone) {
     let too_late = running::steadily(|| match running::find(|it| it.id == capture) {
         Some(_) => {
-            waiting().push((capture, on_gone));
+            lock(&WAITING).push((capture, on_gone));
             None
         }
         None => Some(on_gone),
@@ -38,12 +71,29 @@ pub(in crate::backing::cuda) fn tie(capture: u64, on_gone: OnGone) {
 }
 
 fn take(capture: u64) -> Vec<OnGone> {
-    waiting().extract_if(.., |(id, _)| *id == capture).map(|(_, on_gone)| on_gone).collect()
+    lock(&WAITING).extract_if(.., |(id, _)| *id == capture).map(|(_, on_gone)| on_gone).collect()
 }
 
-/// For a capture that has ended with no graph.
-pub(super) fn release(capture: u64) {
-    take(capture).into_iter().for_each(|on_gone| on_gone());
+/// Follows the end of a capture. If it has made a graph that could not be tied, the end of that
+/// cannot be known, and so its memory stays.
+pub(super) fn finish(capture: u64, has_loose_graph: bool) {
+    let left = take(capture).into_iter();
+    if has_loose_graph { left.for_each(mem::forget) } else { left.for_each(|on_gone| on_gone()) }
+}
+
+/// For graphs that have gone with their context. The driver keeps their user objects.
+pub(super) fn release(is_it: impl Fn(&Running) -> bool) {
+    let all: Vec<_> = lock(&ATTACHED).iter().filter_map(Weak::upgrade).collect();
+    all.iter().filter(|attached| is_it(&attached.to)).for_each(|attached| attached.report());
+}
+
+impl Attached {
+    fn report(&self) {
+        let all = mem::take(&mut *lock(&self.on_gone));
+        all.into_iter().for_each(|on_gone| on_gone());
+        _ = REPORTS_DUE
+            .fetch_update(Ordering::Release, Ordering::Relaxed, |due| due.checked_sub(1));
+    }
 }
 
 /// Gives the capture's graph all that is to be tied to it, unless the capture has failed.
@@ -51,28 +101,32 @@ pub(super) fn release(capture: u64) {
 /// # Safety
 ///
 /// `origin` is the live stream that the capture began on, which cannot end meanwhile.
-pub(super) unsafe fn attach(capture: u64, origin: CUstream) {
+pub(super) unsafe fn attach(capture: Running, origin: CUstream) -> Result<()> {
     unsafe extern "C" fn destroy(value: *mut c_void) {
-        // SAFETY: it is the box made below, and the driver calls this once.
-        unsafe { Box::from_raw(value.cast::<Vec<OnGone>>()) }.into_iter().for_each(|call| call());
+        // SAFETY: it is the reference made below, and the driver calls this once.
+        unsafe { Arc::from_raw(value.cast::<Attached>()) }.report();
     }
-    if waiting().iter().all(|(id, _)| *id != capture) {
-        return;
+    if lock(&WAITING).iter().all(|(id, _)| *id != capture.id) {
+        return Ok(());
     }
-    let (mut context, mut object) = (ptr::null_mut(), 0);
-    let mut try_to_attach = || -> Result<()> {
-        // SAFETY: the stream is live, and so are its context and the graph of an active capture.
-        // The outputs are valid for a write.
-        unsafe {
-            api::cuStreamGetCtx(origin, &mut context)?;
-            let Some(graph) = graph_on(origin)? else { return Ok(()) };
-            let value = Box::into_raw(Box::new(take(capture))).cast();
-            within_handle(context, || {
-                api::cuUserObjectCreate(&mut object, value, destroy, 1, NO_DESTRUCTOR_SYNC)?;
-                api::cuGraphRetainUserObject(graph, object, 1, MOVE)
-            })
-        }
-    };
-    // The graph's end cannot be known then, so its memory stays.
-    log_failure(try_to_attach().inspect_err(|_| mem::forget(take(capture))));
+    // SAFETY: the caller's promise is passed on.
+    let Some(graph) = (unsafe { graph_on(origin) })? else { return Ok(()) };
+    let attached = Arc::new(Attached { to: capture, on_gone: Mutex::default() });
+    let (value, mut object) = (Arc::into_raw(Arc::clone(&attached)).cast_mut().cast(), 0);
+    // SAFETY: the stream is live, and so are its context and the graph of an active capture.
+    // `object` is valid for a write.
+    unsafe {
+        within_handle(ptr::with_exposed_provenance_mut(capture.context), || {
+            api::cuUserObjectCreate(&mut object, value, destroy, 1, NO_DESTRUCTOR_SYNC)?;
+            api::cuGraphRetainUserObject(graph, object, 1, MOVE)
+        })
+    }?;
+    *lock(&attached.on_gone) = take(capture.id);
+    let mut all = lock(&ATTACHED);
+    // Only when the list is full, so that many graphs take no quadratic time.
+    if all.len() == all.capacity() {
+        all.retain(|earlier| earlier.strong_count() > 0);
+    }
+    all.push(Arc::downgrade(&attached));
+    Ok(())
 }
