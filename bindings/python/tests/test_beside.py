@@ -85,6 +85,12 @@ def test_another_library_gets_idle_memory_where_the_pool_sees_its_call(is_real, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", ["", "spill=1GiB"])
 def test_libraries_start_after_a_caught_out_of_memory_error(settings):
-    for way in SEEING if settings else ["alone", *SEEING]:
+    for way in SEEING:
         found = run("torch_goes_on_after_running_out", way, {"PAGEPOOL_CONF": settings})
         assert found == {"failures": [], "fits": True}, way
+
+
+@pytest.mark.gpu
+def test_the_control_they_do_not_start_beside_the_cache_of_pytorchs_allocator():
+    found = run("torch_goes_on_after_running_out", "alone", {})
+    assert found["fits"] and "cublasCreate" in found["failures"][0]
