@@ -13,8 +13,9 @@ use pagepool::backing::cuda::cudarc::driver::{CudaContext, CudaStream, result, s
 use pagepool::backing::cuda::{Cuda, System};
 
 const SWITCH: &str = "PAGEPOOL_WATCH_DRIVER";
-const PROCESSES: usize = 9;
-const BATCHES: usize = 200;
+const PROCESSES: usize = 31;
+/// Few, as the time of a launch drifts by several percent within a second.
+const BATCHES: usize = 41;
 /// Few enough that the driver's queue does not fill.
 const BATCH: u32 = 500;
 const EMPTY: &CStr = c".version 6.0\n.target sm_50\n.visible .entry empty() { ret; }";
