@@ -257,16 +257,23 @@ fn a_capture_against_another_thread_that_wants_its_memory() {
         let graph = origin.queue.end_capture().unwrap();
         drop(scope);
         let _theirs = rival.join().unwrap();
-        graph.launch(&Worker::new(&pool).queue).unwrap();
+        let launcher = Worker::new(&pool);
+        graph.launch(&launcher.queue).unwrap();
         check_totals(&pool, LARGE, 3);
+        // A launch that outlasted the pool would keep its memory.
+        launcher.queue.synchronize();
     });
 }
 
 #[test]
 fn a_graphs_release_against_the_drop_of_its_buffer() {
-    explore("max_waste=0%, idle_allowance=0", |pool| {
-        let (origin, launcher, memory) =
-            (Worker::new(&pool), Worker::new(&pool), pool.graph_memory());
+    fn race<const IS_TIED: bool>(pool: Pool<SimDevice>) {
+        let (origin, launcher) = (Worker::new(&pool), Worker::new(&pool));
+        let memory = pool.graph_memory();
+        if !IS_TIED {
+            // SAFETY: the only launch comes before the drop, and is on a stream of the pool's.
+            unsafe { memory.untie() };
+        }
         let scope = memory.capture(&origin.stream).unwrap();
         origin.queue.begin_capture().unwrap();
         let output = origin.take(LARGE);
@@ -274,11 +281,18 @@ fn a_graphs_release_against_the_drop_of_its_buffer() {
         drop(scope);
         let dropper = spawn(move || drop(output));
         drop(memory);
+        // A tied graph keeps its memory until the launch is over.
+        if IS_TIED {
+            launcher.queue.synchronize();
+        }
         dropper.join().unwrap();
         let _next = origin.take(LARGE);
         check_totals(&pool, LARGE, 2);
         assert_eq!(pool.stats().kept_for_graphs.now, 0);
-    });
+    }
+
+    explore("max_waste=0%, idle_allowance=0", race::<false>);
+    explore("max_waste=0%, idle_allowance=0", race::<true>);
 }
 
 /// The arena keeps its addresses until the buffers' shared reference is let go of, so a count that
