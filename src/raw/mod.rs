@@ -108,17 +108,11 @@ impl<B: RawBacking> RawPool<B> {
 
     /// [`Buffer::use_on`] for the buffer that starts at `address`. The address 0 is ignored.
     pub fn use_on(&self, address: u64, stream: RawStream) -> Result<()> {
-        if address == 0 {
-            return Ok(());
-        }
         self.with_buffer(address, stream, Buffer::use_on)
     }
 
     /// [`Buffer::keep_for`], likewise.
     pub fn keep_for(&self, address: u64, stream: RawStream) -> Result<()> {
-        if address == 0 {
-            return Ok(());
-        }
         self.with_buffer(address, stream, Buffer::keep_for)
     }
 
@@ -128,6 +122,9 @@ impl<B: RawBacking> RawPool<B> {
         stream: RawStream,
         action: fn(&Buffer<B>, &Stream<B>) -> Result<()>,
     ) -> Result<()> {
+        if address == 0 {
+            return Ok(());
+        }
         let stream = self.stream(stream)?;
         let buffers = self.0.buffers.lock(address);
         action(buffers.get(&address).ok_or(Error::UnknownAddress { address })?, &stream)
