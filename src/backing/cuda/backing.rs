@@ -2,13 +2,13 @@
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice;
 
-use super::driver::{CudarcRef, Permit, api, capture, library, running, sight, within};
+use super::driver::{CudarcRef, Permit, api, capture, library, sight, within};
 use super::memory::driver_pool::DriverPool;
 use super::memory::mapping::Mapper;
 use super::memory::pinned::Pinned;
@@ -22,7 +22,7 @@ use super::streams::recorder::Recorder;
 use super::system::{self, Attribute, DeviceInfo};
 use super::watch;
 use crate::backing::{
-    Advice, AllStreams, Backing, BackingError, HostMemory, Listener, Listeners, Location, Mapping,
+    Advice, AllStreams, Backing, BackingError, HostMemory, Listeners, Location, Mapping,
     MemoryKind, Notices, Properties, Result, StreamInfo, StreamOrder, unless_capturing,
 };
 use crate::size::MIB;
@@ -50,7 +50,7 @@ pub(super) struct Inner {
     is_integrated: bool,
     /// The stream on which [`Backing::fill`] and [`Backing::read`] run.
     stream: OwnStream,
-    properties: Properties,
+    pub properties: Properties,
     choice: Choice,
     info: DeviceInfo,
 }
@@ -451,31 +451,6 @@ impl AllStreams<CudaFence> for Cuda {
 
     fn wait_for_all(&self) -> Result<()> {
         self.0.peers.wait_for_all(|recorder| self.wait_for(recorder))
-    }
-}
-
-impl Notices<CudaQueue> for Cuda {
-    fn subscribe(&self, listener: Weak<dyn Listener<CudaQueue>>) {
-        let running = || running::all().iter().map(|seen| (seen.id, seen.origin)).collect();
-        self.0.listeners.add(listener, running);
-    }
-
-    fn tie(&self, capture: u64, on_gone: Box<dyn FnOnce() + Send>) {
-        watch::tie(capture, on_gone);
-    }
-
-    fn ask_for_room(&self, asker: &dyn Listener<CudaQueue>) {
-        let place = |backing: &Self| (backing.context().cu_device(), backing.0.properties.kind);
-        let alike = watch::backings().into_iter().filter(|other| place(other) == place(self));
-        alike.for_each(|backing| backing.0.listeners.ask_for_room(asker));
-    }
-
-    fn settle_graphs(&self) -> Result<()> {
-        self.wait_for_all().map(|()| watch::await_reports())
-    }
-
-    fn await_late_graphs(&self) {
-        watch::await_reports();
     }
 }
 

@@ -13,7 +13,8 @@ use crate::backing::{BackingError, Result, StreamInfo};
 use crate::sync::this_thread;
 
 const LEGACY: usize = 0x1;
-const PER_THREAD: usize = 0x2;
+/// The handle of a thread's default stream. Every greater one is a created stream's.
+pub(crate) const PER_THREAD: usize = 0x2;
 
 /// A CUDA stream for [`Pool::stream`](crate::Pool::stream), made from cudarc's with `into()`.
 ///

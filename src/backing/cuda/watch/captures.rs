@@ -8,10 +8,10 @@ use super::{Hook, addresses, is_for_hooks, tell, ties};
 use crate::backing::cuda::driver::running::{self, Running};
 use crate::backing::cuda::driver::status::SUCCESS;
 use crate::backing::cuda::driver::{api, capture, within_handle};
+use crate::backing::cuda::streams::queue::PER_THREAD;
 use crate::backing::{Notice, Result, log_failure};
 use crate::sync::this_thread;
 
-const PER_THREAD: usize = 2;
 /// `CU_STREAM_CAPTURE_STATUS_ACTIVE`.
 const ACTIVE: i32 = 1;
 

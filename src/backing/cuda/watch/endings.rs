@@ -9,9 +9,7 @@ use crate::backing::Notice;
 use crate::backing::cuda::CudaQueue;
 use crate::backing::cuda::driver::running::{self, Running};
 use crate::backing::cuda::driver::{resets, status::SUCCESS};
-
-/// The handles up to this one name default streams, which cannot be destroyed.
-const LAST_DEFAULT_STREAM: usize = 2;
+use crate::backing::cuda::streams::queue::PER_THREAD;
 
 pub(super) fn hooks() -> impl Iterator<Item = Hook> {
     crate::driver_hooks! {
@@ -51,7 +49,8 @@ fn end_context(is_it: impl Fn(&Running) -> bool, by_driver: impl Fn() -> u32) ->
 }
 
 fn destroy(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
-    if stream <= LAST_DEFAULT_STREAM {
+    // Default streams cannot be destroyed.
+    if stream <= PER_THREAD {
         return by_driver();
     }
     tell(&Notice::StreamEnding(stream as u64));

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 
 pub use crate::backing::cuda::driver::divert::Original;
 use crate::backing::cuda::driver::{divert, library, lifetime, sight};
+use crate::backing::cuda::streams::queue::PER_THREAD;
 
 /// What is to run in place of one of the driver's functions.
 #[derive(Debug)]
@@ -35,7 +36,7 @@ impl<F: Fn() -> u32> Call<F> {
     /// The handle by which other calls name the stream that this one was given.
     #[inline]
     pub fn stream(&self, handle: usize) -> usize {
-        if handle == 0 && self.is_per_thread { 2 } else { handle }
+        if handle == 0 && self.is_per_thread { PER_THREAD } else { handle }
     }
 }
 

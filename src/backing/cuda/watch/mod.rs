@@ -11,6 +11,7 @@ mod captures;
 mod endings;
 mod grants;
 mod hook;
+mod notices;
 mod room;
 mod ties;
 
@@ -19,7 +20,6 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 pub use self::hook::{Call, Hook, Original, install, is_for_hooks};
-pub(super) use self::ties::{await_reports, tie};
 use super::backing::Inner;
 pub use super::driver::library::symbol;
 use super::driver::sight::SIGHT;
@@ -91,7 +91,7 @@ pub(super) fn enrol(backing: &Cuda) -> Result<(), BackingError> {
 }
 
 /// None once the process is exiting.
-pub(super) fn backings() -> Vec<Cuda> {
+fn backings() -> Vec<Cuda> {
     if lifetime::check().is_err() {
         return Vec::new();
     }

@@ -54,12 +54,12 @@ pub(super) fn hooks() -> impl Iterator<Item = Hook> {
 }
 
 /// Gives the driver a moment for the reports that may be due.
-pub(in crate::backing::cuda) fn await_reports() {
+pub(super) fn await_reports() {
     log_failure(poll_within(PATIENCE, || Ok(REPORTS_DUE.load(Ordering::Acquire) == 0)));
     REPORTS_DUE.store(0, Ordering::Relaxed);
 }
 
-pub(in crate::backing::cuda) fn tie(capture: u64, on_gone: OnGone) {
+pub(super) fn tie(capture: u64, on_gone: OnGone) {
     let too_late = running::steadily(|| match running::find(|it| it.id == capture) {
         Some(_) => {
             lock(&WAITING).push((capture, on_gone));
