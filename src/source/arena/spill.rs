@@ -48,6 +48,8 @@ impl<B: Backing> Arena<B> {
             let idle = plan::free_runs(spans).flat_map(|run| chunks.within(run));
             idle.filter(|(_, key)| chunks.side(*key) == Side::Host).map(|(at, _)| at).collect()
         });
+        // Counted now, as the wait may fail.
+        self.chunks.report_to(env.streams, None);
         if effort != Effort::Background {
             self.chunks.stale_users().wait_for_reachable(env.driver)?;
         }
