@@ -287,7 +287,9 @@ def cupy_captures_and_deletes_many_graphs():
 
     pool, totals, is_right = cupy.get_default_memory_pool(), [], True
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        start = cupy.zeros(4 * MIB, "f") + 1
+        # In place. On a busy GPU, a dropped array's fence may not pass before the first capture.
+        start = cupy.zeros(4 * MIB, "f")
+        start += 1
         for _ in range(100):
             stream.begin_capture()
             value = start
