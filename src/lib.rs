@@ -28,7 +28,7 @@ pub mod trace;
 mod typed; // Typed buffers for cudarc.
 
 pub use backing::error::BackingError;
-pub use backing::{Advice, Backing, Location, MemoryKind};
+pub use backing::{Advice, Backing, Location, MemoryKind, OtherProcess};
 /// Has [`Pod`](bytemuck::Pod), the bound on the elements of a [`HostBuffer`].
 pub use bytemuck;
 pub use config::{Config, ConfigError, CrossStream, Source, WasteBudget};
@@ -36,7 +36,7 @@ pub use error::{Error, OutOfMemory, Overrun, Result};
 pub use host::HostBuffer;
 pub use pool::{Buffer, Capture, GraphMemory, Pool, Stream};
 pub use size::{ParseSizeError, Size};
-pub use stats::{BucketStats, Level, LiveBuffer, Stats, Usage};
+pub use stats::{BucketStats, Holder, Level, LiveBuffer, Stats, Usage};
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use testing::fuzzing;

@@ -4,6 +4,10 @@
 //! are in the devices' primary contexts, and last as long as the process. Each linked copy of this
 //! crate has its own.
 //!
+//! On Linux they also give their idle memory to the same user's other processes on the device: at
+//! once when one of those would run out, and otherwise by [sweeps](crate::Config::sweep_interval).
+//! `PAGEPOOL_NEIGHBOURS=0` turns both off.
+//!
 //! ```no_run
 //! use pagepool::{raw::RawStream, shared};
 //!
@@ -18,6 +22,8 @@ use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::backing::BackingError;
+#[cfg(target_os = "linux")]
+use crate::backing::cuda::processes::neighbours;
 use crate::backing::cuda::{Cuda, watch};
 use crate::config::{Config, ConfigError};
 use crate::error::Result;
@@ -64,6 +70,9 @@ pub fn configure(
         return Err(ConfigError { key: None, problem: problem.into() });
     }
     *current = Some(changed);
+    // The framework's context comes before the first pool, and may lack room already.
+    #[cfg(target_os = "linux")]
+    neighbours::join();
     Ok(())
 }
 
@@ -75,6 +84,8 @@ pub fn pool(ordinal: usize) -> Result<&'static RawPool<Cuda>> {
     if let Some(pool) = slot.get() {
         return Ok(pool);
     }
+    #[cfg(target_os = "linux")]
+    let has_neighbours = neighbours::join();
     // The device first, as that fails in a forked child, where the lock may be held for good.
     let (backing, mut current) = (Cuda::new(ordinal)?, lock_config());
     if let Some(pool) = slot.get() {
@@ -82,12 +93,23 @@ pub fn pool(ordinal: usize) -> Result<&'static RawPool<Cuda>> {
     }
     let config = or_default(current.as_ref())?;
     let pool = RawPool::new(backing, &config)?;
+    #[cfg(target_os = "linux")]
+    if has_neighbours {
+        serve_neighbours(pool.pool())?;
+    }
     *current = Some(config);
     if let Some(why) = watch::blindness().filter(|_| POOLS.iter().all(|pool| pool.get().is_none()))
     {
         warn_of_blindness(why);
     }
     Ok(slot.get_or_init(|| pool))
+}
+
+#[cfg(target_os = "linux")]
+fn serve_neighbours(pool: &crate::Pool<Cuda>) -> Result<()> {
+    let (device, asked, swept) = (pool.backing().context().cu_device(), pool.clone(), pool.clone());
+    neighbours::serve(device, move || asked.spare_idle(), move || swept.sweep_by_time())
+        .map_err(crate::Error::Thread)
 }
 
 /// On stderr, since the programs that use these pools seldom keep a log of ours.

@@ -53,8 +53,8 @@ pub(crate) struct Driver<B> {
     pub backing: B,
     pub properties: Properties,
     /// How many reasons there are to keep hits and drops off the fast path: a lost device, each
-    /// capture, a pool above its limit or in the driver's margin, and settings that add work to
-    /// each buffer.
+    /// capture, each registered page, a pool above its limit or in the driver's margin, and
+    /// settings that add work to each buffer.
     pub slow_path_reasons: Counter,
     process: Process,
     lost: OnceLock<BackingError>,

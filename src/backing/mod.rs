@@ -9,6 +9,8 @@ mod hints;
 mod host;
 mod mapping;
 mod notices;
+mod processes;
+mod registration;
 pub mod sim;
 mod stream_order;
 mod watchers;
@@ -25,6 +27,8 @@ pub use self::host::HostMemory;
 pub use self::mapping::Mapping;
 pub(crate) use self::notices::Listeners;
 pub use self::notices::{Listener, Notice, Notices};
+pub use self::processes::{OtherProcess, Processes};
+pub use self::registration::Registration;
 pub use self::stream_order::StreamOrder;
 #[doc(hidden)]
 pub use self::watchers::Change;
@@ -110,6 +114,11 @@ pub trait Backing: Send + Sync + 'static {
 
     /// The notices of what other code does with the device, if it has any.
     fn notices(&self) -> Option<&dyn Notices<Self::Stream>> {
+        None
+    }
+
+    /// The other processes on the device, if it can deal with them.
+    fn processes(&self) -> Option<&dyn Processes> {
         None
     }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Weak;
 
+use super::Registration;
 use crate::sync::{Arc, Mutex};
 
 /// Something that any library in the process does, and that a pool has to know of. `S` is the
@@ -39,6 +40,13 @@ pub enum Notice<'a, S> {
     /// Another library's call has found no memory. The listener gives up what it can spare, and
     /// calls this to have the call made again.
     NoRoom(&'a dyn Fn()),
+    /// Another library asks which allocation an address lies in, and may rely on the answer.
+    Registering {
+        /// Any address.
+        address: u64,
+        /// For the listener that has a page there to call.
+        answer: &'a dyn Fn(Arc<Registration>),
+    },
 }
 
 /// Hears [notices](Notice), on the thread that causes them.
@@ -82,6 +90,7 @@ impl<S> fmt::Debug for Notice<'_, S> {
             Self::StreamEnding(id) => write!(f, "StreamEnding({id})"),
             Self::Reset { is_own, .. } => write!(f, "Reset {{ is_own: {is_own} }}"),
             Self::NoRoom(_) => write!(f, "NoRoom"),
+            Self::Registering { address, .. } => write!(f, "Registering({address:#x})"),
         }
     }
 }

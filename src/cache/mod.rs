@@ -180,13 +180,22 @@ impl Cache {
     /// Takes in a page whose epoch refers to this stream. No bucket keeps a spilled one, or a hit
     /// would hand it out.
     pub fn put(&mut self, page: Page, from: Place) {
-        match self.heap.as_ref().zip(page.block) {
-            Some((heap, id)) if heap.block(id).zone == Zone::Spill => self.free_to_heap(page, from),
-            _ => self.put_unspilled(page, from),
+        if self.is_spilled(&page) {
+            self.free_to_heap(page, from)
+        } else {
+            self.put_unspilled(page, from)
         }
     }
 
-    /// The same for the fast path, which is closed while anything is spilled.
+    /// For a page of this stream's.
+    pub fn is_spilled(&self, page: &Page) -> bool {
+        self.heap
+            .as_ref()
+            .zip(page.block)
+            .is_some_and(|(heap, id)| heap.block(id).zone == Zone::Spill)
+    }
+
+    /// [`put`](Self::put) for the fast path, which is closed while anything is spilled.
     #[inline(always)]
     pub fn put_unspilled(&mut self, page: Page, from: Place) {
         if page.size > self.policy.max_bucket_page {

@@ -84,8 +84,8 @@ pub struct Config {
     /// soon wanted again, as after a longer step, they become more patient. Threads that allocate
     /// at the same instant get a period each, up to 16. Default: 20,000.
     pub sweep_period: Option<u64>,
-    /// The time without a sweep after which [`Pool::sweep_if_due`](crate::Pool::sweep_if_due) and
-    /// the sweep thread run one; 1 ms or more. Default: 10 s.
+    /// The time without a sweep after which [`Pool::sweep_if_due`](crate::Pool::sweep_if_due),
+    /// the sweep thread and a [shared pool](crate::shared) run one; 1 ms or more. Default: 10 s.
     pub sweep_interval: Duration,
     /// Whether the pool starts a thread to sweep by time. Default: false.
     pub sweep_thread: bool,
@@ -94,8 +94,8 @@ pub struct Config {
     /// edges. Below it the size follows the request, the pool, the room and the moves.
     /// Default: 128 MiB.
     pub chunk_size: usize,
-    /// Whether the arena may move idle chunks to other addresses. Turn it off if buffers are
-    /// registered with NCCL or a network card. Default: true.
+    /// Whether the arena may move idle chunks to other addresses. Pages that other libraries have
+    /// [registered](crate::backing::Registration) stay in place either way. Default: true.
     pub move_chunks: bool,
     /// With the arena, the largest page that a bucket keeps. Larger ones merge with their free
     /// neighbours at their drop, as an idle page would pin its chunk. Default: 64 KiB.

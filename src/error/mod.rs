@@ -38,7 +38,7 @@ pub enum Error {
         /// The address that was given.
         address: u64,
     },
-    /// The thread that `sweep_thread` asks for did not start.
+    /// The thread that sweeps by time did not start.
     #[error("cannot start the sweep thread: {0}")]
     Thread(std::io::Error),
     /// The CPU cannot reach the pool's memory.

@@ -2,8 +2,12 @@
 
 use std::fmt;
 
-use crate::backing::MemoryKind;
+use crate::backing::{MemoryKind, OtherProcess};
 use crate::size::{GIB, rounded};
+use crate::stats::Holder;
+
+/// How many processes and holders the text names.
+const NAMED: usize = 5;
 
 /// A request that does not fit, and where the memory is. All figures are bytes.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,6 +35,12 @@ pub struct OutOfMemory {
     pub managed_cap: Option<usize>,
     /// Host memory that stands in for the device's. It is not part of `reserved`.
     pub spilled: usize,
+    /// The other processes that have memory on the device, the largest first, if the driver says.
+    /// A [reclaim hook](crate::Pool::set_reclaim_hook) is given neither these nor the holders.
+    pub other_processes: Vec<OtherProcess>,
+    /// Who has the live buffers, the largest first, with
+    /// [`track_buffers`](crate::Config::track_buffers).
+    pub holders: Vec<Holder>,
     /// The most that may be spilled; `None` if this pool could not spill.
     pub(crate) spill: Option<usize>,
     pub(crate) kind: MemoryKind,
@@ -143,6 +153,24 @@ impl fmt::Display for OutOfMemory {
         let free = self.device_free.map_or_else(|| "an unknown amount".into(), rounded);
         let capacity = rounded(self.device_capacity);
         write!(f, "; the {place} has {free} free of {capacity}. {}.", self.advice())?;
-        self.advice_on_spilling().map_or(Ok(()), |advice| write!(f, " {advice}."))
+        self.advice_on_spilling().map_or(Ok(()), |advice| write!(f, " {advice}."))?;
+        name_largest(f, &self.other_processes, |other| other.bytes, "processes")?;
+        name_largest(f, &self.holders, |holder| holder.bytes, "holders")
     }
+}
+
+/// A sentence for each of the first of `all`, and one for the rest.
+fn name_largest<T: fmt::Display>(
+    f: &mut fmt::Formatter<'_>,
+    all: &[T],
+    bytes: fn(&T) -> usize,
+    plural: &str,
+) -> fmt::Result {
+    // One more is named as briefly as it is summed up.
+    let (named, rest) = all.split_at(if all.len() > NAMED + 1 { NAMED } else { all.len() });
+    named.iter().try_for_each(|one| write!(f, " {one}."))?;
+    if rest.is_empty() {
+        return Ok(());
+    }
+    write!(f, " {} more {plural} have {}.", rest.len(), rounded(rest.iter().map(bytes).sum()))
 }

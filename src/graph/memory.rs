@@ -183,8 +183,8 @@ pub(crate) fn keep<B: Backing>(
     marks.add(&home.users, page.epoch);
     log_failure(marks.fence(env.driver));
     // The CPU writes while a graph is captured, not when it runs, so no order in the graph makes it
-    // safe to reuse host-visible memory.
-    if claims.graphs.len() > 1 || env.driver.properties.host_visible {
+    // safe to reuse host-visible memory. And reuse would cut a registered page.
+    if env.registry.claim(&page) || claims.graphs.len() > 1 || env.driver.properties.host_visible {
         claims.made_in = None;
     }
     pass_on(env, DroppedPage { page: env.pages.detach(&home, page), home, marks }, claims);
@@ -206,5 +206,9 @@ fn pass_on<B: Backing>(env: Env<'_, B>, mut dropped: DroppedPage<B>, mut claims:
     }
     // The marks cover its own stream too, so the page needs no epoch.
     let page = Page { epoch: Epoch::PAST, ..env.pages.attach(&home, page) };
-    env.pending.push(DroppedPage { page, home, marks }, Place::Graph);
+    let dropped = DroppedPage { page, home, marks };
+    if env.registry.claim(&dropped.page) {
+        return env.registry.keep(dropped, Place::Graph);
+    }
+    env.pending.push(dropped, Place::Graph);
 }

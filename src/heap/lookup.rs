@@ -3,7 +3,7 @@
 //! Blocks are chained by address, so a search can walk from any block below. Searches leave
 //! signposts for later ones, and a signpost is checked when it is used, not when its block changes.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 
 use super::{Block, BlockId, BlockState, Heap};
 
@@ -18,7 +18,7 @@ impl Heap {
 
     /// One step of the search for the heap's block at `address`. Call it until it breaks, and let
     /// go of the heap's lock in between, so that a long search does not hold hits up.
-    pub fn seek(&mut self, address: usize) -> ControlFlow<Option<Range<usize>>> {
+    pub fn seek(&mut self, address: usize) -> ControlFlow<Option<Block>> {
         let Some(mut from) = self.foreign_below(address) else { return ControlFlow::Break(None) };
         let nearest = self.signposts.range(self.blocks[from].start..=address).next_back();
         if let Some((&start, &id)) = nearest {
@@ -33,7 +33,7 @@ impl Heap {
         let block = &self.blocks[id];
         // The last block is foreign, and takes in every address above it.
         if address < block.range().end || block.right.is_none() {
-            return ControlFlow::Break((block.state != BlockState::Foreign).then(|| block.range()));
+            return ControlFlow::Break((block.state != BlockState::Foreign).then_some(*block));
         }
         // Stale signposts that no search comes by would pile up.
         if self.signposts.len() > self.blocks.slots() {

@@ -85,11 +85,14 @@ impl<B: Backing> Pool<B> {
     }
 
     fn allocate_for_stream(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
-        let core = self.core();
+        let (core, state) = (self.core(), &stream.inner.state);
         let guards = core.tracker.as_ref().and_then(|tracker| tracker.guards);
         let request = self.request(bytes, guards.map_or(0, |guards| guards.extra_bytes()))?;
         let Found { page, is_lent } = self.or_reclaim(request, |may_spill| {
-            find_page(core, &stream.inner.state, request, may_spill)
+            if let Some(page) = core.reuse_registered(state, request)? {
+                return Ok(Some(Found::own(page)));
+            }
+            find_page(core, state, core.with_room_to_grow(request), may_spill)
         })?;
         // Made first, so that the page goes back if the guards cannot be written.
         let mut buffer = Buffer::new(StreamRef::new(stream), Some(page), bytes);
@@ -169,6 +172,10 @@ impl<B: Backing> Pool<B> {
             if !std::mem::replace(&mut has_asked, true) && yielding::ask_others(core, &report)? {
                 continue;
             }
+            // After the others, as PyTorch's allocator might not have run out yet.
+            if core.release_registered() {
+                continue;
+            }
             if !is_last_try && let Some(helped) = self.inner.reclaim.run(&report, round) {
                 // Even a hook that found nothing earns one more try: on another thread it may just
                 // have freed everything.
@@ -179,6 +186,7 @@ impl<B: Backing> Pool<B> {
                 (may_spill, is_last_try) = (true, true);
                 continue;
             }
+            let report = core.with_holders(report);
             tracing::warn!("{report}");
             SourceLock::new(core).restore_margin_after_refusal();
             core.recording.iter().for_each(|recording| recording.writer.refused(request.bytes));

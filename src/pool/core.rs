@@ -21,9 +21,10 @@ use crate::graph::{Scopes, Unscoped};
 use crate::inspect::{Recording, Tracker};
 use crate::size::MIB;
 use crate::source::{self, Budget, Ceiling, Effort, Env, PageMap, Throttle};
-use crate::stream::{Pending, Streams};
+use crate::stats::Holder;
+use crate::stream::{Pending, Registry, Streams};
 use crate::sync::{Arc, AtomicBool, Mutex};
-use crate::timeline::Context;
+use crate::timeline::{Context, Marks};
 
 pub(crate) struct Core<B: Backing> {
     /// As the pool was made. Its `source` is the one in use, never `Auto`.
@@ -33,6 +34,7 @@ pub(crate) struct Core<B: Backing> {
     pub(super) source: Mutex<SourceState<B>>,
     pub pages: Arc<dyn PageMap<B>>,
     pub pending: Pending<B>,
+    pub registry: Registry<B>,
     pub streams: Streams<B>,
     pub budget: Budget,
     pub ceiling: Ceiling,
@@ -46,6 +48,8 @@ pub(crate) struct Core<B: Backing> {
     /// The backing refers to it weakly.
     pub(super) listener: OnceLock<Arc<PoolListener<B>>>,
     pub(super) margin: Margin,
+    /// The work that a wait for another process's sake has found to stand still.
+    pub(super) stalled: Mutex<Marks<B>>,
     /// How many values of graph memory there are, without their clones.
     pub(super) graphs: Counter,
     /// Only with `track_buffers` or `debug_memory`.
@@ -106,6 +110,7 @@ impl<B: Backing> Core<B> {
             pages: opened.pages,
             source: Mutex::new(SourceState { source: opened.source, contention, backoff, stride }),
             pending: Pending::default(),
+            registry: Registry::default(),
             streams: Streams::new(policy, context, config.undeclared_use),
             budget: Budget::new(config, properties.capacity, opened.max_waste),
             ceiling,
@@ -117,6 +122,7 @@ impl<B: Backing> Core<B> {
             ties: Ties::default(),
             listener: OnceLock::new(),
             margin: Margin::default(),
+            stalled: Mutex::default(),
             graphs: Counter::default(),
             tracker,
             recording,
@@ -128,8 +134,9 @@ impl<B: Backing> Core<B> {
     }
 
     pub fn env(&self) -> Env<'_, B> {
-        let Self { driver, streams, pending, pages, budget, ceiling, throttle, .. } = self;
-        Env { driver, streams, pending, pages: &**pages, budget, ceiling, throttle }
+        let Self { driver, streams, pending, registry, pages, budget, ceiling, throttle, .. } =
+            self;
+        Env { driver, streams, pending, registry, pages: &**pages, budget, ceiling, throttle }
     }
 
     /// Blocks until the pages that are pending now are idle, unless a capture prevents that.
@@ -167,6 +174,19 @@ impl<B: Backing> Core<B> {
             lacks_addresses: false,
             host_is_full: false,
             in_capture: false,
+            other_processes: Vec::new(),
+            holders: Vec::new(),
+        }
+    }
+
+    /// Adds who has the memory. That takes milliseconds, so it is for a request's last report.
+    pub(super) fn with_holders(&self, report: OutOfMemory) -> OutOfMemory {
+        let processes = self.driver.backing.processes();
+        let buffers = self.tracker.as_ref().map(Tracker::live_buffers);
+        OutOfMemory {
+            other_processes: processes.map(|others| others.list()).unwrap_or_default(),
+            holders: Holder::largest_of(&buffers.unwrap_or_default()),
+            ..report
         }
     }
 }
@@ -175,6 +195,7 @@ impl<B: Backing> Drop for Core<B> {
     fn drop(&mut self) {
         if !self.driver.is_in_child() {
             self.release_gone_graphs();
+            self.release_registered();
             let mut lock = SourceLock::new(self);
             log_failure(lock.trim_to(0, Effort::Thorough));
             log_failure(lock.state.source.close(&self.driver));

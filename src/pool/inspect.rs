@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Core, Pool, SourceLock};
-use crate::backing::{Backing, CallCounts, Change};
+use crate::backing::{Backing, CallCounts, Change, OtherProcess};
 use crate::config::ConfigError;
 use crate::error::Result;
 use crate::stats::{LiveBuffer, Stats, Totals};
@@ -23,13 +23,21 @@ impl<B: Backing> Pool<B> {
 
     /// The figures of the pool and of each bucket. It never waits for the driver.
     pub fn stats(&self) -> Stats {
-        let Core { config, streams, driver, .. } = self.core();
+        let Core { config, streams, driver, registry, .. } = self.core();
         let top = |bucket| streams.policy.classes.top(bucket);
         if driver.is_in_child() {
             return Totals::new().stats(config.source, top, &CallCounts::default());
         }
         self.core().release_gone_graphs();
-        streams.totals(|totals| totals.stats(config.source, top, &driver.counts))
+        let stats = streams.totals(|totals| totals.stats(config.source, top, &driver.counts));
+        Stats { registered: registry.bytes(), ..stats }
+    }
+
+    /// The other processes that have memory on the device, the largest first. On CUDA it takes the
+    /// driver's management library, NVML, and without that there seem to be none.
+    pub fn other_processes(&self) -> Vec<OtherProcess> {
+        let others = self.backing().processes().filter(|_| !self.core().driver.is_in_child());
+        others.map(|others| others.list()).unwrap_or_default()
     }
 
     /// How many graph captures are running or have a scope open, as far as the pool knows.

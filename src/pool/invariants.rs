@@ -8,14 +8,16 @@ use crate::sync::Arc;
 impl<B: Backing> Pool<B> {
     pub(crate) fn check_invariants(&self) {
         let (core, lock) = (self.core(), SourceLock::new(self.core()));
+        // First, as it takes back the memory of graphs that are gone.
+        let stats = self.stats();
         let idle: usize = core
             .streams
             .all()
             .iter()
             .chain([&core.streams.common])
             .map(|s| s.cache.lock().check_invariants())
-            .sum();
-        let stats = self.stats();
+            .sum::<usize>()
+            + core.registry.idle_bytes();
         let kept = stats.kept_for_graphs.now;
         let (free, leaving) = lock.state.source.check_invariants(kept);
 

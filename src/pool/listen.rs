@@ -1,4 +1,5 @@
-//! What the pool does when its backing tells of other code's captures, streams, resets and needs.
+//! What the pool does when its backing tells of other code's captures, streams, resets, needs and
+//! registrations.
 
 use std::sync::Weak;
 
@@ -27,12 +28,16 @@ impl<B: Backing> Listener<B::Stream> for PoolListener<B> {
                 let streams = core.streams.all().into_iter();
                 streams.filter(|s| s.timeline.stream().is_ok_and(ends)).for_each(|s| core.end(&s));
                 if is_own {
+                    core.release_registered();
                     drop(give_up_idle(&core));
                     core.note_reset();
                 }
             }
             // The retry comes under the lock, or another thread could take the memory back first.
             Notice::NoRoom(retry) => give_up_idle(&core).into_iter().for_each(|_lock| retry()),
+            Notice::Registering { address, answer } => {
+                core.register(address).into_iter().for_each(answer)
+            }
         }
     }
 }

@@ -65,7 +65,7 @@ pub(super) struct Found {
 }
 
 impl Found {
-    fn own(page: Page) -> Self {
+    pub fn own(page: Page) -> Self {
         Self { page, is_lent: false }
     }
 }

@@ -16,6 +16,7 @@ mod listen;
 mod margin;
 mod miss;
 mod reclaim;
+mod registered;
 mod release;
 mod source_lock;
 mod spill;
@@ -153,7 +154,12 @@ impl<B: Backing> Pool<B> {
     pub fn trim_to(&self, bytes: usize) -> Result<usize> {
         self.check()?;
         self.core().settle_graphs()?;
-        self.released_by(|lock| lock.trim_to(bytes, Effort::Thorough))
+        let released = self.released_by(|lock| lock.trim_all_to(bytes));
+        if let Some(others) = self.backing().processes() {
+            others.return_borrowed();
+            others.await_returns();
+        }
+        released
     }
 
     /// Like [`trim_to`](Self::trim_to), but as `cuMemPoolTrimTo` does, it leaves the memory that
@@ -163,10 +169,11 @@ impl<B: Backing> Pool<B> {
         self.released_by(|lock| lock.trim_finished_to(bytes))
     }
 
-    /// For a pool that stands in for the driver's, under which no graph may use what has been freed.
+    /// For a pool that stands in for the driver's. Other libraries see its frees, so no graph may
+    /// use a buffer after its drop, and no registration outlasts that.
     #[doc(hidden)]
-    pub fn keep_no_older_buffers_for_graphs(&self) {
-        self.core().scopes.drops_are_final.store(true, crate::sync::Ordering::Relaxed);
+    pub fn make_drops_final(&self) {
+        self.core().scopes.drops_are_final.store(true, Ordering::Relaxed);
     }
 
     /// Ages idle memory by one step, releases what has been idle for long enough, and returns how
@@ -207,6 +214,20 @@ impl<B: Backing> Pool<B> {
     }
 }
 
+/// For the thread that serves a shared pool's neighbours.
+#[cfg(target_os = "linux")]
+impl<B: Backing> Pool<B> {
+    /// Gives up idle memory for another process, in a bounded time.
+    pub(crate) fn spare_idle(&self) {
+        log_failure(yielding::spare_idle(&self.inner.core));
+    }
+
+    /// Sweeps if it is time to, and gives the time until it next will be.
+    pub(crate) fn sweep_by_time(&self) -> std::time::Duration {
+        sweep::by_time(self.core())
+    }
+}
+
 impl<B: Backing> Drop for PoolInner<B> {
     fn drop(&mut self) {
         if self.core.driver.is_in_child() {
@@ -218,6 +239,7 @@ impl<B: Backing> Drop for PoolInner<B> {
         self.reclaim = Reclaim::default();
         self.core.closed.store(true, Ordering::Relaxed);
         self.core.release_gone_graphs();
+        self.core.release_registered();
         log_failure(SourceLock::new(&self.core).trim_to(0, Effort::Quick));
     }
 }

@@ -46,15 +46,29 @@ impl<B: Backing> SourceLock<'_, B> {
     pub fn trim_to(&mut self, target: usize, effort: Effort) -> Result<()> {
         self.env.poll_pending()?;
         self.trim_idle_to(target, effort)?;
-        // Spilled memory is not reserved, and goes whatever the target.
-        let spilled = self.env.streams.aggregator.with(|totals| totals.spilled_bytes());
-        if self.env.streams.reserved() > target || spilled > 0 {
+        if self.is_above(target) {
             self.core.wait_for_pending()?;
             self.trim_idle_to(target, effort)?;
         }
         self.state.source.release_spilled(self.env, effort)?;
         self.state.source.finish_trim(self.env)?;
         self.forget_unused_streams();
+        self.core.prune_registered();
+        Ok(())
+    }
+
+    /// Spilled memory is not reserved, and goes whatever the target.
+    fn is_above(&self, target: usize) -> bool {
+        let spilled = self.env.streams.aggregator.with(|totals| totals.spilled_bytes());
+        self.env.streams.reserved() > target || spilled > 0
+    }
+
+    /// A thorough trim that goes on to the idle registered pages, if the rest is not enough.
+    pub fn trim_all_to(&mut self, target: usize) -> Result<()> {
+        self.trim_to(target, Effort::Thorough)?;
+        if self.is_above(target) && self.core.release_registered() {
+            self.trim_to(target, Effort::Thorough)?;
+        }
         Ok(())
     }
 
@@ -104,7 +118,7 @@ impl<B: Backing> SourceLock<'_, B> {
     pub fn enforce_limit(&mut self) -> Result<()> {
         let env = self.env;
         let exceeded = env.ceiling.limit().filter(|limit| env.streams.reserved() > *limit);
-        let trimmed = exceeded.map_or(Ok(()), |limit| self.trim_to(limit, Effort::Thorough));
+        let trimmed = exceeded.map_or(Ok(()), |limit| self.trim_all_to(limit));
         env.ceiling.note_shrunk_to(env.streams.reserved(), env.driver);
         trimmed
     }

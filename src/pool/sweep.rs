@@ -57,6 +57,15 @@ pub(super) fn until_due<B: Backing>(core: &Core<B>) -> Duration {
     core.config.sweep_interval.saturating_sub(since)
 }
 
+/// Sweeps if it is time to, and gives the time until it next will be.
+pub(super) fn by_time<B: Backing>(core: &Core<B>) -> Duration {
+    if until_due(core).is_zero() {
+        core.release_gone_graphs();
+        log_failure(SourceLock::new(core).sweep(Clock::Caller));
+    }
+    until_due(core)
+}
+
 impl<B: Backing> SourceLock<'_, B> {
     /// Moves along whatever was waiting for a fence.
     fn catch_up(&mut self) -> Result<(), BackingError> {
@@ -99,6 +108,7 @@ impl<B: Backing> SourceLock<'_, B> {
             self.state.stride.note_released(None, expired);
         }
         self.forget_unused_streams();
+        self.core.prune_registered();
         caught_up.and(released)
     }
 
@@ -135,13 +145,8 @@ pub(super) struct SweepThread {
 impl SweepThread {
     pub fn start<B: Backing>(core: Arc<Core<B>>) -> Result<Self> {
         let (stop, stopped) = mpsc::channel();
-        let run = move || {
-            while stopped.recv_timeout(until_due(&core)) == Err(RecvTimeoutError::Timeout) {
-                if until_due(&core).is_zero() {
-                    log_failure(SourceLock::new(&core).sweep(Clock::Caller));
-                }
-            }
-        };
+        let run =
+            move || while stopped.recv_timeout(by_time(&core)) == Err(RecvTimeoutError::Timeout) {};
         let thread = thread::Builder::new().name("pagepool-sweep".into()).spawn(run);
         Ok(Self { stop, thread: Some(thread.map_err(Error::Thread)?) })
     }

@@ -116,6 +116,16 @@ impl<B: RawBacking> RawPool<B> {
         self.with_buffer(address, stream, Buffer::keep_for)
     }
 
+    /// [`Buffer::set_label`], likewise.
+    pub fn set_label(&self, address: u64, label: impl fmt::Display) -> Result<()> {
+        if address != 0 {
+            // Formatted first, as that is the caller's code.
+            let (label, buffers) = (label.to_string(), self.tables()?.buffers.lock(address));
+            buffers.get(&address).ok_or(Error::UnknownAddress { address })?.set_label(label);
+        }
+        Ok(())
+    }
+
     fn with_buffer(
         &self,
         address: u64,

@@ -25,7 +25,7 @@ use crate::backing::{Backing, Driver, Properties, Result};
 use crate::cache::{Aging, Cache, Page, Request};
 use crate::config::{Config, ConfigError, Source};
 use crate::error::{Error, OutOfMemory};
-use crate::stream::{Pending, Snapshot, StreamState, Streams};
+use crate::stream::{Pending, Registry, Snapshot, StreamState, Streams};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
 
@@ -138,6 +138,10 @@ pub(crate) trait PageSource<B: Backing>: Send {
         0
     }
 
+    /// Follows an ask for others' idle memory. If they gave any, the reserved bytes and the
+    /// device's free ones now come to `room`.
+    fn note_ask(&mut self, _room: Option<usize>) {}
+
     /// Adds what it knows of why the last miss failed.
     fn explain(&self, report: OutOfMemory) -> OutOfMemory {
         report
@@ -195,6 +199,11 @@ pub(crate) trait PageMap<B: Backing>: Send + Sync {
     /// The page, or the free block, that `address` lies in.
     fn page_at(&self, address: u64) -> Option<Range<u64>>;
 
+    /// The same, but never a free block.
+    fn taken_page_at(&self, address: u64) -> Option<Range<u64>> {
+        self.page_at(address)
+    }
+
     /// Whether detached pages can be cut in two, and joined with their neighbours.
     fn can_split(&self) -> bool {
         false
@@ -217,6 +226,7 @@ pub(crate) struct Env<'a, B: Backing> {
     pub driver: &'a Driver<B>,
     pub streams: &'a Streams<B>,
     pub pending: &'a Pending<B>,
+    pub registry: &'a Registry<B>,
     pub pages: &'a dyn PageMap<B>,
     pub budget: &'a Budget,
     pub ceiling: &'a Ceiling,

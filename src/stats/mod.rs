@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub(crate) use self::counters::{Bytes, Count, Counters, Place};
 use self::gauge::Gauge;
-pub use self::live_buffer::LiveBuffer;
+pub use self::live_buffer::{Holder, LiveBuffer};
 pub(crate) use self::totals::Totals;
 use crate::config::Source;
 use crate::size::rounded;
@@ -31,6 +31,9 @@ pub struct Stats {
     pub buckets: Vec<BucketStats>,
     /// Reserved bytes that no buffer has, but that a [`GraphMemory`](crate::GraphMemory) keeps.
     pub kept_for_graphs: Level,
+    /// The bytes of the pages that other libraries have asked the driver about, live or idle. They
+    /// stay where they are until a trim, or until the pool runs out.
+    pub registered: usize,
     /// Host memory that stands in for the device's, by [`Config::spill`](crate::Config::spill). It
     /// is not part of the reserved bytes.
     pub spilled: Level,
@@ -129,6 +132,9 @@ impl fmt::Display for Stats {
         if self.kept_for_graphs.peak > 0 {
             let Level { now, peak } = self.kept_for_graphs;
             writeln!(f, "graphs keep {} besides, peak {}", rounded(now), rounded(peak))?;
+        }
+        if self.registered > 0 {
+            writeln!(f, "other libraries have registered {}", rounded(self.registered))?;
         }
         if self.spills > 0 {
             let (now, peak) = (rounded(self.spilled.now), rounded(self.spilled.peak));

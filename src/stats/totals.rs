@@ -142,6 +142,7 @@ impl Totals {
             total: self.usage(),
             buckets: buckets.collect(),
             kept_for_graphs: self.kept_for_graphs.level(),
+            registered: 0,
             spilled: self.spilled.level(),
             spills: self.spills,
             sweeps: self.sweeps,

@@ -2,9 +2,11 @@
 
 mod list;
 mod pending;
+mod registry;
 
 pub(crate) use self::list::{Snapshot, Streams};
 pub(crate) use self::pending::{DroppedPage, Pending};
+pub(crate) use self::registry::Registry;
 use crate::backing::Backing;
 use crate::cache::SharedCache;
 use crate::sync::{Arc, ShortLock};

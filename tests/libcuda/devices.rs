@@ -41,6 +41,8 @@ fn attribute(machine: &Machine, attribute: i32, device: i32) -> Option<i32> {
         102 | 103 => cfg!(not(no_mapping)).into(),
         110 => (machine.is("rdma") || machine.is("wsl")).into(),
         115 => pools.into(),
+        // As an H100 does, it reports them even where they are not permitted.
+        128 if machine.version >= 12030 => 1,
         134 if machine.version >= 12020 => {
             if machine.is("numa") {
                 device + 1
@@ -105,6 +107,16 @@ driver_calls! { machine;
     fn cuDeviceGet(device: &mut i32, ordinal: i32) {
         require((0..DEVICES as i32).contains(&ordinal), "no such device");
         *device = ordinal;
+        Ok(())
+    }
+
+    fn cuCtxGetFlags(flags: &mut u32) {
+        *flags = machine.context_flags[machine.current()];
+        Ok(())
+    }
+
+    fn cuCtxSetFlags(flags: u32) {
+        machine.context_flags[machine.current()] = flags;
         Ok(())
     }
 

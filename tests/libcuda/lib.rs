@@ -28,7 +28,9 @@ macro_rules! driver_calls {
                 $machine.fail_if_asked(stringify!($name))?;
                 $body
             };
-            call().err().unwrap_or(0)
+            let status = call().err().unwrap_or(0);
+            $machine.publish_usage(stringify!($name));
+            status
         }
     )+};
 }
@@ -44,4 +46,6 @@ mod mapping;
 mod memory;
 #[cfg(not(no_pools))]
 mod pools;
+mod sharing;
+mod storage;
 mod streams;

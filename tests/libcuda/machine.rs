@@ -77,8 +77,9 @@ pub struct Machine {
     pub reservations: BTreeMap<u64, usize>,
     /// Each with its device, or `None` if it lies on the host.
     pub chunks: HashMap<u64, (Option<usize>, crate::memory::Bytes)>,
-    /// The chunks that were made for a file descriptor.
-    pub exportable: Vec<u64>,
+    /// The kinds of handle that each chunk was made for.
+    pub handle_types: HashMap<u64, i32>,
+    pub context_flags: [u32; DEVICES],
     /// The chunks that no device can be given access to.
     pub closed_chunks: Vec<Weak<crate::memory::Storage>>,
 }

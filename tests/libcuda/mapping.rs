@@ -1,23 +1,19 @@
 //! Virtual memory management.
-//!
-//! An exported chunk is a file with a copy of its contents, so later writes do not cross over.
 
-use std::fs::File;
-use std::io::Write;
-use std::mem::ManuallyDrop;
-use std::os::fd::{FromRawFd, IntoRawFd};
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crate::machine::{DEVICES, INVALID_VALUE, Machine, NOT_SUPPORTED, OUT_OF_MEMORY, require};
 use crate::memory::{Kind, Origin, Region, Storage, devices_in};
+
+const NOT_PERMITTED: i32 = 800;
 
 /// The device that a `CUmemAllocationProp` names, or `None` for the host.
 fn place(machine: &Machine, properties: &[i32; 8]) -> Result<Option<usize>, i32> {
     let for_rdma = properties[6].to_ne_bytes()[1] != 0;
     match *properties {
         [1, 1, 1, ..] if machine.is("refuses-exportable") => Err(NOT_SUPPORTED),
-        [1, 0 | 1, 1, device, ..] => {
+        [1, 9, 1, ..] if !machine.is("fabric") => Err(NOT_PERMITTED),
+        [1, 0 | 1 | 9, 1, device, ..] => {
             let is_right = for_rdma == machine.is("rdma") || machine.is("wsl");
             require(is_right, "a chunk that is not as the network needs it");
             Ok(Some(device as usize))
@@ -33,10 +29,6 @@ fn place(machine: &Machine, properties: &[i32; 8]) -> Result<Option<usize>, i32>
         }
         _ => Err(INVALID_VALUE),
     }
-}
-
-unsafe extern "C" {
-    fn memfd_create(name: *const std::ffi::c_char, flags: u32) -> i32;
 }
 
 driver_calls! { machine;
@@ -64,47 +56,20 @@ driver_calls! { machine;
             return Err(OUT_OF_MEMORY);
         }
         *chunk = machine.addresses(1);
-        machine.chunks.insert(*chunk, (device, Storage::new(len)));
+        machine.chunks.insert(*chunk, (device, Storage::for_chunk(len)));
         // WSL 2 makes a chunk for a network card, and then opens it to no device.
         let for_rdma = properties[6].to_ne_bytes()[1] != 0;
         if (for_rdma && machine.is("wsl")) || machine.is("refuses-access") {
             machine.closed_chunks.push(Arc::downgrade(&machine.chunks[chunk].1));
         }
-        if properties[1] == 1 {
-            machine.exportable.push(*chunk);
-        }
+        machine.handle_types.insert(*chunk, properties[1]);
         machine.count(if device.is_some() { "device chunk" } else { "host chunk" });
-        Ok(())
-    }
-
-    fn cuMemExportToShareableHandle(descriptor: &mut i32, chunk: u64, _kind: i32, _flags: u64) {
-        require(machine.chunks.contains_key(&chunk), "no such chunk");
-        if !machine.exportable.contains(&chunk) {
-            return Err(INVALID_VALUE);
-        }
-        // SAFETY: the call gives a new descriptor. Tests write to no chunk while it is exported.
-        let (mut file, contents) = unsafe {
-            (File::from_raw_fd(memfd_create(c"chunk".as_ptr(), 1)), &*machine.chunks[&chunk].1.all())
-        };
-        file.write_all(contents).unwrap();
-        *descriptor = file.into_raw_fd();
-        Ok(())
-    }
-
-    fn cuMemImportFromShareableHandle(chunk: &mut u64, descriptor: usize, _kind: i32) {
-        // SAFETY: the caller keeps the descriptor open, and goes on owning it.
-        let file = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor as i32) });
-        let bytes = Storage::new(file.metadata().unwrap().len() as usize);
-        // SAFETY: nothing else has the new storage.
-        file.read_exact_at(unsafe { &mut *bytes.all() }, 0).unwrap();
-        *chunk = machine.addresses(1);
-        machine.chunks.insert(*chunk, (Some(machine.current()), bytes));
-        machine.count("import");
         Ok(())
     }
 
     fn cuMemRelease(chunk: u64) {
         require(machine.chunks.remove(&chunk).is_some(), "no such chunk");
+        machine.handle_types.remove(&chunk);
         Ok(())
     }
 

@@ -1,13 +1,12 @@
 //! Plain allocations, who may reach an address, and what the driver says of one.
 
-use std::alloc::{self, Layout};
 use std::ptr;
-use std::sync::Arc;
 
 use crate::machine::{
     CAPACITY, DEVICES, INVALID_VALUE, Machine, NOT_INITIALIZED, NOT_SUPPORTED, OUT_OF_MEMORY,
     Status, context_of, require,
 };
+pub use crate::storage::{Bytes, Storage};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -38,39 +37,6 @@ pub struct Pool {
     pub most_used: usize,
 }
 
-pub struct Storage {
-    start: usize,
-    layout: Layout,
-}
-
-pub type Bytes = Arc<Storage>;
-
-impl Storage {
-    pub fn new(bytes: usize) -> Bytes {
-        require(bytes > 0, "an allocation of no bytes");
-        let layout = Layout::from_size_align(bytes, if bytes > 1 << 20 { 2 << 20 } else { 512 });
-        let layout = layout.unwrap();
-        // SAFETY: the size is above zero.
-        Arc::new(Self { start: unsafe { alloc::alloc(layout) }.expose_provenance(), layout })
-    }
-
-    pub fn len(&self) -> usize {
-        self.layout.size()
-    }
-
-    #[cfg(not(no_mapping))]
-    pub fn all(&self) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.start), self.len())
-    }
-}
-
-impl Drop for Storage {
-    fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
-        unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(self.start), self.layout) };
-    }
-}
-
 pub struct Region {
     pub kind: Kind,
     pub origin: Origin,
@@ -80,11 +46,15 @@ pub struct Region {
 
 impl Machine {
     pub fn free_bytes(&self, device: usize) -> usize {
+        CAPACITY.saturating_sub(self.used_bytes(device) + crate::sharing::used_by_others(device))
+    }
+
+    pub fn used_bytes(&self, device: usize) -> usize {
         let takes = |r: &&Region| r.kind == Kind::Device && !matches!(r.origin, Origin::Mapped(_));
         let regions = self.regions.values().filter(takes).map(|r| (r.device, r.bytes.len()));
         let chunks = self.chunks.values().filter_map(|(on, bytes)| Some(((*on)?, bytes.len())));
         let all = regions.chain(chunks);
-        CAPACITY - all.filter(|(on, _)| *on == device).map(|(_, len)| len).sum::<usize>()
+        all.filter(|(on, _)| *on == device).map(|(_, len)| len).sum()
     }
 
     /// The device's address of new memory, which is the CPU's too if `shared`.
@@ -170,7 +140,7 @@ impl Machine {
     /// An attribute's value, and its size.
     fn pointer_attribute(&self, address: u64, attribute: i32) -> (u64, usize) {
         let on_device = self.on_device(address);
-        let size = if matches!(attribute, 2 | 8 | 9) { 4 } else { 8 };
+        let size = if matches!(attribute, 2 | 6 | 8..=10) { 4 } else { 8 };
         let Some((start, region)) = self.region(on_device) else {
             return (if attribute == 9 { -2_i64 as u64 } else { 0 }, size);
         };
@@ -187,6 +157,10 @@ impl Machine {
             2 => 2,
             11 if in_host_pool => 0,
             3 => on_device,
+            6 => 0,
+            7 => region.bytes.start as u64,
+            10 => (region.origin == Origin::Plain).into(),
+            14 => matches!(region.origin, Origin::Mapped(_)).into(),
             8 => (region.kind == Kind::Managed).into(),
             9 => region.device as u64,
             11 => start,
@@ -256,6 +230,19 @@ driver_calls! { machine;
         let (found, region) = machine.region(address).ok_or(INVALID_VALUE)?;
         (*start, *len) = (found, region.bytes.len());
         Ok(())
+    }
+
+    fn cuPointerGetAttribute(place: *mut u8, name: i32, address: u64) {
+        machine.region(address).ok_or(INVALID_VALUE)?;
+        let (value, size) = machine.pointer_attribute(address, name);
+        // SAFETY: the place has the size of the attribute.
+        unsafe { place.copy_from(value.to_le_bytes().as_ptr(), size) };
+        Ok(())
+    }
+
+    fn cuPointerSetAttribute(_value: usize, _name: i32, address: u64) {
+        let (_, region) = machine.region(address).ok_or(INVALID_VALUE)?;
+        if matches!(region.origin, Origin::Mapped(_)) { Err(NOT_SUPPORTED) } else { Ok(()) }
     }
 
     fn cuPointerGetAttributes(count: u32, names: *const i32, places: *const *mut u8, address: u64) {

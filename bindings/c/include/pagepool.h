@@ -108,6 +108,8 @@ typedef struct pagepool_stats {
   uint64_t peak_spilled;
   // Requests that the device had no room for, and that were served by spilling.
   uint64_t spills;
+  // Bytes in the pages that other libraries have asked the driver about, which stay in place.
+  uint64_t registered;
 } pagepool_stats;
 
 // What lies at an address.

@@ -60,6 +60,8 @@ pub struct pagepool_stats {
     pub peak_spilled: u64,
     /// Requests that the device had no room for, and that were served by spilling.
     pub spills: u64,
+    /// Bytes in the pages that other libraries have asked the driver about, which stay in place.
+    pub registered: u64,
 }
 
 /// What lies at an address.
@@ -187,6 +189,7 @@ fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
         spilled: stats.spilled.now as u64,
         peak_spilled: stats.spilled.peak as u64,
         spills: stats.spills,
+        registered: stats.registered as u64,
     }
 }
 

@@ -89,7 +89,7 @@ impl Device {
             output(|pool| unsafe { driver::cuDeviceGetDefaultMemPool(pool, ordinal) })?;
         shared::configure(|config| config.apply_toml(launch::settings()))?;
         let raw = shared::pool(ordinal as usize)?;
-        raw.pool().keep_no_older_buffers_for_graphs();
+        raw.pool().make_drops_final();
         // What was passed to the driver may have left idle memory in its pool.
         raw.pool().set_reclaim_hook(move |_| {
             // SAFETY: a default pool is never destroyed.

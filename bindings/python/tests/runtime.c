@@ -82,6 +82,9 @@ CALL(cudaEventRecordWithFlags, (cudaEvent_t event, cudaStream_t on, unsigned fla
 CALL(cudaEventQuery, (cudaEvent_t event), cuEventQuery(event))
 CALL(cudaEventSynchronize, (cudaEvent_t event), cuEventSynchronize(event))
 
+CALL(cudaIpcOpenMemHandle, (void** at, cudaIpcMemHandle_t handle, unsigned flags), cuIpcOpenMemHandle((CUdeviceptr*)at, *(CUipcMemHandle*)&handle, flags))
+CALL(cudaIpcCloseMemHandle, (void* at), cuIpcCloseMemHandle((CUdeviceptr)at))
+
 // An event that has crossed to another process has passed.
 CALL(cudaIpcGetEventHandle, (cudaIpcEventHandle_t* handle, cudaEvent_t event), (memset(handle, 1, sizeof *handle), cuEventSynchronize(event)))
 CALL(cudaIpcOpenEventHandle, (cudaEvent_t* event, cudaIpcEventHandle_t handle), cuEventCreate(event, 0))

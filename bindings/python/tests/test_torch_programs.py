@@ -25,8 +25,11 @@ VARIABLES = {
     "a_mem_pool_keeps_its_memory_apart": [{}, {"STAND_IN": "13000", "ONE_DEVICE": "1"}],
     "another_librarys_pool_leaves_the_current_device_alone": [{"STAND_IN": "13000"}],
     "chunks_that_cannot_be_exported_still_serve": [{"STAND_IN": "13000 refuses-exportable"}],
+    "chunks_are_imported_once_and_go_with_the_senders_cache": [{"STAND_IN": "13000"}],
     "history_has_every_tensor_with_its_frames": [{}, {"PAGEPOOL_CONF": "source=direct"}],
     "nccl_is_not_shown_memory_that_moves": [{HOOK: "1"}],
+    "over_the_fabric_a_receiver_needs_no_socket": [{"STAND_IN": "13000 fabric"}],
+    "running_out_names_the_lines_that_hold_the_memory": [{"PAGEPOOL_CONF": "track_buffers=true"}],
     "without_caching_a_free_reaches_the_driver": [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}],
 }
 # And on a GPU for these as well.
@@ -40,20 +43,37 @@ GPU_VARIABLES = {
 # They are about pagepool's own behaviour, or do what PyTorch's allocator does not survive.
 WITHOUT_CONTROL = {
     "a_branch_is_part_of_its_graph",
+    "a_drop_waits_for_no_other_stream_but_the_sender_does",
     "a_graph_keeps_the_tensors_of_side_streams_that_it_uses",
     "a_graph_keeps_what_an_external_stream_drops_after_joining",
     "a_graph_outlasts_the_workspaces_of_cublas",
+    "a_handle_passes_a_restricted_unpickler",
     "a_handle_that_is_of_no_use_says_why",
+    "a_killed_receiver_writes_into_no_later_tensor",
+    "a_killed_receivers_tensors_come_back",
     "a_new_tensor_at_an_old_address_is_not_the_old_one",
+    "a_receiver_is_told_to_install_the_package_and_may_keep_its_allocator",
+    "a_receiver_may_first_import_torch_as_it_unpickles",
     "a_receiver_that_may_not_connect_is_told",
-    "a_receiver_without_pagepool_is_told",
+    "a_sender_that_is_killed_before_its_work_is_done_hangs_no_stream",
     "a_sender_that_may_not_listen_tells_the_receiver",
     "another_librarys_pool_leaves_the_current_device_alone",
+    "chunks_are_imported_once_and_go_with_the_senders_cache",
     "chunks_that_cannot_be_exported_still_serve",
     "each_setting_without_its_effect_warns_once",
     "nccl_is_not_shown_memory_that_moves",
     "one_limit_covers_both",
+    "over_the_fabric_a_receiver_needs_no_socket",
+    "running_out_names_the_lines_that_hold_the_memory",
     "the_c_interface_finds_tensors_by_address",
+}
+# They need kernels, work that takes time, or the driver's own IPC.
+ONLY_ON_A_GPU = {
+    "a_drop_waits_for_no_other_stream_but_the_sender_does",
+    "a_killed_receiver_writes_into_no_later_tensor",
+    "a_sender_that_is_killed_before_its_work_is_done_hangs_no_stream",
+    "transport_libraries_see_plain_allocations_that_last",
+    "writes_cross_over",
 }
 # The stand-in has no IPC for PyTorch's own allocator, so there these are held to a GPU's results.
 SHARED_RESULTS = {
@@ -61,6 +81,7 @@ SHARED_RESULTS = {
     "a_tensor_is_valid_while_either_side_has_it": [4, [[1], [2], [3], [4]], True, 0, 0],
     "many_tensors_need_few_files": None,
     "sent_tensors_come_back_unasked": [100, 2, 40 << 20],
+    "transport_libraries_see_plain_allocations_that_last": 0,
 }
 
 
@@ -76,7 +97,7 @@ def cases():
 def cases_of(script, name):
     for variables in VARIABLES.get(name, [{}]):
         label = " ".join([name, *variables.values()])
-        if script.stem != "libraries" and name != "writes_cross_over":
+        if script.stem != "libraries" and name not in ONLY_ON_A_GPU:
             yield pytest.param(script, name, variables, True, id=f"{label} on the stand-in")
     for variables in VARIABLES.get(name, [{}]) + GPU_VARIABLES.get(name, []):
         label = " ".join([name, *variables.values()])

@@ -372,6 +372,11 @@ impl Backing for Cuda {
         sight::sees().then_some(self)
     }
 
+    #[cfg(target_os = "linux")]
+    fn processes(&self) -> Option<&dyn crate::backing::Processes> {
+        (self.0.properties.kind == MemoryKind::Device).then_some(self)
+    }
+
     fn all_streams(&self) -> Option<&dyn AllStreams<CudaFence>> {
         Some(self)
     }

@@ -17,13 +17,13 @@
 //! [`Cuda::new`] opens. Wrap its streams with cudarc's `CudaContext::wrap_borrowed_stream`.
 //!
 //! From the first backing on, the crate [sees](System::blindness) some of the driver's calls,
-//! whichever library makes them: captures, the end of streams, resets, peer grants, and failures
-//! for lack of memory.
+//! whichever library makes them: captures, the end of streams, resets, peer grants, failures for
+//! lack of memory, and questions about a buffer's allocation.
 //!
 //! [`CudaOptions`] opens pinned, managed and unified memory, and the driver's stream-ordered pools.
 
-// Imports between the folders run one way: `watch` uses `memory`, which uses `streams`, and all use
-// `driver`.
+// Imports between the folders run one way: `watch` uses `processes`, which uses `memory`, which
+// uses `streams`, and all use `driver`.
 mod backing;
 pub(crate) mod calls;
 mod driver;
@@ -32,7 +32,7 @@ mod options;
 mod pointer;
 #[cfg(target_os = "linux")]
 #[doc(hidden)]
-pub mod sharing;
+pub mod processes;
 mod streams;
 mod system;
 #[cfg(feature = "trace")]

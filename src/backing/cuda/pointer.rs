@@ -7,7 +7,7 @@ use std::ptr;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUcontext, CUmemorytype, CUpointer_attribute};
 
-use super::driver::{CudarcRef, Permit, api, context, library, status, within_handle};
+use super::driver::{CudarcRef, Permit, api, context, library, sight, status, within_handle};
 use super::{Cuda, system};
 use crate::backing::{MemoryKind, Result};
 
@@ -144,7 +144,9 @@ impl Attributes {
         let (mut names, mut places) = (asked.map(|pair| pair.0), asked.map(|pair| pair.1));
         let (count, names, places) = (asked.len() as u32, names.as_mut_ptr(), places.as_mut_ptr());
         // SAFETY: each place has the size of its attribute. The address is looked up, not read.
-        let asked = unsafe { api::cuPointerGetAttributes(count, names, places, address) };
+        let ask = || unsafe { api::cuPointerGetAttributes(count, names, places, address) };
+        // A hook would register the page.
+        let asked = sight::unwatched(ask);
         match asked.code {
             // A driver that is not running has no memory, and some call an unknown address invalid.
             status::NOT_INITIALIZED

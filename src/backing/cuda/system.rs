@@ -22,6 +22,7 @@ pub(super) enum Attribute {
     PosixDescriptors = 103,
     RdmaWithVirtualMemory = 110,
     MemoryPools = 115,
+    FabricHandles = 128,
     HostNumaNode = 134,
     HostNumaVirtualMemory = 141,
     HostNumaPools = 142,
@@ -134,6 +135,18 @@ pub(super) fn pci_bus_id(device: CUdevice) -> Option<String> {
     // SAFETY: the driver writes no more than the length that it is given.
     unsafe { api::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, device) }.ok()?;
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
+}
+
+/// It is the same in every process, and each instance of a divided GPU has its own.
+#[cfg(target_os = "linux")]
+pub(super) fn uuid(device: CUdevice) -> Option<u128> {
+    let mut id = [0; 16];
+    // SAFETY: `id` is valid for a write.
+    unsafe {
+        api::cuDeviceGetUuid_v2(&mut id, device).or_else(|_| api::cuDeviceGetUuid(&mut id, device))
+    }
+    .ok()?;
+    Some(u128::from_be_bytes(id))
 }
 
 /// The part of the host's memory that is closest to `device`.

@@ -1,12 +1,13 @@
 //! What the simulated device tells its pools of captures, graphs and streams.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Weak;
 
 use super::machine::Machine;
 use super::queues::Step;
 use super::{Call, SimDevice, SimStream};
-use crate::backing::{Listener, Notice, Notices, Result};
+use crate::backing::{Listener, Notice, Notices, Registration, Result};
 use crate::sync::Arc;
 
 /// The graphs that something is tied to, by the number of their capture.
@@ -49,6 +50,14 @@ impl Drop for GraphLife {
 }
 
 impl SimDevice {
+    /// Asks which allocation `address` lies in, as a transport library asks the driver. That
+    /// registers the page, if a pool has one there.
+    pub fn register(&self, address: u64) -> Option<Arc<Registration>> {
+        let found = Cell::new(None);
+        self.tell(&Notice::Registering { address, answer: &|page| found.set(Some(page)) });
+        found.take()
+    }
+
     pub(super) fn tell(&self, notice: &Notice<'_, SimStream>) {
         if self.check_process().is_ok() {
             self.machine.listeners.tell(notice);

@@ -1,7 +1,8 @@
 //! Where a buffer's page goes when it is dropped.
 //!
 //! Mostly straight to its stream's cache. If other streams used it, or the CPU can touch it, it is
-//! pending until their work has passed. If a graph may use it, the graph keeps it.
+//! pending until their work has passed. If a graph may use it, the graph keeps it. If another
+//! library has registered it, the registry does.
 
 use super::{Buffer, Extras};
 use crate::backing::{Backing, log_failure};
@@ -108,6 +109,10 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, ext
         }
     }
 
+    if core.scopes.drops_are_final.load(Ordering::Relaxed) || core.closed.load(Ordering::Relaxed) {
+        core.registry.forget(driver, &page);
+    }
+
     // To the common cache, the buffer's own stream is one more that has used the page.
     let dropped = |page: Page, mut marks: Marks<B>| {
         if !is_lent {
@@ -142,6 +147,9 @@ fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, ext
         log_failure(state.users.fence(driver, page.epoch));
     }
     core.scopes.fence_for_capture(driver, state);
+    if core.registry.claim(&page) {
+        return core.registry.keep(dropped(page, marks), from);
+    }
     if marks.have_passed() && !is_lent {
         return state.cache.enter().put(page, from);
     }

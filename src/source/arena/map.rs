@@ -7,7 +7,7 @@ use rangemap::{RangeMap, RangeSet};
 use super::scan::LockedHeaps;
 use crate::backing::Backing;
 use crate::cache::{Page, SharedCache};
-use crate::heap::{BlockId, Heap, HeapId, PerZone, Touched, Zone};
+use crate::heap::{Block, BlockId, Heap, HeapId, PerZone, Touched, Zone};
 use crate::source::PageMap;
 use crate::stream::StreamState;
 use crate::sync::{Arc, Mutex};
@@ -41,21 +41,34 @@ impl HeapRef {
     }
 }
 
+/// The block at `address`, free or taken, in whichever heap has it.
+fn block_at(map: &SharedMap, address: u64) -> Option<Block> {
+    let map = map.lock();
+    // A panic in a drop can leave a page behind in a heap that has gone since.
+    let heap = map.heaps[map.owners.get(&(address as usize))?.0].clone()?;
+    drop(map);
+    loop {
+        for _ in 0..8 {
+            if let ControlFlow::Break(block) = heap.with(|heap| heap.seek(address as usize)) {
+                return block;
+            }
+        }
+        // The lock is not fair, so hits on that stream need a gap in a long search.
+        std::thread::yield_now();
+    }
+}
+
+fn addresses_of(block: Block) -> Range<u64> {
+    block.start as u64..block.range().end as u64
+}
+
 impl<B: Backing> PageMap<B> for SharedMap {
     fn page_at(&self, address: u64) -> Option<Range<u64>> {
-        let map = self.lock();
-        // A panic in a drop can leave a page behind in a heap that has gone since.
-        let heap = map.heaps[map.owners.get(&(address as usize))?.0].clone()?;
-        drop(map);
-        loop {
-            for _ in 0..8 {
-                if let ControlFlow::Break(block) = heap.with(|heap| heap.seek(address as usize)) {
-                    return block.map(|block| block.start as u64..block.end as u64);
-                }
-            }
-            // The lock is not fair, so hits on that stream need a gap in a long search.
-            std::thread::yield_now();
-        }
+        block_at(self, address).map(addresses_of)
+    }
+
+    fn taken_page_at(&self, address: u64) -> Option<Range<u64>> {
+        block_at(self, address).filter(|block| block.epoch().is_none()).map(addresses_of)
     }
 
     fn can_split(&self) -> bool {
@@ -171,7 +184,7 @@ impl Map {
 
     /// The blocks of every heap, after checking them against the map.
     #[cfg(any(test, fuzzing))]
-    pub fn check_invariants(&self) -> Vec<crate::heap::Block> {
+    pub fn check_invariants(&self) -> Vec<Block> {
         let (mut all, mut owners) = (Vec::new(), RangeMap::new());
         for heap in self.heaps() {
             for block in heap.with(|heap| heap.check_invariants()) {

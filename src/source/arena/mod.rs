@@ -55,6 +55,8 @@ pub(super) struct Arena<B: Backing> {
     pace: Pace,
     /// The reserved bytes plus the device's free ones, unless that is to be asked again.
     device_room: Option<usize>,
+    /// The same once others had given up their idle memory, if they have since the last sweep.
+    room_by_asking: Option<usize>,
     /// The last scan of the map and the last sweep's bitmap, kept so that their memory is reused.
     spans: Vec<Span>,
     touched: PerZone<Touched>,
@@ -88,6 +90,7 @@ impl<B: Backing> Arena<B> {
                 policy,
                 pace: Pace::new(config.max_move_time),
                 device_room: None,
+                room_by_asking: None,
                 spans,
                 touched,
                 lacks_addresses,
@@ -136,6 +139,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
 
     fn sweep(&mut self, env: Env<'_, B>, aging: Aging, is_in_request: bool) -> Result<()> {
         self.device_room = None;
+        self.room_by_asking = None;
         self.sweep_chunks(env, aging);
         let slice = if is_in_request { TimeSlice::start(env.driver) } else { TimeSlice::ENDLESS };
         self.release_unplaced(env, slice)
@@ -181,6 +185,11 @@ impl<B: Backing> PageSource<B> for Arena<B> {
 
     fn search_cost(&self) -> usize {
         self.spans.len()
+    }
+
+    fn note_ask(&mut self, room: Option<usize>) {
+        self.device_room = None;
+        self.room_by_asking = room;
     }
 
     fn explain(&self, report: OutOfMemory) -> OutOfMemory {

@@ -59,7 +59,8 @@ impl<B: Backing> Arena<B> {
         let is_ahead = env.throttle.host_has_time_to_spare(env.driver);
         let is_busy = self.pace.is_busy() && !is_ahead;
         let busy_waste = is_busy.then(|| budget_at(1.0).saturating_sub(peak));
-        let situation = Situation { busy_waste, ..self.situation(miss, zone)? };
+        let mut situation = self.situation(miss, zone)?;
+        situation.busy_waste = busy_waste.or(situation.busy_waste);
         let (chunk_sizes, zone_bytes) = (self.policy.sizes(situation), situation.zone_bytes);
 
         // Growth that only saves time leaves half of the room, which others may need.
@@ -139,8 +140,11 @@ impl<B: Backing> Arena<B> {
             None => env.streams.reserved().saturating_add(env.driver.free_bytes()?),
         };
         self.device_room = Some(room);
+        // Pools that take turns have room whenever they ask, and their chunks keep moving.
+        let room = room.max(self.room_by_asking.unwrap_or(0));
+        let busy_waste = self.room_by_asking.map(|_| 0);
         let slack = room.min(env.ceiling.limit().unwrap_or(usize::MAX)).saturating_sub(peak);
         let (len, zone_bytes) = (miss.page_size, self.chunks.by_zone[zone]);
-        Ok(Situation { len, zone, zone_bytes, peak, slack, busy_waste: None })
+        Ok(Situation { len, zone, zone_bytes, peak, slack, busy_waste })
     }
 }

@@ -5,9 +5,13 @@ mod graphs;
 mod model;
 mod parsers;
 mod program;
+#[cfg(target_os = "linux")]
+mod socket;
 
 pub use self::model::program;
 pub use self::parsers::{config, rmm_log, snapshot, trace};
+#[cfg(target_os = "linux")]
+pub use self::socket::socket;
 
 #[cfg(test)]
 mod tests {
@@ -31,6 +35,17 @@ mod tests {
             bytes in prop::collection::vec(any::<u8>(), 0..2000),
         ) {
             super::program(&bytes);
+        }
+
+        #[cfg(target_os = "linux")]
+        #[test]
+        fn any_change_to_what_a_socket_carries_is_refused_or_sound(
+            name in prop::sample::select(&["ticket", "requests", "layout"]),
+            changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..4),
+        ) {
+            let mut bytes = std::fs::read(format!("tests/inputs/socket/{name}")).unwrap();
+            changes.into_iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = byte);
+            super::socket(&bytes);
         }
     }
 

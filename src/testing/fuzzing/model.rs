@@ -107,14 +107,21 @@ impl Model {
     fn apply(&mut self, step: Step) {
         let count = self.live.len();
         match step {
-            Step::Use { .. } | Step::Migrate { .. } | Step::Drop(_) if count == 0 => {}
+            Step::Use { .. } | Step::Migrate { .. } | Step::Drop { .. } if count == 0 => {}
             Step::Allocate { stream, bytes } => self.allocate(stream, bytes),
             Step::Use { buffer, stream, declared: false } if self.config.undeclared_use => {
                 self.read_undeclared(buffer % count, stream);
             }
             Step::Use { buffer, stream, .. } => self.read(buffer % count, stream),
             Step::Migrate { buffer, stream } => self.migrate(buffer % count, stream),
-            Step::Drop(buffer) => drop(self.live.swap_remove(buffer % count)),
+            Step::Drop { buffer, registered } => {
+                let (buffer, _) = self.live.swap_remove(buffer % count);
+                if registered && !buffer.is_empty() {
+                    let page = self.device.register(buffer.address()).unwrap();
+                    assert_eq!(page.addresses.start, buffer.address());
+                    assert!(page.addresses.clone().count() >= buffer.len());
+                }
+            }
             Step::FinishStream(stream) => self.streams[stream].0.synchronize(),
             Step::FinishDevice => {
                 self.check_no_bytes_are_shared();

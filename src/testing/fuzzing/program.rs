@@ -47,7 +47,11 @@ pub(super) enum Step {
         buffer: usize,
         stream: usize,
     },
-    Drop(usize),
+    /// Another library may ask about the buffer first.
+    Drop {
+        buffer: usize,
+        registered: bool,
+    },
     FinishStream(usize),
     FinishDevice,
     ReplaceStream {
@@ -127,7 +131,7 @@ impl Reader<'_> {
             0..30 => Step::Allocate { stream, bytes: self.size() },
             30..36 => Step::Use { buffer: self.below(256), stream, declared: kind < 32 },
             36..38 => Step::Migrate { buffer: self.below(256), stream },
-            38..64 => Step::Drop(self.below(256)),
+            38..64 => Step::Drop { buffer: self.below(256), registered: kind < 41 },
             64..66 => Step::FinishStream(stream),
             66 => Step::FinishDevice,
             67 => Step::ReplaceStream { stream, destroy: self.one_in(2) },

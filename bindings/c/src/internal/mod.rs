@@ -1,6 +1,7 @@
 //! What only the Python package and its class for PyTorch call. It ships with its own copy of this
 //! library, so these functions are free to change. Its `_torch/internal.h` declares them.
 
+mod holders;
 #[cfg(target_os = "linux")]
 mod ipc;
 pub(crate) mod tensors;

@@ -32,6 +32,13 @@ SIGNATURES: dict[str, list[Any]] = {
     "free": [c_void_p, c_void_p],
     "free_on": [c_void_p, c_void_p, c_void_p],
     "get_stats": [c_void_p, c_void_p, c_size_t],
+    "internal_await_event": [c_int, c_char_p, c_size_t, c_char_p, c_char_p, c_void_p],
+    "internal_close": [c_void_p, c_char_p],
+    "internal_holders": [c_void_p, c_void_p],
+    "internal_label": [c_void_p, c_void_p, c_char_p],
+    "internal_live_buffers": [c_void_p, c_void_p],
+    "internal_open": [c_int, c_char_p, c_size_t, c_char_p, c_void_p, c_void_p],
+    "internal_other_processes": [c_void_p, c_void_p],
     "release_graph_memory": [c_void_p, c_uint64, c_void_p],
     "reset_peaks": [c_void_p],
     "retire_stream": [c_void_p, c_void_p],
@@ -51,6 +58,8 @@ def _load() -> ctypes.CDLL:
     loaded = ctypes.CDLL(spec.origin)
     loaded.pagepool_version.restype = loaded.pagepool_last_error.restype = c_char_p
     loaded.pagepool_find_shared.restype = c_void_p
+    loaded.pagepool_internal_is_tracked.argtypes = [c_void_p]
+    loaded.pagepool_internal_is_tracked.restype = c_bool
     loaded.pagepool_internal_keep_warnings.argtypes = [c_bool]
     loaded.pagepool_internal_keep_warnings.restype = c_char_p
 

@@ -1,4 +1,4 @@
-"""Keeps NCCL from registering memory that may move."""
+"""Keeps NCCL from registering the pool's memory for graphs."""
 
 import os
 import warnings
@@ -11,8 +11,8 @@ _is_done = False
 def avoid_registration() -> None:
     """NCCL registers the buffers of a captured collective, unless its variable says otherwise.
 
-    In 2.28 that can hang on NVSwitch when one rank's buffer spans two chunks, and a registration
-    goes stale when other chunks come to lie at its addresses.
+    In 2.28 that can hang on NVSwitch when one rank's buffer spans two chunks. The pool hides
+    its chunks only where it sees the driver's calls, and that is untried on NVSwitch.
     """
     global _is_done
     if os.environ.setdefault(VARIABLE, "0").strip() != "0" and not _is_done:

@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import dataclasses
+import os
 import weakref
 from collections.abc import Iterator
 
-from pagepool import _native
+from pagepool import _holders, _native
+from pagepool._holders import Holder, LiveBuffer, OtherProcess
 from pagepool._native import Setting, library, unsigned
 
 
@@ -44,6 +46,8 @@ class Stats:
     peak_spilled: int = 0
     spills: int = 0
     """Requests that the device had no room for, and that were served by spilling."""
+    registered: int = 0
+    """In the pages that other libraries have asked the driver about, which stay in place."""
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Stats)]
@@ -58,6 +62,7 @@ class Pool:
     """
 
     _handle: int
+    _is_tracked: bool
 
     def __init__(self) -> None:
         raise TypeError("get a pool from pagepool.shared_pool or Pool.simulated")
@@ -66,6 +71,7 @@ class Pool:
     def _at(cls, handle: int) -> "Pool":
         pool = cls.__new__(cls)
         pool._handle = handle
+        pool._is_tracked = library.pagepool_internal_is_tracked(handle)
         return pool
 
     @classmethod
@@ -86,7 +92,10 @@ class Pool:
     def allocate(self, size: int, stream: int = 0) -> int:
         """The address of `size` uninitialised bytes, which work on `stream` may use at once."""
         address, size, stream = ctypes.c_uint64(), unsigned(size), unsigned(stream)
+        label = _holders.caller() if self._is_tracked else ""
         library.pagepool_allocate(self._handle, size, stream, ctypes.byref(address))
+        if self._is_tracked:
+            library.pagepool_internal_label(self._handle, address.value, os.fsencode(label))
         return address.value
 
     def use_on(self, address: int, stream: int) -> None:
@@ -127,6 +136,18 @@ class Pool:
     def summary(self) -> str:
         """The figures of the pool and of each bucket, as a table for people."""
         return _native.text(library.pagepool_summary, self._handle)
+
+    def live_buffers(self) -> list[LiveBuffer]:
+        """The buffers that are not freed, the oldest first. It needs `track_buffers`."""
+        return _holders.rows(LiveBuffer, library.pagepool_internal_live_buffers, self._handle)
+
+    def holders(self) -> list[Holder]:
+        """The same, summed by the line that asked for them, the largest first."""
+        return _holders.rows(Holder, library.pagepool_internal_holders, self._handle)
+
+    def other_processes(self) -> list[OtherProcess]:
+        """The other processes that have memory on the device, the largest first."""
+        return _holders.rows(OtherProcess, library.pagepool_internal_other_processes, self._handle)
 
     def reset_peaks(self) -> None:
         """Sets each peak to its current value."""

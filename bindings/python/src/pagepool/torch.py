@@ -1,6 +1,7 @@
 """pagepool as PyTorch's CUDA allocator."""
 
 import ctypes
+import os
 import warnings
 
 from pagepool import _nccl, _shared
@@ -56,7 +57,7 @@ def _replace_allocator() -> None:
     except (OSError, AttributeError) as error:
         raise InstallError(f"cannot load {path}; delete it to have it rebuilt: {error}") from error
     replace.restype = ctypes.c_char_p
-    if problem := replace():
+    if problem := replace(os.fsencode(f"{build.TORCH}/")):
         raise InstallError(f"PyTorch refused the allocator: {problem.decode()}")
     settings.watch(library.pagepool_torch_reading_settings)
     ipc.watch()

@@ -2,13 +2,20 @@
 
 import ctypes
 import os
+import pickle
 import platform
+import random
+import signal
 import struct
+import subprocess
+import sys
+import time
 from multiprocessing.reduction import ForkingPickler
 
 import torch
 import torch.multiprocessing
-from support import IS_REAL, churn, clean, failure, figure, filled, main, take, values
+from support import IS_REAL, churn, clean, driver, failure, figure, filled, main, take, values
+from torch.multiprocessing import reductions
 
 SPAWN = torch.multiprocessing.get_context("spawn")
 
@@ -172,10 +179,210 @@ def refusal(other):
     return message
 
 
-def a_receiver_without_pagepool_is_told():
-    os.environ["PYTHONPATH"] = os.path.dirname(__import__("pagepool").__path__[0])
+RECEIVER = """
+import pickle, sys
+routes = []
+for route in pickle.load(sys.stdin.buffer):
+    try:
+        routes.append(pickle.loads(route))
+    except LookupError as error:
+        print(error)
+import torch
+if routes:
+    whole, (rebuild, arguments), shared = routes
+    storage = torch.UntypedStorage._new_shared_cuda(*shared)
+    tensors = [whole, rebuild(*arguments), torch.empty(0, dtype=torch.uint8, device="cuda")]
+    print([int(tensor.cpu()[-1]) for tensor in [*tensors[:2], tensors[2].set_(storage)]])
+    del whole, storage, tensors, routes
+print(torch.cuda.get_allocator_backend())
+"""
+
+
+def send_by_every_route():
+    return [
+        bytes(ForkingPickler.dumps(filled(40, 1))),
+        pickle.dumps(reductions.reduce_tensor(filled(40, 2))),
+        pickle.dumps(filled(40, 3).untyped_storage()._share_cuda_()),
+    ]
+
+
+def received(routes, **variables):
+    """What a process prints that first imports PyTorch as it unpickles a tensor."""
+    result = subprocess.run(
+        [sys.executable, "-c", RECEIVER],
+        input=pickle.dumps(routes),
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return result.stdout.decode().splitlines()
+
+
+def a_receiver_may_first_import_torch_as_it_unpickles():
+    assert received(send_by_every_route()) == ["[1, 2, 3]", "pagepool"]
+    torch.cuda.ipc_collect()
+
+
+def a_receiver_is_told_to_install_the_package_and_may_keep_its_allocator():
+    routes = send_by_every_route()
+    *errors, _ = received(routes, PYTHONPATH="", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    assert len(errors) == 3 and all("pip install pagepool" in error for error in errors)
+    home = os.path.dirname(sys.modules["pagepool"].__path__[0])
+    assert received(routes, PYTHONPATH=home) == ["[1, 2, 3]", "native"]
+    torch.cuda.ipc_collect()
+    assert figure("allocated_bytes.all.current") == 0
+
+
+def a_handle_passes_a_restricted_unpickler():
+    class Restricted(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert module.startswith("torch") or (module, name) == ("builtins", "bytes"), name
+            return super().find_class(module, name)
+
+    with open("handle", "w+b") as file:
+        pickle.dump(sent := reductions.reduce_tensor(filled(1, 1)), file), file.seek(0)
+        assert Restricted(file).load() == sent
+    torch.save(sent[1][6:10], "handle")
+    assert torch.load("handle", weights_only=True) == sent[1][6:10]
+    torch.UntypedStorage._release_ipc_counter_cuda(*sent[1][11:13])
+    del sent
+    torch.cuda.ipc_collect()
+
+
+def transport_libraries_see_plain_allocations_that_last():
+    """Gives how many addresses have changed their ids, with no `empty_cache`."""
+    chance, live, first, changed = random.Random(1), [filled(512, 0)], {}, set()
+    at, start, size = ctypes.c_uint64(live[0].data_ptr()), ctypes.c_uint64(), ctypes.c_uint64()
+    driver("cuMemGetAddressRange_v2", ctypes.byref(start), ctypes.byref(size), at)
+    assert start.value + size.value >= at.value + live[0].nbytes
+    driver("cuIpcGetMemHandle", ctypes.create_string_buffer(64), start)
+    driver("cuPointerSetAttribute", ctypes.byref(ctypes.c_uint(1)), 6, at)
+    for _ in range(400):
+        if len(live) == 8:
+            del live[chance.randrange(8)]
+        live.append(take(chance.randint(4, 96)))
+        address, step = live[-1].data_ptr(), 2 << 20
+        for place in range(address + -address % step, address + live[-1].nbytes, step):
+            driver("cuPointerGetAttribute", ctypes.byref(size), 7, ctypes.c_uint64(place))
+            if first.setdefault(place, size.value) != size.value:
+                changed.add(place)
+    return len(changed)
+
+
+def free_mib(_=None):
+    return torch.cuda.mem_get_info()[0] >> 20
+
+
+def wait_until_given_back():
+    end = time.monotonic() + 30
+    while torch.cuda.ipc_collect() or figure("allocated_bytes.all.current"):
+        assert time.monotonic() < end, "the sender still has it"
+        time.sleep(0.01)
+
+
+def a_killed_receivers_tensors_come_back():
+    other = Other()
+    other([filled(100, 1), filled(0.25, 2)])
+    torch.cuda.ipc_collect()
+    assert figure("allocated_bytes.all.current") > 100
+    other.process.kill()
+    wait_until_given_back()
+    clean()
+    assert figure("reserved_bytes.all.current") == 0
+
+
+def imported_chunks(_):
+    return ctypes.CDLL("libcuda.so.1").stand_in_count(b"import")
+
+
+def chunks_are_imported_once_and_go_with_the_senders_cache():
+    assert not IS_REAL
     with Other() as other:
-        assert "pagepool.torch.install() here too" in refusal(other)
+        before, counts = other(free_mib), []
+        for value, mib in enumerate([120, 120, 50, 119]):
+            other([filled(mib, value)])
+            assert other(read) == [[value]]
+            counts.append(other(imported_chunks)), other(list.clear)
+            torch.cuda.ipc_collect()
+        assert len(set(counts)) == 1 and other(free_mib) <= before - 120
+        clean()
+        assert other(free_mib) == before
+        assert sys.modules["pagepool"].stats().registered == 0
+
+
+def drop_while_a_side_stream_reads(held):
+    """Gives whether the drop has come back before the stream's work was done."""
+    tensor, side = held.pop(), torch.cuda.Stream()
+    held.append(torch.zeros_like(tensor))
+    held[0].copy_(tensor), torch.cuda._sleep(1), torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        driver("cuLaunchHostFunc", ctypes.c_void_p(side.cuda_stream), SLEEP, ctypes.c_void_p(3))
+        held[0].copy_(tensor)
+    del tensor
+    return not side.query()
+
+
+SLEEP = ctypes.cast(ctypes.CDLL(None).sleep, ctypes.c_void_p)
+
+
+def a_drop_waits_for_no_other_stream_but_the_sender_does():
+    assert IS_REAL
+    with Other() as other:
+        other([filled(100, 1)])
+        assert other(drop_while_a_side_stream_reads)
+        torch.cuda.ipc_collect()
+        assert figure("allocated_bytes.all.current") == 100
+        wait_until_given_back()
+        filled(100, 2)
+        assert other(read) == [[1]]
+
+
+def send_unfinished(connection, seconds):
+    tensor = filled(8, 1)
+    driver("cuLaunchHostFunc", None, SLEEP, ctypes.c_void_p(100))
+    connection.send_bytes(ForkingPickler.dumps(tensor))
+    time.sleep(seconds)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def a_sender_that_is_killed_before_its_work_is_done_hangs_no_stream():
+    assert IS_REAL
+    (ours, theirs), _ = SPAWN.Pipe(), filled(1, 1)
+    for is_during_the_wait in [True, False]:
+        sender = SPAWN.Process(target=send_unfinished, args=[theirs, 0.5 * is_during_the_wait])
+        sender.start()
+        sender.join(0 if is_during_the_wait else None)
+        assert "the sender has ended" in failure(ours.recv)
+        assert values(filled(1, 2)) == [2]
+
+
+def keep_writing(held):
+    for _ in range(500):
+        torch.cuda._sleep(10_000_000), held[0].fill_(8)
+
+
+def a_killed_receiver_writes_into_no_later_tensor():
+    assert IS_REAL
+    other, first = Other(), filled(100, 1)
+    address = first.data_ptr()
+    other([first]), other(keep_writing)
+    del first
+    other.process.kill()
+    wait_until_given_back()
+    later = filled(100, 2)
+    other.process.join()
+    assert (later.data_ptr(), values(later)) == (address, [2])
+
+
+def over_the_fabric_a_receiver_needs_no_socket():
+    assert not IS_REAL
+    tensor = filled(3, 1), filled(70, 2)
+    _, handle, *rest, _ = tensor[1].untyped_storage()._share_cuda_()
+    elsewhere = handle[:14] + bytes(16) + handle[30:]
+    storage = torch.UntypedStorage._new_shared_cuda(0, elsewhere, *rest, False)
+    assert values(take(0).set_(storage)) == [2]
+    del storage, tensor
+    torch.cuda.ipc_collect()
 
 
 def a_receiver_that_may_not_connect_is_told():
@@ -188,7 +395,7 @@ def a_sender_that_may_not_listen_tells_the_receiver():
     with Other() as other:
         torch.cuda.init()
         forbid("bind")
-        assert "could not share its CUDA tensor: the sender cannot open a socket" in refusal(other)
+        assert "cannot receive a CUDA tensor: the sender cannot open a socket" in refusal(other)
 
 
 def chunks_that_cannot_be_exported_still_serve():
@@ -198,8 +405,14 @@ def chunks_that_cannot_be_exported_still_serve():
         assert values(filled(10, 1)) == [1]
 
 
-def make_handle(_):
-    return filled(4, 1).untyped_storage()._share_cuda_()
+def make_handle(held):
+    held.append(filled(4, 1))
+    return held[-1].untyped_storage()._share_cuda_()
+
+
+def collect(held):
+    held.clear()
+    torch.cuda.ipc_collect()
 
 
 def a_handle_that_is_of_no_use_says_why():
@@ -209,11 +422,12 @@ def a_handle_that_is_of_no_use_says_why():
     torch.cuda.init()
     with Other() as other:
         _, handle, *rest, _ = other(make_handle)
-        mark, version, name, secret, *place = handle.split()
-        assert "not one of its own" in open_with(b" ".join([mark, version, name, b"0", *place]))
+        assert "not its own" in open_with(handle[:30] + bytes(16) + handle[46:])
+        # That failure has counted as the receiver's drop, and PyTorch counts only one.
+        rest[2] = b""
         assert "damaged" in open_with(handle[:30])
-        earlier = [mark, version, name, secret, *place[:-1], b"0"]
-        assert "given back" in open_with(b" ".join(earlier))
+        other(collect)
+        assert "has been freed" in open_with(handle)
     assert "the sender has ended" in open_with(handle)
 
 

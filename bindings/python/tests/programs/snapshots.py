@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 
 import torch
 from support import IS_POOLED, MIB, churn, clean, failure, figure, filled, limit_to, main, take
@@ -166,6 +167,20 @@ def nccl_is_not_shown_memory_that_moves():
     kept = [make_weights(), make_private(pool)]
     [segment] = torch.cuda.memory_snapshot()
     assert IS_POOLED and segment["address"] == kept[1].data_ptr()
+
+
+def running_out_names_the_lines_that_hold_the_memory():
+    limit_to(200)
+    few, line = [torch.empty(40 << 20, device="cuda", dtype=torch.uint8) for _ in "ab"], here()
+    layer = torch.nn.Embedding(1024, 1024, device="cuda", _weight=torch.empty(1024, 1024)).cuda()
+    text = failure(lambda: take(150), torch.OutOfMemoryError)
+    assert f'"{__file__}:{line}" holds 80.00 MiB in {len(few)} buffers.' in text, text
+    holders = sys.modules["pagepool"].shared_pool().holders()
+    assert (holders[1].label, holders[1].bytes) == (f"{__file__}:{line + 1}", layer.weight.nbytes)
+
+
+def here():
+    return sys._getframe(1).f_lineno
 
 
 if __name__ == "__main__":

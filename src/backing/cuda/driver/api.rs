@@ -137,8 +137,13 @@ calls! { Result<()>;
 
 #[cfg(target_os = "linux")]
 calls! { Result<()>;
-    fn cuMemExportToShareableHandle(descriptor: *mut i32, chunk: u64, kind: i32, flags: u64);
-    fn cuMemImportFromShareableHandle(chunk: *mut u64, descriptor: usize, kind: i32);
+    fn cuCtxGetFlags(flags: *mut u32);
+    fn cuCtxSetFlags(flags: u32);
+    fn cuDeviceGetUuid(id: *mut [u8; 16], device: CUdevice);
+    fn cuDeviceGetUuid_v2(id: *mut [u8; 16], device: CUdevice);
+    fn cuIpcOpenEventHandle(event: *mut CUevent, handle: Handle);
+    fn cuMemExportToShareableHandle(shared: *mut c_void, chunk: u64, kind: i32, flags: u64);
+    fn cuMemImportFromShareableHandle(chunk: *mut u64, shared: usize, kind: i32);
 }
 
 #[cfg(feature = "trace")]
@@ -199,6 +204,14 @@ impl AccessDesc {
 
 /// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
 pub(crate) const POSIX_DESCRIPTOR: i32 = 1;
+/// `CU_MEM_HANDLE_TYPE_FABRIC`, for hosts that NVLink joins.
+pub(crate) const FABRIC: i32 = 8;
+
+/// `CUipcMemHandle`, `CUipcEventHandle` and `CUmemFabricHandle`.
+#[cfg(target_os = "linux")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Handle(pub [u8; 64]);
 
 /// `CUmemAllocationProp`. cudarc's cannot name a host node when it is built for an older CUDA.
 #[derive(Clone, Copy, Debug)]
@@ -230,9 +243,14 @@ impl ChunkProperties {
         }
     }
 
-    /// The same memory, which other processes can map by a file descriptor.
-    pub fn exportable(self) -> Self {
-        Self { handle_types: POSIX_DESCRIPTOR, ..self }
+    /// The same memory, which other processes can map by handles of these types.
+    pub fn exportable(self, handle_types: i32) -> Self {
+        Self { handle_types, ..self }
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn is_for_fabric(&self) -> bool {
+        self.handle_types & FABRIC != 0
     }
 }
 

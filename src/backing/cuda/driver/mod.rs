@@ -11,6 +11,7 @@ pub mod resets;
 pub mod running;
 pub mod sight;
 pub mod status;
+pub mod switch;
 
 pub(super) use self::api::{AccessDesc, ChunkProperties, MemLocation, PoolProperties};
 pub(super) use self::context::{CudarcRef, within, within_handle};

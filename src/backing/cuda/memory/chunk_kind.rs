@@ -1,9 +1,11 @@
-//! Which kind of device chunk works. Drivers report features that then fail: some sandboxes refuse
-//! exportable chunks, and WSL 2 makes chunks for RDMA but gives no access to them.
+//! Which kind of device chunk works. Drivers report features that then fail: fabric handles need a
+//! service that few hosts run, some sandboxes refuse exportable chunks, and WSL 2 makes chunks for
+//! RDMA but gives no access to them.
 
 use cudarc::driver::sys::CUdevice;
 
 use crate::backing::cuda::Cuda;
+use crate::backing::cuda::driver::api::{FABRIC, POSIX_DESCRIPTOR};
 use crate::backing::cuda::driver::{AccessDesc, ChunkProperties, MemLocation, api};
 use crate::backing::cuda::system::Attribute;
 use crate::backing::{BackingError, Result};
@@ -13,15 +15,20 @@ const BYTES: usize = Cuda::GRANULE;
 /// The kinds that the device reports, the most useful first. Memory from `cuMemAlloc` can be
 /// registered with a network card and shared with other processes; chunks must ask for both.
 pub(crate) fn reported(device: CUdevice) -> impl Iterator<Item = ChunkProperties> {
-    let choices = move |feature: Attribute| {
-        let is_reported = feature.holds(device);
-        [true, false].into_iter().filter(move |wanted| is_reported || !wanted)
-    };
-    choices(Attribute::RdmaWithVirtualMemory).flat_map(move |for_rdma| {
+    let for_rdma = [(true, Attribute::RdmaWithVirtualMemory.holds(device)), (false, true)];
+    let handle_types = [
+        (POSIX_DESCRIPTOR | FABRIC, Attribute::FabricHandles.holds(device)),
+        (POSIX_DESCRIPTOR, Attribute::PosixDescriptors.holds(device)),
+        (0, true),
+    ];
+    offered(for_rdma).flat_map(move |for_rdma| {
         let plain = ChunkProperties::new(MemLocation::device(device), for_rdma);
-        let kind = move |is_exportable| if is_exportable { plain.exportable() } else { plain };
-        choices(Attribute::PosixDescriptors).map(kind)
+        offered(handle_types).map(move |types| plain.exportable(types))
     })
+}
+
+fn offered<T>(choices: impl IntoIterator<Item = (T, bool)>) -> impl Iterator<Item = T> {
+    choices.into_iter().filter_map(|(choice, is_reported)| is_reported.then_some(choice))
 }
 
 /// The first of those that can be mapped. It is [`BackingError::OutOfMemory`] if the device is too

@@ -1,6 +1,8 @@
 //! Device or host memory behind chosen addresses, by CUDA's virtual memory calls.
 
 use std::collections::BTreeMap;
+#[cfg(target_os = "linux")]
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use cudarc::driver::CudaContext;
@@ -71,6 +73,9 @@ pub(crate) struct Mapper {
     host_chunks: Mutex<BTreeMap<u64, ChunkRoom>>,
     /// The kind of chunk that works on the device, once it has had room to try one.
     kind: OnceLock<ChunkProperties>,
+    /// Lengths by start. Apart from `state`, so that a lookup waits for no driver call.
+    reservations: Mutex<BTreeMap<u64, usize>>,
+    before_release: OnceLock<fn(u64)>,
 }
 
 #[derive(Debug)]
@@ -79,25 +84,28 @@ struct MapperState {
     access: Vec<AccessDesc>,
     /// By address. A new peer has to be granted access to each one.
     mappings: BTreeMap<u64, Mapped>,
-    /// How many there have been.
-    made: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only sharing reads them all"))]
-pub(crate) struct Mapped {
-    pub bytes: usize,
-    pub chunk: u64,
-    /// Later mappings have higher ones.
-    pub serial: u64,
+struct Mapped {
+    bytes: usize,
+    chunk: u64,
 }
 
 impl Mapper {
     /// It fails if no kind of chunk can be mapped.
     pub fn new(context: CudarcRef<CudaContext>) -> Result<Self> {
         let access = vec![AccessDesc::by(context.cu_device())];
-        let state = Mutex::new(MapperState { access, mappings: BTreeMap::new(), made: 0 });
-        let mapper = Self { context, state, host_chunks: Mutex::default(), kind: OnceLock::new() };
+        let state = Mutex::new(MapperState { access, mappings: BTreeMap::new() });
+        let mapper = Self {
+            context,
+            state,
+            host_chunks: Mutex::default(),
+            kind: OnceLock::new(),
+            reservations: Mutex::default(),
+            before_release: OnceLock::new(),
+        };
         if_room(mapper.kind())?;
         Ok(mapper)
     }
@@ -117,12 +125,6 @@ impl Mapper {
         self.grant(device)
     }
 
-    /// Gives `action` the mappings, by address. None changes meanwhile.
-    #[cfg(target_os = "linux")]
-    pub fn with_mappings<T>(&self, action: impl FnOnce(&BTreeMap<u64, Mapped>) -> T) -> T {
-        action(&self.state.lock().mappings)
-    }
-
     /// Opens every mapping, present and future, to `device`.
     pub fn grant(&self, device: CUdevice) -> Result<()> {
         let (access, mut state) = (AccessDesc::by(device), self.state.lock());
@@ -138,6 +140,40 @@ impl Mapper {
     }
 }
 
+/// What sharing needs.
+#[cfg(target_os = "linux")]
+impl Mapper {
+    /// Whether it has reserved `address`.
+    pub fn has(&self, address: u64) -> bool {
+        let reservations = self.reservations.lock();
+        let nearest = reservations.range(..=address).next_back();
+        nearest.is_some_and(|(start, bytes)| address - start < *bytes as u64)
+    }
+
+    pub fn has_fabric_chunks(&self) -> bool {
+        self.kind.get().is_some_and(ChunkProperties::is_for_fabric)
+    }
+
+    /// Gives `action` the addresses and the handle of each chunk that has a part of `wanted`, from
+    /// the lowest up. No mapping changes meanwhile.
+    pub fn with_chunks_in<T>(
+        &self,
+        wanted: Range<u64>,
+        action: impl FnOnce(&mut dyn Iterator<Item = (Range<u64>, u64)>) -> T,
+    ) -> T {
+        let mappings = &self.state.lock().mappings;
+        let first = mappings.range(..=wanted.start).next_back().map_or(0, |(start, _)| *start);
+        let all = mappings.range(first..).map(|(&at, it)| (at..at + it.bytes as u64, it.chunk));
+        let below_end = all.take_while(|(at, _)| at.start < wanted.end && !wanted.is_empty());
+        action(&mut below_end.filter(|(at, _)| at.end > wanted.start))
+    }
+
+    /// Has `tell` called with each chunk's handle before its release. Only the first call counts.
+    pub fn before_each_release(&self, tell: fn(u64)) {
+        self.before_release.get_or_init(|| tell);
+    }
+}
+
 impl Mapping for Mapper {
     fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
         let (mut address, alignment) = (0, Cuda::GRANULE);
@@ -145,10 +181,13 @@ impl Mapping for Mapper {
         within(&self.context, || unsafe {
             api::cuMemAddressReserve(&mut address, bytes, alignment, 0, 0)
         })?;
+        self.reservations.lock().insert(address, bytes);
         Ok(address)
     }
 
     unsafe fn release_addresses(&self, address: u64, bytes: usize) -> Result<()> {
+        // Forgotten first, as the driver may give the addresses to another thread at once.
+        self.reservations.lock().remove(&address);
         // SAFETY: the caller promises a whole reservation with nothing mapped.
         within(&self.context, || unsafe { api::cuMemAddressFree(address, bytes) })
     }
@@ -178,6 +217,7 @@ impl Mapping for Mapper {
     }
 
     unsafe fn release_chunk(&self, chunk: u64, _bytes: usize) -> Result<()> {
+        self.before_release.get().inspect(|tell| tell(chunk));
         within(&self.context, || {
             // Locked first, as the driver may give the handle to another thread's new chunk.
             let mut host_chunks = self.host_chunks.lock();
@@ -199,9 +239,7 @@ impl Mapping for Mapper {
                 let _ = api::cuMemUnmap(address, bytes);
             })
         })?;
-        state.made += 1;
-        let serial = state.made;
-        state.mappings.insert(address, Mapped { bytes, chunk, serial });
+        state.mappings.insert(address, Mapped { bytes, chunk });
         Ok(())
     }
 

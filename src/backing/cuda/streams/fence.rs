@@ -22,7 +22,7 @@ pub struct CudaFence {
 }
 
 /// Whether an event has passed, from the status of its query.
-pub(super) fn query_result(query: Status) -> Result<bool> {
+pub(crate) fn query_result(query: Status) -> Result<bool> {
     if query.code == status::NOT_READY { Ok(false) } else { query.check().map(|()| true) }
 }
 

@@ -20,7 +20,7 @@ pub(super) fn hooks() -> impl Iterator<Item = Hook> {
         (device: CUdevice) |call| reset(device, call.original);
 
         [cuCtxDestroy, cuCtxDestroy_v2] (context: usize)
-        |call| end_context(|capture| capture.context == context, call.original);
+        |call| end_context(context, call.original);
     }
 }
 
@@ -39,11 +39,14 @@ fn end_any(
     })
 }
 
-/// Makes a call that takes the chosen captures and their graphs with it.
-fn end_context(is_it: impl Fn(&Running) -> bool, by_driver: impl Fn() -> u32) -> u32 {
-    let status = end_any(&is_it, None, by_driver);
+/// Makes a call that takes a context's captures, graphs and opened handles with it.
+fn end_context(context: usize, by_driver: impl Fn() -> u32) -> u32 {
+    let is_it = |capture: &Running| capture.context == context;
+    let status = end_any(is_it, None, by_driver);
     if status == SUCCESS {
         ties::release(is_it);
+        #[cfg(target_os = "linux")]
+        super::ipc::close_all_of(context);
     }
     status
 }
@@ -77,6 +80,5 @@ fn reset(device: CUdevice, by_driver: impl Fn() -> u32) -> u32 {
         }
         status
     };
-    let primary = resets::primary(device);
-    end_context(|capture| Ok(capture.context) == primary, by_driver)
+    end_context(resets::primary(device).unwrap_or(0), by_driver)
 }

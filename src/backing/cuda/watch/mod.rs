@@ -11,7 +11,11 @@ mod captures;
 mod endings;
 mod grants;
 mod hook;
+#[cfg(target_os = "linux")]
+mod ipc;
 mod notices;
+#[cfg(target_os = "linux")]
+mod pointers;
 mod room;
 mod ties;
 
@@ -24,7 +28,7 @@ use super::backing::Inner;
 pub use super::driver::library::symbol;
 use super::driver::sight::SIGHT;
 pub use super::driver::sight::unwatched;
-use super::driver::{api, library, lifetime};
+use super::driver::{api, library, lifetime, switch};
 use super::{Cuda, CudaQueue};
 use crate::backing::{BackingError, Notice, Result};
 
@@ -37,11 +41,10 @@ pub fn start() -> Result<(), &'static str> {
     static HOOKED: OnceLock<Result<(), String>> = OnceLock::new();
     library::find_driver().map_err(|_| "there is no CUDA driver")?;
     let hook_all = || {
-        let switch = std::env::var(SWITCH).unwrap_or_default();
-        if ["0", "false"].contains(&switch.trim().to_lowercase().as_str()) {
-            return Err(format!("{SWITCH} is {switch}"));
-        }
+        switch::check(SWITCH)?;
         install(essential().chain(room::hooks()).chain(ties::hooks()))?;
+        #[cfg(target_os = "linux")]
+        install(pointers::hooks().chain(ipc::hooks()))?;
         grants::assume_earlier_ones();
         Ok(())
     };

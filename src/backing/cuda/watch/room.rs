@@ -2,19 +2,26 @@
 
 use std::cell::Cell;
 
+use cudarc::driver::sys::CUdevice;
+
 use super::{Hook, backings};
 use crate::backing::Notice;
-use crate::backing::cuda::driver::api;
 use crate::backing::cuda::driver::status::OUT_OF_MEMORY;
+use crate::backing::cuda::driver::{Permit, api};
 
 pub(super) fn hooks() -> impl Iterator<Item = Hook> {
     // Each has changed nothing when it fails so. They are grouped by their number of parameters,
     // all of which are passed as whole words.
     crate::driver_hooks! {
+        [cuDevicePrimaryCtxRetain] (context: usize, device: CUdevice) |call| match call.pass() {
+            OUT_OF_MEMORY => try_again(&call.original, Some(device)),
+            status => status,
+        };
+
         [cuFuncLoad] (a: usize) |call| with_room(call.original);
 
         [
-            cuArray3DCreate_v2, cuArrayCreate_v2, cuCtxSetLimit, cuDevicePrimaryCtxRetain,
+            cuArray3DCreate_v2, cuArrayCreate_v2, cuCtxSetLimit,
             cuGraphLaunch, cuGraphLaunch_ptsz, cuGraphUpload, cuGraphUpload_ptsz,
             cuKernelGetFunction, cuLibraryGetModule, cuMemAlloc_v2, cuMemAllocHost_v2, cuModuleLoad,
             cuModuleLoadData, cuModuleLoadFatBinary, cuStreamCreate
@@ -63,20 +70,24 @@ pub(super) fn hooks() -> impl Iterator<Item = Hook> {
 #[inline(always)]
 fn with_room(call: impl Fn() -> u32) -> u32 {
     match call() {
-        OUT_OF_MEMORY => try_again(&call),
+        OUT_OF_MEMORY => try_again(&call, current_device()),
         status => status,
     }
 }
 
-/// Goes through the pools, those of the current device first, until the call finds room.
 #[cold]
-fn try_again(call: &dyn Fn() -> u32) -> u32 {
-    let (mut all, mut current) = (backings(), -1);
-    if !all.is_empty() {
-        // SAFETY: `current` is valid for a write. Without a context it stays as it is.
-        let _ = unsafe { api::cuCtxGetDevice(&mut current) };
-    }
-    all.sort_by_key(|backing| backing.context().cu_device() != current);
+fn current_device() -> Option<CUdevice> {
+    let (_permit, mut device) = (Permit::new().ok()?, 0);
+    // SAFETY: `device` is valid for a write.
+    unsafe { api::cuCtxGetDevice(&mut device) }.ok().map(|()| device)
+}
+
+/// Goes through the pools until the call finds room: first those of the call's device, then the
+/// others of this process, and then the neighbours'.
+#[cold]
+fn try_again(call: &dyn Fn() -> u32, device: Option<CUdevice>) -> u32 {
+    let mut all = backings();
+    all.sort_by_key(|backing| Some(backing.context().cu_device()) != device);
     let status = Cell::new(OUT_OF_MEMORY);
     // The call may make others that have hooks, and the pool's lock is held meanwhile.
     let retry = || status.set(super::unwatched(call));
@@ -84,6 +95,13 @@ fn try_again(call: &dyn Fn() -> u32) -> u32 {
         if status.get() == OUT_OF_MEMORY {
             listener.hear(&Notice::NoRoom(&retry));
         }
+    }
+    #[cfg(target_os = "linux")]
+    if let Some(device) = device.filter(|_| status.get() == OUT_OF_MEMORY) {
+        crate::backing::cuda::processes::neighbours::ask(device, &|| {
+            retry();
+            status.get() != OUT_OF_MEMORY
+        });
     }
     status.get()
 }

@@ -38,7 +38,8 @@ pub fn run(arguments: &RunArgs) -> Result<std::convert::Infallible, CliError> {
     if arguments.report {
         command.env("PAGEPOOL_RUN_REPORT", std::process::id().to_string());
     }
-    // NCCL would register a captured collective's buffers, which may span chunks and later move.
+    // NCCL would register a captured collective's buffers. That is untried on NVSwitch, where a
+    // buffer that spans two chunks has hung it.
     if std::env::var_os("NCCL_GRAPH_REGISTER").is_none() {
         command.env("NCCL_GRAPH_REGISTER", "0");
     }

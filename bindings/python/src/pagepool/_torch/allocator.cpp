@@ -4,7 +4,6 @@
 #include <pthread.h>
 
 #include "graphs.h"
-#include "ipc.h"
 #include "with_snapshots.h"
 
 namespace pagepool {
@@ -163,13 +162,14 @@ class Allocator final : public WithSnapshots {
 #endif
 
   caching::ShareableHandle shareIpcHandle(void* pointer) override {
-    const auto entry = ledger.find(pointer);
-    return entry ? ipc::share(pointer, *entry) : native->shareIpcHandle(pointer);
+    std::optional<Entry> entry;
+    const auto note = [&](Entry& found) { found.is_shared = true, entry = found; };
+    ledger.visit(pointer, note, [](DeviceIndex, const pagepool_buffer*) {});
+    return entry ? ipc::offers.share(pointer, *entry) : native->shareIpcHandle(pointer);
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    return handle.starts_with(ipc::kMark) ? ipc::imports.open(handle)
-                                          : native->getIpcDevPtr(handle);
+    return ipc::is_ours(handle) ? ipc::open(handle) : native->getIpcDevPtr(handle);
   }
 
   void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
@@ -209,8 +209,8 @@ class Allocator final : public WithSnapshots {
 } // namespace
 } // namespace pagepool
 
-// Null if it worked, and else why not. Call it once.
-extern "C" const char* pagepool_torch_install() {
+// Null if it worked, and else why not. Call it once, with the folder of PyTorch's package.
+extern "C" const char* pagepool_torch_install(const char* folder) {
   using namespace pagepool;
   caching::CUDAAllocator* previous = caching::get();
   if (previous->initialized()) {
@@ -223,6 +223,8 @@ extern "C" const char* pagepool_torch_install() {
     return native.has_figures() ? native->getMemoryFraction(device) : 1.0;
   };
   pools.on_capture = &keep_for_graph;
+  torch_folder = folder;
+  pagepool_internal_set_give_back(&ipc::give_back);
   pagepool_internal_set_finder([](void* pointer, pagepool_visit visit, void* context) {
     ledger.visit(
         pointer, [&](DeviceIndex, const pagepool_buffer* buffer) { visit(context, buffer); });

@@ -64,20 +64,38 @@ pagepool_status pagepool_internal_visit_pending(
 
 pagepool_status pagepool_internal_share_limit(const pagepool_pool*, size_t bytes, size_t* limit);
 
+bool pagepool_internal_is_tracked(const pagepool_pool* pool);
+
+void pagepool_internal_label_tensor(const pagepool_buffer* buffer, const char* label);
+
+// The library takes it as 64 opaque bytes.
+struct pagepool_receipt {
+  uint32_t counter;
+  char file[60];
+};
+
+struct pagepool_offer;
 struct pagepool_import;
 
-pagepool_status pagepool_internal_export(
-    int device,
+void pagepool_internal_set_give_back(void (*function)(const pagepool_receipt*));
+
+pagepool_status pagepool_internal_offer(
+    const pagepool_pool* pool,
     const void* pointer,
     size_t bytes,
-    const char** ticket,
-    size_t* offset);
+    pagepool_offer** offer);
 
-pagepool_status pagepool_internal_import(
+const char* pagepool_internal_ticket(const pagepool_offer* offer, size_t* len);
+
+void pagepool_internal_withdraw(pagepool_offer* offer);
+
+pagepool_status pagepool_internal_open(
     int device,
     const char* ticket,
+    size_t len,
+    const pagepool_receipt* receipt,
     void** start,
     pagepool_import** import);
 
-pagepool_status pagepool_internal_close(pagepool_import* import);
+pagepool_status pagepool_internal_close(pagepool_import* import, const pagepool_receipt* receipt);
 }

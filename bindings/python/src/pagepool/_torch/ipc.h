@@ -1,76 +1,115 @@
-// The handles by which `torch.multiprocessing` shares the pools' tensors between processes.
+// Tensors between processes. `ipc.py` is the other half.
 
 #pragma once
 
+#include <ATen/MapAllocator.h>
 #include <c10/cuda/CUDAException.h>
 
-#include "ledger.h"
+#include <cstring>
+
+#include "pools.h"
 
 namespace pagepool::ipc {
 
-// PyTorch's own allocator takes the first byte for a version that it does not know, and refuses the
-// handle. It takes any handle of 64 bytes for the driver's, so these are longer. `ipc.py` knows the
-// mark too.
-inline constexpr std::string_view kMark = "\x7fpagepool ";
-inline constexpr std::string_view kRefusal =
-    "refusal: the sender could not share its CUDA tensor: ";
+// How a ticket begins, and what `ipc.py` puts before one, with a receipt.
+inline constexpr std::string_view kMark = "\x7fpagepool";
+inline constexpr std::string_view kWithReceipt = "\x7freceipt";
 
-inline caching::ShareableHandle share(void* pointer, const Entry& entry) {
-  const char* ticket = nullptr;
-  size_t offset = 0;
-  if (pagepool_internal_export(entry.device, pointer, entry.bytes, &ticket, &offset) !=
-      PAGEPOOL_OK) {
-    // A queue pickles on a thread that only prints an exception, and its receiver would wait for
-    // ever. So the receiver is the one to raise it.
-    return {0, c10::str(kMark, kRefusal, pagepool_last_error(), " ")};
+// Zeroes PyTorch's count of a tensor's receivers. No other tensor ever has the same counter.
+inline void give_back(const pagepool_receipt* receipt) noexcept {
+  try {
+    const std::string file(receipt->file, strnlen(receipt->file, sizeof receipt->file));
+    const int flags = at::ALLOCATOR_MAPPED_SHAREDMEM | at::ALLOCATOR_MAPPED_NOCREATE;
+    const size_t bytes = (size_t{receipt->counter} + 1) * sizeof(int64_t);
+    if (file.starts_with("/torch_")) {
+      const auto all = at::RefcountedMapAllocator::makeDataPtr(file.c_str(), flags, bytes, nullptr);
+      static_cast<int64_t*>(all.get())[receipt->counter] = 0;
+    }
+  } catch (const std::exception&) {
+    // The sender has finished with the file.
   }
-  if (ticket != nullptr) {
-    return {static_cast<ptrdiff_t>(offset), c10::str(kMark, ticket)};
-  }
-  // A direct pool's pages are plain allocations, which any receiver can open.
-  const uintptr_t base = ledger.base_of(entry.device, pointer);
-  cudaIpcMemHandle_t handle{};
-  C10_CUDA_CHECK(cudaIpcGetMemHandle(&handle, reinterpret_cast<void*>(base)));
-  return {static_cast<ptrdiff_t>(address_of(pointer) - base), {handle.reserved, sizeof handle}};
 }
 
-// The memory that other processes have shared, for as long as any tensor lies in it.
-class Imports {
+// The tensors that other processes may open, each until it is freed.
+class Offers {
  public:
-  std::shared_ptr<void> open(const std::string& handle) {
-    const std::string ticket = handle.substr(kMark.size());
-    TORCH_CHECK(!ticket.starts_with(kRefusal), "pagepool: ", ticket.substr(ticket.find(' ') + 1));
-    const Key key{c10::cuda::current_device(), ticket};
-    if (std::lock_guard lock(mutex_); open_.contains(key)) {
-      if (auto known = open_[key].lock()) {
-        return known;
-      }
-    }
-    void* start = nullptr;
-    pagepool_import* import = nullptr;
-    TORCH_CHECK(
-        pagepool_internal_import(key.first, ticket.c_str(), &start, &import) == PAGEPOOL_OK,
-        "pagepool cannot receive a CUDA tensor: ",
-        pagepool_last_error());
-    std::shared_ptr<void> memory(start, [this, key, import](void*) {
-      pagepool_internal_close(import);
-      std::lock_guard lock(mutex_);
-      if (open_[key].expired()) {
-        open_.erase(key);
-      }
-    });
+  caching::ShareableHandle share(void* pointer, const Entry& entry) {
     std::lock_guard lock(mutex_);
-    open_[key] = memory;
-    return memory;
+    pagepool_offer*& offer = all_[pointer];
+    if (offer == nullptr) {
+      check(pagepool_internal_offer(pools.of(entry.device), pointer, entry.bytes, &offer));
+    }
+    if (offer != nullptr) {
+      size_t bytes = 0;
+      const char* ticket = pagepool_internal_ticket(offer, &bytes);
+      caching::ShareableHandle handle{0, {ticket, bytes}};
+      // A refusal in place of a ticket is not kept, as its cause may pass.
+      if (ticket[kMark.size()] == 0) {
+        pagepool_internal_withdraw(std::exchange(offer, nullptr));
+      }
+      return handle;
+    }
+    // A direct pool's pages are plain allocations, which any receiver can open.
+    const uintptr_t base = ledger.base_of(entry.device, pointer);
+    cudaIpcMemHandle_t handle{};
+    C10_CUDA_CHECK(cudaIpcGetMemHandle(&handle, reinterpret_cast<void*>(base)));
+    return {static_cast<ptrdiff_t>(address_of(pointer) - base), {handle.reserved, sizeof handle}};
+  }
+
+  [[gnu::cold]] void withdraw(void* pointer) {
+    // In a forked child the lock may be held for good.
+    if (ledger.is_inherited) {
+      return;
+    }
+    std::lock_guard lock(mutex_);
+    if (const auto found = all_.extract(pointer); found && found.mapped() != nullptr) {
+      pagepool_internal_withdraw(found.mapped());
+    }
   }
 
  private:
-  using Key = std::pair<DeviceIndex, std::string>;
-
   std::mutex mutex_;
-  std::map<Key, std::weak_ptr<void>> open_;
+  std::map<void*, pagepool_offer*> all_;
 };
 
-inline Imports& imports = *new Imports;
+inline Offers& offers = *new Offers;
+
+inline bool is_ours(std::string_view handle) {
+  return handle.starts_with(kMark) || handle.starts_with(kWithReceipt);
+}
+
+// PyTorch is about to wait for this stream. With that done first, the sender mostly has its tensor
+// back by the time that the drop returns.
+inline void wait_for_current_stream(DeviceIndex device) noexcept {
+  try {
+    C10_CUDA_CHECK(cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream(device).stream()));
+  } catch (const std::exception&) {
+    // PyTorch's own wait reports it.
+  }
+}
+
+inline std::shared_ptr<void> open(std::string_view handle) {
+  std::optional<pagepool_receipt> receipt;
+  if (const size_t head = kWithReceipt.size() + sizeof *receipt;
+      handle.starts_with(kWithReceipt) && handle.size() >= head) {
+    std::memcpy(&receipt.emplace(), handle.data() + kWithReceipt.size(), sizeof *receipt);
+    handle.remove_prefix(head);
+  }
+  const DeviceIndex device = c10::cuda::current_device();
+  // Its trims let go of what is kept mapped.
+  pools.of(device);
+  void* start = nullptr;
+  pagepool_import* import = nullptr;
+  const auto status = pagepool_internal_open(
+      device, handle.data(), handle.size(), receipt ? &*receipt : nullptr, &start, &import);
+  TORCH_CHECK(
+      status == PAGEPOOL_OK, "pagepool cannot receive a CUDA tensor: ", pagepool_last_error());
+  return {start, [import, receipt, device](void*) {
+            if (receipt) {
+              wait_for_current_stream(device);
+            }
+            pagepool_internal_close(import, receipt ? &*receipt : nullptr);
+          }};
+}
 
 } // namespace pagepool::ipc

@@ -1,46 +1,97 @@
-"""Sees to a tensor of pagepool's that a process cannot receive.
+"""Sends and receives the pools' tensors, by any of PyTorch's routes.
 
-Without pagepool, PyTorch would blame "a future version of torch". After any failure it would leave
-the sender holding the memory for good.
+PyTorch's sender keeps a tensor until the receiver has zeroed a counter in shared memory. A
+*receipt* names that counter, so that the sender can zero it for a receiver that is killed.
 """
 
-from multiprocessing.reduction import ForkingPickler
+import contextlib
+import ctypes
+import struct
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.multiprocessing import reductions
 
-from pagepool._errors import InstallError
+import _pagepool_receiver
+from _pagepool_receiver import MARK, Handle
+from pagepool._errors import Error, UnavailableError
+from pagepool._native import library
 
-# How the handles of `ipc.h` begin.
-MARK = b"\x7fpagepool "
+# `ipc.h` has both: what comes before a receipt and a ticket, and the layout of a receipt.
+WITH_RECEIPT, RECEIPT = b"\x7freceipt", struct.Struct("<I60s")
 
-# Where the arguments of `rebuild_cuda_tensor` have the handle, and the sender's count of receivers.
-HANDLE, COUNTER = 7, slice(11, 13)
+# The size of the driver's handles.
+HANDLE_BYTES = 64
 
 
 def watch() -> None:
-    for kind in (torch.Tensor, torch.nn.Parameter):
-        ForkingPickler.register(kind, _reduce)
+    _pagepool_receiver.watch()
+    original: Any = torch.UntypedStorage._share_cuda_
+
+    def share_cuda(storage: torch.UntypedStorage) -> Any:
+        device, handle, *rest = original(storage)
+        return device, Handle(handle) if (handle or b"").startswith(MARK) else handle, *rest
+
+    setattr(torch.UntypedStorage, "_share_cuda_", share_cuda)  # noqa: B010
 
 
-def _reduce(tensor: torch.Tensor) -> Any:
-    rebuild, arguments = reductions.reduce_tensor(tensor)
-    if rebuild is reductions.rebuild_cuda_tensor and (arguments[HANDLE] or b"").startswith(MARK):
-        return receive, arguments
-    return rebuild, arguments
+def receive(
+    original: Callable[..., Any],
+    device: int,
+    ticket: bytes,
+    size: int,
+    offset: int,
+    counters: bytes,
+    counter: int,
+    event: bytes,
+    must_wait: bool,
+) -> Any:
+    """In place of `original`, which is PyTorch's `_new_shared_cuda`."""
+    receipt = RECEIPT.pack(counter, counters)
+    with _given_back_on_failure(counters, counter):
+        must_wait = must_wait and not _has_passed(device, ticket, event, receipt)
+        if torch.cuda.get_allocator_backend() == "pagepool":
+            # The class zeroes the counter itself, once the work on every stream has passed.
+            handle = WITH_RECEIPT + receipt + ticket
+            return original(device, handle, size, offset, b"", 0, event, must_wait)
+        # PyTorch's allocator takes this for the driver's handle, and a hook opens it.
+        arguments = device, ticket[:HANDLE_BYTES], size, offset, counters, counter, event, must_wait
+        return _with_receipt(device, ticket, receipt, lambda: original(*arguments))
 
 
-def receive(*arguments: Any) -> Any:
+@contextlib.contextmanager
+def _given_back_on_failure(counters: bytes, counter: int) -> Iterator[None]:
+    """There is then no storage whose drop would tell the sender to free the memory."""
     try:
-        if torch.cuda.get_allocator_backend() != "pagepool":
-            raise InstallError(
-                "pagepool has sent this CUDA tensor, and so is needed to receive it. Call "
-                "pagepool.torch.install() here too, or start the job with `python -m pagepool run`"
-            )
-        return reductions.rebuild_cuda_tensor(*arguments)
-    except RuntimeError as error:
-        # These come before there is a storage whose drop would tell the sender to free the memory.
-        if str(error).startswith("pagepool"):
-            torch.UntypedStorage._release_ipc_counter_cuda(*arguments[COUNTER])
+        try:
+            yield
+        except Error as error:
+            raise UnavailableError(f"pagepool cannot receive a CUDA tensor: {error}") from None
+    except RuntimeError:
+        torch.UntypedStorage._release_ipc_counter_cuda(counters, counter)
         raise
+
+
+def _has_passed(device: int, ticket: bytes, event: bytes, receipt: bytes) -> bool:
+    has_passed, event = ctypes.c_bool(), event.ljust(HANDLE_BYTES, b"\0")
+    library.pagepool_internal_await_event(
+        device, ticket, len(ticket), event, receipt, ctypes.byref(has_passed)
+    )
+    return has_passed.value
+
+
+def _with_receipt(device: int, ticket: bytes, receipt: bytes, make: Callable[[], Any]) -> Any:
+    """Keeps the ticket open for as long as the storage that another allocator makes of it."""
+    start, opened = ctypes.c_void_p(), ctypes.c_void_p()
+    library.pagepool_internal_open(
+        device, ticket, len(ticket), receipt, ctypes.byref(start), ctypes.byref(opened)
+    )
+    try:
+        storage = make()
+    except RuntimeError as error:
+        library.pagepool_internal_close(opened, None)
+        remedy = "call pagepool.torch.install() here too, or start with `python -m pagepool run`"
+        raise UnavailableError(f"{remedy}. PyTorch's allocator has said: {error}") from None
+    weakref.finalize(storage, library.pagepool_internal_close, opened, None).atexit = False
+    return storage

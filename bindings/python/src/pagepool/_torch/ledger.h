@@ -21,6 +21,8 @@ struct Entry {
   DeviceIndex device;
   // Whether `record_stream` has named another stream.
   bool is_recorded = false;
+  // Whether other processes have been offered it.
+  bool is_shared = false;
   // Where it was made, while history is on.
   Context context;
 };

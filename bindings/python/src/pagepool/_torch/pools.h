@@ -33,6 +33,11 @@ class Pools {
     set_fraction(of(device), fraction);
   }
 
+  // Whether they keep a list of their buffers. All have the same settings.
+  static bool are_tracked() {
+    return are_tracked_.load(std::memory_order_relaxed);
+  }
+
   // Whether a pool has taken or moved memory since this last said so.
   bool have_grown() {
     return have_grown_.load(std::memory_order_relaxed) && have_grown_.exchange(false);
@@ -61,6 +66,7 @@ class Pools {
       }
       check(pagepool_internal_watch(pool, &watch, device));
       check(pagepool_internal_on_capture(pool, on_capture, device));
+      are_tracked_ = pagepool_internal_is_tracked(pool);
       pools_[device] = pool;
     }
     return pool;
@@ -78,7 +84,7 @@ class Pools {
     }
   }
 
-  static inline std::atomic<bool> have_grown_{false};
+  static inline std::atomic<bool> have_grown_{false}, are_tracked_{false};
   std::mutex attaching_;
   std::array<std::atomic<pagepool_pool*>, PAGEPOOL_MAX_DEVICES> pools_{};
 };

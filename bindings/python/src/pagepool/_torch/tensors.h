@@ -4,6 +4,8 @@
 
 #include <c10/core/impl/GPUTrace.h>
 
+#include "caller.h"
+#include "ipc.h"
 #include "running_out.h"
 
 namespace pagepool {
@@ -124,6 +126,9 @@ inline std::string in_mib(size_t bytes) {
   }
 
   try {
+    if (pools.are_tracked()) [[unlikely]] {
+      pagepool_internal_label_tensor(&tensor.buffer, python_caller().c_str());
+    }
     if (cause) [[unlikely]] {
       cause.reset();
       record_allocation(pointer, tensor);
@@ -177,6 +182,9 @@ inline bool stream_of_drop(const void* tensor, void** stream) noexcept {
 }
 
 inline void give_back(void* pointer, Tensor& tensor) {
+  if (tensor.is_shared) [[unlikely]] {
+    ipc::offers.withdraw(pointer);
+  }
   if (history.is_wanted()) [[unlikely]] {
     record_free(pointer, tensor);
   }

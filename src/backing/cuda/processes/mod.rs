@@ -1,0 +1,60 @@
+//! The other processes on a device: sharing buffers with them, and idle memory.
+//!
+//! The [`sender`] of a buffer gives out a [`ticket`]. With it the [`receiver`] asks the sender's
+//! socket for a file descriptor of each chunk behind the buffer, and maps them. Unlike
+//! `pidfd_getfd` a socket needs no right to debug the sender, which most systems withhold.
+//!
+//! A chunk is slow to hand over, so the receiver keeps it mapped for later buffers. When
+//! the sender releases a chunk, it recalls it from the receivers.
+//!
+//! What is public here is for the bindings, and is free to change.
+
+pub(crate) mod neighbours;
+mod nvml;
+mod receiver;
+mod sender;
+mod socket;
+mod ticket;
+pub(crate) mod wire;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(super) use self::receiver::imported_at;
+pub use self::receiver::{Import, await_event};
+pub(super) use self::sender::ticket_for;
+pub use self::sender::{Offer, on_abandoned};
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::ticket::Ticket;
+pub use self::ticket::is_ticket;
+pub use self::wire::Receipt;
+use super::Cuda;
+use super::memory::mapping::Mapper;
+use crate::backing::{BackingError, OtherProcess, Processes, Result};
+
+impl Processes for Cuda {
+    fn ask_for_room(&self, has_room: &dyn Fn() -> bool) {
+        neighbours::ask(self.context().cu_device(), has_room);
+    }
+
+    fn await_returns(&self) {
+        sender::await_returns();
+    }
+
+    fn return_borrowed(&self) {
+        receiver::unmap_idle(self.device_info().ordinal);
+    }
+
+    fn list(&self) -> Vec<OtherProcess> {
+        nvml::other_processes(self.context().cu_device()).unwrap_or_default()
+    }
+}
+
+fn mapper(device: &Cuda) -> Result<&Mapper> {
+    let lacking = || BackingError::Unavailable("this device cannot map memory".into());
+    device.mapper().ok_or_else(lacking)
+}
+
+/// A panic on one of the threads here must not fail every later call.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
