@@ -29,7 +29,13 @@ const LAYERS: &[&str] = &[
 /// The same for parts of the library.
 const INNER_LAYERS: &[&[&str]] = &[
     &["backing::cuda backing::sim"],
-    &["backing::cuda::driver", "backing::cuda::streams", "backing::cuda::memory"],
+    &[
+        "backing::cuda::driver",
+        "backing::cuda::streams",
+        "backing::cuda::memory",
+        "backing::cuda::processes",
+        "backing::cuda::watch",
+    ],
     &["source::arena source::direct"],
     &["trace::recorded", "trace::read trace::replay", "trace::measure"],
 ];

@@ -36,6 +36,7 @@ mod pinned;
 mod predictions;
 mod raw;
 mod recording;
+mod registered;
 mod release;
 mod running_out;
 #[cfg(unix)]

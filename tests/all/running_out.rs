@@ -235,3 +235,15 @@ fn a_limit_can_be_lowered_and_lifted_while_the_pool_is_in_use() {
         bench.main.touch(780 * MIB);
     });
 }
+
+#[test]
+fn pools_that_take_turns_hand_over_few_large_chunks() {
+    let device = SimDevice::new(11 * GIB);
+    let benches = [0, 1].map(|_| Bench::on(device.clone(), ""));
+    for (turn, bench) in benches.iter().cycle().take(8).enumerate() {
+        let before = bench.usage().driver_allocations;
+        drop([(); 32].map(|()| bench.main.take(256 * MIB)));
+        let chunks = bench.usage().driver_allocations - before;
+        assert!(turn < 3 || chunks <= 512, "{chunks} in turn {turn}");
+    }
+}

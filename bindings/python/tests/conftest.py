@@ -2,9 +2,11 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
+from processes import Process
 
 HERE = Path(__file__).parent
 
@@ -64,3 +66,41 @@ def stand_in(tmp_path_factory):
     cc = ["cc", "-shared", "-fPIC", *(f"-I{each}" for each in [*wheels, *cuda_headers()])]
     subprocess.run([*cc, HERE / "runtime.c", driver, "-o", runtime], check=True)
     return {"LD_PRELOAD": str(runtime), "LD_LIBRARY_PATH": str(folder), "STAND_IN": "13000"}
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def start(request, tmp_path):
+    """Starts processes that share one device, each with any variables of its own."""
+    common, started = {}, []
+    if request.param == "stand-in":
+        folder = request.getfixturevalue("stand_in")["LD_LIBRARY_PATH"]
+        (tmp_path / "libnvidia-ml.so.1").symlink_to(f"{folder}/libcuda.so.1")
+        paths = {"LD_LIBRARY_PATH": f"{folder}:{tmp_path}", "STAND_IN_DEVICE": str(tmp_path)}
+        common = {"STAND_IN": "13000", **paths}
+
+    def run(**variables):
+        started.append(Process(common | variables))
+        return started[-1]
+
+    yield run
+    for process in started:
+        if process.child.returncode is None:
+            process.kill()
+
+
+@pytest.fixture
+def eventually():
+    def wait(holds):
+        end = time.monotonic() + 30
+        while not holds():
+            assert time.monotonic() < end, "it did not come true"
+            time.sleep(0.01)
+
+    return wait
+
+
+@pytest.fixture
+def as_another_user():
+    if os.geteuid() != 0:
+        pytest.skip("only root can start a process as another user")
+    return "os.setuid(54321)"

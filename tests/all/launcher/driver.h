@@ -1,13 +1,18 @@
-// The driver's calls that the program makes. With OPEN_AT_RUN_TIME it finds them as cudarc's
-// dynamic loading does, with AS_THE_RUNTIME as the CUDA runtime does, and otherwise it links them.
+// The driver's calls that the programs make, and their checks. With OPEN_AT_RUN_TIME they are found
+// as cudarc's dynamic loading does, with AS_THE_RUNTIME as the CUDA runtime does, and else linked.
 
 #include <dlfcn.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef uint64_t Address;
 typedef void *Handle;
+typedef struct {
+  char bytes[64];
+} IpcHandle;
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2 };
 enum { RELEASE_THRESHOLD = 4, RESERVED_NOW = 5, USED_NOW = 7, USED_PEAK = 8 };
@@ -31,6 +36,9 @@ enum { NON_BLOCKING = 1, RELAXED = 2 };
   X(cuGraphLaunch, Handle, Handle)                                   \
   X(cuGreenCtxCreate, Handle *, Handle, int, unsigned)               \
   X(cuInit, unsigned)                                                \
+  X(cuIpcCloseMemHandle, Address)                                    \
+  X(cuIpcGetMemHandle, IpcHandle *, Address)                         \
+  X(cuIpcOpenMemHandle_v2, Address *, IpcHandle, unsigned)           \
   X(cuLaunchHostFunc, Handle, void (*)(void *), void *)              \
   X(cuMemAllocAsync, Address *, size_t, Handle)                      \
   X(cuMemAllocAsync_ptsz, Address *, size_t, Handle)                 \
@@ -49,6 +57,7 @@ enum { NON_BLOCKING = 1, RELAXED = 2 };
   X(cuMemPoolTrimTo, Handle, size_t)                                 \
   X(cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle)          \
   X(cuMemcpyDtoHAsync_v2, void *, Address, size_t, Handle)           \
+  X(cuMemcpyHtoDAsync_v2, Address, const void *, size_t, Handle)     \
   X(cuMemsetD8Async, Address, unsigned char, size_t, Handle)         \
   X(cuStreamBeginCapture_v2, Handle, int)                            \
   X(cuStreamCreate, Handle *, unsigned)                              \
@@ -79,3 +88,13 @@ static void look_up(const char *symbol, void **found) {
 CALLS(DECLARE)
 
 static void find_calls(void) { CALLS(FIND) }
+
+#define EQUAL(value, expected) equal((value), (expected), #value, __LINE__)
+#define OK(call) EQUAL(call, SUCCESS)
+
+static void equal(uint64_t value, uint64_t expected, const char *text, int line) {
+  if (value != expected) {
+    fprintf(stderr, "line %d: %s is %lu, not %lu\n", line, text, value, expected);
+    exit(1);
+  }
+}

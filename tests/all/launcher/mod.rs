@@ -2,6 +2,7 @@
 
 mod contract;
 mod process;
+mod sharing;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,9 @@ const LIBRARY: &str = "libpagepool_preload.so";
 /// The names of `program.c` in its ways of reaching the driver, and the flag for each.
 const PROGRAMS: [&str; 3] = ["linked", "opened", "as-runtime"];
 const FLAGS: [&str; 3] = ["-lcuda", "-DOPEN_AT_RUN_TIME", "-DAS_THE_RUNTIME"];
+
+/// The name of `legacy_ipc.c`, which reaches the driver as the runtime does.
+const LEGACY_IPC: &str = "legacy_ipc";
 
 fn stderr(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into()
@@ -38,16 +42,12 @@ fn installed(name: &str) -> PathBuf {
         let build = ["build", "--offline", "-p", "pagepool-preload", "--target-dir"];
         succeed(Command::new(env!("CARGO")).args(build).arg(target));
         let draft = tempfile::tempdir_in(scratch).unwrap();
-        for (program, flag) in PROGRAMS.into_iter().zip(FLAGS) {
+        let builds = PROGRAMS.into_iter().zip(FLAGS).map(|(name, flag)| (name, "program", flag));
+        for (program, source, flag) in builds.chain([(LEGACY_IPC, LEGACY_IPC, FLAGS[2])]) {
             succeed(
                 Command::new("cc")
-                    .args([
-                        "-std=c99",
-                        "-Wall",
-                        "-Wextra",
-                        "-Werror",
-                        "tests/all/launcher/program.c",
-                    ])
+                    .args(["-std=c99", "-O1", "-Wall", "-Wextra", "-Werror"])
+                    .arg(format!("tests/all/launcher/{source}.c"))
                     .args([flag, "-lpthread", "-ldl", "-L"])
                     .args([driver::build(MODERN), "-o".into(), draft.path().join(program)]),
             );
@@ -56,7 +56,7 @@ fn installed(name: &str) -> PathBuf {
         fs::hard_link(command, draft.path().join("pagepool")).unwrap();
         fs::hard_link(target.join("debug").join(LIBRARY), draft.path().join(LIBRARY)).unwrap();
         // Each file is replaced in one step, as tests in other processes may be using it.
-        let programs = PROGRAMS.map(|name| ("", name));
+        let programs = PROGRAMS.into_iter().chain([LEGACY_IPC]).map(|name| ("", name));
         for (place, name) in [("bin", "pagepool"), ("lib", LIBRARY)].into_iter().chain(programs) {
             fs::create_dir_all(folder.join(place)).unwrap();
             fs::rename(draft.path().join(name), folder.join(place).join(name)).unwrap();

@@ -14,16 +14,6 @@
 
 #define MIB ((size_t)1 << 20)
 
-#define EQUAL(value, expected) equal((value), (expected), #value, __LINE__)
-#define OK(call) EQUAL(call, SUCCESS)
-
-static void equal(uint64_t value, uint64_t expected, const char *text, int line) {
-  if (value != expected) {
-    fprintf(stderr, "line %d: %s is %lu, not %lu\n", line, text, value, expected);
-    exit(1);
-  }
-}
-
 static Handle primary;
 
 static Handle enter(int device) {

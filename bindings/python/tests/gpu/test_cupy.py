@@ -121,3 +121,24 @@ def test_the_default_pool_answers_as_cupys_own_does(python, pagepool_run):
     """
     limit = {"CUPY_GPU_MEMORY_LIMIT": str(256 * MIB)}
     assert pagepool_run(code, **limit).stdout == python(code, **limit).stdout
+
+
+def test_an_array_crosses_to_another_process_by_the_runtimes_handles(pagepool_run):
+    pagepool_run("""
+        import multiprocessing, cupy, pagepool
+
+        def double(handle, count):
+            address = cupy.cuda.runtime.ipcOpenMemHandle(handle)
+            memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, 4 * count, None), 0)
+            cupy.ndarray(count, "i", memory)[:] *= 2
+            cupy.cuda.runtime.ipcCloseMemHandle(address)
+
+        if __name__ == "__main__":
+            before, array = cupy.zeros(1 << 20), cupy.arange(80 << 20, dtype="i")
+            cupy.cuda.Device().synchronize()
+            assert pagepool.stats().registered == 0
+            shared = cupy.cuda.runtime.ipcGetMemHandle(array.data.ptr), len(array)
+            other = multiprocessing.get_context("spawn").Process(target=double, args=shared)
+            other.start(), other.join()
+            assert (array == 2 * cupy.arange(len(array), dtype="i")).all() and not before.any()
+    """)

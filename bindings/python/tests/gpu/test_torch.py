@@ -151,3 +151,14 @@ def test_settings_cannot_change_once_the_pool_is_in_use(torch):
     take(torch, 8)
     with pytest.raises(pagepool.ConfigError, match="in use already"):
         pagepool.torch.install(limit="1%")
+
+
+def test_pytorchs_own_libraries_register_nothing(torch):
+    images = torch.randn(8, 16, 64, 64, device="cuda")
+    layers = [torch.nn.Conv2d(16, 32, 3), torch.nn.BatchNorm2d(32), torch.nn.Flatten(2)]
+    model = torch.nn.Sequential(*layers, torch.nn.TransformerEncoderLayer(62 * 62, 2, 64)).cuda()
+    with torch.autocast("cuda"):
+        model(images).sum().backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+    torch.fft.fft(images), torch.linalg.inv(images), images.sort(), images.cpu().is_pinned()
+    assert pagepool.stats().registered == 0
