@@ -1,6 +1,6 @@
 //! What one process reads from another: tickets, requests and answers.
 
-use crate::backing::cuda::processes::Ticket;
+use crate::backing::cuda::processes::ticket::Ticket;
 use crate::backing::cuda::processes::wire::{self, Layout, Request};
 
 /// Each is refused, or is the one way to write what it was read as.

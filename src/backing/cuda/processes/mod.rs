@@ -14,7 +14,7 @@ mod nvml;
 mod receiver;
 mod sender;
 mod socket;
-mod ticket;
+pub(crate) mod ticket;
 pub(crate) mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -23,8 +23,6 @@ pub(super) use self::receiver::imported_at;
 pub use self::receiver::{Import, await_event};
 pub(super) use self::sender::ticket_for;
 pub use self::sender::{Offer, on_abandoned};
-#[cfg(any(test, fuzzing))]
-pub(crate) use self::ticket::Ticket;
 pub use self::ticket::is_ticket;
 pub use self::wire::Receipt;
 use super::Cuda;
