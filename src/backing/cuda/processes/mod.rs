@@ -1,6 +1,6 @@
 //! The other processes on a device: sharing buffers with them, and idle memory.
 //!
-//! The [`sender`] of a buffer gives out a [`ticket`]. With it the [`receiver`] asks the sender's
+//! The `sender` of a buffer gives out a `ticket`. With it the `receiver` asks the sender's
 //! socket for a file descriptor of each chunk behind the buffer, and maps them. Unlike
 //! `pidfd_getfd` a socket needs no right to debug the sender, which most systems withhold.
 //!
