@@ -40,9 +40,13 @@ def test_its_declarations_are_the_headers():
     fields = re.search(r"struct pagepool_stats \{(.*?)\}", HEADER, re.DOTALL)[1]
     names = [field.name for field in dataclasses.fields(pagepool.Stats)]
     assert re.findall(r"^ +uint64_t (\w+);", fields, re.MULTILINE) == names
+    # The internal functions are in no header, so theirs are read from the Rust.
+    internal = (Path(__file__).parents[2] / "c/src/internal").glob("*.rs")
+    declared = HEADER + "".join(file.read_text() for file in internal)
     for name, types in _native.SIGNATURES.items():
-        arguments = re.search(rf"pagepool_status pagepool_{name}\((.*?)\)", HEADER, re.DOTALL)[1]
-        is_int = [bool(re.match(r"\s*int \w", argument)) for argument in arguments.split(",")]
+        found = re.search(rf"(?:pagepool_status|fn) pagepool_{name}\((.*?)\)", declared, re.DOTALL)
+        arguments = found[1].rstrip(",\n").split(",")
+        is_int = [bool(re.match(r"\s*(int \w|\w+: c_int)", argument)) for argument in arguments]
         assert is_int == [each is _native.c_int for each in types], name
     assert f"PAGEPOOL_MAX_DEVICES {_native.MAX_DEVICES}\n" in HEADER
 
