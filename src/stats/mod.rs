@@ -32,7 +32,7 @@ pub struct Stats {
     /// Reserved bytes that no buffer has, but that a [`GraphMemory`](crate::GraphMemory) keeps.
     pub kept_for_graphs: Level,
     /// The bytes of the pages that other libraries have asked the driver about, live or idle. They
-    /// stay where they are until a trim, or until the pool runs out.
+    /// stay where they are until a trim, a lowered limit, or until the pool runs out.
     pub registered: usize,
     /// Host memory that stands in for the device's, by [`Config::spill`](crate::Config::spill). It
     /// is not part of the reserved bytes.
