@@ -19,7 +19,7 @@
 //! ```
 
 use std::io::{self, Write};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use crate::backing::BackingError;
 #[cfg(target_os = "linux")]
@@ -28,6 +28,7 @@ use crate::backing::cuda::{Cuda, watch};
 use crate::config::{Config, ConfigError};
 use crate::error::Result;
 use crate::raw::RawPool;
+use crate::sync::lock;
 
 /// There are shared pools for the devices below this ordinal.
 pub const MAX_DEVICES: usize = 128;
@@ -38,7 +39,7 @@ static POOLS: [OnceLock<RawPool<Cuda>>; MAX_DEVICES] = [const { OnceLock::new() 
 static CONFIG: Mutex<Option<Config>> = Mutex::new(None);
 
 fn lock_config() -> MutexGuard<'static, Option<Config>> {
-    CONFIG.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&CONFIG)
 }
 
 fn or_default(config: Option<&Config>) -> Result<Config, ConfigError> {

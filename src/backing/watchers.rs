@@ -1,7 +1,9 @@
 //! Telling a framework's own statistics what memory the pool has.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
+
+use crate::sync::lock;
 
 /// A change in what a pool has from the driver.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,14 +26,14 @@ pub(crate) struct Watchers(Mutex<Vec<Watcher>>);
 
 impl Watchers {
     pub fn add(&self, watcher: Watcher) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(watcher);
+        lock(&self.0).push(watcher);
     }
 
     pub fn tell(&self, change: Change) {
         if matches!(change, Change::Reserved(0) | Change::Released(0)) {
             return;
         }
-        for watcher in self.0.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+        for watcher in lock(&self.0).iter() {
             watcher(change.clone());
         }
     }

@@ -27,6 +27,12 @@ pub(crate) fn this_thread() -> u64 {
     THREAD.try_with(|thread| *thread).unwrap_or(0)
 }
 
+/// Locks a standard mutex, as a static needs, and ignores poison: a panic on one thread must not
+/// fail every later call.
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// A mutex that ignores poison: buffers are dropped while threads unwind, and must still get home.
 #[derive(Debug, Default)]
 pub(crate) struct Mutex<T: ?Sized>(inner::Mutex<T>);

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 use super::file::TraceFile;
 use crate::backing::{Change, Properties};
 use crate::error::{Error, Result};
-use crate::sync::Process;
+use crate::sync::{Process, lock};
 
 /// Lines are written in batches of about this many bytes.
 const BATCH: usize = 64 << 10;
@@ -144,8 +144,7 @@ impl Writer {
     }
 
     fn state(&self) -> Option<MutexGuard<'_, State>> {
-        let lock = || self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        (!self.process.is_ancestor()).then(lock)
+        (!self.process.is_ancestor()).then(|| lock(&self.state))
     }
 
     fn finish(&self) {
@@ -213,7 +212,7 @@ fn write_at_exit(writer: &Arc<Writer>) {
     }
     static REGISTER: Once = Once::new();
     REGISTER.call_once(|| _ = atexit(finish_all));
-    let mut all = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut all = lock(&RUNNING);
     all.retain(|other| other.strong_count() > 0);
     all.push(Arc::downgrade(writer));
 }

@@ -5,13 +5,14 @@
 //! capturing, and a fence or a wait on the whole context.
 
 use std::collections::BTreeMap;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice, CUstream, CUstreamCaptureMode};
 
 use super::{api, sight};
 use crate::backing::{BackingError, Result};
+use crate::sync::lock;
 
 /// The counts of each device, since a context's calls reach its green contexts. All pools share them.
 static DEVICES: Mutex<BTreeMap<CUdevice, CaptureCounts>> = Mutex::new(BTreeMap::new());
@@ -28,7 +29,7 @@ struct CaptureCounts {
 }
 
 fn devices() -> MutexGuard<'static, BTreeMap<CUdevice, CaptureCounts>> {
-    DEVICES.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&DEVICES)
 }
 
 /// Runs the pool's own calls in relaxed mode, and then puts the thread's own mode back.

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUcontext;
+use cudarc::driver::sys::{CUcontext, CUdevice};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use derive_where::derive_where;
 
@@ -29,6 +29,14 @@ pub(crate) fn current() -> Result<CUcontext> {
     // SAFETY: `context` is valid for a write.
     unsafe { api::cuCtxGetCurrent(&mut context) }?;
     Ok(context)
+}
+
+/// The device of the calling thread's current context.
+pub(crate) fn current_device() -> Result<CUdevice> {
+    let mut device = 0;
+    // SAFETY: `device` is valid for a write.
+    unsafe { api::cuCtxGetDevice(&mut device) }?;
+    Ok(device)
 }
 
 /// Runs `action` with `context` current and in relaxed capture mode, and then puts the caller's

@@ -8,6 +8,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 
 use cudarc::driver::sys::CUdevice;
 
+use crate::sync::lock;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Running {
     pub id: u64,
@@ -43,7 +45,7 @@ pub(crate) fn is_any() -> bool {
 }
 
 pub(crate) fn all() -> MutexGuard<'static, Vec<Running>> {
-    RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&RUNNING)
 }
 
 pub(crate) fn find(is_it: impl Fn(&Running) -> bool) -> Option<Running> {

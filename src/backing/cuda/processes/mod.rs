@@ -17,8 +17,6 @@ mod socket;
 pub(crate) mod ticket;
 pub(crate) mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub(super) use self::receiver::imported_at;
 pub use self::receiver::{Import, await_event};
 pub(super) use self::sender::ticket_for;
@@ -28,6 +26,7 @@ pub use self::wire::Receipt;
 use super::Cuda;
 use super::memory::mapping::Mapper;
 use crate::backing::{BackingError, OtherProcess, Processes, Result};
+use crate::sync::lock;
 
 impl Processes for Cuda {
     fn ask_for_room(&self, has_room: &dyn Fn() -> bool) {
@@ -50,9 +49,4 @@ impl Processes for Cuda {
 fn mapper(device: &Cuda) -> Result<&Mapper> {
     let lacking = || BackingError::Unavailable("this device cannot map memory".into());
     device.mapper().ok_or_else(lacking)
-}
-
-/// A panic on one of the threads here must not fail every later call.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -38,10 +38,8 @@ impl Green {
 
     #[cold]
     fn examine(current: CUcontext, primary: &CudaContext) -> Result<Option<Self>> {
-        let (_permit, mut device) = (Permit::new()?, 0);
-        // SAFETY: `device` is valid for a write.
-        unsafe { api::cuCtxGetDevice(&mut device) }?;
-        if device != primary.cu_device() || !primary.is_primary() {
+        let _permit = Permit::new()?;
+        if context::current_device()? != primary.cu_device() || !primary.is_primary() {
             return Ok(None);
         }
         // SAFETY: a context is current, so the null stream is live.

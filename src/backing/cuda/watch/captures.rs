@@ -7,7 +7,7 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUstream};
 use super::{Hook, addresses, is_for_hooks, tell, ties};
 use crate::backing::cuda::driver::running::{self, Running};
 use crate::backing::cuda::driver::status::SUCCESS;
-use crate::backing::cuda::driver::{api, capture, within_handle};
+use crate::backing::cuda::driver::{api, capture, context, within_handle};
 use crate::backing::cuda::streams::queue::PER_THREAD;
 use crate::backing::{Notice, Result, log_failure};
 use crate::sync::this_thread;
@@ -136,10 +136,7 @@ fn tell_addresses(Running { id: capture, context, .. }: Running, stream: usize) 
 
 fn end(stream: usize, by_driver: impl Fn() -> u32) -> u32 {
     // Each device has a default stream for this thread. A broken capture's stream names none.
-    let mut current = 0;
-    // SAFETY: `current` is valid for a write.
-    let is_known = stream == PER_THREAD && unsafe { api::cuCtxGetDevice(&mut current) }.is_ok();
-    let device = is_known.then_some(current);
+    let device = if stream == PER_THREAD { context::current_device().ok() } else { None };
     let is_it = |it: &Running| {
         it.origin == origin(stream) && stream >= PER_THREAD && device.is_none_or(|d| d == it.device)
     };

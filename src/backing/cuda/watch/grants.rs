@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use cudarc::driver::sys::CUdevice;
 
@@ -13,6 +13,7 @@ use crate::backing::cuda::driver::status::{self, PEER_ACCESS_ALREADY_ENABLED, SU
 use crate::backing::cuda::driver::{CudarcRef, api, context, resets, sight, within_handle};
 use crate::backing::cuda::memory::device::has_path;
 use crate::backing::{BackingError, Result, log_failure};
+use crate::sync::lock;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Grant {
@@ -22,7 +23,7 @@ struct Grant {
 
 fn grants() -> MutexGuard<'static, BTreeSet<Grant>> {
     static GRANTS: Mutex<BTreeSet<Grant>> = Mutex::new(BTreeSet::new());
-    GRANTS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&GRANTS)
 }
 
 pub(super) fn hooks() -> impl Iterator<Item = Hook> {

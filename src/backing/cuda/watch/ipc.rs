@@ -2,7 +2,7 @@
 //! `cuMemAlloc` only. A page of an arena gets a ticket in such a handle.
 
 use std::io::{self, Write};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use super::pointers::{self, Allocation};
 use super::{Hook, unwatched};
@@ -14,6 +14,7 @@ use crate::backing::cuda::driver::status::{
 use crate::backing::cuda::driver::{capture, context, lifetime};
 use crate::backing::cuda::processes::{Import, is_ticket, ticket_for};
 use crate::backing::{AllStreams, BackingError, Result};
+use crate::sync::lock;
 
 /// `CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS`, the only flag, which the driver insists on.
 const LAZY_PEER_ACCESS: u32 = 1;
@@ -26,7 +27,7 @@ struct Opened {
 
 fn opened() -> MutexGuard<'static, Vec<Opened>> {
     static OPENED: Mutex<Vec<Opened>> = Mutex::new(Vec::new());
-    OPENED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&OPENED)
 }
 
 pub(super) fn hooks() -> impl Iterator<Item = Hook> {
@@ -70,10 +71,8 @@ fn handle_of(page: &Allocation) -> Result<Handle> {
 
 /// The calling thread's context, and the ordinal of its device.
 fn current() -> Option<(usize, usize)> {
-    let (context, mut device) = (context::current().ok().filter(|it| !it.is_null())?, 0);
-    // SAFETY: `device` is valid for a write.
-    unsafe { api::cuCtxGetDevice(&mut device) }.ok()?;
-    Some((context.addr(), device as usize))
+    let context = context::current().ok().filter(|it| !it.is_null())?;
+    Some((context.addr(), context::current_device().ok()? as usize))
 }
 
 fn open(handle: Handle, context: usize, ordinal: usize) -> Result<u64> {

@@ -21,7 +21,7 @@ mod ties;
 
 use std::ffi::CString;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
 pub use self::hook::{Call, Hook, Original, install, is_for_hooks};
 use super::backing::Inner;
@@ -31,6 +31,7 @@ pub use super::driver::sight::unwatched;
 use super::driver::{api, library, lifetime, switch};
 use super::{Cuda, CudaQueue};
 use crate::backing::{BackingError, Notice, Result};
+use crate::sync::lock;
 
 /// With the value `0` or `false`, nothing is diverted.
 const SWITCH: &str = "PAGEPOOL_WATCH_DRIVER";
@@ -81,7 +82,7 @@ fn check_versions() -> Result<(), String> {
 
 fn enrolled() -> MutexGuard<'static, Vec<Weak<Inner>>> {
     static BACKINGS: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
-    BACKINGS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&BACKINGS)
 }
 
 /// Has a new backing told of what happens from now on, and opens it to the peers of its device.

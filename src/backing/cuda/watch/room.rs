@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUdevice;
 use super::{Hook, backings};
 use crate::backing::Notice;
 use crate::backing::cuda::driver::status::OUT_OF_MEMORY;
-use crate::backing::cuda::driver::{Permit, api};
+use crate::backing::cuda::driver::{Permit, context};
 
 pub(super) fn hooks() -> impl Iterator<Item = Hook> {
     // Each has changed nothing when it fails so. They are grouped by their number of parameters,
@@ -77,9 +77,8 @@ fn with_room(call: impl Fn() -> u32) -> u32 {
 
 #[cold]
 fn current_device() -> Option<CUdevice> {
-    let (_permit, mut device) = (Permit::new().ok()?, 0);
-    // SAFETY: `device` is valid for a write.
-    unsafe { api::cuCtxGetDevice(&mut device) }.ok().map(|()| device)
+    let _permit = Permit::new().ok()?;
+    context::current_device().ok()
 }
 
 /// Goes through the pools until the call finds room: first those of the call's device, then the

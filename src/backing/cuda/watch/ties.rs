@@ -6,7 +6,7 @@
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use std::{mem, ptr};
 
@@ -17,6 +17,7 @@ use super::captures::graph_on;
 use crate::backing::cuda::driver::running::{self, Running};
 use crate::backing::cuda::driver::{api, within_handle};
 use crate::backing::{Result, log_failure, poll_within};
+use crate::sync::lock;
 
 /// `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC`, and `CU_GRAPH_USER_OBJECT_MOVE`.
 const NO_DESTRUCTOR_SYNC: u32 = 1;
@@ -31,10 +32,6 @@ type OnGone = Box<dyn FnOnce() + Send>;
 struct Attached {
     to: Running,
     on_gone: Mutex<Vec<OnGone>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Each with the id of its capture.

@@ -2,11 +2,12 @@
 
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use super::arch;
+use crate::sync::lock;
 
 /// The room that each stub has. Its first word is never zero.
 pub const STUB_SIZE: usize = 64;
@@ -94,7 +95,7 @@ pub unsafe fn while_writable(at: usize, len: usize, change: impl FnOnce()) -> Re
 
 /// One of the places that is still zero, in a page of ours with this protection.
 fn vacancy(places: Places, protection: c_int) -> Result<usize, String> {
-    let mut pages = PAGES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut pages = lock(&PAGES);
     let ours = pages.iter().filter(|page| page.1 == protection);
     // SAFETY: The place is aligned, and in a readable page of ours.
     let is_vacant = |&place: &usize| unsafe { *ptr::with_exposed_provenance::<usize>(place) == 0 };
