@@ -37,6 +37,8 @@ pub use host::HostBuffer;
 pub use pool::{Buffer, Capture, GraphMemory, Pool, Stream};
 pub use size::{ParseSizeError, Size};
 pub use stats::{BucketStats, Holder, Level, LiveBuffer, Stats, Usage};
+#[doc(hidden)]
+pub use sync::lock; // For the bindings.
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use testing::fuzzing;

@@ -29,7 +29,7 @@ pub(crate) fn this_thread() -> u64 {
 
 /// Locks a standard mutex, as a static needs, and ignores poison: a panic on one thread must not
 /// fail every later call.
-pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -1,11 +1,11 @@
 //! A pool with the graph memory that C holds by number.
 
 use std::process;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use hashbrown::HashMap;
 use pagepool::raw::{RawPool, RawStream};
-use pagepool::{Capture, GraphMemory, Pool, Stream};
+use pagepool::{Capture, GraphMemory, Pool, Stream, lock};
 
 use crate::device::Device;
 use crate::limit::Limit;
@@ -123,11 +123,6 @@ impl<D: Device> Handle<D> {
         drop(graphs);
         memory.map(drop).ok_or_else(|| no_memory(number))
     }
-}
-
-/// A panic is reported once, and must not fail every later call.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn no_memory(number: u64) -> Failure {

@@ -3,9 +3,8 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use pagepool::{Backing, Pool, Size};
+use pagepool::{Backing, Pool, Size, lock};
 
-use crate::handle::lock;
 use crate::status::Outcome;
 
 pub(crate) struct Limit {

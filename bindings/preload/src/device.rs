@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::error::Error;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use pagepool::backing::cuda::{Cuda, watch};
+use pagepool::lock;
 use pagepool::raw::RawPool;
 use pagepool::shared::{self, MAX_DEVICES};
 
@@ -21,7 +22,7 @@ static END: AtomicUsize = AtomicUsize::new(0);
 /// Held while a device is opened, so that it misses no grant of peer access.
 pub fn opening() -> MutexGuard<'static, ()> {
     static OPENING: Mutex<()> = Mutex::new(());
-    OPENING.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&OPENING)
 }
 
 pub struct Device {
@@ -115,8 +116,7 @@ impl Device {
             Ok(()) => device.raw.pool().page_at(address).is_some(),
             // A reset may have taken the memory, and the driver then uses its addresses again.
             Err(_) => {
-                let mut freed =
-                    device.freed_since_loss.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut freed = lock(&device.freed_since_loss);
                 device.raw.buffer_at(address).is_some() && freed.insert(address)
             }
         })

@@ -3,10 +3,10 @@
 mod exit;
 
 use std::fmt::{Display, Write};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
 
-use pagepool::{BackingError, Error, OutOfMemory};
+use pagepool::{BackingError, Error, OutOfMemory, lock};
 
 pub use self::exit::prepare;
 use crate::device::Device;
@@ -43,7 +43,7 @@ pub fn count_passed(reason: Reason) {
 }
 
 pub fn count_refused(why: &OutOfMemory) {
-    let mut refused = REFUSED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut refused = lock(&REFUSED);
     *refused = (refused.0 + 1, why.to_string());
 }
 
@@ -104,7 +104,7 @@ fn figures() -> String {
             line(format!("left to the driver: {count} {reason}"));
         }
     }
-    if let (count @ 1.., why) = &*REFUSED.lock().unwrap_or_else(PoisonError::into_inner) {
+    if let (count @ 1.., why) = &*lock(&REFUSED) {
         line(format!("refused: {count}; the last: {why}"));
     }
     text
