@@ -8,7 +8,7 @@ use pagepool::raw::RawStream;
 
 use crate::internal::tensors;
 use crate::pools::{pagepool_pool, with_handle};
-use crate::status::{Failure, guarded, pagepool_status, required};
+use crate::status::{Failure, Outcome, guarded, pagepool_status, required};
 
 /// `bytes` of uninitialised memory, which work on `stream` may use at once. Zero bytes give null.
 ///
@@ -37,10 +37,15 @@ pub extern "C" fn pagepool_free(
     pool: Option<&pagepool_pool>,
     pointer: *mut c_void,
 ) -> pagepool_status {
-    guarded(|| match pointer.addr() as u64 {
-        0 => required(pool, "pool").map(drop),
-        address => with_handle!(pool, handle => Ok(handle.raw.free(address)?)),
-    })
+    guarded(|| free(required(pool, "pool")?, pointer.addr() as u64))
+}
+
+#[inline]
+pub(crate) fn free(pool: &pagepool_pool, address: u64) -> Outcome {
+    match address {
+        0 => Ok(()),
+        _ => with_handle!(Some(pool), handle => Ok(handle.raw.free(address)?)),
+    }
 }
 
 /// Declares that work on `stream` uses a buffer too, at any time before its free. Null is ignored.
@@ -55,19 +60,22 @@ pub unsafe extern "C" fn pagepool_use_on(
 ) -> pagepool_status {
     // SAFETY: the header asks for such a stream.
     let stream = unsafe { RawStream::new(stream) };
-    guarded(|| match pointer.addr() as u64 {
-        0 => required(pool, "pool").map(drop),
-        address => match with_handle!(pool, handle => handle.use_on(address, stream)) {
-            Err(unknown @ Failure(pagepool_status::PAGEPOOL_UNKNOWN_POINTER, _)) => {
-                let pool = required(pool, "pool")?;
-                let used = tensors::with_tensor_at(pool, address, |tensor| {
-                    (tensor.address() == address).then(|| tensors::use_on(pool, tensor, stream))
-                });
-                used.flatten().unwrap_or(Err(unknown))
-            }
-            outcome => outcome,
-        },
-    })
+    guarded(|| use_on(required(pool, "pool")?, pointer.addr() as u64, stream))
+}
+
+pub(crate) fn use_on(pool: &pagepool_pool, address: u64, stream: RawStream) -> Outcome {
+    if address == 0 {
+        return Ok(());
+    }
+    match with_handle!(Some(pool), handle => handle.use_on(address, stream)) {
+        Err(unknown @ Failure(pagepool_status::PAGEPOOL_UNKNOWN_POINTER, _)) => {
+            let used = tensors::with_tensor_at(pool, address, |tensor| {
+                (tensor.address() == address).then(|| tensors::use_on(pool, tensor, stream))
+            });
+            used.flatten().unwrap_or(Err(unknown))
+        }
+        outcome => outcome,
+    }
 }
 
 /// `pagepool_use_on` and then `pagepool_free`, like `cudaFreeAsync`. After an error the buffer is

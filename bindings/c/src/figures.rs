@@ -15,6 +15,7 @@ use crate::status::{Outcome, guarded, invalid, keep, pagepool_status, required};
 
 /// A pool's figures. Peaks are since it was made, or since `pagepool_reset_peaks`.
 #[repr(C)]
+#[cfg_attr(feature = "python", derive(pyo3::IntoPyObject))]
 pub struct pagepool_stats {
     /// Bytes asked for by buffers that are not freed.
     pub live: u64,
@@ -163,7 +164,7 @@ pub unsafe extern "C" fn pagepool_lookup(
     })
 }
 
-fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
+pub(crate) fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
     let (stats, capacity) = (handle.pool().stats(), handle.pool().backing().properties().capacity);
     let total = stats.total;
     pagepool_stats {

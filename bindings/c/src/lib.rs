@@ -12,6 +12,9 @@ mod handle;
 mod internal;
 mod limit;
 mod pools;
+/// cbindgen:ignore
+#[cfg(feature = "python")]
+mod python;
 mod settings;
 mod shared;
 mod status;

@@ -9,8 +9,9 @@ use pagepool::raw::RawPool;
 use pagepool::{Backing, Size};
 
 use crate::handle::Handle;
-use crate::settings::{apply, from_environment, text_of};
+use crate::settings::{from_environment, text_of};
 use crate::status::{Outcome, guarded, invalid, pagepool_status, required};
+use crate::warnings;
 
 /// Ordinary host memory. Only `pagepool_lookup` gives it.
 pub const PAGEPOOL_MEMORY_PAGEABLE: c_int = 0;
@@ -25,6 +26,17 @@ pub const PAGEPOOL_MEMORY_UNIFIED: c_int = 4;
 
 /// A caching allocator for one kind of memory on one device.
 pub struct pagepool_pool(pub(crate) AnyHandle);
+
+impl pagepool_pool {
+    /// Whether it is the parent's in a forked child, which must not drop it: the fork may have
+    /// caught another thread with a lock held, or a table half changed.
+    pub(crate) fn is_inherited(&self) -> bool {
+        match &self.0 {
+            AnyHandle::Cuda(handle) => handle.is_inherited(),
+            AnyHandle::Sim(handle) => handle.is_inherited(),
+        }
+    }
+}
 
 pub(crate) enum AnyHandle {
     Cuda(Handle<Cuda>),
@@ -79,7 +91,9 @@ pub unsafe extern "C" fn pagepool_create(
             config.spill = Size::Bytes(0);
         }
         // SAFETY: the header asks for null or a C string.
-        apply(&mut config, unsafe { text_of(settings) }?)?;
+        let settings = unsafe { text_of(settings) }?;
+        config.apply_text(settings)?;
+        warnings::print(&warnings::about(settings));
         let handle = Handle::new(RawPool::new(options.open(ordinal(device)?)?, &config)?);
         place.write(Box::into_raw(Box::new(pagepool_pool(AnyHandle::Cuda(handle)))));
         Ok(())
@@ -98,17 +112,25 @@ pub unsafe extern "C" fn pagepool_create_simulated(
     pool: Option<&mut MaybeUninit<*mut pagepool_pool>>,
 ) -> pagepool_status {
     guarded(|| {
-        let (place, device) = (required(pool, "pool")?, SimDevice::new(capacity));
-        if capacity == 0 || device.properties().capacity != capacity {
-            return Err(invalid("`capacity` must be above zero, and 64 TiB at most"));
-        }
-        let mut config = from_environment()?;
+        let place = required(pool, "pool")?;
         // SAFETY: the header asks for null or a C string.
-        apply(&mut config, unsafe { text_of(settings) }?)?;
-        let handle = Handle::new(RawPool::new(device, &config)?);
-        place.write(Box::into_raw(Box::new(pagepool_pool(AnyHandle::Sim(handle)))));
+        let (pool, warnings) = simulated(capacity, unsafe { text_of(settings) }?)?;
+        warnings::print(&warnings);
+        place.write(Box::into_raw(Box::new(pool)));
         Ok(())
     })
+}
+
+/// Gives the warnings about the settings too.
+pub(crate) fn simulated(capacity: usize, settings: &str) -> Outcome<(pagepool_pool, Vec<String>)> {
+    let device = SimDevice::new(capacity);
+    if capacity == 0 || device.properties().capacity != capacity {
+        return Err(invalid("`capacity` must be above zero, and 64 TiB at most"));
+    }
+    let mut config = from_environment()?;
+    config.apply_text(settings)?;
+    let handle = Handle::new(RawPool::new(device, &config)?);
+    Ok((pagepool_pool(AnyHandle::Sim(handle)), warnings::about(settings)))
 }
 
 /// Synchronises a simulated device.
@@ -134,13 +156,7 @@ pub unsafe extern "C" fn pagepool_destroy(pool: *mut pagepool_pool) -> pagepool_
             return Err(invalid("a shared pool lasts as long as the process; trim it instead"));
         }
         // SAFETY: the header asks for null or a pool.
-        let is_ours = match unsafe { pool.as_ref() } {
-            Some(pagepool_pool(AnyHandle::Cuda(handle))) => !handle.is_inherited(),
-            Some(pagepool_pool(AnyHandle::Sim(handle))) => !handle.is_inherited(),
-            None => false,
-        };
-        // A fork may have caught another thread with a lock held, or a table half changed.
-        if is_ours {
+        if unsafe { pool.as_ref() }.is_some_and(|pool| !pool.is_inherited()) {
             // SAFETY: it came from `Box::into_raw`, and the caller gives up the only use of it.
             drop(unsafe { Box::from_raw(pool) });
         }

@@ -8,19 +8,12 @@ use pagepool::{Config, shared};
 
 use crate::pools::{pagepool_pool, with_handle};
 use crate::status::{Outcome, guarded, invalid, keep, pagepool_status, required};
-use crate::warnings::warn_about;
 
 /// The defaults with `PAGEPOOL_CONF` applied.
 pub(crate) fn from_environment() -> Outcome<Config> {
     let mut config = Config::default();
     config.apply_env()?;
     Ok(config)
-}
-
-pub(crate) fn apply(config: &mut Config, settings: &str) -> Outcome {
-    config.apply_text(settings)?;
-    warn_about(settings);
-    Ok(())
 }
 
 /// The text of a `settings` argument, which is empty for null.
@@ -33,7 +26,11 @@ pub(crate) unsafe fn text_of<'a>(settings: *const c_char) -> Outcome<&'a str> {
         return Ok("");
     }
     // SAFETY: the caller promises a C string.
-    unsafe { CStr::from_ptr(settings) }.to_str().map_err(|_| invalid("`settings` is not UTF-8"))
+    utf8(unsafe { CStr::from_ptr(settings) }.to_bytes())
+}
+
+pub(crate) fn utf8(settings: &[u8]) -> Outcome<&str> {
+    str::from_utf8(settings).map_err(|_| invalid("`settings` is not UTF-8"))
 }
 
 /// Every setting of `pool`, or for a null `pool` of the shared pools, as TOML. The text lasts until

@@ -3,15 +3,15 @@
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use pagepool::shared;
 
 use crate::handle::Handle;
 use crate::pools::{AnyHandle, ordinal, pagepool_pool};
 use crate::settings::text_of;
-use crate::status::{guarded, invalid, pagepool_status, required};
-use crate::warnings::warn_about;
+use crate::status::{Outcome, guarded, invalid, pagepool_status, required};
+use crate::warnings;
 
 /// The shared pools are for the devices below this ordinal.
 pub const PAGEPOOL_MAX_DEVICES: usize = 128;
@@ -19,7 +19,7 @@ pub const PAGEPOOL_MAX_DEVICES: usize = 128;
 const _: () = assert!(PAGEPOOL_MAX_DEVICES == shared::MAX_DEVICES);
 
 /// C's handle for each of the library's shared pools.
-static POOLS: [OnceLock<Box<pagepool_pool>>; PAGEPOOL_MAX_DEVICES] =
+static POOLS: [OnceLock<Arc<pagepool_pool>>; PAGEPOOL_MAX_DEVICES] =
     [const { OnceLock::new() }; PAGEPOOL_MAX_DEVICES];
 
 pub(crate) fn is_shared(pool: *const pagepool_pool) -> bool {
@@ -32,11 +32,15 @@ pub(crate) fn is_shared(pool: *const pagepool_pool) -> bool {
 pub unsafe extern "C" fn pagepool_configure_shared(settings: *const c_char) -> pagepool_status {
     guarded(|| {
         // SAFETY: the header asks for null or a C string.
-        let text = unsafe { text_of(settings) }?;
-        shared::configure(|config| config.apply_text(text))?;
-        warn_about(text);
+        warnings::print(&configure(unsafe { text_of(settings) }?)?);
         Ok(())
     })
+}
+
+/// Gives the warnings about the settings.
+pub(crate) fn configure(settings: &str) -> Outcome<Vec<String>> {
+    shared::configure(|config| config.apply_text(settings))?;
+    Ok(warnings::about(settings))
 }
 
 /// The pool of device memory that all users of this library in the process share, made now if need
@@ -47,24 +51,31 @@ pub extern "C" fn pagepool_shared(
     pool: Option<&mut MaybeUninit<*mut pagepool_pool>>,
 ) -> pagepool_status {
     guarded(|| {
-        let (place, ordinal) = (required(pool, "pool")?, ordinal(device)?);
-        let too_high = || invalid(format!("there is no shared pool for device {device}"));
-        let slot = POOLS.get(ordinal).ok_or_else(too_high)?;
-        if slot.get().is_none() {
-            let raw = shared::pool(ordinal)?;
-            warn_about("");
-            // A forked child must not wait for a thread that was filling the slot.
-            raw.pool().check()?;
-            slot.get_or_init(|| Box::new(pagepool_pool(AnyHandle::Cuda(Handle::new(raw.clone())))));
-        }
-        place.write(pagepool_find_shared(device));
+        required(pool, "pool")?.write(Arc::as_ptr(self::pool(device)?).cast_mut());
         Ok(())
     })
+}
+
+pub(crate) fn pool(device: c_int) -> Outcome<&'static Arc<pagepool_pool>> {
+    let ordinal = ordinal(device)?;
+    let too_high = || invalid(format!("there is no shared pool for device {device}"));
+    let slot = POOLS.get(ordinal).ok_or_else(too_high)?;
+    if let Some(pool) = slot.get() {
+        return Ok(pool);
+    }
+    let raw = shared::pool(ordinal)?;
+    warnings::print(&warnings::about(""));
+    // A forked child must not wait for a thread that was filling the slot.
+    raw.pool().check()?;
+    Ok(slot.get_or_init(|| Arc::new(pagepool_pool(AnyHandle::Cuda(Handle::new(raw.clone()))))))
 }
 
 /// The shared pool of a device if it has been made, and else null. It makes no CUDA context.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagepool_find_shared(device: c_int) -> *mut pagepool_pool {
-    let pool = usize::try_from(device).ok().and_then(|ordinal| POOLS.get(ordinal)?.get());
-    pool.map_or(ptr::null_mut(), |pool| ptr::from_ref(&**pool).cast_mut())
+    find(device).map_or(ptr::null_mut(), |pool| Arc::as_ptr(pool).cast_mut())
+}
+
+pub(crate) fn find(device: c_int) -> Option<&'static Arc<pagepool_pool>> {
+    POOLS.get(usize::try_from(device).ok()?)?.get()
 }

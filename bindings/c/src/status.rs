@@ -1,5 +1,6 @@
 //! How results, errors and panics reach C.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{self, AssertUnwindSafe};
@@ -40,6 +41,14 @@ use pagepool_status::*;
 #[derive(Debug)]
 pub(crate) struct Failure(pub pagepool_status, pub String);
 
+impl Failure {
+    pub fn of_panic(panic: Box<dyn Any + Send>) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let cause = text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+        Self(PAGEPOOL_INTERNAL, format!("a bug in pagepool: {cause}"))
+    }
+}
+
 pub(crate) type Outcome<T = ()> = Result<T, Failure>;
 
 pub(crate) type Text = LocalKey<RefCell<CString>>;
@@ -64,11 +73,7 @@ pub(crate) fn guarded(body: impl FnOnce() -> Outcome) -> pagepool_status {
     let Failure(status, message) = match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return PAGEPOOL_OK,
         Ok(Err(failure)) => failure,
-        Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let cause = text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
-            Failure(PAGEPOOL_INTERNAL, format!("a bug in pagepool: {cause}"))
-        }
+        Err(panic) => Failure::of_panic(panic),
     };
     keep(&LAST_ERROR, &message);
     status

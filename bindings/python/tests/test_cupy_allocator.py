@@ -60,6 +60,32 @@ def test_cupys_drops_free_the_memory_and_swallow_no_interrupt(python):
     assert (result.stdout, result.stderr) == ("!" * 20, "")
 
 
+def test_cupys_drops_leave_an_exception_alone_and_are_quiet_in_a_child_and_at_the_exit(python):
+    code = """
+        import os, sys
+        try:
+            [allocate(512), 1 / 0]
+        except ZeroDivisionError:
+            print(pool.stats().live, flush=True)
+        kept = allocate(512)
+        if os.fork() == 0:
+            del kept
+            sys.exit()
+        print(os.wait()[1], pool.stats().live)
+    """
+    result = python(SIMULATED_CUPY + code)
+    assert (result.stdout, result.stderr) == ("0\n0 512\n", "")
+
+
+def test_an_arrays_label_is_the_line_that_asked_for_it(python):
+    code = """
+        import sys
+        kept, line = allocate(512), sys._getframe().f_lineno
+        print([buffer.label for buffer in pool.live_buffers()] == [f"{__file__}:{line}"])
+    """
+    assert python(SIMULATED_CUPY + code, PAGEPOOL_CONF="track_buffers=true").stdout == "True\n"
+
+
 def test_the_default_pool_counts_limits_and_trims_cupys_arrays(python):
     code = """
         pagepool._shared.existing_pool = lambda device: pool

@@ -5,6 +5,9 @@ import dataclasses
 import importlib.metadata
 import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,15 +43,43 @@ def test_its_declarations_are_the_headers():
     fields = re.search(r"struct pagepool_stats \{(.*?)\}", HEADER, re.DOTALL)[1]
     names = [field.name for field in dataclasses.fields(pagepool.Stats)]
     assert re.findall(r"^ +uint64_t (\w+);", fields, re.MULTILINE) == names
-    # The internal functions are in no header, so theirs are read from the Rust.
-    internal = (Path(__file__).parents[2] / "c/src/internal").glob("*.rs")
-    declared = HEADER + "".join(file.read_text() for file in internal)
-    for name, types in _native.SIGNATURES.items():
-        found = re.search(rf"(?:pagepool_status|fn) pagepool_{name}\((.*?)\)", declared, re.DOTALL)
-        arguments = found[1].rstrip(",\n").split(",")
-        is_int = [bool(re.match(r"\s*(int \w|\w+: c_int)", argument)) for argument in arguments]
-        assert is_int == [each is _native.c_int for each in types], name
     assert f"PAGEPOOL_MAX_DEVICES {_native.MAX_DEVICES}\n" in HEADER
+
+
+def test_its_stubs_are_the_modules(tmp_path):
+    # Alone, since the rest of the package would have mypy read all of PyTorch.
+    shutil.copy(Path(pagepool.__file__).with_name("_native.pyi"), tmp_path)
+    code = (
+        "import sys, pagepool, mypy.stubtest; sys.modules['_native'] = pagepool._native; "
+        "sys.exit(mypy.stubtest.main())"
+    )
+    subprocess.run([sys.executable, "-c", code, "_native"], cwd=tmp_path, check=True)
+
+
+def test_c_code_in_the_process_has_the_same_shared_pools(python, stand_in):
+    code = """
+        import ctypes, pagepool
+        library = ctypes.CDLL("libpagepool.so")
+        library.pagepool_find_shared.restype = ctypes.c_void_p
+        address = pagepool.shared_pool().allocate(512)
+        pointers = map(ctypes.c_void_p, [library.pagepool_find_shared(0), address])
+        print(library.pagepool_free(*pointers), pagepool.stats().live)
+    """
+    assert python(code, **stand_in).stdout == "0 0\n"
+
+
+def test_daemon_threads_may_be_in_its_calls_at_the_exit(python):
+    code = """
+        import threading, time, pagepool
+        pool = pagepool.Pool.simulated(1 << 30, track_buffers=True)
+        def work():
+            while True:
+                pool.free(pool.allocate(512)), pool.stats(), pool.holders(), pool.trim()
+        for _ in range(4):
+            threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.05)
+    """
+    assert [python(code).stderr for _ in range(5)] == [""] * 5
 
 
 def test_buffers_are_counted_reused_and_trimmed():

@@ -57,28 +57,6 @@ pub extern "C" fn pagepool_internal_withdraw(offer: Box<Offer>) {
     drop(offer);
 }
 
-/// Waits a while for an event of a ticket's sender, and says whether it has passed.
-///
-/// # Safety
-///
-/// `ticket` has `len` bytes.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn pagepool_internal_await_event(
-    device: c_int,
-    ticket: *const u8,
-    len: usize,
-    event: &[u8; 64],
-    receipt: &Receipt,
-    has_passed: &mut MaybeUninit<bool>,
-) -> pagepool_status {
-    // SAFETY: the caller promises that.
-    let ticket = unsafe { slice::from_raw_parts(ticket, len) };
-    guarded(|| {
-        has_passed.write(processes::await_event(ordinal(device)?, ticket, *event, *receipt)?);
-        Ok(())
-    })
-}
-
 /// Maps a ticket's buffer for `device`. Gives its start, and what `pagepool_internal_close` takes.
 ///
 /// # Safety

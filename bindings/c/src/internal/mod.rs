@@ -1,7 +1,6 @@
-//! What only the Python package and its class for PyTorch call. It ships with its own copy of this
+//! What only the class for PyTorch calls. The Python package ships it with its own copy of this
 //! library, so these functions are free to change. Its `_torch/internal.h` declares them.
 
-mod holders;
 #[cfg(target_os = "linux")]
 mod ipc;
 pub(crate) mod tensors;
@@ -11,7 +10,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use pagepool::Backing;
-use pagepool::backing::cuda::{CudaQueue, watch};
+use pagepool::backing::cuda::CudaQueue;
 use pagepool::backing::{AllStreams, Change, Listener, Notice};
 
 use crate::pools::{pagepool_pool, with_handle};
@@ -33,13 +32,6 @@ pub extern "C" fn pagepool_internal_watch(
         Change::Unplaced(range) => watcher(context, 3, range.start, range.end - range.start),
     };
     guarded(|| Ok(with_handle!(pool, handle => handle.pool().watch(tell))?))
-}
-
-/// Starts to see the driver's calls, if there is a driver, so that none is missed before the first
-/// pool is made. That pool reports any failure.
-#[unsafe(no_mangle)]
-pub extern "C" fn pagepool_internal_watch_driver() {
-    let _ = watch::start();
 }
 
 type Ending = extern "C" fn(context: usize, capture: u64, addresses: *const u64, count: usize);

@@ -87,6 +87,15 @@ fn allocate_slowly(
     Ok(tensor.write(raw.pool().allocate(bytes, &raw.stream(stream)?)?).address())
 }
 
+/// Whether to label buffers. That takes Python's lock, so `debug_memory` alone does without.
+#[unsafe(no_mangle)]
+pub extern "C" fn pagepool_internal_is_tracked(pool: &pagepool_pool) -> bool {
+    match &pool.0 {
+        AnyHandle::Cuda(handle) => handle.pool().config().track_buffers,
+        AnyHandle::Sim(handle) => handle.pool().config().track_buffers,
+    }
+}
+
 /// Like `pagepool_use_on`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagepool_internal_use_on(

@@ -18,7 +18,7 @@ from pagepool._holders import Holder, LiveBuffer, OtherProcess
 from pagepool._pool import GraphMemory, Pool, Stats
 from pagepool._shared import configure, end_step, settings, shared_pool, stats
 
-__version__: str = _native.library.pagepool_version().decode()
+__version__: str = _native.VERSION
 
 __all__ = [
     "ConfigError",

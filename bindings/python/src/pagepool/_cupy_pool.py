@@ -1,37 +1,19 @@
 """What `cupy.get_default_memory_pool()` gives once pagepool serves CuPy."""
 
-import collections
 import functools
-import threading
 import warnings
 from typing import Any, Protocol
 
 from pagepool import _shared
-
-
-class Usage:
-    """The bytes of CuPy's arrays on one device, and their limit. The pool has PyTorch's too."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        # A drop runs no bytecode, so it only leaves its size here.
-        self.dropped: collections.deque[int] = collections.deque()
-        self._bytes = 0
-        self._lock = threading.RLock()
-
-    def change(self, by: int = 0) -> int:
-        """Gives the bytes after the change."""
-        with self._lock:
-            while self.dropped:
-                by -= self.dropped.popleft()
-            self._bytes += by
-            return self._bytes
+from pagepool._native import ArrayMemory
 
 
 class Allocator(Protocol):
+    limits: dict[int, int]
+
     def allocate(self, size: int) -> Any: ...
 
-    def usage_on(self, device: int) -> Usage: ...
+    def limit_on(self, device: int) -> int: ...
 
 
 def replace_default_pool(cupy: Any, allocator: Allocator) -> None:
@@ -43,7 +25,7 @@ def replace_default_pool(cupy: Any, allocator: Allocator) -> None:
             return allocator.allocate(size)
 
         def used_bytes(self) -> int:
-            return allocator.usage_on(device()).change() + int(earlier.used_bytes())
+            return ArrayMemory.used_bytes(device()) + int(earlier.used_bytes())
 
         def free_bytes(self) -> int:
             stats = _shared.stats(device())
@@ -68,10 +50,10 @@ def replace_default_pool(cupy: Any, allocator: Allocator) -> None:
         def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
             # It checks the arguments, and turns a fraction into bytes.
             earlier.set_limit(size, fraction)
-            allocator.usage_on(device()).limit = earlier.get_limit()
+            allocator.limits[device()] = earlier.get_limit()
 
         def get_limit(self) -> int:
-            return allocator.usage_on(device()).limit
+            return allocator.limit_on(device())
 
     cupy._default_memory_pool = DefaultPool()
     _warn_of_hooks(cupy.cuda.MemoryHook)

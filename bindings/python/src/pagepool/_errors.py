@@ -1,5 +1,7 @@
 """What can go wrong."""
 
+import warnings
+
 
 class Error(RuntimeError):
     """Any failure of pagepool's. The pool is as usable as before, unless the device is lost."""
@@ -19,3 +21,9 @@ class UnavailableError(Error):
 
 class InstallError(Error):
     """pagepool cannot become a library's allocator."""
+
+
+def warn_of_settings(lines: list[str]) -> None:
+    """Gives the library's warnings as Python's, at the line that called our caller."""
+    for line in lines:
+        warnings.warn(f"pagepool: {line}", stacklevel=3)

@@ -1,15 +1,14 @@
 """A pool, its figures and its graph memory. Addresses and streams are plain numbers."""
 
 import contextlib
-import ctypes
 import dataclasses
-import os
-import weakref
 from collections.abc import Iterator
 
-from pagepool import _holders, _native
+from pagepool import _arguments
+from pagepool._arguments import Setting, unsigned
+from pagepool._errors import warn_of_settings
 from pagepool._holders import Holder, LiveBuffer, OtherProcess
-from pagepool._native import Setting, library, unsigned
+from pagepool._native import RawPool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,9 +49,6 @@ class Stats:
     """In the pages that other libraries have asked the driver about, which stay in place."""
 
 
-_FIELDS = [field.name for field in dataclasses.fields(Stats)]
-
-
 class Pool:
     """A caching allocator, from `pagepool.shared_pool` or `Pool.simulated`.
 
@@ -61,57 +57,45 @@ class Pool:
     process.
     """
 
-    _handle: int
-    _is_tracked: bool
+    _raw: RawPool
 
     def __init__(self) -> None:
         raise TypeError("get a pool from pagepool.shared_pool or Pool.simulated")
 
     @classmethod
-    def _at(cls, handle: int) -> "Pool":
+    def _of(cls, raw: RawPool) -> "Pool":
         pool = cls.__new__(cls)
-        pool._handle = handle
-        pool._is_tracked = library.pagepool_internal_is_tracked(handle)
+        pool._raw = raw
         return pool
 
     @classmethod
     def simulated(cls, capacity: float, **settings: Setting) -> "Pool":
         """A pool on a simulated device of `capacity` bytes, whose addresses have no contents."""
-        handle = ctypes.c_uint64()
-        text = _native.document(settings)
-        with _native.python_warnings():
-            library.pagepool_create_simulated(_native.size(capacity), text, ctypes.byref(handle))
-            pool = cls._at(handle.value)
-            # Not at exit, when other threads may still be using it.
-            weakref.finalize(pool, library.pagepool_destroy, handle.value).atexit = False
-        return pool
+        text = _arguments.document(settings)
+        raw, warnings = RawPool.simulated(_arguments.size(capacity), text)
+        warn_of_settings(warnings)
+        return cls._of(raw)
 
     def __reduce__(self) -> str:
         raise TypeError("a pool cannot be copied, or sent to another process")
 
     def allocate(self, size: int, stream: int = 0) -> int:
         """The address of `size` uninitialised bytes, which work on `stream` may use at once."""
-        address, size, stream = ctypes.c_uint64(), unsigned(size), unsigned(stream)
-        label = _holders.caller() if self._is_tracked else ""
-        library.pagepool_allocate(self._handle, size, stream, ctypes.byref(address))
-        if self._is_tracked:
-            library.pagepool_internal_label(self._handle, address.value, os.fsencode(label))
-        return address.value
+        return self._raw.allocate(unsigned(size), unsigned(stream))
 
     def use_on(self, address: int, stream: int) -> None:
         """Declares that `stream` uses a buffer too, like PyTorch's `record_stream`."""
-        library.pagepool_use_on(self._handle, unsigned(address), unsigned(stream))
+        self._raw.use_on(unsigned(address), unsigned(stream))
 
     def free(self, address: int, stream: int | None = None) -> None:
         """Frees a buffer of `allocate`, behind the work on its streams and on `stream`."""
-        if stream is None:
-            library.pagepool_free(self._handle, unsigned(address))
-        else:
-            library.pagepool_free_on(self._handle, unsigned(address), unsigned(stream))
+        if stream is not None:
+            self.use_on(address, stream)
+        self._raw.free(unsigned(address))
 
     def retire_stream(self, stream: int) -> None:
         """Ends the pool's use of a stream whose destruction it would not see."""
-        library.pagepool_retire_stream(self._handle, unsigned(stream))
+        self._raw.retire_stream(unsigned(stream))
 
     def graph_memory(self) -> "GraphMemory":
         """Empty memory for several graphs to share. A graph on its own needs none."""
@@ -119,61 +103,57 @@ class Pool:
 
     def trim(self, keep: float = 0) -> int:
         """Gives idle memory back until `keep` bytes are reserved, and returns how much that was."""
-        released = ctypes.c_size_t()
-        library.pagepool_trim(self._handle, _native.size(keep), ctypes.byref(released))
-        return released.value
+        return self._raw.trim(_arguments.size(keep))
 
     def set_limit(self, size: float | None) -> None:
         """Limits the pool, within its `limit` setting, or with `None` lifts that again."""
-        library.pagepool_set_limit(self._handle, -1 if size is None else _native.size(size))
+        self._raw.set_limit(None if size is None else _arguments.size(size))
 
     def stats(self) -> Stats:
         """The pool's figures."""
-        values = (ctypes.c_uint64 * len(_FIELDS))()
-        library.pagepool_get_stats(self._handle, values, ctypes.sizeof(values))
-        return Stats(**dict(zip(_FIELDS, values, strict=True)))
+        return Stats(**self._raw.stats())
 
     def summary(self) -> str:
         """The figures of the pool and of each bucket, as a table for people."""
-        return _native.text(library.pagepool_summary, self._handle)
+        return self._raw.summary()
 
     def live_buffers(self) -> list[LiveBuffer]:
         """The buffers that are not freed, the oldest first. It needs `track_buffers`."""
-        return _holders.rows(LiveBuffer, library.pagepool_internal_live_buffers, self._handle)
+        return [LiveBuffer(*row) for row in self._raw.live_buffers()]
 
     def holders(self) -> list[Holder]:
         """The same, summed by the line that asked for them, the largest first."""
-        return _holders.rows(Holder, library.pagepool_internal_holders, self._handle)
+        return [Holder(*row) for row in self._raw.holders()]
 
     def other_processes(self) -> list[OtherProcess]:
         """The other processes that have memory on the device, the largest first."""
-        return _holders.rows(OtherProcess, library.pagepool_internal_other_processes, self._handle)
+        return [OtherProcess(*row) for row in self._raw.other_processes()]
 
     def reset_peaks(self) -> None:
         """Sets each peak to its current value."""
-        library.pagepool_reset_peaks(self._handle)
+        self._raw.reset_peaks()
 
     def end_step(self) -> None:
         """Marks the end of a step in the file of the `record` setting, if there is one."""
-        library.pagepool_end_step(self._handle)
+        self._raw.end_step()
 
 
 class GraphMemory:
     """Keeps the memory that captures use at its addresses, until `release`."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._number = pool, ctypes.c_uint64()
-        library.pagepool_create_graph_memory(pool._handle, ctypes.byref(self._number))
+        self._raw = pool._raw
+        self._number = self._raw.create_graph_memory()
 
     @contextlib.contextmanager
     def capture(self, stream: int) -> Iterator[None]:
         """A scope in which to begin and end one capture on `stream`."""
-        library.pagepool_begin_capture(self._pool._handle, self._number, unsigned(stream))
+        self._raw.begin_capture(self._number, unsigned(stream))
         try:
             yield
         finally:
-            library.pagepool_end_capture(self._pool._handle, self._number)
+            self._raw.end_capture(self._number)
 
     def release(self, stream: int = 0) -> None:
         """Gives the memory back once the last launch is queued, on `stream` or a known one."""
-        library.pagepool_release_graph_memory(self._pool._handle, self._number, unsigned(stream))
+        self._raw.release_graph_memory(self._number, unsigned(stream))

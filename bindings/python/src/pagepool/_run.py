@@ -1,10 +1,8 @@
 """`python -m pagepool run`: an unchanged program, with pagepool as its allocator."""
 
 import argparse
-import json
 import os
 import sys
-import warnings
 from pathlib import Path
 from typing import NoReturn
 
@@ -56,31 +54,26 @@ def start(
 
 def resolve(file: Path | None, keys: str) -> list[str]:
     """What `PAGEPOOL_CONF` must end with, for a file and then a list to apply over it."""
-    apply_quietly("")
-    before = pagepool.settings().splitlines()
+    # The program gets the list and the variable as they were typed, and warns of them itself.
+    _native.configure(b"")
+    before = _native.settings()
     if file:
         try:
-            _native.library.pagepool_configure_shared(read(file))
+            lines = _native.configure(read(file))
         except (OSError, pagepool.Error) as error:
             raise pagepool.ConfigError(f"{file}: {getattr(error, 'strerror', error)}") from None
-    apply_quietly(keys)
-    changes = [as_item(line) for line in pagepool.settings().splitlines() if line not in before]
+        for line in lines:
+            print(f"pagepool: warning: {line}", file=sys.stderr)
+    _native.configure(os.fsencode(keys))
+    after = _native.settings()
+    changes = [as_item(key, value) for key, value in after.items() if value != before[key]]
     # A pool that is not shared has other defaults, and so needs keys that changed nothing here.
     return [*changes, keys] if keys else changes
 
 
-def apply_quietly(keys: str) -> None:
-    """The program gets this list and the variable as they were typed, and warns of them itself."""
-    with warnings.catch_warnings(), _native.python_warnings():
-        warnings.simplefilter("ignore")
-        _native.library.pagepool_configure_shared(os.fsencode(keys))
-
-
-def as_item(line: str) -> str:
-    """A line of TOML as an item of a list, which has no way to quote its separators."""
-    key, value = line.split(" = ", 1)
-    value = json.loads(value) if value.startswith('"') else value
-    if set(value) & set(",;\n"):
+def as_item(key: str, value: object) -> str:
+    """A setting as an item of a list, which has no way to quote its separators."""
+    if set(str(value)) & set(",;\n"):
         raise pagepool.ConfigError(f"setting `{key}`: choose a path with no comma or semicolon")
     return f"{key}={value}"
 

@@ -1,9 +1,8 @@
 """The pools that PyTorch, CuPy and any other library in the process share, one for each device."""
 
-import ctypes
-
 from pagepool import _native
-from pagepool._native import Setting, library, unsigned
+from pagepool._arguments import Setting, document, unsigned
+from pagepool._errors import warn_of_settings
 from pagepool._pool import Pool, Stats
 
 
@@ -12,25 +11,22 @@ def configure(**settings: Setting) -> None:
 
     For example: `configure(limit="80%", record="run.trace")`.
     """
-    with _native.python_warnings():
-        library.pagepool_configure_shared(_native.document(settings))
+    warn_of_settings(_native.configure(document(settings)))
 
 
 def settings() -> str:
     """Every setting of the shared pools, as TOML."""
-    return _native.text(library.pagepool_settings, None)
+    return _native.settings_toml()
 
 
 def shared_pool(device: int = 0) -> Pool:
     """The pool of a device. The first call makes it, and a CUDA context."""
-    handle = ctypes.c_uint64()
-    library.pagepool_shared(unsigned(device, 31), ctypes.byref(handle))
-    return Pool._at(handle.value)
+    return Pool._of(_native.RawPool.shared(unsigned(device, 31)))
 
 
 def existing_pool(device: int) -> Pool | None:
-    handle = library.pagepool_find_shared(device)
-    return Pool._at(handle) if handle else None
+    raw = _native.RawPool.find_shared(device)
+    return Pool._of(raw) if raw else None
 
 
 def existing_pools() -> list[Pool]:

@@ -1,12 +1,11 @@
 """pagepool as PyTorch's CUDA allocator."""
 
 import ctypes
-import os
 import warnings
 
-from pagepool import _nccl, _shared
+from pagepool import _native, _nccl, _shared
+from pagepool._arguments import Setting
 from pagepool._errors import Error, InstallError
-from pagepool._native import Setting
 
 __all__ = ["install"]
 
@@ -40,7 +39,7 @@ def install(**settings: Setting) -> None:
         _replace_allocator()
         _installed = True
         _nccl.avoid_registration()
-    if not _marks_steps and '\nrecord = "none"' not in _shared.settings():
+    if not _marks_steps and _native.settings()["record"] != "none":
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         register_optimizer_step_post_hook(_mark_step)
@@ -57,7 +56,7 @@ def _replace_allocator() -> None:
     except (OSError, AttributeError) as error:
         raise InstallError(f"cannot load {path}; delete it to have it rebuilt: {error}") from error
     replace.restype = ctypes.c_char_p
-    if problem := replace(os.fsencode(f"{build.TORCH}/")):
+    if problem := replace():
         raise InstallError(f"PyTorch refused the allocator: {problem.decode()}")
     settings.watch(library.pagepool_torch_reading_settings)
     ipc.watch()

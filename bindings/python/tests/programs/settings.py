@@ -62,14 +62,16 @@ def another_librarys_pool_leaves_the_current_device_alone():
 
 
 def the_c_interface_finds_tensors_by_address():
-    from pagepool import _native, shared_pool
+    from pagepool import shared_pool
 
     tensor, pool, side = take(3), shared_pool(), torch.cuda.Stream()
     address, found = tensor.data_ptr(), ctypes.create_string_buffer(32)
+    library = ctypes.CDLL("libpagepool.so")
+    library.pagepool_find_shared.restype = ctypes.c_void_p
 
     def look_up():
-        pointers = map(ctypes.c_void_p, [pool._handle, address + 5])
-        assert _native.library.pagepool_lookup(*pointers, found, ctypes.c_size_t(32)) == 0
+        pointers = map(ctypes.c_void_p, [library.pagepool_find_shared(0), address + 5])
+        assert library.pagepool_lookup(*pointers, found, ctypes.c_size_t(32)) == 0
         base, size, _, _, _, is_live = struct.unpack("PNiiii", found)
         return (base, size) if is_live else None
 

@@ -209,8 +209,8 @@ class Allocator final : public WithSnapshots {
 } // namespace
 } // namespace pagepool
 
-// Null if it worked, and else why not. Call it once, with the folder of PyTorch's package.
-extern "C" const char* pagepool_torch_install(const char* folder) {
+// Null if it worked, and else why not. Call it once.
+extern "C" const char* pagepool_torch_install() {
   using namespace pagepool;
   caching::CUDAAllocator* previous = caching::get();
   if (previous->initialized()) {
@@ -223,7 +223,6 @@ extern "C" const char* pagepool_torch_install(const char* folder) {
     return native.has_figures() ? native->getMemoryFraction(device) : 1.0;
   };
   pools.on_capture = &keep_for_graph;
-  torch_folder = folder;
   pagepool_internal_set_give_back(&ipc::give_back);
   pagepool_internal_set_finder([](void* pointer, pagepool_visit visit, void* context) {
     ledger.visit(

@@ -66,7 +66,8 @@ pagepool_status pagepool_internal_share_limit(const pagepool_pool*, size_t bytes
 
 bool pagepool_internal_is_tracked(const pagepool_pool* pool);
 
-void pagepool_internal_label_tensor(const pagepool_buffer* buffer, const char* label);
+// With the line of Python that asks for it. This one is in `bindings/c/src/python/caller.rs`.
+void pagepool_internal_label_tensor(const pagepool_buffer* buffer);
 
 // The library takes it as 64 opaque bytes.
 struct pagepool_receipt {

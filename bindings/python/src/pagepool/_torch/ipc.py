@@ -5,7 +5,6 @@ PyTorch's sender keeps a tensor until the receiver has zeroed a counter in share
 """
 
 import contextlib
-import ctypes
 import struct
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ import torch
 import _pagepool_receiver
 from _pagepool_receiver import MARK, Handle
 from pagepool._errors import Error, UnavailableError
-from pagepool._native import library
+from pagepool._native import Import
 
 # `ipc.h` has both: what comes before a receipt and a ticket, and the layout of a receipt.
 WITH_RECEIPT, RECEIPT = b"\x7freceipt", struct.Struct("<I60s")
@@ -74,24 +73,18 @@ def _given_back_on_failure(counters: bytes, counter: int) -> Iterator[None]:
 
 
 def _has_passed(device: int, ticket: bytes, event: bytes, receipt: bytes) -> bool:
-    has_passed, event = ctypes.c_bool(), event.ljust(HANDLE_BYTES, b"\0")
-    library.pagepool_internal_await_event(
-        device, ticket, len(ticket), event, receipt, ctypes.byref(has_passed)
-    )
-    return has_passed.value
+    event = event.ljust(HANDLE_BYTES, b"\0")[:HANDLE_BYTES]
+    return Import.await_event(device, ticket, event, receipt)
 
 
 def _with_receipt(device: int, ticket: bytes, receipt: bytes, make: Callable[[], Any]) -> Any:
     """Keeps the ticket open for as long as the storage that another allocator makes of it."""
-    start, opened = ctypes.c_void_p(), ctypes.c_void_p()
-    library.pagepool_internal_open(
-        device, ticket, len(ticket), receipt, ctypes.byref(start), ctypes.byref(opened)
-    )
+    opened = Import(device, ticket, receipt)
     try:
         storage = make()
     except RuntimeError as error:
-        library.pagepool_internal_close(opened, None)
+        opened.close()
         remedy = "call pagepool.torch.install() here too, or start with `python -m pagepool run`"
         raise UnavailableError(f"{remedy}. PyTorch's allocator has said: {error}") from None
-    weakref.finalize(storage, library.pagepool_internal_close, opened, None).atexit = False
+    weakref.finalize(storage, opened.close).atexit = False
     return storage

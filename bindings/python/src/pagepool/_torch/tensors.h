@@ -4,7 +4,6 @@
 
 #include <c10/core/impl/GPUTrace.h>
 
-#include "caller.h"
 #include "ipc.h"
 #include "running_out.h"
 
@@ -127,7 +126,7 @@ inline std::string in_mib(size_t bytes) {
 
   try {
     if (pools.are_tracked()) [[unlikely]] {
-      pagepool_internal_label_tensor(&tensor.buffer, python_caller().c_str());
+      pagepool_internal_label_tensor(&tensor.buffer);
     }
     if (cause) [[unlikely]] {
       cause.reset();
