@@ -1,7 +1,7 @@
 // Runs events through PyTorch's allocator or cudaMallocAsync, for cuda_peers.rs.
 //
-// The argument is "pytorch" or "async". After "pytorch" may come pagepool's library and its class
-// for PyTorch, which then takes the place of PyTorch's allocator.
+// The argument is "pytorch" or "async". After "pytorch" may come Python's library, pagepool's, and
+// its class for PyTorch, which then takes the place of PyTorch's allocator.
 //
 // Commands come on stdin, and each gets a line back:
 //   load SLOTS STREAMS COUNT, then COUNT times BYTES SLOT STREAM
@@ -31,8 +31,10 @@ void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-void install_pagepool(const char* library, const char* allocator) {
-  void* loaded = dlopen(library, RTLD_NOW) ? dlopen(allocator, RTLD_NOW) : nullptr;
+void install_pagepool(const char* python, const char* library, const char* allocator) {
+  // The package's library is a Python module, and needs Python's symbols even with no interpreter.
+  const bool has_library = dlopen(python, RTLD_NOW | RTLD_GLOBAL) && dlopen(library, RTLD_NOW);
+  void* loaded = has_library ? dlopen(allocator, RTLD_NOW) : nullptr;
   void* install = loaded ? dlsym(loaded, "pagepool_torch_install") : nullptr;
   const char* problem = install ? reinterpret_cast<const char* (*)()>(install)() : dlerror();
   if (problem != nullptr) throw std::runtime_error(problem);
@@ -189,7 +191,7 @@ void serve() {
 int main(int count, char** arguments) try {
   std::ios::sync_with_stdio(false);
   check(cudaFree(nullptr));
-  if (count == 4) install_pagepool(arguments[2], arguments[3]);
+  if (count == 5) install_pagepool(arguments[2], arguments[3], arguments[4]);
   count >= 2 && std::string(arguments[1]) == "pytorch" ? serve<PyTorch>() : serve<Async>();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -28,7 +28,9 @@ pub fn start(wanted: impl Fn(&str) -> bool) -> Result<Vec<Peer>> {
         command
     };
     let script = "from pagepool import _native; from pagepool._torch import build; \
-        print(_native.path, build.built_library(), sep='\\n')";
+        from sysconfig import get_config_var as var; \
+        print(var('LIBDIR') + '/' + var('INSTSONAME'), _native.__file__, \
+        build.built_library(), sep='\\n')";
     let ours = python(script).ok_or("python3 lacks pagepool, or cannot build its class")?;
     let through_pytorch: Vec<_> = ["pytorch"].into_iter().chain(ours.lines()).collect();
     let peers = [
