@@ -8,16 +8,27 @@ use std::{env, fs};
 
 const HEADER: &str = "include/pagepool.h";
 
-#[test]
-fn the_header_is_what_the_code_generates() {
-    let config = cbindgen::Config::from_file("cbindgen.toml").unwrap();
-    let builder = cbindgen::Builder::new().with_config(config).with_src("src/lib.rs");
+fn check_header(header: &str, config: &str, sources: &[&str]) {
+    let config = cbindgen::Config::from_file(config).unwrap();
+    let builder = cbindgen::Builder::new().with_config(config);
+    let builder = sources.iter().fold(builder, cbindgen::Builder::with_src);
     let mut generated = Vec::new();
     builder.generate().unwrap().write(&mut generated);
     if env::var_os("UPDATE_HEADER").is_some() {
-        fs::write(HEADER, &generated).unwrap();
+        fs::write(header, &generated).unwrap();
     }
-    assert!(fs::read(HEADER).unwrap() == generated, "run this test with UPDATE_HEADER=1");
+    assert!(fs::read(header).unwrap() == generated, "run this test with UPDATE_HEADER=1");
+}
+
+#[test]
+fn the_header_is_what_the_code_generates() {
+    check_header(HEADER, "cbindgen.toml", &["src/lib.rs"]);
+}
+
+#[test]
+fn the_internal_header_is_what_the_code_generates() {
+    let sources = ["src/internal/mod.rs", "src/python/caller.rs"];
+    check_header("../python/src/pagepool/_torch/internal.h", "cbindgen-internal.toml", &sources);
 }
 
 fn run(command: &mut Command) {

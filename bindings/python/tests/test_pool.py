@@ -53,7 +53,10 @@ def test_its_stubs_are_the_modules(tmp_path):
         "import sys, pagepool, mypy.stubtest; sys.modules['_native'] = pagepool._native; "
         "sys.exit(mypy.stubtest.main())"
     )
-    subprocess.run([sys.executable, "-c", code, "_native"], cwd=tmp_path, check=True)
+    # PyO3 adds that list. Without it in the stubs, every public name is compared.
+    (tmp_path / "allowed").write_text("_native.__all__")
+    command = [sys.executable, "-c", code, "_native", "--allowlist", "allowed"]
+    subprocess.run(command, cwd=tmp_path, check=True)
 
 
 def test_c_code_in_the_process_has_the_same_shared_pools(python, stand_in):

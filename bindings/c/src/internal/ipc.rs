@@ -1,6 +1,6 @@
 //! Tensors between processes. [`processes`] has the means.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 use std::{ptr, slice};
@@ -46,9 +46,9 @@ pub extern "C" fn pagepool_internal_offer(
 pub extern "C" fn pagepool_internal_ticket(
     offer: &Offer,
     len: &mut MaybeUninit<usize>,
-) -> *const u8 {
+) -> *const c_char {
     len.write(offer.ticket().len());
-    offer.ticket().as_ptr()
+    offer.ticket().as_ptr().cast()
 }
 
 /// Ends an offer, before its buffer is freed.
@@ -65,14 +65,14 @@ pub extern "C" fn pagepool_internal_withdraw(offer: Box<Offer>) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pagepool_internal_open(
     device: c_int,
-    ticket: *const u8,
+    ticket: *const c_char,
     len: usize,
     receipt: Option<&Receipt>,
     start: &mut MaybeUninit<*mut c_void>,
     import: &mut MaybeUninit<Box<Import>>,
 ) -> pagepool_status {
     // SAFETY: the caller promises that.
-    let ticket = unsafe { slice::from_raw_parts(ticket, len) };
+    let ticket = unsafe { slice::from_raw_parts(ticket.cast(), len) };
     guarded(|| {
         let opened = Import::open(ordinal(device)?, ticket, receipt.copied())?;
         start.write(ptr::with_exposed_provenance_mut(opened.address() as usize));

@@ -1,11 +1,11 @@
 //! What only the class for PyTorch calls. The Python package ships it with its own copy of this
-//! library, so these functions are free to change. Its `_torch/internal.h` declares them.
+//! library, so these functions are free to change. Its `_torch/internal.h` is made from them.
 
 #[cfg(target_os = "linux")]
 mod ipc;
 pub(crate) mod tensors;
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
@@ -16,28 +16,39 @@ use pagepool::backing::{AllStreams, Change, Listener, Notice};
 use crate::pools::{pagepool_pool, with_handle};
 use crate::status::{guarded, pagepool_status, required};
 
-type Watcher = extern "C" fn(context: usize, change: c_int, address: u64, bytes: u64);
+/// The kind of a [`Change`].
+#[repr(C)]
+pub enum pagepool_change {
+    PAGEPOOL_RESERVED,
+    PAGEPOOL_RELEASED,
+    PAGEPOOL_PLACED,
+    PAGEPOOL_UNPLACED,
+}
 
 /// Tells `watcher` what memory the pool has, and then of each change, with the pool's locks held.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagepool_internal_watch(
     pool: Option<&pagepool_pool>,
-    watcher: Watcher,
+    watcher: extern "C" fn(context: usize, change: pagepool_change, address: u64, bytes: u64),
     context: usize,
 ) -> pagepool_status {
-    let tell = move |change| match change {
-        Change::Reserved(bytes) => watcher(context, 0, 0, bytes as u64),
-        Change::Released(bytes) => watcher(context, 1, 0, bytes as u64),
-        Change::Placed(range) => watcher(context, 2, range.start, range.end - range.start),
-        Change::Unplaced(range) => watcher(context, 3, range.start, range.end - range.start),
+    let tell = move |change| {
+        let (kind, range) = match change {
+            Change::Reserved(bytes) => (pagepool_change::PAGEPOOL_RESERVED, 0..bytes as u64),
+            Change::Released(bytes) => (pagepool_change::PAGEPOOL_RELEASED, 0..bytes as u64),
+            Change::Placed(range) => (pagepool_change::PAGEPOOL_PLACED, range),
+            Change::Unplaced(range) => (pagepool_change::PAGEPOOL_UNPLACED, range),
+        };
+        watcher(context, kind, range.start, range.end - range.start);
     };
     guarded(|| Ok(with_handle!(pool, handle => handle.pool().watch(tell))?))
 }
 
-type Ending = extern "C" fn(context: usize, capture: u64, addresses: *const u64, count: usize);
+type pagepool_ending =
+    extern "C" fn(context: usize, capture: u64, addresses: *const u64, count: usize);
 
 struct OnCapture {
-    function: Ending,
+    function: pagepool_ending,
     context: usize,
 }
 
@@ -53,7 +64,7 @@ impl Listener<CudaQueue> for OnCapture {
 #[unsafe(no_mangle)]
 pub extern "C" fn pagepool_internal_on_capture(
     pool: &pagepool_pool,
-    function: Ending,
+    function: pagepool_ending,
     context: usize,
 ) -> pagepool_status {
     guarded(|| {

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ptr;
 use std::sync::OnceLock;
 
 use pagepool::Buffer;
@@ -12,21 +13,21 @@ use crate::handle::{Handle, Role};
 use crate::pools::{AnyHandle, pagepool_pool};
 use crate::status::{Outcome, guarded, invalid, pagepool_status};
 
-type Tensor = Buffer<Cuda>;
+pub(crate) type Tensor = Buffer<Cuda>;
 
 // The class has this much room for one, and moves it by copying its bytes.
 const _: () = assert!(size_of::<Tensor>() <= 64 && align_of::<Tensor>() <= 8);
 
-type Visit = extern "C" fn(context: *mut c_void, tensor: &Tensor);
+type pagepool_visit = extern "C" fn(context: *mut c_void, tensor: &Tensor);
 
 /// Calls `visit` with the tensor that starts at `address`, if there is one.
-type Finder = extern "C" fn(address: u64, visit: Visit, context: *mut c_void);
+type pagepool_finder = extern "C" fn(address: u64, visit: pagepool_visit, context: *mut c_void);
 
-static FINDER: OnceLock<Finder> = OnceLock::new();
+static FINDER: OnceLock<pagepool_finder> = OnceLock::new();
 
 /// Lets the public calls that take an address find tensors too.
 #[unsafe(no_mangle)]
-pub extern "C" fn pagepool_internal_set_finder(finder: Finder) {
+pub extern "C" fn pagepool_internal_set_finder(finder: pagepool_finder) {
     FINDER.get_or_init(|| finder);
 }
 
@@ -62,17 +63,18 @@ pub unsafe extern "C" fn pagepool_internal_allocate(
     bytes: usize,
     stream: *mut c_void,
     tensor: &mut MaybeUninit<Tensor>,
-    address: &mut MaybeUninit<u64>,
+    pointer: &mut MaybeUninit<*mut c_void>,
 ) -> pagepool_status {
     // SAFETY: `pagepool.h` asks for such a stream.
     let stream = unsafe { RawStream::new(stream) };
     guarded(|| {
         let raw = &on_cuda(pool)?.raw;
-        // Two writes, since joining the results first would send a hit's through the stack.
-        match raw.hit(bytes, stream) {
-            Some(hit) => address.write(tensor.write(hit).address()),
-            None => address.write(allocate_slowly(raw, bytes, stream, tensor)?),
+        // Each arm writes the tensor, since joining the results would send a hit's through the stack.
+        let address = match raw.hit(bytes, stream) {
+            Some(hit) => tensor.write(hit).address(),
+            None => allocate_slowly(raw, bytes, stream, tensor)?,
         };
+        pointer.write(ptr::with_exposed_provenance_mut(address as usize));
         Ok(())
     })
 }
@@ -156,7 +158,7 @@ pub unsafe extern "C" fn pagepool_internal_drop(
     context: *const c_void,
 ) -> pagepool_status {
     guarded(|| {
-        let (handle, mut stream) = (on_cuda(pool)?, std::ptr::null_mut());
+        let (handle, mut stream) = (on_cuda(pool)?, ptr::null_mut());
         if let Some(role) = handle.role_of_current() {
             // In a forked child the locks that `current` takes may be held for good.
             handle.pool().check()?;

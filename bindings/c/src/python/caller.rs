@@ -1,10 +1,10 @@
 //! The line of Python that asks for a buffer, as its label.
 
-use pagepool::Buffer;
-use pagepool::backing::cuda::Cuda;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
+
+use crate::internal::tensors::Tensor;
 
 /// The frames of these packages are passed over.
 const LIBRARIES: [&str; 4] = ["pagepool", "torch", "cupy", "cupyx"];
@@ -33,7 +33,7 @@ fn package_of(frame: &Bound<'_, PyAny>) -> Option<String> {
 
 /// For the class for PyTorch, on any thread and with or without the GIL.
 #[unsafe(no_mangle)]
-pub extern "C" fn pagepool_internal_label_tensor(tensor: &Buffer<Cuda>) {
+pub extern "C" fn pagepool_internal_label_tensor(tensor: &Tensor) {
     // SAFETY: any thread may make the first call, and the second once Python runs.
     if unsafe { ffi::Py_IsInitialized() == 0 || ffi::PyGILState_GetThisThreadState().is_null() } {
         return tensor.set_label(NO_CALLER);

@@ -3,17 +3,6 @@
 from collections.abc import Callable
 from typing import final
 
-__all__ = [
-    "MAX_DEVICES",
-    "VERSION",
-    "ArrayMemory",
-    "Import",
-    "RawPool",
-    "configure",
-    "settings",
-    "settings_toml",
-]
-
 MAX_DEVICES: int
 VERSION: str
 

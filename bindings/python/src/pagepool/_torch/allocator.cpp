@@ -224,9 +224,9 @@ extern "C" const char* pagepool_torch_install() {
   };
   pools.on_capture = &keep_for_graph;
   pagepool_internal_set_give_back(&ipc::give_back);
-  pagepool_internal_set_finder([](void* pointer, pagepool_visit visit, void* context) {
-    ledger.visit(
-        pointer, [&](DeviceIndex, const pagepool_buffer* buffer) { visit(context, buffer); });
+  pagepool_internal_set_finder([](uint64_t address, pagepool_visit visit, void* context) {
+    const auto show = [&](DeviceIndex, const pagepool_buffer* buffer) { visit(context, buffer); };
+    ledger.visit(reinterpret_cast<void*>(address), show);
   });
   auto* allocator = new Allocator;
   caching::allocator = allocator;

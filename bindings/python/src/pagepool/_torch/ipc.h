@@ -37,7 +37,8 @@ class Offers {
     std::lock_guard lock(mutex_);
     pagepool_offer*& offer = all_[pointer];
     if (offer == nullptr) {
-      check(pagepool_internal_offer(pools.of(entry.device), pointer, entry.bytes, &offer));
+      auto* pool = pools.of(entry.device);
+      check(pagepool_internal_offer(pool, address_of(pointer), entry.bytes, &offer));
     }
     if (offer != nullptr) {
       size_t bytes = 0;
