@@ -12,6 +12,7 @@ mod heap; // One stream's part of the arena, in blocks that split and merge.
 mod host; // Buffers that the CPU can read and write.
 mod inspect; // Guards, tracking and recording.
 mod pointer;
+mod policy; // The governor, the other rules, and every constant that tunes them.
 mod pool; // The handles, and the paths of a hit, a miss, a drop and a sweep. Start here.
 pub mod raw; // Buffers by address, and streams by handle.
 pub mod shared; // One pool for each device.

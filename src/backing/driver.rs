@@ -57,6 +57,7 @@ pub(crate) struct Driver<B> {
     /// settings that add work to each buffer.
     pub slow_path_reasons: Counter,
     process: Process,
+    opened: Instant,
     lost: OnceLock<BackingError>,
     pub counts: CallCounts,
     pub watchers: Watchers,
@@ -107,6 +108,7 @@ impl<B: Backing> Driver<B> {
             process: if properties.lost_at_fork { Process::current() } else { Process::ANY },
             properties,
             slow_path_reasons: Counter::default(),
+            opened: Instant::now(),
             lost: OnceLock::new(),
             counts: CallCounts::default(),
             watchers: Watchers::default(),
@@ -147,6 +149,12 @@ impl<B: Backing> Driver<B> {
         if self.lost.set(error).is_ok() {
             self.slow_path_reasons.add(1);
         }
+    }
+
+    /// The time by the backing's clock, so that a replay decides as the live run did, or else by
+    /// the host's.
+    pub fn now(&self) -> Duration {
+        self.backing.clock().unwrap_or_else(|| self.opened.elapsed())
     }
 
     pub fn free_bytes(&self) -> Result<usize> {

@@ -100,8 +100,8 @@ pub trait Backing: Send + Sync + 'static {
         poll_within(patience, || self.has_passed(fence))
     }
 
-    /// The time since any fixed start, by which the pool [paces](crate::Config::max_move_time) its
-    /// calls. With `None` it paces nothing. Unless a backing knows better, it is the host's clock.
+    /// The time since any fixed start, by which the pool weighs [lost
+    /// time](crate::Config::max_move_time). With `None` moves cost nothing. Unless a backing knows better, it is the host's clock.
     fn clock(&self) -> Option<Duration> {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
         Some(START.elapsed())

@@ -9,12 +9,10 @@ use std::sync::Weak;
 use smallvec::SmallVec;
 
 use super::SharedCache;
+use crate::policy::tuning::STREAMS_AT_ONCE;
 use crate::sync::{Arc, Mutex};
 
-/// The most caches that one step of a miss looks at. With no more than this, none ever leaves.
-pub(crate) const AT_ONCE: usize = 16;
-
-pub(crate) type Caches = SmallVec<[Arc<SharedCache>; AT_ONCE]>;
+pub(crate) type Caches = SmallVec<[Arc<SharedCache>; STREAMS_AT_ONCE]>;
 
 /// Its lock comes after that of any cache.
 #[derive(Default)]
@@ -40,14 +38,14 @@ impl Active {
 
     /// Whether a [sample](Self::sample) leaves some out.
     pub fn is_crowded(&self) -> bool {
-        self.0.lock().by_id.len() > AT_ONCE
+        self.0.lock().by_id.len() > STREAMS_AT_ONCE
     }
 
     pub fn all(&self) -> Caches {
         self.0.lock().by_id.values().filter_map(Weak::upgrade).collect()
     }
 
-    /// Up to [`AT_ONCE`] of them, the same until the next [rotation](Self::rotate). It adds the one
+    /// Up to [`STREAMS_AT_ONCE`] of them, the same until the next [rotation](Self::rotate). It adds the one
     /// that missed before the latest, which is the likeliest to have memory.
     pub fn sample(&self) -> Caches {
         let set = self.0.lock();
@@ -72,6 +70,6 @@ impl Active {
 
 impl Set {
     fn sampled(&self) -> impl Iterator<Item = (&usize, &Weak<SharedCache>)> {
-        self.by_id.range(self.next..).chain(self.by_id.range(..self.next)).take(AT_ONCE)
+        self.by_id.range(self.next..).chain(self.by_id.range(..self.next)).take(STREAMS_AT_ONCE)
     }
 }

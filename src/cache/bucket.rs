@@ -82,14 +82,14 @@ impl Bucket {
 
     /// Raises the suspicion of pages unused since the last sweep, and moves those that reach
     /// the threshold to `expired`.
-    pub fn sweep(&mut self, aging: Aging, expired: &mut Vec<Page>) {
+    pub fn sweep(&mut self, aging: &mut Aging, expired: &mut Vec<Page>) {
         let mut raised = Vec::new();
         for list in &mut self.lists {
             for _ in 0..list.pages.len() {
                 let Some(mut page) = list.pages.pop_front() else { break };
                 if std::mem::take(&mut page.used) {
                     list.pages.push_back(page);
-                } else if page.suspicion.raise(aging) {
+                } else if page.suspicion.raise(aging, page.size) {
                     expired.push(page);
                 } else {
                     raised.push(page);

@@ -56,9 +56,16 @@ pub(crate) struct Offer {
 
 impl Cache {
     fn new(policy: CachePolicy) -> Self {
-        let (buckets, may_have_pages, heap, counters, batch) = Default::default();
-        let (until_upkeep, is_active) = (0, false);
-        Self { policy, buckets, may_have_pages, heap, counters, until_upkeep, batch, is_active }
+        Self {
+            policy,
+            buckets: Vec::new(),
+            may_have_pages: false,
+            heap: None,
+            counters: Counters::default(),
+            until_upkeep: 0,
+            batch: Vec::new(),
+            is_active: false,
+        }
     }
 
     #[inline(always)]
@@ -101,9 +108,6 @@ impl Cache {
                 self.reuse(page, request, Place::Bucket)
             } else {
                 std::hint::cold_path();
-                // A small page may stay for long, and would then split a large block for good. So
-                // a miss looks for a smaller hole in the other heaps.
-                self.heap.as_ref().filter(|heap| !heap.shares_holes)?;
                 let page = self.cut_from_heap(request, self.policy.page_size(request, expected))?;
                 self.bucket(request.bucket).expected_size = expected;
                 page
@@ -111,19 +115,6 @@ impl Cache {
         };
         self.until_upkeep = left;
         Some(page)
-    }
-
-    /// Like a hit, for another stream. A small page may stay for long, so those gather at the top
-    /// of the heap. The best fit would often lie between large pages that are about to come back.
-    pub fn lend(&mut self, request: Request) -> Option<Page> {
-        if request.size > self.policy.max_bucket_page {
-            return self.cut_from_heap(request, request.size);
-        }
-        self.reuse_idle(request).or_else(|| {
-            let size = self.new_page_size(request);
-            let cut = self.heap.as_mut()?.take_from_top(size)?;
-            Some(self.begin_in(cut, size, request, Count::Hits))
-        })
     }
 
     /// Notes a request that [`hit`](Self::hit) could not serve, though no upkeep was due.
@@ -258,7 +249,7 @@ impl Cache {
     }
 
     /// Ages the idle pages by one sweep, and takes out those that have become too suspect.
-    pub fn sweep(&mut self, aging: Aging) -> Vec<Page> {
+    pub fn sweep(&mut self, aging: &mut Aging) -> Vec<Page> {
         let mut expired = Vec::new();
         self.buckets.iter_mut().for_each(|bucket| bucket.sweep(aging, &mut expired));
         expired

@@ -6,11 +6,11 @@
 pub(crate) struct Suspicion(u8);
 
 /// The terms of one sweep.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) struct Aging {
     pub threshold: u8,
-    /// Whether only memory that is one sweep from release ages, as new memory is until its reuse.
-    pub spares_reused: bool,
+    /// The bytes that are yet to be spared, as the program [wants that much back](crate::policy).
+    pub spared: usize,
 }
 
 impl Suspicion {
@@ -25,11 +25,15 @@ impl Suspicion {
         self.0 = self.0.saturating_sub(1);
     }
 
-    /// Ages idle memory, and says whether it is now to be released.
-    pub fn raise(&mut self, Aging { threshold, spares_reused }: Aging) -> bool {
-        if !spares_reused || *self >= Self::of_new(threshold) {
-            self.0 = self.0.saturating_add(1);
+    /// Ages `bytes` of idle memory, and says whether they are now to be released.
+    pub fn raise(&mut self, aging: &mut Aging, bytes: usize) -> bool {
+        if self.0 + 1 < aging.threshold {
+            self.0 += 1;
+            return false;
         }
-        self.0 >= threshold
+        // Pages and chunks are larger than what is live in them, so half will do.
+        let is_spared = aging.spared > bytes / 2;
+        aging.spared = aging.spared.saturating_sub(if is_spared { bytes } else { 0 });
+        !is_spared
     }
 }

@@ -138,7 +138,7 @@ macro_rules! words {
 }
 
 words!(Source: "auto" => Auto, "direct" => Direct, "arena" => Arena);
-words!(CrossStream: "wait" => Wait, "grow" => Grow, "poll" => Poll, "throttle" => Throttle);
+words!(CrossStream: "throttle" => Throttle, "grow" => Grow);
 
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

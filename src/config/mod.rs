@@ -2,6 +2,7 @@
 
 mod error;
 mod keys;
+mod migrate;
 #[cfg(feature = "serde")]
 mod serde;
 mod setters;
@@ -50,8 +51,9 @@ pub struct Config {
     /// How far reserved bytes may exceed the recent peak of live bytes before the pool makes room
     /// instead of growing. Default: [`WasteBudget::Auto`].
     pub max_waste: WasteBudget,
-    /// The share of the time, from 0 to 1, that [`WasteBudget::Auto`] spends on moving the arena's
-    /// chunks while there is room to grow instead. Default: 0.015.
+    /// The governor's goal under [`WasteBudget::Auto`]: the share of the time, from 0 to 1, that the
+    /// program may lose to moves, waits and queues. While it loses more, the budget rises. At 0 that
+    /// never falls again. Default: 0.015.
     pub max_move_time: f64,
     /// Keeps small programs from thrashing: whatever the waste budget says, a direct pool may keep
     /// this much idle, and an arena may grow to this size. Default: 64 MiB.
@@ -80,8 +82,8 @@ pub struct Config {
     pub average_weight: f64,
     /// The suspicion at which a sweep releases a page, from 1 to 255. Default: 5.
     pub suspect_threshold: u8,
-    /// Allocations between sweeps, or `None` for no such sweeps. If memory that they release is
-    /// soon wanted again, as after a longer step, they become more patient. Threads that allocate
+    /// Allocations between sweeps, or `None` for no such sweeps. They spare as much as the
+    /// program has lately dropped and wanted again, as in a longer step. Threads that allocate
     /// at the same instant get a period each, up to 16. Default: 20,000.
     pub sweep_period: Option<u64>,
     /// The time without a sweep after which [`Pool::sweep_if_due`](crate::Pool::sweep_if_due),
@@ -91,7 +93,7 @@ pub struct Config {
     pub sweep_thread: bool,
     /// The arena's largest chunk, from 2 MiB to 1 GiB, rounded up to the device's granule. Driver
     /// calls cost much the same at any size, so larger chunks save time and waste more at their
-    /// edges. Below it the size follows the request, the pool, the room and the moves.
+    /// edges. Below it the size follows the waste budget, the number of buffers and the room.
     /// Default: 128 MiB.
     pub chunk_size: usize,
     /// Whether the arena may move idle chunks to other addresses. Pages that other libraries have
@@ -136,10 +138,8 @@ pub enum Source {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum WasteBudget {
-    /// About 1% with the arena, and more where its moves would take over
-    /// [`Config::max_move_time`]; 50% in a direct pool. While threads queue for each other's idle
-    /// memory it is 100%, so that each can have its own. While streams keep waiting for that, it is
-    /// up to 10%.
+    /// 1% with the arena and 50% in a direct pool, and up to 100% while the program loses more
+    /// time than [`Config::max_move_time`] allows.
     Auto,
     /// Grow until memory runs out.
     Unlimited,
@@ -151,15 +151,10 @@ pub enum WasteBudget {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CrossStream {
-    /// Make the asking stream wait, on the device, for the other stream's work. For host-visible
-    /// memory, and in a graph capture, it is the asking thread that waits.
-    Wait,
     /// Reserve more. Streams then wait for each other only when memory runs out.
     Grow,
-    /// Like `Grow`, but an arena first gives the other streams a millisecond to finish their work.
-    Poll,
     /// Make the asking thread wait for the oldest work that holds memory, and reserve more if that
-    /// takes longer than [`Config::patience`]. Unlike `Wait`, it cannot hang a program whose queued
+    /// takes longer than [`Config::patience`]. So it cannot hang a program whose queued
     /// work depends on work that is yet to be queued.
     Throttle,
 }

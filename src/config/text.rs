@@ -5,7 +5,7 @@ use std::str::FromStr;
 use toml_writer::{ToTomlValue, TomlStringBuilder};
 
 use super::keys::{self, KEYS};
-use super::{Config, ConfigError, PRESETS};
+use super::{Config, ConfigError, PRESETS, migrate};
 use crate::size::MIB;
 
 const VARIABLE: &str = "PAGEPOOL_CONF";
@@ -99,7 +99,7 @@ impl Config {
         let pairs = lines.flat_map(|line| line.split([',', ';']));
         let pairs =
             pairs.filter_map(|item| item.trim_start_matches('\u{feff}').split_once(['=', ':']));
-        pairs.filter_map(|(key, value)| bare_size(&name(unquoted(key)), unquoted(value))).collect()
+        pairs.filter_map(|(key, value)| warning(&name(unquoted(key)), unquoted(value))).collect()
     }
 
     pub(super) fn apply<'a>(
@@ -115,11 +115,12 @@ impl Config {
                 changed.apply_preset(value)?;
             } else {
                 let known = keys::find(key).ok_or_else(|| unknown(key))?;
+                let value = migrate::successor(key, value).unwrap_or(value);
                 (known.read)(&mut changed, value).map_err(|why| ConfigError::new(key, why))?;
             }
         }
         changed.validate()?;
-        for warning in pairs.iter().filter_map(|(key, value)| bare_size(key, value)) {
+        for warning in pairs.iter().filter_map(|(key, value)| warning(key, value)) {
             tracing::warn!("{warning}");
         }
         *self = changed;
@@ -170,6 +171,10 @@ pub(super) fn name(text: &str) -> String {
 
 fn unquoted(value: &str) -> &str {
     value.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\'')
+}
+
+fn warning(key: &str, value: &str) -> Option<String> {
+    migrate::warning(key, value).or_else(|| bare_size(key, value))
 }
 
 /// A warning, if a key that takes large sizes has a small number with no unit. Other tools count

@@ -5,6 +5,7 @@ use std::ops::{Index, IndexMut, Range};
 
 use super::Zone;
 use super::index::Bin;
+use crate::size::MIB;
 use crate::timeline::Epoch;
 
 /// The slot of a block. It means something only in the heap that it came from.
@@ -31,6 +32,8 @@ pub(crate) struct Block {
     pub state: BlockState,
     /// Zones never touch, so blocks that merge are of one. A foreign block's means nothing.
     pub zone: Zone,
+    /// In MiB: a bound on how much larger than a granule the chunks under it are.
+    pub(super) overhang: u16,
     /// Its neighbours by address.
     pub left: Option<BlockId>,
     pub right: Option<BlockId>,
@@ -46,6 +49,12 @@ impl Block {
     #[inline(always)]
     pub fn range(&self) -> Range<usize> {
         self.start..self.start + self.len
+    }
+
+    /// The most that a page here can strand beyond what a driver allocation would, in bytes.
+    #[inline(always)]
+    pub fn overhang(&self) -> usize {
+        usize::from(self.overhang) * MIB
     }
 
     /// For a free block, the stream's last work that may still use it; `None` for any other.

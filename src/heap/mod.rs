@@ -19,12 +19,9 @@ pub(crate) use self::index::Bin;
 use self::index::Index;
 pub(crate) use self::touched::{RESOLUTION, Touched};
 pub(crate) use self::zone::{PerZone, Zone};
+use crate::policy::tuning::BLOCKS_AT_ONCE;
+use crate::size::MIB;
 use crate::timeline::Epoch;
-
-/// The blocks of a bin that are compared for the best fit.
-const CANDIDATES: usize = 6;
-/// The blocks that are compared for the highest address.
-const TOP_CANDIDATES: usize = 64;
 
 /// The number of a heap in its arena. It is used again once the heap's stream is forgotten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,8 +55,11 @@ pub(crate) struct Heap {
     /// Where pages were returned since the last sweep.
     pub touched: PerZone<Touched>,
     pub idle: Idle,
-    /// Whether it has lately found a better fit in another heap than among its own blocks.
-    pub shares_holes: bool,
+    /// How many blocks are taken.
+    pub pages: PerZone<usize>,
+    /// The bytes that the pages of a zone may strand in all. A hit that might pass that is refused,
+    /// and the miss [trades](crate::source) the chunks for smaller ones.
+    pub may_strand: usize,
 }
 
 /// What a heap's free blocks come to, so that another stream's miss need not look at each.
@@ -95,7 +95,8 @@ impl Heap {
             signposts,
             touched,
             idle: Idle::NONE,
-            shares_holes: false,
+            pages: PerZone::default(),
+            may_strand: usize::MAX,
         }
     }
 
@@ -114,16 +115,14 @@ impl Heap {
     #[inline]
     pub fn take(&mut self, len: usize) -> Option<Cut> {
         let free = self.find(len)?;
-        Some(self.cut_front(free, len))
+        let block = &self.blocks[free];
+        (block.overhang() * self.pages[block.zone] <= self.may_strand)
+            .then(|| self.cut_front(free, len))
     }
 
-    /// Like [`take`](Self::take), but it takes the highest addresses of the smaller free blocks.
-    pub fn take_from_top(&mut self, len: usize) -> Option<Cut> {
-        let candidates = self.free_blocks_in(Zone::of(len), len).take(TOP_CANDIDATES);
-        let fits = candidates.filter(|id| self.blocks[*id].len >= len);
-        let free = fits.max_by_key(|id| self.blocks[*id].start).or_else(|| self.find(len))?;
-        let back = self.split_free(free, self.blocks[free].range().end - len);
-        Some(self.cut_front(back, len))
+    /// Lowers a block's [overhang](Block::overhang), after a look at its chunks.
+    pub fn set_overhang(&mut self, id: BlockId, bytes: usize) {
+        self.blocks[id].overhang = (bytes / MIB) as u16;
     }
 
     /// Frees a page's block. Only the stream's own work, up to `epoch`, may still use it.
@@ -136,14 +135,14 @@ impl Heap {
         self.put(block, epoch);
     }
 
-    /// Makes the free blocks up to `epoch` foreign, and hands their addresses to `receive`.
-    pub fn surrender_up_to(&mut self, epoch: Epoch, mut receive: impl FnMut(Range<usize>, Zone)) {
+    /// Makes the free blocks up to `epoch` foreign, and hands each to `receive`.
+    pub fn surrender_up_to(&mut self, epoch: Epoch, mut receive: impl FnMut(Block)) {
         let mut kept = Idle::NONE;
         for id in self.free_blocks().collect::<SmallVec<[_; 16]>>() {
-            let Block { len, used_until, zone, .. } = self.blocks[id];
+            let Block { len, used_until, .. } = self.blocks[id];
             if used_until <= epoch {
-                self.unlist(id);
-                receive(self.surrender(id), zone);
+                self.cut_front(id, len);
+                receive(self.surrender(id));
             } else {
                 kept.add(len, used_until);
             }
@@ -152,7 +151,7 @@ impl Heap {
     }
 
     /// Makes foreign addresses a taken block.
-    pub fn receive(&mut self, range: Range<usize>, zone: Zone) -> BlockId {
+    pub fn receive(&mut self, range: Range<usize>, zone: Zone, overhang: usize) -> BlockId {
         let mut id = self.foreign_below(range.start).expect("no mapped address is zero");
         if range.end < self.blocks[id].range().end {
             let above = self.split(id, range.end);
@@ -163,12 +162,15 @@ impl Heap {
             id = self.split(id, range.start);
         }
         (self.blocks[id].state, self.blocks[id].zone) = (BlockState::Taken, zone);
+        self.set_overhang(id, overhang);
+        self.pages[zone] += 1;
         id
     }
 
-    /// Makes a taken block foreign.
-    pub fn surrender(&mut self, id: BlockId) -> Range<usize> {
+    /// Makes a taken block foreign, and gives it as it was.
+    pub fn surrender(&mut self, id: BlockId) -> Block {
         let block = self.blocks[id];
+        self.pages[block.zone] -= 1;
         if let Some(right) = self.foreign.remove(&block.range().end) {
             self.join(id, right);
         }
@@ -177,7 +179,7 @@ impl Heap {
             Some(left) => self.join(left, id),
             None => _ = self.foreign.insert(block.start, id),
         }
-        block.range()
+        block
     }
 
     /// Takes the first `len` bytes of a free block, which keep its id.
@@ -188,6 +190,7 @@ impl Heap {
         self.idle.bytes -= len;
         let block = &mut self.blocks[id];
         block.state = BlockState::Taken;
+        self.pages[block.zone] += 1;
         if len < block.len {
             let (at, epoch) = (block.start + len, block.used_until);
             let rest = self.split(id, at);
@@ -215,7 +218,7 @@ impl Heap {
             return (first.len >= len).then_some(head);
         }
         let (mut best, mut best_rank) = (head, u128::MAX);
-        for id in self.list(Some(head)).take(CANDIDATES) {
+        for id in self.list(Some(head)).take(BLOCKS_AT_ONCE) {
             let block = &self.blocks[id];
             // A block that is too short wraps around, and ranks after all that fit.
             let rank = (block.len.wrapping_sub(len) as u128) << usize::BITS | block.start as u128;
@@ -245,19 +248,11 @@ impl Heap {
         rest
     }
 
-    /// Frees all but the first `len` bytes of a taken block, whose earlier work has passed.
-    pub fn shorten(&mut self, id: BlockId, len: usize) {
-        let block = &self.blocks[id];
-        if len < block.len {
-            let rest = self.split(id, block.start + len);
-            self.put(rest, Epoch::PAST);
-        }
-    }
-
     /// Frees a taken block, and gives the id of the block that it is then part of.
     #[inline(always)]
     pub fn put(&mut self, mut id: BlockId, mut epoch: Epoch) -> BlockId {
-        let Block { left, right, len, .. } = self.blocks[id];
+        let Block { left, right, len, zone, .. } = self.blocks[id];
+        self.pages[zone] -= 1;
         self.idle.add(len, epoch);
         if let Some(right) = right
             && let Some(theirs) = self.blocks[right].epoch()
@@ -306,10 +301,11 @@ impl Heap {
     fn split(&mut self, id: BlockId, at: usize) -> BlockId {
         let rest = self.blocks.add();
         let block = &mut self.blocks[id];
-        let Block { start, len, right, zone, .. } = *block;
+        let Block { start, len, right, zone, overhang, .. } = *block;
         (block.len, block.right) = (at - start, Some(rest));
         let block = &mut self.blocks[rest];
         (block.start, block.len, block.zone) = (at, start + len - at, zone);
+        block.overhang = overhang;
         (block.left, block.right) = (Some(id), right);
         self.blocks[right].left = Some(rest);
         rest
@@ -318,11 +314,12 @@ impl Heap {
     /// Makes two unlisted neighbours one block, with the id of the left.
     #[inline(always)]
     fn join(&mut self, left: BlockId, right: BlockId) {
-        let Block { len, right: beyond, .. } = self.blocks[right];
+        let Block { len, right: beyond, overhang, .. } = self.blocks[right];
         self.blocks.remove(right);
         self.blocks[beyond].left = Some(left);
         let block = &mut self.blocks[left];
         (block.len, block.right) = (block.len + len, beyond);
+        block.overhang = block.overhang.max(overhang);
     }
 
     /// Makes an unlisted block free.
@@ -369,6 +366,8 @@ impl Heap {
             let count = free.clone().filter(|(block, _)| block.zone == zone).count();
             assert_eq!(self.free_blocks_in(zone, 0).count(), count);
             assert_eq!(self.largest_free_blocks(zone, 0).count(), count);
+            let is_page = |block: &Block| block.state == BlockState::Taken && block.zone == zone;
+            assert_eq!(blocks().filter(|(block, _)| is_page(block)).count(), self.pages[zone]);
         }
         let Idle { bytes, earliest, latest } = self.idle;
         assert_eq!(free.clone().map(|(block, _)| block.len).sum::<usize>(), bytes);

@@ -2,10 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use crate::size::{KIB, MIB};
-
-const MAX_TINY_PAGE: usize = 64 * KIB;
-const MAX_SMALL_PAGE: usize = MIB;
+use crate::policy::tuning::{MAX_SMALL_PAGE, MAX_TINY_PAGE};
 
 /// A page often outlives far larger ones around it, and would then pin a chunk that is mostly idle.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,6 +36,12 @@ pub(crate) struct PerZone<T>(pub [T; Zone::ALL.len()]);
 impl<T> PerZone<T> {
     pub fn new(value: impl FnMut(Zone) -> T) -> Self {
         Self(Zone::ALL.map(value))
+    }
+}
+
+impl PerZone<bool> {
+    pub fn only(zone: Zone) -> Self {
+        Self::new(|other| other == zone)
     }
 }
 

@@ -63,7 +63,7 @@ impl<B: HostMemory> HostBuffer<B> {
     ///
     /// Like any allocation of host-visible memory, it waits for the oldest dropped buffer once more
     /// is in flight than the waste budget, if [`cross_stream`](crate::Config::cross_stream) is
-    /// `Throttle` or `Wait`.
+    /// `Throttle`.
     #[track_caller]
     pub fn zeroed(pool: &Pool<B>, bytes: usize, stream: &Stream<B>) -> Result<Self> {
         let new = Self::uninitialised(pool, bytes, stream)?;

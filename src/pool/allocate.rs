@@ -4,7 +4,7 @@
 //! add work, gets a page from [`find_page`], and calls the reclaim hook if there is none.
 
 use super::buffer::StreamRef;
-use super::miss::{Found, find_page};
+use super::miss::find_page;
 use super::stream::StreamInner;
 use super::{Buffer, Pool, SourceLock, Stream, spill, yielding};
 use crate::backing::{Backing, Location};
@@ -88,17 +88,14 @@ impl<B: Backing> Pool<B> {
         let (core, state) = (self.core(), &stream.inner.state);
         let guards = core.tracker.as_ref().and_then(|tracker| tracker.guards);
         let request = self.request(bytes, guards.map_or(0, |guards| guards.extra_bytes()))?;
-        let Found { page, is_lent } = self.or_reclaim(request, |may_spill| {
+        let page = self.or_reclaim(request, |may_spill| {
             if let Some(page) = core.reuse_registered(state, request)? {
-                return Ok(Some(Found::own(page)));
+                return Ok(Some(page));
             }
             find_page(core, state, core.with_room_to_grow(request), may_spill)
         })?;
         // Made first, so that the page goes back if the guards cannot be written.
         let mut buffer = Buffer::new(StreamRef::new(stream), Some(page), bytes);
-        if is_lent {
-            buffer.extras().is_lent = true;
-        }
         if let (Some(guards), Some(page)) = (guards, &mut buffer.page)
             // SAFETY: the request had the extra bytes, and the page is new to this stream.
             && unsafe { guards.add(&core.driver, stream.timeline(), page, bytes) }?
@@ -129,7 +126,7 @@ impl<B: Backing> Pool<B> {
             }
             core.await_late_graphs(request.size);
             let supply = core.streams.for_graphs();
-            if let Some(Found { page, .. }) = find_page(core, &supply, request, may_spill)? {
+            if let Some(page) = find_page(core, &supply, request, may_spill)? {
                 return Ok(Some(core.pages.detach(&supply, page)));
             }
             scope.graph.outside_work().wait_for_reachable(&core.driver)?;

@@ -6,8 +6,6 @@
 
 use std::sync::OnceLock;
 
-use super::host_visible::Crowding;
-use super::lending::Lending;
 use super::listen::PoolListener;
 use super::margin::Margin;
 use super::source_lock::{SourceLock, SourceState};
@@ -15,11 +13,11 @@ use super::spill::Spike;
 use super::ties::Ties;
 use crate::backing::{Backing, BackingError, Counter, Driver, MemoryKind, log_failure};
 use crate::cache::{CachePolicy, SizeClasses};
-use crate::config::{Config, ConfigError, CrossStream, Source};
+use crate::config::{Config, ConfigError, Source};
 use crate::error::{OutOfMemory, Result};
 use crate::graph::{Scopes, Unscoped};
 use crate::inspect::{Recording, Tracker};
-use crate::size::MIB;
+use crate::policy::tuning::MAX_SMALL_PAGE;
 use crate::source::{self, Budget, Ceiling, Effort, Env, PageMap, Throttle};
 use crate::stats::Holder;
 use crate::stream::{Pending, Registry, Streams};
@@ -39,9 +37,6 @@ pub(crate) struct Core<B: Backing> {
     pub budget: Budget,
     pub ceiling: Ceiling,
     pub throttle: Throttle<B>,
-    pub(super) crowding: Crowding,
-    /// Only with the arena, and under a throttle, which makes lent pages come back.
-    pub(super) lending: Option<Lending>,
     pub scopes: Scopes<B>,
     pub unscoped: Unscoped<B>,
     pub(super) ties: Ties<B>,
@@ -96,27 +91,25 @@ impl<B: Backing> Core<B> {
             suspect_threshold: config.suspect_threshold,
             max_bucket_page: opened.max_bucket_page,
             // Each spare byte of pinned memory is taken from the system, and takes time to pin.
-            max_expected_page: if properties.kind == MemoryKind::Pinned { MIB } else { usize::MAX },
+            max_expected_page: if properties.kind == MemoryKind::Pinned {
+                MAX_SMALL_PAGE
+            } else {
+                usize::MAX
+            },
         };
         let prefetch = config.prefetch && properties.kind == MemoryKind::Managed;
         driver.slow_path_reasons.add((prefetch || tracker.is_some() || recording.is_some()).into());
-        let lends = opened.kind == Source::Arena
-            && config.cross_stream == CrossStream::Throttle
-            && !properties.host_visible;
-        let (contention, backoff, stride) = Default::default();
         Ok(Self {
             config: Config { source: opened.kind, prefetch, ..config.clone() },
             max_cached: config.max_cached.map(|size| size.of(properties.capacity)),
             pages: opened.pages,
-            source: Mutex::new(SourceState { source: opened.source, contention, backoff, stride }),
+            source: Mutex::new(SourceState::new(opened.source, config)),
             pending: Pending::default(),
             registry: Registry::default(),
             streams: Streams::new(policy, context, config.undeclared_use),
-            budget: Budget::new(config, properties.capacity, opened.max_waste),
+            budget: Budget::new(config, properties.capacity, opened.least_waste),
             ceiling,
             throttle: Throttle::new(config),
-            crowding: Crowding::default(),
-            lending: lends.then(Lending::default),
             scopes: Scopes::default(),
             unscoped: Unscoped::default(),
             ties: Ties::default(),
@@ -145,6 +138,15 @@ impl<B: Backing> Core<B> {
         self.env().take_batches();
         self.pending.marks().wait_for_reachable(&self.driver)?;
         self.pending.poll(&self.driver)
+    }
+
+    /// The same, and until undeclared use of the idle memory has ended. A capture may begin at any
+    /// moment and rule a context fence out, while a wait can still show that.
+    pub(super) fn wait_for_dropped(&self) -> Result<(), BackingError> {
+        if self.streams.context_for_all().is_some() && self.streams.usage().cached.now > 0 {
+            self.streams.all_work().wait_for_reachable(&self.driver)?;
+        }
+        self.wait_for_pending()
     }
 
     /// The report for a request that does not fit.

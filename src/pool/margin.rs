@@ -3,20 +3,13 @@
 //! Live buffers may take it, so that it costs no job its fit. The pool then owes it back, and
 //! while it does, drops take the slow path and release what they make idle.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::{Core, SourceLock};
 use crate::backing::{Backing, Result, log_failure};
-use crate::sync::{AtomicU64, Mutex, Ordering};
-
-/// A job that needs the margin in each step would give it back in each step. So releases get one
-/// part in this many of the time,
-const SHARE_OF_TIME: u32 = 200;
-/// after a head start of this much.
-const HEAD_START: Duration = Duration::from_millis(50);
-
-/// Drops give nothing back until they come to one part in this many of what is owed.
-const INSTALMENTS: usize = 8;
+use crate::policy::tuning::INSTALMENTS;
+use crate::policy::{Governor, Spent};
+use crate::sync::{AtomicU64, Ordering};
 
 #[derive(Default)]
 pub(super) struct Margin {
@@ -24,8 +17,6 @@ pub(super) struct Margin {
     owed: AtomicU64,
     /// The bytes that have been dropped since a drop last gave any back.
     dropped: AtomicU64,
-    /// When the time that releases have taken will have been earned.
-    paid_off: Mutex<Option<Instant>>,
 }
 
 impl Margin {
@@ -58,22 +49,23 @@ impl<B: Backing> SourceLock<'_, B> {
     /// Follows a request that has run out. The program may now drop much, and then do anything.
     pub fn restore_margin_after_refusal(&mut self) {
         if self.has_margin() {
-            *self.core.margin.paid_off.lock() = None;
+            self.state.margin_time = Governor::new(self.core.config.max_move_time);
             let noted = self.lacking().map(|bytes| self.owe(bytes));
             log_failure(noted.and_then(|()| self.repay_margin()));
         }
     }
 
-    /// Releases idle memory towards what is owed, if there is time for that.
+    /// Releases idle memory towards what is owed, if there is time for that. A job that needs the
+    /// margin in each step would otherwise give it back in each step.
     pub fn repay_margin(&mut self) -> Result<()> {
-        let (margin, start) = (&self.core.margin, Instant::now());
-        let (owed, paid_off) = (margin.owed(), margin.paid_off.lock().unwrap_or(start).max(start));
-        if owed == 0 || paid_off > start + HEAD_START * SHARE_OF_TIME {
+        let (driver, owed) = (self.env.driver, self.core.margin.owed());
+        if owed == 0 || self.state.margin_time.at(driver.now()).is_in_debt() {
             return Ok(());
         }
-        let before = self.env.streams.reserved();
+        let (start, before) = (Instant::now(), self.env.streams.reserved());
         let trimmed = self.trim_finished_to(before.saturating_sub(owed));
-        *margin.paid_off.lock() = Some(paid_off + start.elapsed() * SHARE_OF_TIME);
+        self.state.margin_time =
+            self.state.margin_time.at(driver.now()).after(Spent::Moving(start.elapsed()));
         // What another library takes meanwhile is not the pool's to make up for.
         let left = owed.saturating_sub(before.saturating_sub(self.env.streams.reserved()));
         self.owe(left.min(self.lacking()?));

@@ -1,74 +1,22 @@
 //! The slow path of a request, from a second look in the cache to running out of memory.
 //!
-//! [`find_page`] is the way in, and [`SourceLock::climb`] is the ladder. A *miss* here is a
-//! request that its stream's cache cannot serve. The statistics count it as one only if it then
-//! takes new or moved memory from the driver.
+//! A *miss* here is a request that its stream's cache cannot serve. The statistics count it as one
+//! only if it then takes new or moved memory from the driver.
 
-use super::{Core, SourceLock, host_visible, sweep};
+use std::time::Instant;
+
+use super::{Core, SourceLock, sweep};
 use crate::backing::{Backing, Result};
-use crate::cache::{Page, Request, Suspicion};
-use crate::config::CrossStream;
+use crate::cache::{Page, Request};
 use crate::error::{Error, OutOfMemory};
-use crate::source::{Env, Holder, Miss, Outcome, Rung};
+use crate::policy::Spent;
+use crate::source::{Miss, Outcome};
 use crate::stream::StreamState;
-use crate::timeline::Waited;
+use crate::timeline::{Epoch, Waited};
 
-/// The most climbs for one request. There may seem to be bytes enough when rounding rules the
-/// request out, and with other threads busy it would then be tried for ever.
-const MAX_CLIMBS: usize = 100;
-
-/// The most waits of one request under a throttle. Other threads may take what each wait frees.
-const MAX_WAITS: usize = 100;
-
-/// The misses that must have queued for the source lock before it counts as contended. A few may
-/// just have met a sweep or some growth.
-const CONTENDED: u32 = 32;
-
-/// For how many sweep periods it is remembered that several threads have missed at once.
-const THREADS_REMEMBERED: u8 = 64;
-
-/// How many misses have had to queue for the source lock.
-///
-/// Streams share idle memory under that lock, and one that has lost memory soon misses in turn.
-/// That is cheap until threads queue. While they do, each stream grows into memory of its own.
-#[derive(Default)]
-pub(super) struct Contention {
-    this_sweep_period: u32,
-    last_sweep_period: u32,
-    /// The sweep periods left before it is forgotten that several misses have queued.
-    remembered: u8,
-}
-
-impl Contention {
-    pub fn start_sweep_period(&mut self) {
-        self.last_sweep_period = std::mem::take(&mut self.this_sweep_period);
-        self.remembered = self.remembered.saturating_sub(1);
-    }
-
-    fn note_queued(&mut self) {
-        self.this_sweep_period = self.this_sweep_period.saturating_add(1);
-        if self.this_sweep_period.saturating_add(self.last_sweep_period) >= CONTENDED / 4 {
-            self.remembered = THREADS_REMEMBERED;
-        }
-    }
-
-    fn is_high(&self) -> bool {
-        self.this_sweep_period.saturating_add(self.last_sweep_period) >= CONTENDED
-    }
-}
-
-/// A page for a new buffer.
-pub(super) struct Found {
-    pub page: Page,
-    /// Whether it is the common cache's, and only [lent](super::lending).
-    pub is_lent: bool,
-}
-
-impl Found {
-    pub fn own(page: Page) -> Self {
-        Self { page, is_lent: false }
-    }
-}
+/// The most waits, and the most tries, of one request. Other threads may take what each frees, and
+/// there may seem to be bytes enough when rounding rules the request out.
+const MAX_TRIES: usize = 100;
 
 /// A page by any means but the reclaim hook; `None` if the pool can make no room.
 pub(super) fn find_page<B: Backing>(
@@ -76,50 +24,40 @@ pub(super) fn find_page<B: Backing>(
     stream: &StreamState<B>,
     request: Request,
     may_spill: bool,
-) -> Result<Option<Found>, Error> {
-    // The fast path also gives up when a lock is busy or upkeep is due, so this may yet be a hit.
-    loop {
-        let mut cache = stream.cache.enter();
-        if let Some(page) = cache.hit(request) {
-            return Ok(Some(Found::own(page)));
-        }
-        if cache.until_upkeep > 0 {
-            cache.note_miss(request);
-            break;
-        }
-        drop(cache);
-        sweep::upkeep(core, stream)?;
+) -> Result<Option<Page>, Error> {
+    if let Some(page) = look_again(core, stream, request)? {
+        return Ok(Some(page));
     }
-    if core.driver.properties.host_visible
-        && let Some(page) = host_visible::reuse(core, stream, request)?
-    {
-        return Ok(Some(Found::own(page)));
+    let is_filling_batch = core.pending.batches.is_filling(stream, request);
+    if !is_filling_batch && let Some(page) = reuse_pending(core, stream, request)? {
+        return Ok(Some(page));
     }
-    core.lending.iter().for_each(|lending| lending.note_miss(stream));
-    if let Some(lent) = lend(core, stream, request) {
-        return Ok(Some(lent));
-    }
-    let mut waits_left =
-        if core.budget.cross_stream == CrossStream::Throttle { MAX_WAITS } else { 0 };
+    let mut waits_left = if core.throttle.is_on { MAX_TRIES } else { 0 };
     let page = loop {
-        let mut lock = SourceLock::try_new(core).unwrap_or_else(|| {
-            let mut lock = SourceLock::new(core);
-            lock.state.contention.note_queued();
-            lock
-        });
+        let (mut lock, queued) = match SourceLock::try_new(core) {
+            Some(lock) => (lock, None),
+            None => (SourceLock::new(core), Some(Instant::now())),
+        };
         let reserved = core.streams.reserved();
-        let holder = match lock.serve(stream, request, waits_left > 0)? {
-            Climb::Served(page) => {
+        let is_apart = queued.is_some() || is_filling_batch;
+        let outcome = lock.serve(stream, request, is_apart, waits_left > 0)?;
+        // Its own time under the lock stands for what it makes others wait. The time in the queue
+        // would also count a holder that has lost its core, which no memory can mend.
+        if let Some(since) = queued {
+            core.budget.note(&core.driver, Spent::Queueing(since.elapsed()));
+        }
+        let holder = match outcome {
+            Outcome::Served(page) => {
                 lock.note_growth_from(reserved);
                 break Some(page);
             }
-            Climb::NoRoom if may_spill => break lock.spill(stream, request)?.map(Found::own),
-            Climb::NoRoom => break None,
-            Climb::WaitFor(holder) => holder,
+            Outcome::NoRoom if may_spill => break lock.spill(stream, request)?,
+            Outcome::NoRoom => break None,
+            Outcome::WaitFor(holder) => holder,
         };
         // The work may depend on another thread, which may need the lock to get on.
         drop(lock);
-        waits_left = match core.throttle.wait(&core.driver, &holder)? {
+        waits_left = match core.throttle.wait(core.env(), &holder)? {
             Waited::No | Waited::For(_) => waits_left - 1,
             Waited::OutOfReach | Waited::InVain => 0,
         };
@@ -128,37 +66,85 @@ pub(super) fn find_page<B: Backing>(
     Ok(page)
 }
 
-/// A graph keeps its pages, so it is lent none.
-fn lend<B: Backing>(core: &Core<B>, stream: &StreamState<B>, request: Request) -> Option<Found> {
-    let lending = core.lending.as_ref().filter(|_| stream.timeline.stream().is_ok())?;
-    Some(Found { page: lending.lend(&core.streams, request)?, is_lent: true })
+/// The fast path also gives up when a lock is busy or upkeep is due, so this may yet be a hit.
+fn look_again<B: Backing>(
+    core: &Core<B>,
+    stream: &StreamState<B>,
+    request: Request,
+) -> Result<Option<Page>, Error> {
+    loop {
+        let mut cache = stream.cache.enter();
+        if let Some(page) = cache.hit(request) {
+            return Ok(Some(page));
+        }
+        if cache.until_upkeep > 0 {
+            cache.note_miss(request);
+            return Ok(None);
+        }
+        drop(cache);
+        sweep::upkeep(core, stream)?;
+    }
 }
 
-/// How a climb ends.
-enum Climb<B: Backing> {
-    Served(Found),
-    NoRoom,
-    /// The thread is to wait for this work, and climb again.
-    WaitFor(Holder<B>),
+/// A page that was pending behind the stream's own work. That is the usual way for host-visible
+/// memory, so it takes no source lock, and no call on a stream that another thread may be using.
+fn reuse_pending<B: Backing>(
+    core: &Core<B>,
+    stream: &StreamState<B>,
+    request: Request,
+) -> Result<Option<Page>> {
+    let Core { driver, pending, .. } = core;
+    pending.batches.return_passed(driver, stream)?;
+    if let Some(page) = stream.cache.enter().reuse_idle(request) {
+        return Ok(Some(page));
+    }
+    let own = pending.marks().epoch_of(&stream.users);
+    if own == Epoch::PAST {
+        return Ok(None);
+    }
+    stream.users.has_passed(driver, own)?;
+    pending.return_passed();
+    Ok(stream.cache.enter().reuse_idle(request))
 }
 
 impl<B: Backing> SourceLock<'_, B> {
-    /// Climbs the ladder until a climb succeeds, or proves that there is no room.
+    /// Asks the source until it has an answer, or proves that there is no room. A stream that keeps
+    /// `apart` first tries for new memory, so that it need not come back for what others have.
     ///
-    /// Other threads take and drop pages meanwhile, so a climb can find each page in use just when
-    /// it looks. It is repeated while there are bytes enough, until two climbs in a row end with
-    /// the same hits and live bytes. Without the source lock, other threads change only those.
+    /// Other threads take and drop pages meanwhile, so the source can find each page in use just
+    /// when it looks. It is asked again while there are bytes enough, until two tries in a row end
+    /// with the same hits and live bytes.
     fn serve(
         &mut self,
         stream: &StreamState<B>,
         request: Request,
+        is_apart: bool,
         may_wait: bool,
-    ) -> Result<Climb<B>> {
-        let (env, mut last_seen) = (self.env, None);
-        for _ in 0..MAX_CLIMBS {
-            match self.climb(stream, request, may_wait)? {
-                Climb::NoRoom => {}
-                other => return Ok(other),
+    ) -> Result<Outcome<B>> {
+        let (env, source) = (self.env, &mut self.state.source);
+        // Another miss may just have found the cache empty, and dropped it from the active ones.
+        drop(stream.cache.enter());
+        if is_apart && let Some(page) = source.grow_apart(&Miss::new(env, stream, request))? {
+            return Ok(Outcome::Served(page));
+        }
+        let mut last_seen = None;
+        for _ in 0..MAX_TRIES {
+            // Pending pages whose work has passed go back to their caches, maybe to this stream's.
+            env.poll_pending()?;
+            if let Some(page) = stream.cache.enter().reuse_idle(request) {
+                return Ok(Outcome::Served(page));
+            }
+            env.streams.next_sample(stream);
+            let mut miss = Miss::new(env, stream, request);
+            miss.may_wait = may_wait;
+            match source.serve(&miss)? {
+                Outcome::NoRoom => {}
+                answer => return Ok(answer),
+            }
+            tracing::info!(bytes = request.bytes, "no room to grow; giving up cached memory");
+            self.core.wait_for_dropped()?;
+            if let Some(page) = source.last_resort(&miss)? {
+                return Ok(Outcome::Served(page));
             }
             let (usage, kept, spilled) =
                 env.streams.totals(|t| (t.usage(), t.kept_for_graphs(), t.spilled_bytes()));
@@ -170,94 +156,22 @@ impl<B: Backing> SourceLock<'_, B> {
                 break;
             }
         }
-        Ok(Climb::NoRoom)
+        Ok(Outcome::NoRoom)
     }
 
-    /// The ladder: it has the source try one [`Rung`] after another until one serves.
-    fn climb(
-        &mut self,
-        stream: &StreamState<B>,
-        request: Request,
-        may_wait: bool,
-    ) -> Result<Climb<B>> {
-        // Pending pages whose work has passed go back to their caches, maybe to this stream's.
-        self.env.poll_pending()?;
-        if let Some(page) = stream.cache.enter().reuse_idle(request) {
-            return Ok(Climb::Served(Found::own(page)));
-        }
-        let has_rivals = self.state.contention.remembered > 0;
-        self.core.lending.iter().for_each(|lending| lending.review(self.env.streams, has_rivals));
-        if let Some(lent) = lend(self.core, stream, request) {
-            return Ok(Climb::Served(lent));
-        }
-        self.env.streams.next_sample(stream);
-        let (mut miss, bytes) = (Miss::new(self.env, stream, request), request.bytes);
-        miss.has_rivals = has_rivals;
-        let kind = self.kind(request.bucket);
-        let kept = self.state.stride.expects_regrowth(kind).then(|| self.kept());
-        if kept.is_some() {
-            miss.suspicion = Suspicion::default();
-        }
-        let mut rung = if self.state.contention.is_high() { Rung::GrowApart } else { Rung::Reuse };
-        loop {
-            rung = match (rung, self.state.source.try_rung(rung, &miss)?) {
-                (_, Outcome::Served(page)) => {
-                    let growth = kept.map(|was| self.kept().saturating_sub(was));
-                    self.state.stride.note_growth(kind, growth.unwrap_or(0));
-                    return Ok(Climb::Served(Found::own(page)));
-                }
-                (Rung::GrowApart, _) => Rung::Reuse,
-                (Rung::Reuse, _) => Rung::Grow,
-                (Rung::Grow, Outcome::NeedsMore(n)) => match self.env.budget.cross_stream {
-                    CrossStream::Throttle
-                        if may_wait
-                            && let Some(holder) = self.env.throttle.choose(
-                                &miss,
-                                n,
-                                self.state.source.leaving(&miss),
-                            ) =>
-                    {
-                        return Ok(Climb::WaitFor(holder));
-                    }
-                    CrossStream::Wait => Rung::Wait(n),
-                    CrossStream::Poll => Rung::Poll(n),
-                    CrossStream::Grow | CrossStream::Throttle => Rung::GrowPastBudget(n),
-                },
-                (Rung::Wait(_) | Rung::Poll(_), Outcome::NeedsMore(n)) => Rung::GrowPastBudget(n),
-                // The ceiling or the device had no room, so more of the budget would not help.
-                (Rung::Grow | Rung::Wait(_) | Rung::Poll(_) | Rung::GrowPastBudget(_), _) => {
-                    tracing::info!(bytes, "no room to grow; giving up cached memory");
-                    Rung::Squeeze
-                }
-                (Rung::Squeeze, _) => {
-                    let Env { driver, streams, .. } = self.env;
-                    // A capture may begin at any moment, and rules a context fence out. A wait can
-                    // still show that undeclared use has ended.
-                    if streams.context_for_all().is_some() && streams.usage().cached.now > 0 {
-                        streams.all_work().wait_for_reachable(driver)?;
-                    }
-                    self.core.wait_for_pending()?;
-                    Rung::LastResort
-                }
-                (Rung::LastResort | Rung::Spill, _) => return Ok(Climb::NoRoom),
-            };
-        }
-    }
-
-    /// The rung beyond the ladder.
+    /// Lets host memory stand in, once the reclaim hook has failed too.
     fn spill(&mut self, stream: &StreamState<B>, request: Request) -> Result<Option<Page>> {
         let env = self.env;
-        let mut try_to_spill =
-            || self.state.source.try_rung(Rung::Spill, &Miss::new(env, stream, request));
+        let mut try_to_spill = || self.state.source.spill(&Miss::new(env, stream, request));
         let outcome = match try_to_spill() {
             // With the host full too, the driver's margin is better used than the job lost.
-            Ok(Outcome::NotServed) if env.driver.properties.margin > 0 => {
+            Ok(None) if env.driver.properties.margin > 0 => {
                 env.ceiling.with_margin_open(try_to_spill)
             }
             outcome => outcome,
         };
-        self.note_spill(request.bytes, matches!(outcome, Ok(Outcome::Served(_))));
-        Ok(if let Outcome::Served(page) = outcome? { Some(page) } else { None })
+        self.note_spill(request.bytes, matches!(outcome, Ok(Some(_))));
+        outcome
     }
 
     /// The report for a request that has just found no room, with the causes that a miss can find.

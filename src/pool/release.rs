@@ -4,21 +4,12 @@ use std::time::Duration;
 
 use super::{Core, SourceLock};
 use crate::backing::{Backing, Result, log_failure};
-use crate::size::MIB;
+use crate::policy::tuning::{HOLES_AT_ONCE, INSTALMENTS};
 use crate::source::Effort;
 use crate::sync::Ordering;
 use crate::timeline::{Marks, Waited};
 
 const FENCE_PATIENCE: Duration = Duration::from_millis(10);
-
-/// A pause in the searches that drops start. An arena with many small free blocks can stay over its
-/// cap with no chunk to release, and would otherwise look through them all at every drop.
-#[derive(Default)]
-pub(super) struct Backoff {
-    drops: usize,
-    /// The pause ends early once this much has been dropped.
-    bytes: usize,
-}
 
 /// Follows a drop of `bytes` that did not take the fast path. It releases memory if the pool is
 /// closed, or above `max_cached`.
@@ -32,13 +23,16 @@ pub(super) fn after_drop<B: Backing>(core: &Core<B>, bytes: usize) {
     // An open pool looks at its cap again at a later drop or in upkeep, so it need not wait.
     let lock = if closed { Some(SourceLock::new(core)) } else { SourceLock::try_new(core) };
     let Some(mut lock) = lock else { return };
-    let backoff = &mut lock.state.backoff;
-    if backoff.drops > 0 && bytes < backoff.bytes {
-        *backoff = Backoff { drops: backoff.drops - 1, bytes: backoff.bytes - bytes };
+    lock.state.until_search = lock.state.until_search.saturating_sub(bytes);
+    if lock.state.until_search > 0 {
         return;
     }
     log_failure(if closed { lock.trim_to(0, Effort::Quick) } else { lock.enforce_cap() });
-    lock.state.backoff = Backoff { drops: lock.state.source.search_cost() / 32, bytes: 128 * MIB };
+    // An arena with many small free blocks can stay over its cap with no chunk to release, and would
+    // look through them all at every drop.
+    if lock.state.source.search_cost() >= HOLES_AT_ONCE {
+        lock.state.until_search = core.config.chunk_size;
+    }
 }
 
 impl<B: Backing> SourceLock<'_, B> {
@@ -133,9 +127,11 @@ impl<B: Backing> SourceLock<'_, B> {
         match excess() {
             0 => Ok(()),
             // A little more than it must, so that frees come in batches.
-            excess => {
-                self.state.source.release_idle(self.env, excess + cap / 8, Effort::Background)
-            }
+            excess => self.state.source.release_idle(
+                self.env,
+                excess + cap / INSTALMENTS,
+                Effort::Background,
+            ),
         }
     }
 }

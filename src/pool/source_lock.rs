@@ -1,18 +1,31 @@
 //! The source lock: the right to call the driver for memory, and to move memory between streams.
 
 use super::core::Core;
-use super::miss::Contention;
-use super::release::Backoff;
-use super::stride::{Kind, Stride};
 use crate::backing::Backing;
+use crate::config::Config;
+use crate::policy::{Governor, Peaks};
 use crate::source::{Env, PageSource};
 use crate::sync::MutexGuard;
 
 pub(super) struct SourceState<B: Backing> {
     pub source: Box<dyn PageSource<B>>,
-    pub contention: Contention,
-    pub backoff: Backoff,
-    pub stride: Stride,
+    /// Of the periods of the sweeps that allocations have started.
+    pub peaks: Peaks,
+    /// The bytes that must be dropped before a drop looks for memory to release again.
+    pub until_search: usize,
+    /// Keeps account of the time that giving the [margin](super::margin) back has taken.
+    pub margin_time: Governor,
+}
+
+impl<B: Backing> SourceState<B> {
+    pub fn new(source: Box<dyn PageSource<B>>, config: &Config) -> Self {
+        Self {
+            source,
+            peaks: Peaks::default(),
+            until_search: 0,
+            margin_time: Governor::new(config.max_move_time),
+        }
+    }
 }
 
 /// The pool with its source locked. Its three jobs have a file each: [`miss`](super::miss),
@@ -26,16 +39,6 @@ pub(super) struct SourceLock<'a, B: Backing> {
 impl<'a, B: Backing> SourceLock<'a, B> {
     pub fn new(core: &'a Core<B>) -> Self {
         Self { core, env: core.env(), state: core.source.lock() }
-    }
-
-    /// The reserved bytes that are not on their way back to the driver.
-    pub fn kept(&self) -> usize {
-        self.env.streams.reserved().saturating_sub(self.state.source.leaving_bytes())
-    }
-
-    /// The kind of memory that a page of `bucket` takes.
-    pub fn kind(&self, bucket: u16) -> Kind {
-        (!self.env.pages.can_split()).then_some(bucket)
     }
 
     /// For work that can be left to whoever has the lock, or to next time.

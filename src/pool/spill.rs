@@ -8,14 +8,10 @@ use tracing::subscriber::NoSubscriber;
 
 use super::{Core, SourceLock};
 use crate::backing::{Backing, log_failure};
+use crate::policy::tuning::UPKEEP_EVERY;
 use crate::size::rounded;
 use crate::source::Effort;
 use crate::sync::{AtomicBool, AtomicU64, Ordering};
-
-/// After a spill, idle host memory is looked for at growing intervals, up to this many requests.
-const LOOK_EVERY: u64 = 64;
-/// A spike is over, whatever is live, once this many requests in a row have not spilled.
-const CALM_REQUESTS: u64 = 256;
 
 #[derive(Default)]
 pub(super) struct Spike {
@@ -60,11 +56,11 @@ pub(super) fn release_after_spike<B: Backing>(core: &Core<B>, request: usize) {
     let Spike { is_on, since_spill } = &core.spike;
     if is_on.load(Ordering::Relaxed)
         && let count = since_spill.fetch_add(1, Ordering::Relaxed) + 1
-        && (count.is_power_of_two() || count.is_multiple_of(LOOK_EVERY))
+        && (count.is_power_of_two() || count.is_multiple_of(UPKEEP_EVERY))
         && let Some(mut lock) = SourceLock::try_new(core)
     {
         let usage = core.streams.recent_totals(|totals| totals.usage());
-        if usage.live.now.saturating_add(request) <= usage.reserved.now || count >= CALM_REQUESTS {
+        if usage.live.now.saturating_add(request) <= usage.reserved.now || count >= UPKEEP_EVERY {
             log_failure(lock.state.source.release_spilled(lock.env, Effort::Background));
         }
         let is_over = core.streams.aggregator.with(|totals| totals.spilled_bytes() == 0);

@@ -9,18 +9,16 @@ use super::{Core, SourceLock};
 use crate::backing::{Backing, BackingError, log_failure};
 use crate::cache::Aging;
 use crate::error::{Error, Result};
+use crate::policy::tuning::UPKEEP_EVERY;
 use crate::stats::Count;
 use crate::stream::StreamState;
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Marks};
 
-/// The most allocations that a stream makes between two stops for upkeep.
-const UPKEEP_EVERY: u64 = 1024;
-
 /// What has started a sweep.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Clock {
-    /// The count of allocations. Only these sweeps learn a [stride](super::stride).
+    /// The count of allocations. Only these sweeps spare what the program keeps coming back for.
     Allocations,
     /// The user, or time.
     Caller,
@@ -78,21 +76,19 @@ impl<B: Backing> SourceLock<'_, B> {
     /// A failed driver call does not end the sweep. The first is reported at its end.
     pub fn sweep(&mut self, clock: Clock) -> Result<(), BackingError> {
         let is_counted = clock == Clock::Allocations;
-        let spares_reused = is_counted && self.state.stride.next_sweep();
-        let aging = Aging { threshold: self.env.streams.policy.suspect_threshold, spares_reused };
-        self.env.streams.totals(|totals| totals.start_sweep_period());
-        self.state.contention.start_sweep_period();
-        self.env.throttle.sweep(self.env.streams.reserved());
+        let peak = self.env.streams.totals(|totals| totals.start_sweep_period());
+        let threshold = self.env.streams.policy.suspect_threshold;
+        let mut aging = Aging { threshold, spared: 0 };
+        if is_counted {
+            self.state.peaks.push(peak);
+            aging.spared = self.state.peaks.swing();
+        }
+        self.env.throttle.forget_passed();
         let caught_up = self.core.unscoped.retry_wait(self.env).and(self.catch_up());
         let mut swept = 0;
         for stream in self.env.streams.active() {
-            let expired = stream.cache.lock().sweep(aging);
+            let expired = stream.cache.lock().sweep(&mut aging);
             swept += expired.len();
-            for page in &expired {
-                if is_counted && let kind @ Some(_) = self.kind(page.bucket) {
-                    self.state.stride.note_released(kind, page.size);
-                }
-            }
             stream.cache.visit(|cache| {
                 for page in expired {
                     cache.counters.rows(page.bucket).count(Count::Swept);
@@ -101,12 +97,7 @@ impl<B: Backing> SourceLock<'_, B> {
             });
         }
         tracing::debug!(pages = swept, "sweep");
-        let kept = self.kept();
-        let released = self.state.source.sweep(self.env, aging, is_counted);
-        if is_counted {
-            let expired = kept.saturating_sub(self.kept());
-            self.state.stride.note_released(None, expired);
-        }
+        let released = self.state.source.sweep(self.env, &mut aging, is_counted);
         self.forget_unused_streams();
         self.core.prune_registered();
         caught_up.and(released)

@@ -150,6 +150,6 @@ pub(super) fn ask_others<B: Backing>(core: &Core<B>, report: &OutOfMemory) -> Re
         }
     }
     let (mut lock, free) = (SourceLock::new(core), driver.free_bytes()?);
-    lock.state.source.note_ask((free > before).then(|| core.streams.reserved() + free));
+    lock.state.source.note_ask(core.streams.reserved() + free);
     Ok(free > before)
 }

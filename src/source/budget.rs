@@ -1,51 +1,48 @@
-//! The waste budget: how much the pool likes to reserve. Unlike the ceiling, it may be passed.
+//! The budget: how much the pool likes to reserve. Unlike the ceiling, it may be passed.
+//!
+//! This is where the [`Governor`] is told of lost time, and asked for its allowance.
 
-use crate::config::{Config, CrossStream, WasteBudget};
-
-/// The waste that `auto` allows under contention. Threads that are out of step peak at different
-/// times, so memory of their own adds up to far more than their common peak.
-const CONTENDED_WASTE: f64 = 1.0;
+use crate::backing::{Backing, Driver};
+use crate::config::{Config, WasteBudget};
+use crate::policy::{Allowance, Ends, Governor, Spent};
+use crate::sync::ShortLock;
 
 pub(crate) struct Budget {
-    /// Shares of the recent peak of live bytes; infinite for no budget.
-    max_waste: f64,
-    max_contended_waste: f64,
-    /// Whether the user has left `max_waste` to the pool.
-    pub is_auto: bool,
+    max_waste: WasteBudget,
+    /// The source's share of waste while no time is lost.
+    least_waste: f64,
+    governor: ShortLock<Governor>,
     /// The budget's floor: the bytes that a direct pool may keep idle, or an arena may reserve.
     pub idle_allowance: usize,
-    /// What to do when the budget is spent.
-    pub cross_stream: CrossStream,
 }
 
 impl Budget {
-    /// `auto` is the source's own choice of `max_waste`, as a share.
-    pub fn new(config: &Config, capacity: usize, auto: f64) -> Self {
-        let share = match config.max_waste {
-            WasteBudget::Auto => None,
-            WasteBudget::Unlimited => Some(f64::INFINITY),
-            WasteBudget::Percent(percent) => Some(percent / 100.0),
-        };
+    pub fn new(config: &Config, capacity: usize, least_waste: f64) -> Self {
         Self {
-            max_waste: share.unwrap_or(auto),
-            max_contended_waste: share.unwrap_or(CONTENDED_WASTE),
-            is_auto: share.is_none(),
+            max_waste: config.max_waste,
+            least_waste,
+            governor: ShortLock::new(Governor::new(config.max_move_time)),
             idle_allowance: config.idle_allowance.of(capacity),
-            cross_stream: config.cross_stream,
         }
     }
 
-    /// The bytes that the pool may reserve, for a `peak` of live bytes above zero.
-    pub fn for_peak(&self, peak: usize) -> usize {
-        (peak as f64 * (1.0 + self.max_waste)) as usize
+    /// The bytes that the pool may reserve above a `peak` of live bytes that is not zero.
+    pub fn allowance<B: Backing>(&self, driver: &Driver<B>, peak: usize, ends: Ends) -> Allowance {
+        let bytes = match self.max_waste {
+            WasteBudget::Unlimited => usize::MAX,
+            WasteBudget::Percent(percent) => (peak as f64 * percent / 100.0) as usize,
+            WasteBudget::Auto => {
+                let governor = *self.governor.lock();
+                return governor.at(driver.now()).allowance(self.least_waste, peak, ends);
+            }
+        };
+        Allowance { bytes, easing: 0 }
     }
 
-    /// The same while threads queue for the source lock.
-    pub fn under_contention(&self, peak: usize) -> usize {
-        (peak as f64 * (1.0 + self.max_contended_waste)) as usize
-    }
-
-    pub fn may_wait(&self) -> bool {
-        self.cross_stream == CrossStream::Wait
+    /// Tells the governor where some of the host's time has gone.
+    pub fn note<B: Backing>(&self, driver: &Driver<B>, spent: Spent) {
+        let now = driver.now();
+        let mut governor = self.governor.lock();
+        *governor = governor.at(now).after(spent);
     }
 }

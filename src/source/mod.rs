@@ -7,9 +7,7 @@ mod arena;
 mod budget;
 mod ceiling;
 mod direct;
-mod lead;
-mod leeway;
-mod rung;
+mod miss;
 mod throttle;
 
 use std::cmp::Reverse;
@@ -19,7 +17,7 @@ use self::arena::Arena;
 pub(crate) use self::budget::Budget;
 pub(crate) use self::ceiling::Ceiling;
 use self::direct::Direct;
-pub(crate) use self::rung::{Borrow, Excess, Miss, Outcome, Rung};
+pub(crate) use self::miss::{Borrow, Miss, Outcome};
 pub(crate) use self::throttle::{Held, Holder, Throttle};
 use crate::backing::{Backing, Driver, Properties, Result};
 use crate::cache::{Aging, Cache, Page, Request};
@@ -75,17 +73,29 @@ pub(crate) struct Opened<B: Backing> {
     /// What the source rounds large pages up to; 1 if it can make a page of any size.
     pub granule: usize,
     pub max_bucket_page: usize,
-    /// This and `max_waste` apply where the config says `auto`.
+    /// This and `least_waste` apply where the config says `auto`.
     pub buckets_per_doubling: u32,
-    pub max_waste: f64,
+    pub least_waste: f64,
 }
 
 /// The pool keeps its source behind the *source lock*, so one thread at a time calls these. Hits
 /// and drops go on meanwhile: what was seen in a cache may have changed by the next look. Reserved
 /// bytes change only in here.
 pub(crate) trait PageSource<B: Backing>: Send {
-    /// Tries one rung of the ladder for a miss. A page that it serves is counted as live already.
-    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome>;
+    /// Answers a miss by any means that does not block the host without a bound.
+    fn serve(&mut self, miss: &Miss<'_, B>) -> Result<Outcome<B>>;
+
+    /// A page of new memory, if the budget has room for it.
+    fn grow_apart(&mut self, miss: &Miss<'_, B>) -> Result<Option<Page>>;
+
+    /// Follows [`Outcome::NoRoom`], once the host has waited for all pending pages. It uses those,
+    /// or trades all idle memory for new.
+    fn last_resort(&mut self, miss: &Miss<'_, B>) -> Result<Option<Page>>;
+
+    /// A page for which host memory stands in, as far as the device has no room.
+    fn spill(&mut self, _miss: &Miss<'_, B>) -> Result<Option<Page>> {
+        Ok(None)
+    }
 
     /// Takes back a page that has just left the buckets of `cache`, and whose epoch refers to
     /// `users`. It makes no driver call.
@@ -104,7 +114,7 @@ pub(crate) trait PageSource<B: Backing>: Send {
 
     /// The source's part of a sweep, once it has taken back the pages that expired in buckets. In a
     /// request, which waits meanwhile, it may leave some releases for later.
-    fn sweep(&mut self, env: Env<'_, B>, aging: Aging, is_in_request: bool) -> Result<()>;
+    fn sweep(&mut self, env: Env<'_, B>, aging: &mut Aging, is_in_request: bool) -> Result<()>;
 
     /// Ends a trim, by waiting for any release that the driver has yet to carry out.
     fn finish_trim(&mut self, _env: Env<'_, B>) -> Result<()> {
@@ -128,19 +138,14 @@ pub(crate) trait PageSource<B: Backing>: Send {
     /// The bytes on their way back to the driver.
     fn leaving_bytes(&self) -> usize;
 
-    /// The memory on its way back to the driver that a miss could use, but for other streams' work.
-    fn leaving(&self, _miss: &Miss<'_, B>) -> Held<B> {
-        Held::default()
-    }
-
     /// How many blocks the last search for memory had to look at.
     fn search_cost(&self) -> usize {
         0
     }
 
-    /// Follows an ask for others' idle memory. If they gave any, the reserved bytes and the
-    /// device's free ones now come to `room`.
-    fn note_ask(&mut self, _room: Option<usize>) {}
+    /// Follows an ask for others' idle memory, after which the reserved bytes and the device's free
+    /// ones come to `room`.
+    fn note_ask(&mut self, _room: usize) {}
 
     /// Adds what it knows of why the last miss failed.
     fn explain(&self, report: OutOfMemory) -> OutOfMemory {

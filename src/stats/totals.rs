@@ -7,10 +7,7 @@ use smallvec::SmallVec;
 use super::{BucketStats, Bytes, Count, Counters, Gauge, Stats, Usage};
 use crate::backing::CallCounts;
 use crate::config::Source;
-
-/// The most racing streams that lengthen a sweep period. Without a bound, streams that come and go
-/// could put a sweep off for ever.
-const MAX_RACERS: usize = 16;
+use crate::policy::tuning::STREAMS_AT_ONCE;
 
 pub(crate) struct Totals {
     /// Live bytes must come by [`absorb`](Self::absorb), so that `in_use` follows them.
@@ -23,8 +20,9 @@ pub(crate) struct Totals {
     in_use: Gauge,
     sweeps: u64,
     last_sweep: LastSweep,
-    /// The streams that have allocated at the same instant as another, since the last sweep.
-    racers: SmallVec<[usize; MAX_RACERS]>,
+    /// The streams that have allocated at the same instant as another, since the last sweep. Without
+    /// a bound, streams that come and go could put a sweep off for ever.
+    racers: SmallVec<[usize; STREAMS_AT_ONCE]>,
 }
 
 struct LastSweep {
@@ -36,19 +34,16 @@ struct LastSweep {
 
 impl Totals {
     pub fn new() -> Self {
-        let (chunk_moves, kept_for_graphs, in_use, sweeps, racers) = Default::default();
-        let last_sweep = LastSweep { time: Instant::now(), allocations: 0, peak: 0 };
-        let (counters, spilled, spills) = Default::default();
         Self {
-            counters,
-            chunk_moves,
-            spilled,
-            spills,
-            kept_for_graphs,
-            in_use,
-            sweeps,
-            last_sweep,
-            racers,
+            counters: Counters::default(),
+            chunk_moves: 0,
+            spilled: Gauge::default(),
+            spills: 0,
+            kept_for_graphs: Gauge::default(),
+            in_use: Gauge::default(),
+            sweeps: 0,
+            last_sweep: LastSweep { time: Instant::now(), allocations: 0, peak: 0 },
+            racers: SmallVec::new(),
         }
     }
 
@@ -107,7 +102,7 @@ impl Totals {
 
     /// Notes a stream that races with others, by any number that tells it apart.
     pub fn note_racer(&mut self, stream: usize) {
-        if self.racers.len() < MAX_RACERS && !self.racers.contains(&stream) {
+        if self.racers.len() < STREAMS_AT_ONCE && !self.racers.contains(&stream) {
             self.racers.push(stream);
         }
     }
@@ -122,12 +117,14 @@ impl Totals {
         self.last_sweep.time.elapsed()
     }
 
-    pub fn start_sweep_period(&mut self) {
+    /// Gives the peak of bytes in use in the period that ends.
+    pub fn start_sweep_period(&mut self) -> usize {
         let (allocations, peak) = (self.allocations(), self.in_use.level().peak);
         self.last_sweep = LastSweep { time: Instant::now(), allocations, peak };
         self.sweeps += 1;
         self.racers.clear();
         self.in_use.reset_peak();
+        peak
     }
 
     /// A snapshot for users. `top` gives the largest size of a bucket.

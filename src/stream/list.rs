@@ -127,10 +127,6 @@ impl<B: Backing> Streams<B> {
         caches.iter().filter_map(|cache| owner(cache.id).cloned()).collect()
     }
 
-    pub fn has_several(&self) -> bool {
-        self.list.lock().all.len() > 1
-    }
-
     /// The timeline that the epochs in a heap refer to; `None` for the common heap.
     pub fn users_of(&self, heap: HeapId) -> Option<Arc<Timeline<B>>> {
         Some(Arc::clone(&self.list.lock().get(heap)?.users))

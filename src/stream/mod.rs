@@ -1,11 +1,12 @@
 //! What a pool keeps for each stream, the list of its streams, and the pages that wait for them.
 
+mod batch;
 mod list;
 mod pending;
 mod registry;
 
 pub(crate) use self::list::{Snapshot, Streams};
-pub(crate) use self::pending::{DroppedPage, Pending};
+pub(crate) use self::pending::{DroppedPage, Found, Pending};
 pub(crate) use self::registry::Registry;
 use crate::backing::Backing;
 use crate::cache::SharedCache;

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::StreamState;
+use super::batch::Batches;
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::Page;
 use crate::stats::Place;
@@ -27,13 +28,27 @@ impl<B: Backing> DroppedPage<B> {
         users.merge(&self.marks);
         users.add(&self.home.users, self.page.epoch);
     }
+
+    /// Whether no work uses the page but what `marks` covers.
+    fn is_covered_by(&self, marks: &Marks<B>) -> bool {
+        marks.covers(&self.marks) && self.page.epoch <= marks.epoch_of(&self.home.users)
+    }
 }
 
-/// The pending pages. Any thread may add one, but they leave only under the source lock, which
-/// keeps their indices valid there. Host-visible pages are the exception: any thread may make them
-/// idle, so they are never taken by index.
+/// The pending pages. Any thread may add one, or make those idle whose work has passed.
 #[derive_where::derive_where(Default)]
-pub(crate) struct Pending<B: Backing>(Mutex<Queue<B>>);
+pub(crate) struct Pending<B: Backing> {
+    queue: Mutex<Queue<B>>,
+    /// For those that are kept with their streams instead.
+    pub batches: Batches,
+}
+
+/// A pending page as it was seen, with its place in the queue and all the work that may use it.
+pub(crate) struct Found<B: Backing> {
+    pub index: usize,
+    pub page: Page,
+    pub users: Marks<B>,
+}
 
 #[derive_where::derive_where(Default)]
 struct Queue<B: Backing> {
@@ -47,43 +62,39 @@ struct Queue<B: Backing> {
 
 impl<B: Backing> Pending<B> {
     pub fn push(&self, dropped: DroppedPage<B>, from: Place) {
-        let mut queue = self.0.lock();
+        let mut queue = self.queue.lock();
         dropped.home.cache.count_move(&dropped.page, from, Place::Pending);
         queue.push(dropped);
     }
 
+    #[cfg(any(test, fuzzing))]
     pub fn bytes(&self) -> usize {
-        self.0.lock().bytes()
+        self.queue.lock().bytes()
     }
 
     pub fn addresses(&self) -> Vec<Range<u64>> {
         let addresses = |page: &Page| page.address..page.address + page.size as u64;
-        self.0.lock().pages.iter().map(|dropped| addresses(&dropped.page)).collect()
+        self.queue.lock().pages.iter().map(|dropped| addresses(&dropped.page)).collect()
     }
 
     /// The work that must pass for all the pages to become idle.
     pub fn marks(&self) -> Marks<B> {
-        self.0.lock().marks.clone()
-    }
-
-    /// The work that must pass for all but the newest `bytes` to become idle.
-    pub fn marks_beyond(&self, bytes: usize) -> Marks<B> {
-        let (queue, mut marks) = (self.0.lock(), Marks::default());
-        let mut left = queue.bytes();
-        for dropped in &queue.pages {
-            if left <= bytes {
-                break;
-            }
-            marks.merge(&dropped.marks);
-            left -= dropped.page.size;
-        }
-        marks
+        self.queue.lock().marks.clone()
     }
 
     /// The work that must pass for the oldest `bytes` to become idle, of the pages whose marks are
-    /// `wanted`; `None` if there are fewer.
-    pub fn oldest(&self, mut bytes: usize, wanted: impl Fn(&Marks<B>) -> bool) -> Option<Marks<B>> {
-        let (queue, mut marks) = (self.0.lock(), Marks::default());
+    /// `wanted`; `None` if there are fewer. If some bytes are `tolerated`, it is for all the others,
+    /// and `None` if there are none.
+    pub fn oldest(
+        &self,
+        mut bytes: usize,
+        tolerated: usize,
+        wanted: impl Fn(&Marks<B>) -> bool,
+    ) -> Option<Marks<B>> {
+        let (queue, mut marks) = (self.queue.lock(), Marks::default());
+        if tolerated > 0 {
+            bytes = bytes.max(queue.bytes().checked_sub(tolerated).filter(|more| *more > 0)?);
+        }
         for dropped in queue.pages.iter().filter(|dropped| wanted(&dropped.marks)) {
             marks.merge(&dropped.marks);
             bytes = bytes.saturating_sub(dropped.page.size);
@@ -96,7 +107,7 @@ impl<B: Backing> Pending<B> {
 
     /// Takes in a stream's [batch](crate::cache::Cache::batch), which counts as pending already.
     pub fn take_batch(&self, home: &Arc<StreamState<B>>) {
-        let mut queue = self.0.lock();
+        let mut queue = self.queue.lock();
         for page in home.cache.lock().batch.drain(..) {
             let marks = Marks::one(&home.users, page.epoch);
             queue.push(DroppedPage { page, home: Arc::clone(home), marks });
@@ -106,29 +117,32 @@ impl<B: Backing> Pending<B> {
     /// The work that another stream must come after to use all the pages.
     pub fn users(&self) -> Marks<B> {
         let mut users = Marks::default();
-        self.0.lock().pages.iter().for_each(|dropped| dropped.add_users_to(&mut users));
+        self.queue.lock().pages.iter().for_each(|dropped| dropped.add_users_to(&mut users));
         users
     }
 
-    /// The index of the first page that `fits`, from `from` on, and the work that may use it.
-    pub fn find(&self, from: usize, fits: impl Fn(&Page) -> bool) -> Option<(usize, Marks<B>)> {
-        let (queue, mut users) = (self.0.lock(), Marks::default());
+    /// The first page that `fits`, from the index `from` on.
+    pub fn find(&self, from: usize, fits: impl Fn(&Page) -> bool) -> Option<Found<B>> {
+        let (queue, mut users) = (self.queue.lock(), Marks::default());
         let mut rest = queue.pages.iter().enumerate().skip(from);
         let (index, dropped) = rest.find(|(_, dropped)| fits(&dropped.page))?;
         dropped.add_users_to(&mut users);
-        Some((index, users))
+        Some(Found { index, page: Page { ..dropped.page }, users })
     }
 
-    pub fn take(&self, index: usize) -> Option<Page> {
-        self.0.lock().pages.remove(index).map(|dropped| dropped.page)
+    /// Takes out a page that was found, unless another thread has made any idle since. It may even
+    /// have been dropped again, with later users.
+    pub fn take(&self, index: usize, page: &Page, users: &Marks<B>) -> Option<Page> {
+        let mut queue = self.queue.lock();
+        let there = queue.pages.get(index)?;
+        let is_same = there.page.address == page.address && there.is_covered_by(users);
+        is_same.then(|| queue.pages.remove(index)).flatten().map(|dropped| dropped.page)
     }
 
     /// Takes out the pages that no work uses but what `marks` covers.
     pub fn take_covered_by(&self, marks: &Marks<B>) -> VecDeque<DroppedPage<B>> {
-        let is_covered = |DroppedPage { page, home, marks: others }: &DroppedPage<B>| {
-            marks.covers(others) && page.epoch <= marks.epoch_of(&home.users)
-        };
-        let mut queue = self.0.lock();
+        let is_covered = |dropped: &DroppedPage<B>| dropped.is_covered_by(marks);
+        let mut queue = self.queue.lock();
         let taken;
         (taken, queue.pages) = queue.pages.drain(..).partition::<VecDeque<_>, _>(is_covered);
         taken
@@ -144,7 +158,7 @@ impl<B: Backing> Pending<B> {
     /// Puts the pages whose marks are known to have passed back in their streams' caches.
     pub fn return_passed(&self) {
         // Held throughout, so that a thread that is short of memory finds each page here or there.
-        let mut queue = self.0.lock();
+        let mut queue = self.queue.lock();
         for DroppedPage { page, home, .. } in queue.take_passed() {
             home.cache.enter().put(page, Place::Pending);
         }

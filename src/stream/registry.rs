@@ -10,12 +10,10 @@ use std::ops::{Range, RangeInclusive};
 use super::{DroppedPage, Pending, StreamState};
 use crate::backing::{Backing, Counter, Driver, Registration};
 use crate::cache::Page;
+use crate::policy::tuning::REGISTERED_OVERSIZE;
 use crate::stats::Place;
 use crate::sync::{Arc, Mutex};
 use crate::timeline::Marks;
-
-/// An idle page serves requests of at least one part in this many of its size.
-const MOST_OVERSIZE: usize = 2;
 
 #[derive_where::derive_where(Default)]
 pub(crate) struct Registry<B: Backing> {
@@ -194,5 +192,5 @@ impl<B: Backing> Registry<B> {
 }
 
 fn fits(size: usize) -> RangeInclusive<(usize, u64)> {
-    (size, 0)..=(size.saturating_mul(MOST_OVERSIZE), u64::MAX)
+    (size, 0)..=(size.saturating_mul(REGISTERED_OVERSIZE), u64::MAX)
 }

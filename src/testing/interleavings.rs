@@ -135,7 +135,8 @@ fn stream_against_stream() {
     // At this threshold a reused page returns to the list that the other stream has looked at.
     let settings = "max_waste=0%, idle_allowance=0, suspect_threshold=1";
     explore(settings, race);
-    explore(&format!("{settings}, cross_stream=wait"), race);
+    // At the limit the stream waits on the device instead.
+    explore(&format!("{settings}, cross_stream=grow, limit={}", 2 * LARGE), race);
 }
 
 #[test]

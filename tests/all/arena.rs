@@ -1,7 +1,7 @@
 //! What only the arena does. The tests in the other files run on it too.
 
 use pagepool::backing::sim::{Call, Fault, SimDevice};
-use pagepool::{BackingError, Buffer, Error, Pool, Source};
+use pagepool::{BackingError, Buffer, Error, Pool, Size, Source};
 
 use crate::support::{Bench, GIB, KIB, MIB, config, device_with, heap, random};
 
@@ -115,9 +115,10 @@ fn a_request_goes_where_the_fewest_chunks_are_lacking() {
 
 #[test]
 fn chunks_move_between_streams_behind_a_stream_wait() {
-    let bench = Bench::new("cross_stream=wait, max_waste=0%");
+    let bench = Bench::new("cross_stream=grow");
     let _walls = make_holes(&bench, 4);
     let reserved = bench.reserved();
+    bench.pool.set_limit(Some(Size::Bytes(reserved))).unwrap();
     bench.lane().touch(1800 * MIB);
     let stats = bench.pool.stats();
     assert_eq!((bench.reserved(), stats.stream_waits, stats.host_waits), (reserved, 1, 0));
@@ -126,7 +127,7 @@ fn chunks_move_between_streams_behind_a_stream_wait() {
 #[test]
 fn within_the_budget_or_by_a_setting_no_chunk_moves() {
     for settings in ["max_waste=100%", "idle_allowance=4GiB", "move_chunks=false"] {
-        let bench = Bench::new(settings);
+        let bench = Bench::new(&format!("{settings}, chunk_size=8MiB"));
         let _walls = make_holes(&bench, 4);
         bench.main.touch(1920 * MIB);
         assert_eq!(

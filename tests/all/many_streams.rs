@@ -80,7 +80,7 @@ fn cost_of_a_stream(settings: &str, streams: usize) -> (u64, usize) {
 
 #[test]
 fn a_stream_costs_the_same_however_many_came_before() {
-    for settings in ["", "source=direct", "undeclared_use=true", "cross_stream=wait"] {
+    for settings in ["", "source=direct", "undeclared_use=true"] {
         let [(few, _), (many, bytes)] = [500, 5000].map(|count| cost_of_a_stream(settings, count));
         assert!(many <= 2 * few && bytes < 8 * KIB, "`{settings}`: {few}, {many}, {bytes}");
     }
@@ -97,7 +97,7 @@ fn the_holes_of_several_streams_merge_for_a_larger_request() {
     assert_eq!(bench.reserved(), reserved);
 }
 
-/// Pages are lent then. Heaps of their own would reserve 1.4 to 1.5 times live.
+/// Heaps of their own would reserve 1.4 to 1.5 times live.
 #[test]
 fn buffers_of_many_streams_that_come_and_go_in_any_order_share_their_holes() {
     for streams in [4, 8, 32] {

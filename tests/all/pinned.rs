@@ -236,3 +236,11 @@ fn buffers_that_stay_cannot_take_one_large_page_after_another() {
     let usage = bench.usage();
     assert!(usage.reserved.peak <= usage.live.peak * 21 / 10, "{usage:?}");
 }
+
+#[test]
+fn undeclared_use_with_no_context_fence_does_not_pin_without_bound() {
+    let device = device_with(|options| (options.memory, options.context_fence) = (Pinned, false));
+    let bench = Bench::on(device, "undeclared_use=true");
+    (0..50).for_each(|_| _ = bench.main.touch(100 * MIB));
+    assert_eq!(bench.reserved(), 200 * MIB);
+}

@@ -63,7 +63,7 @@ fn the_prediction_is_the_live_run_whatever_the_settings_and_the_hosts_lead() {
 #[test]
 fn the_prediction_holds_for_runs_on_a_gpu_and_says_where_timing_decides() {
     let folder = Folder::with(&[]);
-    for (name, live, is_spread) in [("offload", 1742, false), ("splat-growth", 5782, true)] {
+    for (name, live, is_spread) in [("offload", 1742, true), ("splat-growth", 5782, true)] {
         fs::copy(format!("tests/samples/live-{name}.trace.gz"), folder.path(name)).unwrap();
         let report = folder.pagepool(&format!("compare {name} --json")).json();
         let verdict = &report["traces"][0]["verdict"];
@@ -100,7 +100,7 @@ fn the_time_that_the_pool_waited_eases_its_budget_in_a_replay_too() {
     // Two streams need the same memory in turn, so each wait drains one.
     let host_waits = |remark: &str| {
         let step = format!("a 1 {GIB} 0\nf 1\na 2 {} 1\nf 2\n{remark}\ns\n", 60 * MIB);
-        let text = format!("# median step 10 ms\n# pagepool: settings\n{}", step.repeat(40));
+        let text = format!("# median step 10 ms\n# pagepool: settings\n{}", step.repeat(400));
         replay(&read(text).unwrap(), "").stats.host_waits
     };
     assert!(host_waits("# pagepool: waited 2 4000") < host_waits("") / 2);
@@ -217,4 +217,30 @@ fn a_mark_breaks_no_capture_and_a_stream_that_it_cannot_follow_gives_a_caveat() 
         let caveats = trace["verdict"]["caveats"].to_string();
         assert_eq!(caveats.contains("how far the host ran ahead"), is_captured);
     }
+}
+
+#[test]
+fn a_host_whose_waits_drain_the_device_is_let_further_ahead() {
+    let pending_peak = |remark: &str| {
+        let step = format!("a 1 {} 1\nu 1 0\nf 1\n{remark}\n# pagepool: behind 9\ns\n", 128 * MIB);
+        let model = format!("# median step 5 ms\n# pagepool: settings\na 0 {} 0\n", 4 * GIB);
+        replay(&read(model + &step.repeat(200)).unwrap(), "").stats.total.pending.peak
+    };
+    assert_eq!(pending_peak(""), 128 * MIB);
+    assert_eq!(pending_peak("# pagepool: waited 1 4000"), 256 * MIB);
+}
+
+#[test]
+fn a_recording_that_names_a_value_which_is_gone_keeps_its_settings() {
+    let folder = Folder::with(&[]);
+    let predicted = |settings: &str| {
+        let steps = format!("a 1 {GIB} 1\nu 1 0\nf 1\n").repeat(3);
+        let text = format!("# pagepool: settings {settings}\n# pagepool: reserved 1\n{steps}s\n");
+        assert_eq!(read(&text).unwrap().notes(), [""; 0]);
+        fs::write(folder.path("old"), text).unwrap();
+        folder.pagepool("compare old --json").json()["traces"][0]["verdict"]["predicted_bytes"]
+            .clone()
+    };
+    assert_eq!(predicted("cross_stream=wait"), GIB);
+    assert_eq!(predicted("cross_stream=poll"), 3 * GIB);
 }

@@ -100,8 +100,8 @@ fn the_message_blames_holes_only_where_they_are_the_cause_and_advises_what_would
     ), "{message}");
     assert_eq!(with_holes("spill=2GiB"), Ok(()));
 
-    // Large chunks date from when there was room.
-    let bench = Bench::new("");
+    // Large chunks date from when there was room, and may not be traded.
+    let bench = Bench::new("move_chunks=false");
     bench.main.touch(4 * GIB);
     bench.pool.set_limit(Some(Size::Bytes(4 * GIB))).unwrap();
     let teeth: Vec<_> = (0..512).map(|_| bench.main.take(8 * MIB)).collect();

@@ -19,9 +19,7 @@ fn it_keeps_to_its_budget_without_blocking_the_host() {
 
 #[test]
 fn another_streams_page_is_freed_behind_a_wait_or_else_once_its_work_has_passed() {
-    for (policy, reserved, waits) in
-        [("throttle", 4, (0, 1)), ("wait", 4, (1, 0)), ("grow", 5, (0, 0))]
-    {
+    for (policy, reserved, waits) in [("throttle", 4, (0, 1)), ("grow", 5, (0, 0))] {
         let bench = ordered(&format!("max_waste=0%, cross_stream={policy}"));
         bench.lane().touch(GIB);
         let _buffer = bench.main.take(4 * GIB);

@@ -34,31 +34,31 @@ fn within_the_budget_the_pool_grows_rather_than_wait() {
 }
 
 #[test]
-fn past_the_budget_one_stream_wait_frees_all_that_it_covers() {
-    Bench::for_each_source("cross_stream=wait", |bench| {
+fn past_the_budget_one_wait_frees_all_that_it_covers() {
+    Bench::for_each_source("", |bench| {
         drop([bench.main.take(GIB), bench.main.take(GIB), bench.main.take(GIB)]);
         let (reserved, side) = (bench.reserved(), bench.lane());
         let _held = [side.take(GIB), side.take(GIB), side.take(GIB)];
         assert!(bench.reserved() <= reserved * 3 / 2);
-        assert_eq!((bench.waits(), bench.pool.stats().fences), ((1, 0), 1));
+        assert_eq!((bench.waits(), bench.pool.stats().fences), ((0, 1), 1));
     });
 }
 
 #[test]
 fn a_fence_does_not_cover_memory_dropped_after_it() {
-    Bench::for_each_source("max_waste=0%, idle_allowance=0, cross_stream=wait", |bench| {
+    Bench::for_each_source("max_waste=0%, idle_allowance=0", |bench| {
         let (side, late) = (bench.lane(), bench.main.take(GIB));
         bench.main.touch(GIB);
         let _first = side.take(GIB);
         bench.main.queue.write(late.address(), GIB).unwrap();
         drop(late);
         let _second = side.take(GIB);
-        assert_eq!(bench.waits(), (2, 0));
+        assert_eq!(bench.waits(), (0, 2));
     });
 }
 
 #[test]
-fn a_setting_prefers_growth_to_stream_waits() {
+fn a_setting_prefers_growth_to_waits() {
     Bench::for_each_source("cross_stream=grow", |bench| {
         assert_ne!(bench.main.touch(GIB), bench.lane().touch(GIB));
         assert_eq!(bench.waits(), (0, 0));
@@ -66,35 +66,13 @@ fn a_setting_prefers_growth_to_stream_waits() {
 }
 
 #[test]
-fn polling_takes_the_memory_of_a_stream_that_finishes_and_never_waits_for_one() {
-    // Whether a second stream gets the first's memory, if that finishes after so many queries.
-    let run = |settings, queries: u64| {
-        let bench = Bench::new(settings);
-        let (first, side) = (bench.main.touch(GIB), bench.lane());
-        let (device, queue) = (bench.pool.backing().clone(), bench.main.queue.clone());
-        device.clone().set_call_hook(move |call| {
-            if call == Call::HasPassed && device.calls(call) == queries {
-                queue.synchronize();
-            }
-        });
-        let is_reused = side.touch(GIB) == first;
-        assert_eq!(bench.waits(), (0, 0));
-        bench.pool.backing().set_call_hook(|_| ());
-        (is_reused, bench.pool.backing().calls(Call::HasPassed))
-    };
-    let (is_reused, queries) = run("cross_stream=grow", u64::MAX);
-    assert!(!is_reused && !run("cross_stream=poll", u64::MAX).0);
-    assert!(run("cross_stream=poll", queries).0);
-}
-
-#[test]
-fn polling_leaves_alone_the_streams_that_hold_no_memory_back() {
-    let bench = Bench::new("cross_stream=poll");
+fn a_miss_leaves_alone_the_streams_that_hold_no_memory_back() {
+    let bench = Bench::new("");
     let side = bench.lane();
     let _busy = (bench.main.take(GIB), side.take(GIB));
-    drop(bench.main.take(GIB));
+    let fences = bench.pool.stats().fences;
     let _past_the_budget = bench.main.take(2 * GIB);
-    assert_eq!(bench.pool.stats().fences, 0);
+    assert_eq!((bench.pool.stats().fences, bench.waits()), (fences, (0, 0)));
 }
 
 #[test]
@@ -114,13 +92,23 @@ fn another_streams_finished_crumb_does_not_split_a_hole() {
 }
 
 #[test]
-fn the_small_rest_of_another_streams_block_comes_along() {
-    let bench = Bench::new("");
-    let side = bench.lane();
+fn finished_blocks_of_different_streams_merge_when_a_third_misses() {
+    let bench = Bench::new("move_chunks=false");
+    let (side, third) = (bench.lane(), bench.lane());
     let start = bench.main.touch(96 * MIB);
     bench.device.synchronize();
     assert_eq!(side.touch(80 * MIB), start);
-    assert_eq!(bench.pool.page_at(start), Some(start..start + 96 * MIB as u64), "merged");
+    bench.device.synchronize();
+    assert_eq!(third.touch(96 * MIB), start);
+    assert_eq!((bench.usage().misses, bench.waits()), (1, (0, 0)));
+}
+
+#[test]
+fn once_memory_has_run_out_a_stream_waits_on_the_device_for_another() {
+    Bench::for_each_source("cross_stream=grow, limit=1GiB", |bench| {
+        assert_eq!(bench.main.touch(GIB), bench.lane().touch(GIB));
+        assert_eq!(bench.waits(), (1, 0));
+    });
 }
 
 #[test]
@@ -158,26 +146,26 @@ fn the_fence_for_a_second_stream_leaves_out_work_queued_after_the_drop() {
 
 #[test]
 fn past_the_budget_a_pending_page_is_reused_behind_all_its_streams() {
-    Bench::for_each_source("cross_stream=wait", |bench| {
+    Bench::for_each_source("", |bench| {
         let (readers, buffer) = ([bench.lane(), bench.lane()], bench.main.take(GIB));
         let address = buffer.address();
         readers.iter().for_each(|reader| reader.read(&buffer, &bench.main));
         drop(buffer);
         assert_eq!(bench.main.touch(GIB), address);
-        assert_eq!(bench.waits(), (2, 0));
+        assert_eq!(bench.waits(), (0, 2));
     });
 }
 
 #[test]
 fn a_fence_that_fails_at_the_drop_is_recorded_later() {
-    Bench::for_each_source("cross_stream=wait", |bench| {
+    Bench::for_each_source("", |bench| {
         let (side, buffer) = (bench.lane(), bench.main.take(GIB));
         let address = buffer.address();
         side.read(&buffer, &bench.main);
         bench.device.inject(Fault::on(Call::Record));
         drop(buffer);
         assert_eq!(bench.main.touch(GIB), address);
-        assert_eq!(bench.waits(), (1, 0));
+        assert_eq!(bench.waits(), (0, 1));
     });
 }
 
@@ -213,7 +201,7 @@ fn two_handles_for_one_stream_share_its_pages() {
 
 #[test]
 fn a_retired_stream_is_never_touched_and_its_work_is_still_respected() {
-    Bench::for_each_source("cross_stream=wait", |bench| {
+    Bench::for_each_source("", |bench| {
         let side = bench.lane();
         let buffer = side.take(GIB);
         let address = buffer.address();
@@ -223,7 +211,7 @@ fn a_retired_stream_is_never_touched_and_its_work_is_still_respected() {
         assert!(matches!(buffer.use_on(&side.stream), Err(Error::RetiredStream)));
         drop(buffer);
         assert_eq!(bench.main.touch(GIB), address);
-        assert_eq!(bench.waits(), (1, 0));
+        assert_eq!(bench.waits(), (0, 1));
     });
 }
 

@@ -6,6 +6,8 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use pagepool::backing::sim::Call;
+
 use crate::support::{Bench, GIB, KIB, MIB};
 
 /// Only a deadlock takes this long.
@@ -116,25 +118,48 @@ fn hooks_on_several_threads_free_buffers_or_panic_and_the_pool_goes_on() {
 }
 
 #[test]
-fn threads_that_queue_for_each_others_memory_get_their_own_unless_the_budget_is_set() {
-    for (settings, grows) in [("", true), ("max_waste=1%", false)] {
+fn time_in_the_queue_for_the_source_lock_raises_the_budget_unless_that_is_set() {
+    for (settings, grows) in [("max_move_time=0", true), ("max_waste=1%", false)] {
         Bench::for_each_source(&format!("idle_allowance=0, {settings}"), |bench| {
-            let lanes = [bench.lane(), bench.lane()];
             let take_turns = || {
                 bench.pool.trim().unwrap();
-                for (lane, mib) in lanes.iter().zip([384, 300]).cycle().take(4) {
-                    lane.touch(mib * MIB);
-                    lane.queue.synchronize();
-                }
+                [384, 300].iter().for_each(|mib| _ = bench.lane().touch(mib * MIB));
                 bench.reserved()
             };
             assert_eq!(take_turns(), 384 * MIB);
 
             // A new stream always misses, and with slow driver calls most find the lock taken.
-            bench.device.set_call_hook(|_| thread::sleep(Duration::from_micros(200)));
-            let miss = || (0..16).for_each(|_| _ = bench.lane().touch(KIB));
-            thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(miss)));
-            assert_eq!(take_turns() > 500 * MIB, grows);
+            let has_grown_after_a_round = |_| {
+                bench.pool.trim().unwrap();
+                bench.device.set_call_hook(|_| thread::sleep(Duration::from_millis(5)));
+                let miss = || bench.lane().take(8 * MIB);
+                thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(miss)));
+                bench.device.set_call_hook(drop);
+                take_turns() > 500 * MIB
+            };
+            assert_eq!((0..if grows { 200 } else { 10 }).any(has_grown_after_a_round), grows);
         });
     }
+}
+
+#[test]
+fn a_miss_that_has_to_queue_takes_new_memory_before_that_of_other_streams() {
+    Bench::for_each_source("max_waste=150%", |bench| {
+        let (holder, asker) = (bench.lane(), bench.lane());
+        let buffer = bench.main.take(GIB);
+        let idle = buffer.address();
+        bench.device.synchronize();
+        let (entered, is_in_driver) = mpsc::channel();
+        bench.device.set_call_hook(move |call| {
+            if matches!(call, Call::Allocate | Call::CreateChunk) && entered.send(()).is_ok() {
+                thread::sleep(Duration::from_millis(500));
+            }
+        });
+        thread::scope(|scope| {
+            scope.spawn(|| holder.touch(KIB));
+            is_in_driver.recv().unwrap();
+            drop((is_in_driver, buffer));
+            assert_ne!(asker.touch(GIB), idle);
+        });
+    });
 }

@@ -2,6 +2,7 @@
 
 use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
 use pagepool::MemoryKind;
 use pagepool::backing::sim::{Call, SimDevice};
@@ -11,11 +12,8 @@ use crate::support::quirky::{Quirk, Quirky};
 use crate::support::{Bench, GIB, MIB, pool_on, setups};
 
 #[test]
-fn it_is_the_default_and_no_preset_picks_a_wait_on_the_device() {
+fn it_is_the_default() {
     assert_eq!(Config::default().cross_stream, CrossStream::Throttle);
-    for name in Config::presets() {
-        assert_ne!(Config::preset(name).unwrap().cross_stream, CrossStream::Wait, "{name}");
-    }
 }
 
 #[test]
@@ -74,12 +72,6 @@ fn a_send_that_waits_for_work_not_yet_queued_does_not_hang() {
 }
 
 #[test]
-fn the_control_hangs_under_wait() {
-    let outcome = send_then_receive(&SimDevice::default(), "cross_stream=wait");
-    assert!(outcome.unwrap_err().contains("deadlock"));
-}
-
-#[test]
 fn a_long_stall_costs_few_waits_and_the_next_one_none() {
     Bench::for_each_source("", |bench| {
         let (side, _model) = (bench.lane(), bench.main.take(GIB));
@@ -106,17 +98,20 @@ fn one_stalled_stream_does_not_let_the_others_run_ahead_without_bound() {
 }
 
 #[test]
-fn what_a_stall_was_conceded_goes_back_with_the_sweeps() {
-    let bench = Bench::new("");
-    let (side, _model) = (bench.lane(), bench.main.take(GIB));
-    let run = || (0..100).for_each(|_| bench.main.read(&side.take(32 * MIB), &side));
-    let stall = bench.main.queue.stall();
-    run();
-    drop(stall);
-    bench.device.synchronize();
-    (0..100).for_each(|_| _ = bench.pool.sweep().unwrap());
-    run();
-    assert!(bench.reserved() < GIB + 128 * MIB, "{:?}", bench.usage());
+fn what_a_stall_was_conceded_ends_after_a_minute_with_or_without_sweeps() {
+    for (seconds, is_over) in [(59, false), (61, true)] {
+        let bench = Bench::new("sweep_period=none");
+        bench.device.advance_clock(Duration::ZERO);
+        let (side, _model) = (bench.lane(), bench.main.take(GIB));
+        let run = || (0..100).for_each(|_| bench.main.read(&side.take(32 * MIB), &side));
+        let stall = bench.main.queue.stall();
+        run();
+        drop(stall);
+        bench.pool.trim().unwrap();
+        bench.device.advance_clock(Duration::from_secs(seconds));
+        run();
+        assert_eq!(bench.reserved() < GIB + 128 * MIB, is_over, "{:?}", bench.usage());
+    }
 }
 
 #[test]
@@ -160,6 +155,7 @@ fn work_that_is_slow_but_steady_is_conceded_memory_only_at_first() {
     let [main, side] = queues.clone().map(|queue| pool.stream(queue).unwrap());
     let _model = pool.allocate(GIB, &main).unwrap();
     for _ in 0..2000 {
+        device.advance_clock(Duration::from_millis(600));
         let batch = pool.allocate(32 * MIB, &side).unwrap();
         batch.use_on(&main).unwrap();
         queues[0].write(batch.address(), batch.len()).unwrap();

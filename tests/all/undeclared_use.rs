@@ -44,7 +44,7 @@ fn without_the_setting_another_stream_overwrites_what_is_being_read() {
 
 #[test]
 fn another_stream_gets_the_memory_only_behind_the_reader() {
-    for policy in ["throttle", "wait", "poll", "grow"] {
+    for policy in ["throttle", "grow"] {
         for_each_driver(&format!("cross_stream={policy}, limit=1GiB"), |bench| {
             drop_while_read(&bench, GIB);
             assert_eq!(bench.lane().take(GIB).len(), GIB);

@@ -26,7 +26,8 @@ fn stored_settings_keep_their_values() {
     assert_eq!(config.max_cached, Some(Size::Bytes(3 << 30)));
     assert_eq!(config.max_waste, WasteBudget::Percent(12.5));
     assert_eq!(config.idle_allowance, Size::Bytes(2_000_000));
-    assert_eq!(config.cross_stream, CrossStream::Poll);
+    // It names `poll`.
+    assert_eq!(config.cross_stream, CrossStream::Grow);
     assert_eq!(config.alignment, 1024);
     assert_eq!(config.min_page, 4096);
     assert_eq!(config.buckets_per_doubling, Some(4));
@@ -54,7 +55,8 @@ fn stored_defaults_keep_their_values() {
     assert_eq!(config.max_cached, None);
     assert_eq!(config.max_waste, WasteBudget::Auto);
     assert_eq!(config.idle_allowance, Size::Bytes(64 << 20));
-    assert_eq!(config.cross_stream, CrossStream::Wait);
+    // It names `wait`.
+    assert_eq!(config.cross_stream, CrossStream::Throttle);
     assert_eq!(config.alignment, 256);
     assert_eq!(config.min_page, 512);
     assert_eq!(config.buckets_per_doubling, None);
@@ -94,4 +96,11 @@ fn later_defaults_keep_their_values() {
     expected.undeclared_use = false;
     expected.chunk_size = 128 << 20;
     assert_eq!(applied(&[LATER_CHANGED, LATER_DEFAULT]), expected);
+}
+
+#[test]
+fn a_value_that_is_gone_earns_a_warning_that_names_its_successor() {
+    let warnings = Config::warnings_for(CHANGED);
+    assert_eq!(warnings, ["setting `cross_stream`: poll is gone, and is read as grow"]);
+    assert_eq!(Config::warnings_for(LATER_CHANGED), [""; 0]);
 }

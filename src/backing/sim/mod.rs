@@ -234,8 +234,8 @@ impl SimDevice {
     }
 
     /// Lets the program's own time pass. The device's [clock](super::Backing::clock) is that time
-    /// plus [`driver_time`](Self::driver_time). Until the first call it has none, so a pool paces
-    /// nothing.
+    /// plus [`driver_time`](Self::driver_time). Until the first call it has none, so moves cost a
+    /// pool nothing.
     pub fn advance_clock(&self, time: Duration) {
         self.with_state(|device| {
             device.program_time =

@@ -7,13 +7,14 @@
 use super::{Buffer, Extras};
 use crate::backing::{Backing, log_failure};
 use crate::cache::Page;
-use crate::graph;
+use crate::graph::{self, DeviceWait};
+use crate::inspect::Guards;
 use crate::pool::stream::StreamInner;
 use crate::pool::{margin, release};
 use crate::stats::Place;
 use crate::stream::DroppedPage;
 use crate::sync::{Arc, Ordering};
-use crate::timeline::{Epoch, Marks};
+use crate::timeline::Marks;
 
 impl<B: Backing> Drop for Buffer<B> {
     #[inline(never)]
@@ -73,85 +74,112 @@ impl<B: Backing> Buffer<B> {
     }
 }
 
-/// Sends the page of a buffer where its extras say.
+/// Where a dropped page goes.
+enum Destination<B: Backing> {
+    /// The graphs that may use it keep it. With a wait, that wait for the device must succeed first.
+    Graphs(Option<DeviceWait<B>>),
+    /// Its stream's batch, which has one fence for many pending pages.
+    Batch,
+    /// It is registered, and stays whole.
+    Registry,
+    Pending,
+    Cache,
+}
+
+/// Finds all that may still use the page of a buffer, tells the observers, and sends it on.
 #[inline(never)]
-fn give_back<B: Backing>(home: &StreamInner<B>, mut page: Page, from: Place, extras: Extras<B>) {
+fn give_back<B: Backing>(home: &StreamInner<B>, page: Page, from: Place, mut extras: Extras<B>) {
     let (StreamInner { state, core, .. }, driver) = (home, &home.core.driver);
-    let Extras {
-        other_streams,
-        mut claims,
-        wait_for_graphs,
-        has_unscoped_graph,
-        guards,
-        is_lent,
-        ..
-    } = extras;
     core.recording.iter().for_each(|recording| recording.writer.freed(page.address));
-    if core.scopes.is_any_open(driver) {
-        let streams: Vec<_> = other_streams.iter().chain([&state.timeline]).map(|s| &**s).collect();
-        core.scopes.add_claims(driver, &mut claims, &streams);
-    }
-    let wait = wait_for_graphs.filter(|_| has_unscoped_graph);
-    let failed_wait = wait.filter(|wait| graph::wait_for_device(core.env(), *wait).is_err());
-    let is_for_graphs = failed_wait.is_some() || !claims.is_empty();
-    let mut marks = Marks::now(&other_streams);
-
-    if let Some(tracker) = &core.tracker {
-        let tracked = tracker.remove(page.address);
-        if let Some(guards) = guards {
-            page = guards.remove(page);
-            if let Some(tracked) = tracked.filter(|_| !is_for_graphs) {
-                let mut users = marks.clone();
-                users.add(&state.users, page.epoch);
-                // SAFETY: this is that buffer's page. No graph uses it, so these are all its users.
-                log_failure(unsafe { tracker.check_dropped(driver, &tracked, &page, &users) });
-            }
-        }
-    }
-
+    let graphs = find_graphs(home, &mut extras);
+    let mut marks = Marks::now(&extras.other_streams);
+    let page = end_tracking(home, page, extras.guards, graphs.is_none().then_some(&marks));
     if core.scopes.drops_are_final.load(Ordering::Relaxed) || core.closed.load(Ordering::Relaxed) {
         core.registry.forget(driver, &page);
     }
 
-    // To the common cache, the buffer's own stream is one more that has used the page.
-    let dropped = |page: Page, mut marks: Marks<B>| {
-        if !is_lent {
-            return DroppedPage { page, home: Arc::clone(state), marks };
+    let destination = graphs.unwrap_or_else(|| classify(home, &page, &mut marks));
+    let dropped = |page| DroppedPage { page, home: Arc::clone(state), marks };
+    match destination {
+        Destination::Graphs(None) => graph::keep(core.env(), dropped(page), extras.claims, from),
+        Destination::Graphs(Some(wait)) => {
+            core.unscoped.push((dropped(page), extras.claims, wait), from);
         }
-        marks.add(&state.users, page.epoch);
-        let home = Arc::clone(&core.streams.common);
-        DroppedPage { page: Page { epoch: Epoch::PAST, ..page }, home, marks }
-    };
-    if is_for_graphs {
-        let dropped = dropped(page, marks);
-        return match failed_wait {
-            Some(wait) => core.unscoped.push((dropped, claims, wait), from),
-            None => graph::keep(core.env(), dropped, claims, from),
-        };
+        Destination::Batch => core.pending.batches.push(state, page, from),
+        Destination::Registry => core.registry.keep(dropped(page), from),
+        Destination::Pending => core.pending.push(dropped(page), from),
+        Destination::Cache => state.cache.enter().put(page, from),
     }
+}
 
+/// Adds the claims of running captures, and gives [`Destination::Graphs`] if any graph may use the
+/// buffer.
+fn find_graphs<B: Backing>(
+    home: &StreamInner<B>,
+    extras: &mut Extras<B>,
+) -> Option<Destination<B>> {
+    let StreamInner { state, core, .. } = home;
+    if core.scopes.is_any_open(&core.driver) {
+        let streams = extras.other_streams.iter().chain([&state.timeline]);
+        let streams: Vec<_> = streams.map(|stream| &**stream).collect();
+        core.scopes.add_claims(&core.driver, &mut extras.claims, &streams);
+    }
+    let wait = extras.wait_for_graphs.filter(|_| extras.has_unscoped_graph);
+    let failed_wait = wait.filter(|wait| graph::wait_for_device(core.env(), *wait).is_err());
+    (failed_wait.is_some() || !extras.claims.is_empty()).then_some(Destination::Graphs(failed_wait))
+}
+
+/// Takes the buffer off the tracker's list, and gives its page without the guards. It checks those
+/// if it has the `marks` of all other streams that use the page, and no graph does.
+fn end_tracking<B: Backing>(
+    home: &StreamInner<B>,
+    page: Page,
+    guards: Option<Guards>,
+    marks: Option<&Marks<B>>,
+) -> Page {
+    let StreamInner { state, core, .. } = home;
+    let Some(tracker) = &core.tracker else { return page };
+    let tracked = tracker.remove(page.address);
+    let Some(guards) = guards else { return page };
+    let page = guards.remove(page);
+    if let Some((tracked, marks)) = tracked.zip(marks) {
+        let mut users = marks.clone();
+        users.add(&state.users, page.epoch);
+        // SAFETY: this is that buffer's page. No graph uses it, so these are all its users.
+        log_failure(unsafe { tracker.check_dropped(&core.driver, &tracked, &page, &users) });
+    }
+    page
+}
+
+/// The destination of a page that no graph uses. It completes the `marks` and records their fences.
+fn classify<B: Backing>(
+    home: &StreamInner<B>,
+    page: &Page,
+    marks: &mut Marks<B>,
+) -> Destination<B> {
+    let (StreamInner { state, core, .. }, driver) = (home, &home.core.driver);
+    let batches = &core.pending.batches;
     // The CPU is not ordered by any stream, so host-visible memory waits for its own stream too.
     if driver.properties.host_visible {
-        if marks.streams() == 0 && !core.scopes.is_any_open(driver) {
-            let Some(refused) = core.crowding.batch(state, page, from) else { return };
-            page = refused;
+        if marks.streams() == 0 && !core.scopes.is_any_open(driver) && batches.wants(state, page) {
+            return Destination::Batch;
         }
         marks.add(&state.users, page.epoch);
     }
     // Fenced now, as a later fence would wait for later work too, and a stream may be gone by then.
     // After a failure the marks stand, so whoever needs the page next records the fence.
     if marks.streams() > 0 {
-        log_failure(core.crowding.watch(|| marks.fence(driver)));
+        log_failure(batches.watch(|| marks.fence(driver)));
     }
     if state.fence_at_drop {
         log_failure(state.users.fence(driver, page.epoch));
     }
     core.scopes.fence_for_capture(driver, state);
-    if core.registry.claim(&page) {
-        return core.registry.keep(dropped(page, marks), from);
+    if core.registry.claim(page) {
+        Destination::Registry
+    } else if marks.have_passed() {
+        Destination::Cache
+    } else {
+        Destination::Pending
     }
-    if marks.have_passed() && !is_lent {
-        return state.cache.enter().put(page, from);
-    }
-    core.pending.push(dropped(page, marks), from);
 }

@@ -45,8 +45,6 @@ pub(crate) struct Extras<B: Backing> {
     pub wait_for_graphs: Option<DeviceWait<B>>,
     /// Whether one of those graphs has no graph memory to keep the page. The drop then waits.
     pub has_unscoped_graph: bool,
-    /// Whether its page is [lent](super::lending) by the common cache.
-    pub(super) is_lent: bool,
     /// Set if it has guard bytes. Its page's address has then been moved past the front guard.
     pub(super) guards: Option<Guards>,
 }

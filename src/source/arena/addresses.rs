@@ -10,6 +10,8 @@ use crate::size::GIB;
 /// Addresses for each byte of memory. Stale mappings keep theirs until a fence passes, and gaps
 /// between pages take addresses but no memory, so a range must be far larger than the device.
 const FACTOR: usize = 16;
+/// Moves stop when stale mappings come to this many times the peak, before they use up the addresses.
+pub(super) const MAX_STALE: usize = 4;
 const LENGTHS: RangeInclusive<usize> = 64 * GIB..=(16 << 10) * GIB;
 /// The most addresses that one arena takes: half of those that a process has.
 const MAX_TOTAL: usize = (64 << 10) * GIB;

@@ -6,30 +6,43 @@ use super::plan::{self, Donor, Plan, Span, SpanState};
 use super::scan::{Pieces, Search};
 use super::terms::Terms;
 use crate::backing::{Backing, Result, if_room};
+use crate::cache::{Page, Suspicion};
 use crate::config::MAX_CHUNK;
 use crate::heap::Zone;
-use crate::source::{Borrow, Miss, Outcome};
+use crate::policy::Spent;
+use crate::source::Miss;
 use crate::timeline::{Epoch, Marks};
 
 pub(super) struct Attempt<'a, B: Backing> {
     pub arena: &'a mut Arena<B>,
     pub miss: &'a Miss<'a, B>,
-    /// Where to cut the page, and its size.
-    pub zone: Zone,
-    pub len: usize,
-    pub borrow: Borrow,
-    pub terms: Terms,
+    pub terms: &'a Terms,
+}
+
+/// How an attempt has ended.
+pub(super) enum Tried {
+    Served(Page),
+    /// It would take this many bytes of new chunks, which is more than its terms allow.
+    NeedsMore(usize),
+    /// The device had no room, or the process no addresses.
+    NoRoom,
+}
+
+impl Tried {
+    pub fn page(self) -> Option<Page> {
+        if let Self::Served(page) = self { Some(page) } else { None }
+    }
 }
 
 impl<B: Backing> Attempt<'_, B> {
-    pub fn run(mut self) -> Result<Outcome> {
-        let (zone, zones) = (Some(self.zone), self.terms.donor_zones);
+    pub fn run(mut self) -> Result<Tried> {
+        let (zone, zones) = (Some(self.terms.zone), self.terms.donor_zones);
         let search = if self.terms.is_thorough {
             Search { zone, zones, min_len: 0, enough: None }
         } else {
             // Not all of a free block is whole chunks, so it looks for more than it needs.
-            let enough = Some(self.len.saturating_mul(4));
-            Search { zone, zones, min_len: self.len.min(self.arena.policy.unit), enough }
+            let enough = Some(self.terms.len.saturating_mul(4));
+            Search { zone, zones, min_len: self.terms.len.min(self.arena.range.unit), enough }
         };
         let outcome = self.cut_page(search);
         // An attempt that fails may have changed chunks too.
@@ -37,11 +50,10 @@ impl<B: Backing> Attempt<'_, B> {
         outcome
     }
 
-    fn cut_page(&mut self, search: Search) -> Result<Outcome> {
+    fn cut_page(&mut self, search: Search) -> Result<Tried> {
         let ours = self.miss.stream.cache.id;
-        // These ask the driver or lock the totals, so they come before the map is locked.
-        let (lenders, unplaced, peak) =
-            (self.lenders()?, self.usable_unplaced()?, self.miss.peak());
+        // These ask the driver, so they come before the map is locked.
+        let (lenders, unplaced) = (self.lenders()?, self.usable_unplaced()?);
         let is_usable = |span: &Span| match span.state {
             SpanState::Free(heap, epoch) => lenders
                 .binary_search_by_key(&heap, |(id, _)| *id)
@@ -54,11 +66,11 @@ impl<B: Backing> Attempt<'_, B> {
         let mut heaps = map.lock_heaps(ids());
         heaps.scan(search, &mut self.arena.spans);
         self.arena.spans.retain(is_usable);
-        let plan = match self.plan(&unplaced, peak) {
+        let plan = match self.plan(&unplaced) {
             Some(plan)
                 if plan.growth > self.terms.most || plan.host_growth > self.terms.most_on_host =>
             {
-                return Ok(Outcome::NeedsMore(plan.growth + plan.host_growth));
+                return Ok(Tried::NeedsMore(plan.growth + plan.host_growth));
             }
             Some(plan) => plan,
             None => {
@@ -66,7 +78,7 @@ impl<B: Backing> Attempt<'_, B> {
                 drop(map);
                 let has_more = search.enough.is_some() || self.add_addresses()?;
                 let search = Search { enough: None, ..search };
-                return if has_more { self.cut_page(search) } else { Ok(Outcome::NotServed) };
+                return if has_more { self.cut_page(search) } else { Ok(Tried::NoRoom) };
             }
         };
         let claimed = heaps.claim(&self.arena.spans, &plan.parts());
@@ -83,51 +95,55 @@ impl<B: Backing> Attempt<'_, B> {
         let mut map = self.arena.map.lock();
         let (mut heaps, mut whole) = (map.lock_heaps(ids()), None);
         for run in window.chunk_by(|a, b| a.state == b.state) {
-            whole = heaps.restore(&Span { end: run[run.len() - 1].end, ..run[0] });
+            let piece = Span { end: run[run.len() - 1].end, ..run[0] };
+            let largest = self.arena.chunks.largest_under(piece.start..piece.end);
+            whole = heaps.restore(&piece, largest.saturating_sub(self.arena.range.unit));
         }
-        let (Some(whole), true) = (whole, had_room?) else { return Ok(Outcome::NotServed) };
-        let cut = heaps.heap(ours).cut_front(whole, self.len);
+        let (Some(whole), true) = (whole, had_room?) else { return Ok(Tried::NoRoom) };
+        let cut = heaps.heap(ours).cut_front(whole, self.terms.len);
         drop(heaps);
         drop(map);
-        Ok(self.arena.make_page(self.miss, cut, self.len))
+        Ok(Tried::Served(self.arena.make_page(self.miss, cut, self.terms.len)))
     }
 
     /// Reserves more addresses, for when live pages have cut the rest into pieces that are too
-    /// short. If stale mappings are the cause it declines, so that a later rung waits for them.
+    /// short. If stale mappings are the cause it declines, so that the last resort waits for them.
     /// Nor does it enlarge a zone that the page does not belong in.
     fn add_addresses(&mut self) -> Result<bool> {
         let (is_guest, arena) =
-            (![Zone::of(self.len), Zone::Spill].contains(&self.zone), &mut *self.arena);
+            (![Zone::of(self.terms.len), Zone::Spill].contains(&self.terms.zone), &mut *self.arena);
         if is_guest || arena.chunks.stale_bytes() > arena.addresses.total() / 4 {
             return Ok(false);
         }
         let range = arena.addresses.reserve(self.miss.env.driver)?;
         arena.lacks_addresses = range.is_none();
-        range.into_iter().for_each(|range| arena.map.lock().extend(self.zone, range));
+        range.into_iter().for_each(|range| arena.map.lock().extend(self.terms.zone, range));
         Ok(!arena.lacks_addresses)
     }
 
     /// The best window among the scanned spans, and chunks for its gaps; `None` if there is none.
-    fn plan(&self, unplaced: &[Donor], peak: usize) -> Option<Plan> {
-        let (Arena { chunks, spans, .. }, terms) = (&*self.arena, &self.terms);
+    fn plan(&self, unplaced: &[Donor]) -> Option<Plan> {
+        let Arena { chunks, spans, .. } = &*self.arena;
+        let terms = self.terms;
         let fill = |window| {
-            let donors = Donors::find(chunks, unplaced, (spans, &window), terms, peak);
+            let donors = Donors::find(chunks, unplaced, (spans, &window), terms);
             plan::fill(spans, window, donors, terms)
         };
-        let is_in_zone = |span: &Span| span.zone == self.zone;
-        let window = plan::choose_window(spans, self.len, is_in_zone)?;
+        let is_in_zone = |span: &Span| span.zone == terms.zone;
+        let window = plan::choose_window(spans, terms.len, is_in_zone)?;
         if plan::is_backed(spans, &window) {
             return Some(Plan { window, fills: Vec::new(), growth: 0, host_growth: 0 });
         }
         let plan = fill(window);
-        if plan.growth <= terms.preferred || terms.moves == 0 {
+        if !terms.is_thorough || plan.growth == 0 {
             return Some(plan);
         }
         // The idle chunks may have been too large for a short gap. Any fits a long one.
         let is_roomy = |span: &Span| {
-            span.state != SpanState::Gap || span.end - span.start >= self.len + MAX_CHUNK
+            span.state != SpanState::Gap || span.end - span.start >= terms.len + MAX_CHUNK
         };
-        let other = plan::choose_window(spans, self.len, |span| is_in_zone(span) && is_roomy(span));
+        let other =
+            plan::choose_window(spans, terms.len, |span| is_in_zone(span) && is_roomy(span));
         let other = other.filter(|other| !plan.window.contains(&other.start)).map(fill);
         Some(other.filter(|other| other.growth < plan.growth).unwrap_or(plan))
     }
@@ -162,15 +178,20 @@ impl<B: Backing> Attempt<'_, B> {
             }
         }
         let start = env.driver.backing.clock();
+        let suspicion = Suspicion::of_new(env.streams.policy.suspect_threshold);
         for (fill, gap) in plan.fills.iter().zip(gaps) {
-            if if_room(chunks.place(env.driver, fill, self.zone, self.miss.suspicion))?.is_none() {
+            if if_room(chunks.place(env.driver, fill, self.terms.zone, suspicion))?.is_none() {
                 return Ok(false);
             }
             gap.state = ours;
         }
         if let Some((start, end)) = start.zip(env.driver.backing.clock()) {
             let time = end.saturating_sub(start);
-            self.arena.pace.note_mapped(time, count - moved, moved);
+            let for_moves = time.mul_f64(moved as f64 / count as f64);
+            if self.terms.raises_peak {
+                env.budget.note(env.driver, Spent::Growing(time.saturating_sub(for_moves)));
+            }
+            env.budget.note(env.driver, Spent::Moving(for_moves));
             // Pinning takes milliseconds, and would swamp the mean.
             if plan.host_growth == 0 {
                 env.driver.counts.mappings.add(count as u64, time);

@@ -1,96 +1,94 @@
-//! How an attempt comes by memory that other streams have dropped.
-//!
-//! Mostly one free block of some heap will do. Where there are many holes or streams, free blocks
-//! whose work has passed are *collected*: they go to the common heap, where they merge. That happens at most once for each
-//! drop, and a plan then need not look through the other heaps.
+//! Whose a free block is: its stream's, until another stream misses after the work on it has passed.
+//! It is then *collected* into the common heap, where it merges with those of other streams, and
+//! where any stream may cut a page from it.
 
 use smallvec::SmallVec;
 
 use super::Arena;
 use super::attempt::Attempt;
 use super::plan::Donor;
-use super::scan::LARGEST;
-use crate::backing::{Backing, Driver, Result};
-use crate::heap::{Block, Cut, HeapId, Idle};
-use crate::source::{Borrow, Miss};
-use crate::stream::{Snapshot, StreamState};
-use crate::timeline::Epoch;
-
-/// From this many misses of one stream in a row, it takes other heaps' blocks whole.
-const HUNGRY: u32 = 16;
+use crate::backing::{Backing, Result};
+use crate::heap::{HeapId, Idle, Zone};
+use crate::source::{Borrow, Miss, Outcome};
+use crate::stream::Snapshot;
+use crate::timeline::{Epoch, Marks};
 
 /// The heaps that an attempt may use, each with the latest epoch that it may take.
 pub(super) type Lenders = SmallVec<[(HeapId, Epoch); 4]>;
 
 impl<B: Backing> Arena<B> {
-    /// Cuts the page from the free block that fits best, of those that need no wait. It takes no
-    /// scan, and looks at a bounded number of heaps.
-    pub(super) fn take_one_block(&mut self, miss: &Miss<'_, B>) -> Result<Option<Cut>> {
-        let (&Miss { env, stream, page_size: len, .. }, streams) = (miss, miss.streams());
-        if env.streams.aggregator.active.is_crowded() {
-            // Emptied heaps drop out of the sample, and make room for others.
-            let mut others = streams.iter().filter(|other| miss.is_lender(other));
-            others.try_for_each(|other| self.collect(env.driver, other))?;
+    /// Serves a miss from one free block whose work has passed, or is the stream's own.
+    pub(super) fn take_free_block(&mut self, miss: &Miss<'_, B>) -> Result<Option<Outcome<B>>> {
+        let zone = Zone::of(miss.page_size);
+        let situation = self.situation(miss, zone)?;
+        let tolerated = self.sizes(zone, situation).tolerated;
+        match self.take_best_fit(miss, tolerated)? {
+            None if self.collect(miss)? => self.take_best_fit(miss, tolerated),
+            outcome => Ok(outcome),
         }
-        let best_fit = |of: &StreamState<B>| {
-            of.cache.lock().heap.as_ref().and_then(|heap| Some(*heap.block(heap.find(len)?)))
-        };
-        let mut fits: SmallVec<[_; 8]> =
-            streams.iter().filter_map(|of| Some((best_fit(of)?, of))).collect();
-        fits.sort_by_key(|(block, of)| (block.len, of.serial() != stream.serial()));
-        self.has_busy_fit = false;
-        for (Block { used_until, .. }, of) in fits {
-            let taken = if of.serial() == stream.serial() {
-                self.map.lock().heap(of.cache.id).with(|heap| {
-                    heap.shares_holes = false;
-                    heap.take(len)
-                })
-            } else if of.users.has_passed(env.driver, used_until)? {
-                self.take_from(of.cache.id, of.users.passed(), miss)
-            } else {
-                self.has_busy_fit = true;
-                None
-            };
-            if taken.is_some() {
-                return Ok(taken);
+    }
+
+    /// Collects other streams' free blocks whose work has passed, and says whether there were any.
+    fn collect(&self, miss: &Miss<'_, B>) -> Result<bool> {
+        let mut has_collected = false;
+        for other in miss.env.streams.sample().iter().filter(|other| miss.is_other(other)) {
+            let idle = other.cache.lock().idle_blocks();
+            // This also records the fence that the rest need.
+            other.users.has_passed(miss.env.driver, idle.latest)?;
+            let passed = other.users.passed();
+            if idle.bytes > 0 && idle.earliest <= passed {
+                self.map.lock().hand_over(other.cache.id, passed, HeapId::COMMON, Epoch::PAST);
+                has_collected = true;
             }
         }
-        Ok(None)
+        Ok(has_collected)
     }
 
-    /// Cuts the page from another heap's best fit, unless that has been used after `passed`.
-    fn take_from(&mut self, lender: HeapId, passed: Epoch, miss: &Miss<'_, B>) -> Option<Cut> {
-        let (ours, len, mut map) = (miss.stream.cache.id, miss.page_size, self.map.lock());
-        let (last, row) = self.last_borrower;
-        let row = if last == ours && !miss.has_rivals { row.saturating_add(1) } else { 0 };
-        let range = map.heap(lender).with(|heap| {
-            let id = heap.find(len).filter(|id| heap.block(*id).used_until <= passed)?;
-            let Block { start, len: whole, .. } = *heap.block(id);
-            // Blocks of different heaps never merge, so a small rest comes along. Left behind, such
-            // rests would cut the arena into ever shorter pieces.
-            let range = start..start + if row >= HUNGRY || whole <= 2 * len { whole } else { len };
-            heap.surrender_part(id, range.clone());
-            Some(range)
-        })?;
-        self.last_borrower = (ours, row);
-        let cut = Cut { address: range.start as u64, block: map.attach(ours, range) };
-        map.heap(ours).with(|ours| {
-            ours.shorten(cut.block, len);
-            ours.shares_holes = !miss.has_rivals;
-        });
-        Some(cut)
-    }
-
-    /// Collects the free blocks of `other` whose work has passed. It records the fence that the
-    /// rest need.
-    fn collect(&self, driver: &Driver<B>, other: &StreamState<B>) -> Result<()> {
-        let idle = other.cache.lock().idle_blocks();
-        other.users.has_passed(driver, idle.latest)?;
-        let passed = other.users.passed();
-        if idle.bytes > 0 && idle.earliest <= passed {
-            self.map.lock().hand_over(other.cache.id, passed, HeapId::COMMON, Epoch::PAST);
+    /// Cuts the page from the best fit in the stream's own heap or the common one.
+    ///
+    /// Chunks in that block that are larger than `tolerated` are traded instead, once their work has
+    /// passed. If the thread may not wait for that, they serve as they are: taken off their
+    /// addresses, they could be neither used nor released.
+    fn take_best_fit(
+        &mut self,
+        miss: &Miss<'_, B>,
+        tolerated: usize,
+    ) -> Result<Option<Outcome<B>>> {
+        let &Miss { env, stream, page_size: len, .. } = miss;
+        let tolerated = if self.may_move { tolerated } else { usize::MAX };
+        let mut accepts_any = false;
+        loop {
+            let mut map = self.map.lock();
+            let mut heaps = map.lock_heaps([HeapId::COMMON, stream.cache.id].into_iter());
+            let Some((owner, id)) = heaps.best_fit(len) else { return Ok(None) };
+            let block = *heaps.heap(owner).block(id);
+            let is_suspect = self.range.unit + block.overhang() > tolerated;
+            // A chunk that sticks out of the block is stranded already, and does not count.
+            let largest = if is_suspect { self.chunks.largest_within(block.range()) } else { 0 };
+            if largest <= tolerated || accepts_any {
+                if is_suspect {
+                    heaps
+                        .heap(owner)
+                        .set_overhang(id, largest.min(tolerated).saturating_sub(self.range.unit));
+                }
+                let cut = heaps.cut_for(stream.cache.id, owner, id, len);
+                drop(heaps);
+                drop(map);
+                return Ok(Some(Outcome::Served(self.make_page(miss, cut, len))));
+            }
+            drop(heaps);
+            drop(map);
+            let work = Marks::one(&stream.users, block.used_until);
+            work.poll(env.driver)?;
+            if work.have_passed() {
+                accepts_any = !self.trade_large_in(env, &block, tolerated);
+                self.finish_moves(env)?;
+            } else if let Some(holder) = env.throttle.wait_for(miss, work) {
+                return Ok(Some(Outcome::WaitFor(holder)));
+            } else {
+                accepts_any = true;
+            }
         }
-        Ok(())
     }
 }
 
@@ -100,38 +98,22 @@ impl<B: Backing> Attempt<'_, B> {
         let &Miss { env, stream, .. } = self.miss;
         let ours = stream.cache.id;
         let mut lenders = Lenders::from_iter([HeapId::COMMON, ours].map(|id| (id, Epoch::LAST)));
-        let others = match self.borrow {
+        let others = match self.terms.borrow {
             Borrow::Never => Snapshot::new(),
+            Borrow::IfPassed => env.streams.sample(),
             // The request may fail after this attempt, so it leaves no stream out.
-            _ if self.terms.is_thorough => env.streams.active(),
-            _ => env.streams.sample(),
+            Borrow::AfterWait => env.streams.active(),
         };
-        // A stream that loses all its idle memory at once will miss for a while. That is worth it
-        // only among many holes, and not where threads would queue for those misses.
-        let collects = self.arena.spans.len() >= LARGEST / 2 && !self.miss.has_rivals;
-        for other in others.iter().filter(|other| self.miss.is_lender(other)) {
-            if collects {
-                self.arena.collect(env.driver, other)?;
-            }
+        for other in others.iter().filter(|other| self.miss.is_other(other)) {
             let (id, users) = (other.cache.id, &other.users);
             let Idle { bytes, earliest, latest } = other.cache.lock().idle_blocks();
-            if bytes == 0 {
-                continue;
-            }
-            if self.borrow == Borrow::AfterWait {
+            let safe = match self.terms.borrow {
+                _ if bytes == 0 => continue,
                 // Any epoch can be waited for, unless a capture keeps a fence from covering it.
-                lenders.push((id, users.fence(env.driver, latest)?));
-                continue;
-            }
-            if !collects {
-                users.has_passed(env.driver, latest)?;
-            }
-            let safe = users.latest_before(&stream.timeline);
-            if earliest <= safe && safe > users.passed() {
-                // The stream waits for that epoch already, so it takes all that the wait covers. In
-                // its own heap the blocks can merge, and serve hits.
-                self.arena.map.lock().hand_over(id, safe, ours, stream.users.now());
-            } else if earliest <= safe {
+                Borrow::AfterWait => users.fence(env.driver, latest)?,
+                _ => users.latest_before(&stream.timeline),
+            };
+            if earliest <= safe {
                 lenders.push((id, safe));
             }
         }
@@ -142,9 +124,9 @@ impl<B: Backing> Attempt<'_, B> {
     /// The chunks that have no address and that the attempt may map.
     pub(super) fn usable_unplaced(&self) -> Result<Vec<Donor>> {
         let (&Miss { env, stream, .. }, mut donors) = (self.miss, Vec::new());
-        if self.terms.moves > 0 {
+        if self.terms.may_move {
             for (donor, users) in self.arena.chunks.unplaced() {
-                let may_wait = self.borrow == Borrow::AfterWait;
+                let may_wait = self.terms.borrow == Borrow::AfterWait;
                 if users.are_before(&stream.timeline) || may_wait && users.fence(env.driver)? {
                     donors.push(donor);
                 }

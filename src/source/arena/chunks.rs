@@ -6,8 +6,8 @@ use std::ops::Range;
 use derive_where::derive_where;
 use slab::Slab;
 
-use super::pace::TimeSlice;
 use super::plan::{self, Donor, Fill, Side, Span};
+use super::time_slice::TimeSlice;
 use crate::backing::{Backing, BackingError, Change, Driver, Mapping, Result};
 use crate::cache::{Aging, Suspicion};
 use crate::heap::{PerZone, Zone};
@@ -130,6 +130,19 @@ impl<B: Backing> Chunks<B> {
         chunks.filter(move |(addresses, _)| addresses.end <= end)
     }
 
+    /// The size of the largest of those, or 0.
+    pub fn largest_within(&self, range: Range<usize>) -> usize {
+        self.within(range).map(|(addresses, _)| addresses.len()).max().unwrap_or(0)
+    }
+
+    /// The size of the largest placed chunk that has a part of `range`, or 0.
+    pub fn largest_under(&self, range: Range<usize>) -> usize {
+        let below_end = self.placed.range(..range.end).rev();
+        let sizes = below_end.map(|(start, key)| (start, self.all[*key].size));
+        let under = sizes.take_while(|(start, size)| *start + size > range.start);
+        under.map(|(_, size)| size).max().unwrap_or(0)
+    }
+
     /// Maps the fill's donor, which must be unplaced, or else a new chunk. It gets at most
     /// `suspicion`. The caller has claimed the fill's addresses from a gap of `zone`.
     pub fn place(
@@ -193,7 +206,7 @@ impl<B: Backing> Chunks<B> {
     /// are now too suspect. `is_idle` says whether a chunk had no page since the last sweep.
     pub fn sweep(
         &mut self,
-        aging: Aging,
+        aging: &mut Aging,
         mut is_idle: impl FnMut(Range<usize>, Zone) -> bool,
     ) -> Vec<Range<usize>> {
         let mut expired = Vec::new();
@@ -204,7 +217,7 @@ impl<B: Backing> Chunks<B> {
             }
             if !is_idle(start..start + chunk.size, chunk.zone) {
                 chunk.suspicion.lower();
-            } else if chunk.suspicion.raise(aging) {
+            } else if chunk.suspicion.raise(aging, chunk.size) {
                 expired.push(start..start + chunk.size);
             }
         }
@@ -212,10 +225,14 @@ impl<B: Backing> Chunks<B> {
         expired
     }
 
+    pub fn has_stale(&self) -> bool {
+        !self.stale.is_empty()
+    }
+
     /// How many separate stretches of addresses are stale, or a few more.
-    pub fn stale_runs(&self) -> impl Iterator {
+    pub fn stale_runs(&self) -> usize {
         let end = |stale: &StaleMapping<B>| stale.start + self.all[stale.chunk].size;
-        self.stale.chunk_by(move |a, b| end(a) == b.start)
+        self.stale.chunk_by(move |a, b| end(a) == b.start).count()
     }
 
     pub fn stale_bytes(&self) -> usize {

@@ -8,15 +8,6 @@ use super::plan::{self, Donor, Side, Span};
 use super::terms::Terms;
 use crate::backing::Backing;
 
-/// A move leaves a sliver at each end of its hole, which nothing can use until the stale mapping
-/// between them has gone. Had the hole stayed, a later request might have used all of it, so moves
-/// can raise the peak. So once this many holes wait for that, others are spared.
-const WAITING_HOLES: usize = 4;
-/// A hole is spared if its slivers would be more than one part in this many of it.
-const SLIVERS: usize = 8;
-/// The spared chunks may never be used, so they are at most one part in this many of the peak.
-const SPARED: usize = 128;
-
 /// For each side and size, the donors with their places in the order of preference.
 #[derive(Default)]
 pub(super) struct Donors(BTreeMap<(Side, usize), VecDeque<(usize, Donor)>>);
@@ -28,10 +19,9 @@ impl Donors {
         unplaced: &[Donor],
         (spans, window): (&[Span], &Range<usize>),
         terms: &Terms,
-        peak: usize,
     ) -> Self {
         let mut donors = Self::default();
-        if terms.moves == 0 {
+        if !terms.may_move {
             return donors;
         }
         let beside_window = |run: Range<usize>| {
@@ -41,19 +31,11 @@ impl Donors {
         let mut holes: Vec<_> = runs.flat_map(beside_window).filter(|h| !h.is_empty()).collect();
         // Small holes first: large ones are the likelier to serve a request as they are.
         holes.sort_by_key(Range::len);
-        if !terms.is_thorough && chunks.stale_runs().nth(WAITING_HOLES - 1).is_some() {
-            let mut left = peak / SPARED;
-            holes.retain(|hole| {
-                let whole: usize = chunks.within(hole.clone()).map(|(at, _)| at.len()).sum();
-                let is_spared = hole.len() - whole > hole.len() / SLIVERS && whole <= left;
-                left -= if is_spared { whole } else { 0 };
-                !is_spared
-            });
-        }
+        spare_ragged(&mut holes, chunks, terms.most_spared);
         let idle = holes.into_iter().flat_map(|hole| chunks.within(hole).rev());
         let all =
             unplaced.iter().copied().chain(idle.map(|(at, key)| chunks.donor(key, Some(at.start))));
-        for (place, donor) in all.filter(|d| terms.donor_sizes.contains(&d.size)).enumerate() {
+        for (place, donor) in all.filter(|d| d.size <= terms.sizes.tolerated).enumerate() {
             donors.0.entry((donor.side, donor.size)).or_default().push_back((place, donor));
         }
         donors
@@ -67,4 +49,20 @@ impl Donors {
         self.0.get_mut(&(side, donor.size))?.pop_front();
         Some(donor)
     }
+}
+
+/// Leaves small holes whole, with up to `left` bytes of chunks in all. A move leaves a sliver at each end of its hole, where a pool that
+/// keeps growing would have used all of it. So the more holes moves have lately cut up, the smaller
+/// a part of the next one its slivers may be.
+fn spare_ragged<B: Backing>(holes: &mut Vec<Range<usize>>, chunks: &Chunks<B>, mut left: usize) {
+    let cut_up = chunks.stale_runs();
+    holes.retain(|hole| {
+        if cut_up == 0 || left == 0 {
+            return true;
+        }
+        let whole: usize = chunks.within(hole.clone()).map(|(at, _)| at.len()).sum();
+        let is_spared = hole.len() - whole > hole.len() / cut_up && whole <= left;
+        left -= if is_spared { whole } else { 0 };
+        !is_spared
+    });
 }

@@ -7,6 +7,7 @@ use rangemap::{RangeMap, RangeSet};
 use super::scan::LockedHeaps;
 use crate::backing::Backing;
 use crate::cache::{Page, SharedCache};
+use crate::config::MAX_CHUNK;
 use crate::heap::{Block, BlockId, Heap, HeapId, PerZone, Touched, Zone};
 use crate::source::PageMap;
 use crate::stream::StreamState;
@@ -91,9 +92,13 @@ impl<B: Backing> PageMap<B> for SharedMap {
 
 impl Map {
     pub fn new(addresses: PerZone<Range<usize>>) -> Self {
-        let (heaps, owners, gaps, zones) = Default::default();
-        let untouched = PerZone::new(|zone| Touched::new(&addresses[zone]));
-        let mut map = Self { heaps, owners, gaps, zones, untouched };
+        let mut map = Self {
+            heaps: Vec::new(),
+            owners: RangeMap::new(),
+            gaps: PerZone::default(),
+            zones: RangeMap::new(),
+            untouched: PerZone::new(|zone| Touched::new(&addresses[zone])),
+        };
         let used = Zone::ALL.into_iter().filter(|zone| !addresses[*zone].is_empty());
         used.for_each(|zone| map.extend(zone, addresses[zone].clone()));
         map
@@ -142,9 +147,9 @@ impl Map {
         let [giver, taker] = [from, to].map(|id| heaps[id.0].as_ref().expect(ADMITTED));
         giver.with(|giver| {
             taker.with(|taker| {
-                giver.surrender_up_to(up_to, |range, zone| {
-                    owners.insert(range.clone(), to);
-                    let received = taker.receive(range, zone);
+                giver.surrender_up_to(up_to, |block| {
+                    owners.insert(block.range(), to);
+                    let received = taker.receive(block.range(), block.zone, block.overhang());
                     taker.put(received, epoch);
                 });
             });
@@ -162,7 +167,7 @@ impl Map {
     /// Takes a page's block out of its heap, and gives its addresses. The arena leaves them alone
     /// until they are attached again.
     pub fn detach(&mut self, heap: HeapId, page: BlockId) -> Range<usize> {
-        let range = self.heap(heap).with(|heap| heap.surrender(page));
+        let range = self.heap(heap).with(|heap| heap.surrender(page)).range();
         self.owners.remove(range.clone());
         range
     }
@@ -171,7 +176,8 @@ impl Map {
     pub fn attach(&mut self, heap: HeapId, range: Range<usize>) -> BlockId {
         self.owners.insert(range.clone(), heap);
         let zone = self.zone_at(range.start);
-        self.heap(heap).with(|heap| heap.receive(range, zone))
+        // What lies under it is not known here. The first miss that meets the block looks.
+        self.heap(heap).with(|heap| heap.receive(range, zone, MAX_CHUNK))
     }
 
     /// Locks those of these heaps that exist. Their ids are in order. Only a thread that has the

@@ -8,8 +8,8 @@
 //! addresses  ---------------------------------------------------------------------->
 //! ```
 //!
-//! A hit or a drop touches only its stream's own [heap](crate::heap). On a miss an [`attempt`]
-//! looks at the [`map`], makes a [`plan`] and has the [`chunks`] mapped. The second chunk
+//! A hit or a drop touches only its stream's own [heap](crate::heap). A miss starts in [`serve`].
+//! If no free block fits, an [`attempt`] looks at the [`map`], makes a [`plan`] and has the [`chunks`] mapped. The second chunk
 //! above is wholly idle, so it could be moved into the gap. No driver call is made under the lock
 //! of a heap or of the map.
 
@@ -19,29 +19,30 @@ mod borrow;
 mod chunks;
 mod donors;
 mod map;
-mod pace;
 mod plan;
-mod policy;
-mod rungs;
 mod scan;
+mod serve;
 mod shrink;
 mod spill;
 mod terms;
+mod time_slice;
+mod trade;
 
 use std::ops::Range;
 
 use self::addresses::Addresses;
 use self::chunks::Chunks;
 use self::map::{Map, SharedMap};
-use self::pace::{Pace, TimeSlice};
 use self::plan::Span;
-use self::policy::ChunkPolicy;
-use super::{Effort, Env, Held, Miss, Opened, Outcome, PageSource, Rung};
+use self::time_slice::TimeSlice;
+use super::{Effort, Env, Miss, Opened, Outcome, PageSource};
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Aging, Cache, Page};
 use crate::config::{Config, Source};
 use crate::error::OutOfMemory;
-use crate::heap::{HeapId, PerZone, Touched};
+use crate::heap::{PerZone, RESOLUTION, Touched};
+use crate::policy::ChunkRange;
+use crate::policy::tuning::{ARENA_WASTE, PERIODS_REMEMBERED};
 use crate::stats::Place;
 use crate::stream::StreamState;
 use crate::sync::Arc;
@@ -51,66 +52,77 @@ pub(super) struct Arena<B: Backing> {
     map: Arc<SharedMap>,
     addresses: Addresses,
     chunks: Chunks<B>,
-    policy: ChunkPolicy,
-    pace: Pace,
+    range: ChunkRange,
+    may_move: bool,
+    /// The most pages that misses have lately seen in each zone. It fades with the sweeps.
+    most_pages: PerZone<usize>,
+    /// Whether chunks that were [traded](trade) may be yet to be released.
+    is_trading: bool,
     /// The reserved bytes plus the device's free ones, unless that is to be asked again.
     device_room: Option<usize>,
     /// The same once others had given up their idle memory, if they have since the last sweep.
-    room_by_asking: Option<usize>,
+    room_by_asking: usize,
     /// The last scan of the map and the last sweep's bitmap, kept so that their memory is reused.
     spans: Vec<Span>,
     touched: PerZone<Touched>,
     /// Why the last miss failed, if not for the device's memory.
     lacks_addresses: bool,
     host_is_full: bool,
-    /// Whether the last search for one block found one that another stream's work still holds.
-    has_busy_fit: bool,
-    /// The heap that took another's block last, and how many times in a row.
-    last_borrower: (HeapId, u32),
 }
 
 impl<B: Backing> Arena<B> {
     /// Reserves addresses for all the memory that the pool may take; `None` if too few are left.
     pub fn open(driver: &Driver<B>, config: &Config) -> Result<Option<Opened<B>>> {
-        let (policy, all) =
-            (ChunkPolicy::new(config, &driver.properties), driver.properties.capacity);
+        let unit = driver.properties.granule.max(config.alignment).max(RESOLUTION);
+        let all = driver.properties.capacity;
         let memory = config.limit.map_or(all, |limit| limit.of(all).min(all));
         let spill = config.spill.of(all);
-        let mut addresses = Addresses::new(memory.saturating_add(spill), policy.unit);
+        let mut addresses = Addresses::new(memory.saturating_add(spill), unit);
         let Some(zones) = addresses.reserve_zones(driver, spill > 0)? else { return Ok(None) };
         let map = Map::new(zones);
         let (touched, map) = (map.untouched.clone(), Arc::new(SharedMap::new(map)));
-        let (chunks, spans, lacks_addresses) = Default::default();
         Ok(Some(Opened {
             pages: Arc::<SharedMap>::clone(&map),
             source: Box::new(Self {
                 map,
                 addresses,
-                chunks,
-                policy,
-                pace: Pace::new(config.max_move_time),
+                chunks: Chunks::default(),
+                is_trading: false,
+                range: ChunkRange { unit, largest: config.chunk_size.next_multiple_of(unit) },
+                may_move: config.move_chunks,
+                most_pages: PerZone::default(),
                 device_room: None,
-                room_by_asking: None,
-                spans,
+                room_by_asking: 0,
+                spans: Vec::new(),
                 touched,
-                lacks_addresses,
+                lacks_addresses: false,
                 host_is_full: false,
-                has_busy_fit: false,
-                last_borrower: (HeapId::COMMON, 0),
             }),
             kind: Source::Arena,
             granule: 1,
             max_bucket_page: config.max_bucket_page,
             // Pages of any size are cheap to make, so fine buckets and a tight budget cost little.
             buckets_per_doubling: 8,
-            max_waste: 0.0025,
+            least_waste: ARENA_WASTE,
         }))
     }
 }
 
 impl<B: Backing> PageSource<B> for Arena<B> {
-    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
-        self.attempt_rung(rung, miss)
+    fn serve(&mut self, miss: &Miss<'_, B>) -> Result<Outcome<B>> {
+        self.serve_miss(miss)
+    }
+
+    fn grow_apart(&mut self, miss: &Miss<'_, B>) -> Result<Option<Page>> {
+        self.grow_alone(miss)
+    }
+
+    fn last_resort(&mut self, miss: &Miss<'_, B>) -> Result<Option<Page>> {
+        self.give_up_all(miss)
+    }
+
+    fn spill(&mut self, miss: &Miss<'_, B>) -> Result<Option<Page>> {
+        self.spill_to_host(miss)
     }
 
     fn take_back(&mut self, page: Page, cache: &mut Cache, _: &Arc<Timeline<B>>) {
@@ -121,6 +133,8 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         if bytes == 0 {
             return Ok(());
         }
+        // Memory that goes back on demand is seldom kept for long enough to be cut up.
+        self.most_pages = PerZone::default();
         // Any small page may be what keeps a chunk from being idle.
         self.empty_buckets(env, env.streams.active(), usize::MAX, None);
         let waited = self.unplace_idle(env, bytes, effort);
@@ -137,9 +151,10 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         if self.chunks.host_bytes() == 0 { Ok(()) } else { self.release_host_chunks(env, effort) }
     }
 
-    fn sweep(&mut self, env: Env<'_, B>, aging: Aging, is_in_request: bool) -> Result<()> {
+    fn sweep(&mut self, env: Env<'_, B>, aging: &mut Aging, is_in_request: bool) -> Result<()> {
         self.device_room = None;
-        self.room_by_asking = None;
+        self.room_by_asking = 0;
+        self.most_pages.0.iter_mut().for_each(|most| *most -= most.div_ceil(PERIODS_REMEMBERED));
         self.sweep_chunks(env, aging);
         let slice = if is_in_request { TimeSlice::start(env.driver) } else { TimeSlice::ENDLESS };
         self.release_unplaced(env, slice)
@@ -176,25 +191,18 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         self.chunks.leaving_device().map(|(chunk, _)| chunk.size).sum()
     }
 
-    fn leaving(&self, miss: &Miss<'_, B>) -> Held<B> {
-        let unplaced = self.chunks.leaving_device().filter(|_| self.policy.move_chunks);
-        let mut held = unplaced.filter(|(_, users)| !users.are_before(&miss.stream.timeline));
-        let Some((first, users)) = held.next() else { return Held::default() };
-        (first.size + held.map(|(chunk, _)| chunk.size).sum::<usize>(), users.clone())
-    }
-
     fn search_cost(&self) -> usize {
         self.spans.len()
     }
 
-    fn note_ask(&mut self, room: Option<usize>) {
+    fn note_ask(&mut self, room: usize) {
         self.device_room = None;
         self.room_by_asking = room;
     }
 
     fn explain(&self, report: OutOfMemory) -> OutOfMemory {
         let &Self { lacks_addresses, host_is_full, .. } = self;
-        let has_large_chunks = self.chunks.largest() > self.policy.unit;
+        let has_large_chunks = self.chunks.largest() > self.range.unit;
         OutOfMemory { lacks_addresses, host_is_full, has_large_chunks, ..report }
     }
 

@@ -8,6 +8,7 @@ use super::donors::Donors;
 use super::terms::Terms;
 use crate::backing::Backing;
 use crate::heap::{BlockId, HeapId, Zone};
+use crate::policy::ChunkSizes;
 use crate::stream::Streams;
 use crate::timeline::{Epoch, Marks};
 
@@ -184,8 +185,9 @@ pub(super) fn fill(
     mut donors: Donors,
     terms: &Terms,
 ) -> Plan {
-    let (mut fills, mut growth, mut host_growth, mut moves) = (Vec::new(), 0, 0, terms.moves);
-    let (least, most) = terms.chunk_sizes.clone().into_inner();
+    let ChunkSizes { usual, for_page, .. } = terms.sizes;
+    let mut fills = Vec::new();
+    let (mut growth, mut host_growth) = (0, 0);
     for (gap, part) in overlapping(spans, &window).filter(|(s, _)| s.state == SpanState::Gap) {
         // Only a gap at an end of the window is partly inside it. It is filled from the inside out,
         // and the last chunk may stick out.
@@ -193,18 +195,18 @@ pub(super) fn fill(
         let mut filled = 0;
         while filled < part.len() {
             let (need, room) = (part.len() - filled, gap.end - gap.start - filled);
-            let mut new = need.next_multiple_of(least).min(most).min(room);
-            let may_move = growth + new > terms.preferred && moves > 0;
+            let mut new = need.next_multiple_of(usual).min(for_page).min(room);
+            let may_move = growth + new > terms.preferred;
             let mut donor = may_move.then(|| donors.take(Side::Device, need, room)).flatten();
             let mut side = Side::Device;
             if donor.is_none() && terms.most_on_host > 0 {
-                match terms.most.saturating_sub(growth) / least * least {
+                match terms.most.saturating_sub(growth) / usual * usual {
                     0 => (side, donor) = (Side::Host, donors.take(Side::Host, need, room)),
                     left => new = new.min(left),
                 }
             }
             match (donor, side) {
-                (Some(_), _) => moves -= 1,
+                (Some(_), _) => {}
                 (None, Side::Device) => growth += new,
                 (None, Side::Host) => host_growth += new,
             }

@@ -8,13 +8,11 @@ use smallvec::SmallVec;
 use super::map::ADMITTED;
 use super::plan::{self, Span, SpanState};
 use crate::cache::CacheGuard;
-use crate::heap::{BlockId, Heap, HeapId, PerZone, RESOLUTION, Touched, Zone};
+use crate::heap::{BlockId, Cut, Heap, HeapId, PerZone, RESOLUTION, Touched, Zone};
+use crate::policy::tuning::HOLES_AT_ONCE;
 
 /// What was claimed for one part of the addresses.
 pub(super) type Pieces = SmallVec<[Span; 1]>;
-
-/// A bounded scan looks at this many of each heap's largest free blocks, and twice as many gaps.
-pub(super) const LARGEST: usize = 64;
 
 /// What a scan must find.
 #[derive(Clone, Copy)]
@@ -25,7 +23,7 @@ pub(super) struct Search {
     pub zones: PerZone<bool>,
     /// Smaller free blocks count only beside a larger one or a gap.
     pub min_len: usize,
-    /// With a bound, a heap's [`LARGEST`] blocks will do once they come to this many bytes.
+    /// With a bound, a heap's [`HOLES_AT_ONCE`] largest blocks will do once they come to this many bytes.
     pub enough: Option<usize>,
 }
 
@@ -56,6 +54,25 @@ impl LockedHeaps<'_> {
         self.all().filter_map(|(id, heap)| (heap.idle.bytes > 0).then_some(id))
     }
 
+    /// The free block that fits `len` bytes best. Among equals it is that of the last heap.
+    pub fn best_fit(&self, len: usize) -> Option<(HeapId, BlockId)> {
+        let fits = self.all().filter_map(|(owner, heap)| Some((owner, heap, heap.find(len)?)));
+        let best =
+            fits.min_by_key(|(owner, heap, id)| (heap.block(*id).len, std::cmp::Reverse(*owner)));
+        best.map(|(owner, _, id)| (owner, id))
+    }
+
+    /// Makes the first `len` bytes of a free block of `owner` a page of `taker`.
+    pub fn cut_for(&mut self, taker: HeapId, owner: HeapId, id: BlockId, len: usize) -> Cut {
+        let cut = self.heap(owner).cut_front(id, len);
+        if owner == taker {
+            return cut;
+        }
+        let block = self.heap(owner).surrender(cut.block);
+        self.owners.insert(block.range(), taker);
+        Cut { block: self.heap(taker).receive(block.range(), block.zone, block.overhang()), ..cut }
+    }
+
     /// Fills `spans`, in address order, with the stretches of gaps and free blocks that `search`
     /// asks for. Small blocks between live pages are thus never visited.
     pub fn scan(
@@ -73,7 +90,7 @@ impl LockedHeaps<'_> {
             let least = if is_for_chunks { min_len.max(RESOLUTION) } else { min_len };
             let (mut bytes, blocks) = (0, heap.largest_free_blocks(zone, least));
             for (count, span) in blocks.filter_map(|id| free_span(owner, heap, id)).enumerate() {
-                if count >= LARGEST && enough.is_some_and(|enough| bytes >= enough) {
+                if count >= HOLES_AT_ONCE && enough.is_some_and(|enough| bytes >= enough) {
                     break;
                 }
                 bytes += span.end - span.start;
@@ -82,11 +99,11 @@ impl LockedHeaps<'_> {
         }
         if let Some(zone) = wanted {
             let (gaps, span) = (&self.gaps[zone], |gap| Span::gap(gap, zone));
-            if enough.is_some() && gaps.len() > 2 * LARGEST {
+            if enough.is_some() && gaps.len() > 2 * HOLES_AT_ONCE {
                 // Those beside the blocks, some for a page with no block in it, and the last.
                 let beside = spans.iter().flat_map(|span| [span.start - 1, span.end]);
                 let beside: Vec<_> = beside.filter_map(|at| gaps.get(&at)).map(span).collect();
-                spans.extend(gaps.iter().take(LARGEST).chain(gaps.last()).map(span));
+                spans.extend(gaps.iter().take(HOLES_AT_ONCE).chain(gaps.last()).map(span));
                 spans.extend(beside);
             } else {
                 spans.extend(gaps.iter().map(span));
@@ -152,14 +169,14 @@ impl LockedHeaps<'_> {
     }
 
     /// Puts a claimed piece back as what its state says, and gives the free block that it is in.
-    pub fn restore(&mut self, piece: &Span) -> Option<BlockId> {
+    pub fn restore(&mut self, piece: &Span, overhang: usize) -> Option<BlockId> {
         let SpanState::Free(owner, epoch) = piece.state else {
             self.gaps[piece.zone].insert(piece.start..piece.end);
             return None;
         };
         self.owners.insert(piece.start..piece.end, owner);
         let heap = self.heap(owner);
-        let received = heap.receive(piece.start..piece.end, piece.zone);
+        let received = heap.receive(piece.start..piece.end, piece.zone, overhang);
         Some(heap.put(received, epoch))
     }
 

@@ -1,20 +1,17 @@
-//! Giving chunks back: by age, on demand, or to make way for others of a better size.
+//! Giving chunks back: by age, or on demand.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::Arena;
 use super::chunks::Chunks;
-use super::pace::TimeSlice;
 use super::plan::{self, Side, Span};
 use super::scan::Search;
-use crate::backing::{Backing, Driver, Result, log_failure};
+use super::time_slice::TimeSlice;
+use crate::backing::{Backing, Driver, Result};
 use crate::cache::Aging;
 use crate::heap::{PerZone, Touched, Zone};
 use crate::source::{Effort, Env, PageSource};
-
-/// Traded chunks stay reserved until their work has passed, so many at once would raise the peak.
-const TRADED_AT_ONCE: usize = 16;
 
 /// Where to look for idle chunks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,15 +21,14 @@ pub(super) enum Scope {
     Sweep,
     /// All of the spill zone.
     Spilled,
-    /// It may overlook a chunk that several heaps share.
-    LargeBlocks,
-    /// A bounded part of the large zone.
-    LargestHoles,
+    /// The blocks of these zones that have this many bytes. It may overlook a chunk that several
+    /// heaps share.
+    LargeBlocks(PerZone<bool>, usize),
 }
 
 impl<B: Backing> Arena<B> {
     /// Ages the chunks by one sweep, and unplaces those that have become too suspect.
-    pub(super) fn sweep_chunks(&mut self, env: Env<'_, B>, aging: Aging) {
+    pub(super) fn sweep_chunks(&mut self, env: Env<'_, B>, aging: &mut Aging) {
         // They could then be neither released nor used again.
         if self.is_stuck(env, env.streams.usage().live.peak) {
             return;
@@ -59,7 +55,8 @@ impl<B: Backing> Arena<B> {
             // The wait below releases these too.
             bytes = bytes.saturating_sub(self.leaving_bytes());
         }
-        let scope = if effort == Effort::Thorough { Scope::All } else { Scope::LargeBlocks };
+        let large = Scope::LargeBlocks(PerZone::new(|_| true), self.range.unit);
+        let scope = if effort == Effort::Thorough { Scope::All } else { large };
         self.unplace(env, scope, |chunks, spans, _| {
             let mut idle: Vec<_> =
                 plan::free_runs(spans).flat_map(|run| chunks.within(run)).collect();
@@ -81,23 +78,6 @@ impl<B: Backing> Arena<B> {
         Ok(())
     }
 
-    /// Unplaces a few idle chunks that are far from `size`, so that later growth makes up for them
-    /// with chunks of that size. Large ones go for the sake of a near ceiling. Small ones go to
-    /// save moves, but only if the pool `is_growing`; otherwise the exchange would raise the peak.
-    pub(super) fn trade(&mut self, env: Env<'_, B>, size: usize, is_growing: bool) {
-        let (kept, mut count) = (if is_growing { size / 4 } else { 0 }..=size, 0);
-        self.unplace(env, Scope::LargestHoles, |chunks, spans, _| {
-            let idle = plan::free_runs(spans).flat_map(|run| chunks.within(run)).map(|(at, _)| at);
-            let chosen: Vec<_> =
-                idle.filter(|at| !kept.contains(&at.len())).take(TRADED_AT_ONCE).collect();
-            count = chosen.len();
-            chosen
-        });
-        self.pace.note_traded(count);
-        self.chunks.report_to(env.streams, None);
-        log_failure(self.chunks.stale_users().fence(env.driver));
-    }
-
     /// Scans the map, and unplaces the idle chunks whose addresses `choose` gives in order.
     pub(super) fn unplace(
         &mut self,
@@ -115,15 +95,13 @@ impl<B: Backing> Arena<B> {
         }
         let mut heaps = map.lock_heaps(active.iter().map(|cache| cache.id));
         // One heap's free blocks merge, so only several heaps can hide a chunk among small blocks.
-        let least = if heaps.with_free_blocks().nth(1).is_some() { 0 } else { self.policy.unit };
-        let (only, min_len, enough) = match scope {
-            Scope::Sweep | Scope::All => (None, least, None),
-            Scope::Spilled => (Some(Zone::Spill), least, None),
-            Scope::LargeBlocks => (None, self.policy.unit, None),
-            Scope::LargestHoles => (Some(Zone::Large), self.policy.unit, Some(0)),
+        let least = if heaps.with_free_blocks().nth(1).is_some() { 0 } else { self.range.unit };
+        let (zones, min_len) = match scope {
+            Scope::Sweep | Scope::All => (PerZone::new(|_| true), least),
+            Scope::Spilled => (PerZone::only(Zone::Spill), least),
+            Scope::LargeBlocks(zones, min_len) => (zones, min_len),
         };
-        let zones = PerZone::new(|zone| only.is_none_or(|only| only == zone));
-        heaps.scan(Search { zone: None, zones, min_len, enough }, &mut self.spans);
+        heaps.scan(Search { zone: None, zones, min_len, enough: None }, &mut self.spans);
         if is_sweep {
             heaps.take_touched(&mut self.touched);
         }

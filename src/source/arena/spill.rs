@@ -1,36 +1,37 @@
 //! Spilling: host chunks stand in for the device's, in a zone where no hit finds them.
 
 use super::Arena;
-use super::attempt::Attempt;
+use super::attempt::Tried;
 use super::chunks::mapping;
-use super::pace::TimeSlice;
 use super::plan::{self, Side};
 use super::shrink::Scope;
 use super::terms::Terms;
+use super::time_slice::TimeSlice;
 use crate::backing::{Backing, Result};
+use crate::cache::Page;
 use crate::heap::Zone;
-use crate::source::{Borrow, Effort, Env, Miss, Outcome, PageSource};
+use crate::source::{Effort, Env, Miss, PageSource};
 
 impl<B: Backing> Arena<B> {
     /// Serves a miss with what the device has left, and host chunks for the rest.
     #[cold]
-    pub(super) fn spill(&mut self, miss: &Miss<'_, B>) -> Result<Outcome> {
+    pub(super) fn spill_to_host(&mut self, miss: &Miss<'_, B>) -> Result<Option<Page>> {
         let (env, mut device_bytes) = (miss.env, miss.env.driver.free_bytes()?);
         for round in 0..3 {
             match self.try_to_spill(miss, device_bytes)? {
-                served @ Outcome::Served(_) => return Ok(served),
+                Tried::Served(page) => return Ok(Some(page)),
                 // A nearly full device may refuse the last bytes that it calls free.
-                Outcome::NotServed => device_bytes = 0,
-                Outcome::NeedsMore(_) if round > 0 => break,
-                Outcome::NeedsMore(_) => {}
+                Tried::NoRoom => device_bytes = 0,
+                Tried::NeedsMore(_) if round > 0 => break,
+                Tried::NeedsMore(_) => {}
             }
             // Idle host chunks that fit no gap, or may not move, can be traded for new ones.
             self.release_spilled(env, Effort::Thorough)?;
         }
-        Ok(Outcome::NotServed)
+        Ok(None)
     }
 
-    fn try_to_spill(&mut self, miss: &Miss<'_, B>, device_bytes: usize) -> Result<Outcome> {
+    fn try_to_spill(&mut self, miss: &Miss<'_, B>, device_bytes: usize) -> Result<Tried> {
         let (env, zone) = (miss.env, Zone::Spill);
         let terms = self.frugal_terms(miss, zone)?;
         let allowed = env.ceiling.spill.saturating_sub(self.chunks.host_bytes());
@@ -38,8 +39,7 @@ impl<B: Backing> Arena<B> {
         self.host_is_full = room < allowed;
         let terms =
             Terms { most: terms.most.min(device_bytes), most_on_host: allowed.min(room), ..terms };
-        let (len, borrow) = (miss.request.size, Borrow::AfterWait);
-        Attempt { arena: self, miss, zone, len, borrow, terms }.run()
+        self.attempt(miss, &terms)
     }
 
     /// Gives back the idle host chunks, as far as `effort` lets it wait for their work.

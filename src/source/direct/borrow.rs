@@ -6,7 +6,7 @@ use crate::backing::{Backing, Result, unless_capturing};
 use crate::cache::{IdlePages, Page};
 use crate::source::{Borrow, Miss};
 use crate::stats::Place;
-use crate::stream::{Snapshot, StreamState};
+use crate::stream::{Found, Snapshot, StreamState};
 
 /// Serves a miss with a page of its bucket: a pending one, or an idle one of `others`.
 pub(super) fn borrow<B: Backing>(
@@ -63,7 +63,7 @@ fn take_pending<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Option<
     let &Miss { env, stream, request, .. } = miss;
     let fits = |page: &Page| page.bucket == request.bucket && page.size >= request.size;
     let mut from = 0;
-    while let Some((index, users)) = env.pending.find(from, fits) {
+    while let Some(Found { index, page, users }) = env.pending.find(from, fits) {
         if terms == Borrow::AfterWait {
             if unless_capturing(users.order_before(env.driver, &stream.timeline))?.is_none() {
                 from = index + 1;
@@ -73,7 +73,7 @@ fn take_pending<B: Backing>(miss: &Miss<'_, B>, terms: Borrow) -> Result<Option<
             // Later pages were dropped later, so they are unlikely to be ready either.
             break;
         }
-        return Ok(env.pending.take(index));
+        return Ok(env.pending.take(index, &page, &users));
     }
     Ok(None)
 }

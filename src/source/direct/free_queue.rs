@@ -3,7 +3,6 @@
 use super::Allocations;
 use crate::backing::{Backing, Change, Driver, Result, unless_capturing};
 use crate::cache::{Cache, Page};
-use crate::config::CrossStream;
 use crate::source::Env;
 use crate::stats::Place;
 use crate::sync::Arc;
@@ -62,10 +61,10 @@ impl<B: Backing> FreeQueue<B> {
     }
 
     /// Like [`free_all`](Self::free_all), but it leaves the pages for later if the work that it
-    /// would block on makes no progress, unless the config says to wait without end.
+    /// would block on makes no progress.
     fn free_unless_stalled(&mut self, env: Env<'_, B>) -> Result<()> {
-        if self.pages.is_empty() || env.budget.may_wait() {
-            return self.free_all(env);
+        if self.pages.is_empty() {
+            return Ok(());
         }
         let mut work = self.users();
         if env.driver.properties.free_waits {
@@ -89,13 +88,12 @@ impl<B: Backing> FreeQueue<B> {
             return self.free_unless_stalled(env);
         };
         let users = self.users();
-        if env.budget.cross_stream == CrossStream::Throttle && !users.are_before(timeline) {
+        if env.throttle.is_on && !users.are_before(timeline) {
             env.throttle.wait_unless_conceded(env, users.clone(), self.bytes())?;
         }
-        if !env.budget.may_wait() && !users.are_before(timeline) {
+        if !users.are_before(timeline) {
             return self.free_in_background(env);
         }
-        users.order_reachable_before(env.driver, timeline)?;
         // SAFETY: `free_each` passes live allocations that no buffer has, here only those whose
         // work the stream is behind.
         let free = |base, bytes| unsafe { ordered.free_on(base, bytes, timeline.stream()?) };

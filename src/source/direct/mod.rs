@@ -14,10 +14,11 @@ use std::ops::Range;
 use self::allocations::Allocations;
 use self::borrow::borrow;
 use self::free_queue::FreeQueue;
-use super::{Borrow, Effort, Env, Miss, Opened, Outcome, PageSource, Rung};
+use super::{Borrow, Effort, Env, Held, Miss, Opened, Outcome, PageSource};
 use crate::backing::{Backing, BackingError, Change, MemoryKind, Properties, Result, if_room};
 use crate::cache::{Aging, Cache, Page, Request};
 use crate::config::Source;
+use crate::policy::tuning::DIRECT_WASTE;
 use crate::stats::{Count, Place, Totals};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
@@ -31,43 +32,49 @@ pub(super) struct Direct<B: Backing> {
 }
 
 impl<B: Backing> PageSource<B> for Direct<B> {
-    fn try_rung(&mut self, rung: Rung, miss: &Miss<'_, B>) -> Result<Outcome> {
-        Ok(match rung {
-            Rung::GrowApart if miss.page_size > miss.room_apart() => Outcome::NotServed,
-            Rung::GrowApart => self.grow(miss, miss.page_size)?.into(),
-            Rung::Reuse => match borrow(miss, miss.streams(), Borrow::IfPassed)? {
-                None if self.is_pinned => pinned::take_oversized(miss)?.into(),
-                page => page.into(),
-            },
-            Rung::Grow => match excess(miss) {
-                0 => {
-                    if self.is_pinned && pinned::give_up_outgrown(miss, &mut self.free_queue) {
-                        self.free_queue.free_for(miss.env, &miss.stream.timeline)?;
-                    }
-                    self.grow(miss, affordable_size(miss))?.into()
-                }
-                bytes => Outcome::NeedsMore(bytes),
-            },
-            Rung::Wait(bytes) => borrow(miss, miss.streams(), Borrow::AfterWait)?
-                .map_or(Outcome::NeedsMore(bytes), Outcome::Served),
-            // The next rung frees other streams' idle pages whether or not their work has passed.
-            Rung::Poll(bytes) => Outcome::NeedsMore(bytes),
-            Rung::GrowPastBudget(bytes) => {
-                tracing::debug!(excess = bytes, "over the waste budget");
-                let more = bytes.saturating_sub(self.free_queue.bytes());
-                if !self.is_pinned {
-                    self.empty_buckets(miss.env, miss.streams(), more, Some(miss.request));
-                } else if let Some(page) = pinned::make_room(miss, &mut self.free_queue, more)? {
-                    return Ok(Outcome::Served(page));
-                }
-                self.free_queue.free_for(miss.env, &miss.stream.timeline)?;
-                self.grow(miss, affordable_size(miss))?.into()
+    fn serve(&mut self, miss: &Miss<'_, B>) -> Result<Outcome<B>> {
+        let Miss { env, stream, request, .. } = *miss;
+        // An idle page of the same bucket, or for pinned memory a larger one, that needs no wait.
+        if let Some(page) = borrow(miss, miss.streams(), Borrow::IfPassed)? {
+            return Ok(Outcome::Served(page));
+        }
+        if self.is_pinned
+            && let Some(page) = pinned::take_oversized(miss)?
+        {
+            return Ok(Outcome::Served(page));
+        }
+        // Past the budget, a wait for queued work that holds such a page. Else idle pages make room.
+        let excess = excess(miss);
+        if excess > 0 {
+            if let Some(holder) = env.throttle.choose(miss, excess, Held::default()) {
+                return Ok(Outcome::WaitFor(holder));
             }
-            // First what is queued to be freed anyway, then enough for the request, then all.
-            Rung::Squeeze => self.free_and_retry(miss, &[0, miss.request.size, usize::MAX])?.into(),
-            Rung::LastResort => self.free_and_retry(miss, &[usize::MAX])?.into(),
-            Rung::Spill => Outcome::NotServed,
-        })
+            tracing::debug!(excess, "over the waste budget");
+            let more = excess.saturating_sub(self.free_queue.bytes());
+            if !self.is_pinned {
+                self.empty_buckets(env, miss.streams(), more, Some(request));
+            } else if let Some(page) = pinned::make_room(miss, &mut self.free_queue, more)? {
+                return Ok(Outcome::Served(page));
+            }
+        }
+        let has_outgrown = self.is_pinned && pinned::give_up_outgrown(miss, &mut self.free_queue);
+        if excess > 0 || has_outgrown {
+            self.free_queue.free_for(env, &stream.timeline)?;
+        }
+        // A new page.
+        if let Some(page) = self.grow(miss, affordable_size(miss))? {
+            return Ok(Outcome::Served(page));
+        }
+        // Memory has run out. It frees what is queued anyway, then enough for the request, then all.
+        Ok(self.free_and_retry(miss, &[0, request.size, usize::MAX])?.into())
+    }
+
+    fn grow_apart(&mut self, miss: &Miss<'_, B>) -> Result<Option<Page>> {
+        if excess(miss) > 0 { Ok(None) } else { self.grow(miss, affordable_size(miss)) }
+    }
+
+    fn last_resort(&mut self, miss: &Miss<'_, B>) -> Result<Option<Page>> {
+        self.free_and_retry(miss, &[usize::MAX])
     }
 
     fn take_back(&mut self, page: Page, cache: &mut Cache, users: &Arc<Timeline<B>>) {
@@ -97,7 +104,7 @@ impl<B: Backing> PageSource<B> for Direct<B> {
         self.free_queue.bytes()
     }
 
-    fn sweep(&mut self, env: Env<'_, B>, _: Aging, _: bool) -> Result<()> {
+    fn sweep(&mut self, env: Env<'_, B>, _: &mut Aging, _: bool) -> Result<()> {
         let freed = self.free_queue.free_in_background(env);
         freed.and(self.free_queue.release_stream_ordered(env.driver, false))
     }
@@ -129,7 +136,7 @@ impl<B: Backing> Direct<B> {
             max_bucket_page: usize::MAX,
             // Of equally suspect pages the smallest is taken, so finer buckets only share less.
             buckets_per_doubling: 1,
-            max_waste: 0.5,
+            least_waste: DIRECT_WASTE,
         }
     }
 
@@ -170,8 +177,7 @@ impl<B: Backing> Direct<B> {
         env.driver.watchers.tell(Change::Reserved(cost));
         env.driver.watchers.tell(Change::Placed(base..base + bytes as u64));
         if cost <= headroom && !misaligned {
-            let (page, mut cache) =
-                (Page { suspicion: miss.suspicion, ..page }, stream.cache.enter());
+            let mut cache = stream.cache.enter();
             return Ok(Some(cache.begin_buffer(page, miss.request, Place::Driver, Count::Misses)));
         }
 
@@ -216,13 +222,13 @@ fn excess<B: Backing>(miss: &Miss<'_, B>) -> usize {
     let (budget, usage) =
         (miss.env.budget, miss.env.streams.recent_totals(|totals| totals.usage()));
     let spare = (usage.cached.now + usage.pending.now).saturating_sub(budget.idle_allowance);
-    (usage.reserved.now + miss.page_size).saturating_sub(budget.for_peak(miss.peak())).min(spare)
+    (usage.reserved.now + miss.page_size).saturating_sub(miss.budget()).min(spare)
 }
 
 /// The size of a new page: the bucket's expected size only while the budget has room for that.
 fn affordable_size<B: Backing>(miss: &Miss<'_, B>) -> usize {
     let Env { budget, streams, .. } = miss.env;
-    let most = budget.for_peak(miss.peak()).saturating_add(budget.idle_allowance);
+    let most = miss.budget().saturating_add(budget.idle_allowance);
     if streams.reserved() + miss.page_size <= most {
         return miss.page_size;
     }

@@ -13,18 +13,11 @@ use super::borrow::{borrow, take_idle};
 use super::free_queue::FreeQueue;
 use crate::backing::{Backing, Result};
 use crate::cache::{IdlePages, Page};
-use crate::config::CrossStream;
-use crate::size::MIB;
+use crate::policy::tuning::{MAX_SMALL_PAGE, PINNED_OVERSHOOT, PINNED_OVERSIZE};
 use crate::source::{Borrow, Miss};
 use crate::stats::{Count, Place};
-use crate::stream::{Snapshot, StreamState};
+use crate::stream::{Found, Snapshot, StreamState};
 use crate::sync::Arc;
-
-/// How many times its own size a request may take. It may stay for good, and hold all of that.
-const MAX_OVERSIZE: usize = 4;
-
-/// A page of more than this many times the excess is not worth unpinning for it.
-const MAX_OVERSHOOT: usize = 16;
 
 /// Idle pages, each kind with the stream that has it.
 type Candidates<'a, B> = SmallVec<[(&'a Arc<StreamState<B>>, IdlePages); 8]>;
@@ -63,12 +56,12 @@ fn sizes_that_serve<B: Backing>(miss: &Miss<'_, B>) -> Range<usize> {
     // Slack is highest while live bytes are far below their peak, so it may be twice the waste
     // that the budget allows at the peak.
     let peak = miss.peak();
-    let most_slack = env.budget.for_peak(peak).saturating_sub(peak).saturating_mul(2);
+    let most_slack = miss.budget().saturating_sub(peak).saturating_mul(2);
     let by_budget = most_slack.saturating_sub(slack).saturating_add(request.bytes);
     // Should the buffer stay, the same peak must still fit beside it.
     let ceiling = env.ceiling.limit().unwrap_or(usize::MAX).min(env.driver.properties.capacity);
     let by_ceiling = ceiling.saturating_sub(peak + slack);
-    request.size..(request.size * MAX_OVERSIZE).min(by_budget).min(by_ceiling) + 1
+    request.size..(request.size * PINNED_OVERSIZE).min(by_budget).min(by_ceiling) + 1
 }
 
 /// Queues idle pages of `excess` bytes to be freed, unless a short wait gives a page for the miss.
@@ -89,7 +82,6 @@ pub(super) fn make_room<B: Backing>(
     // Small pages are the cheapest to pin again, but those that share a granule seldom free it.
     pages.sort_by_key(|(_, idle)| !is_large(miss, idle.size));
     give_up(miss, &pages, queue, excess);
-    give_up_outgrown(miss, queue);
     Ok(None)
 }
 
@@ -99,12 +91,8 @@ fn await_pending<B: Backing>(miss: &Miss<'_, B>) -> Result<bool> {
     let serves = |page: &Page| {
         page.bucket == request.bucket && page.size >= request.size || sizes.contains(&page.size)
     };
-    let Some((_, work)) = env.pending.find(0, serves) else { return Ok(false) };
-    if env.budget.cross_stream == CrossStream::Throttle {
-        env.throttle.wait_unless_conceded(env, work, request.size)?;
-    } else {
-        work.wait_for_reachable(env.driver)?;
-    }
+    let Some(Found { users: work, .. }) = env.pending.find(0, serves) else { return Ok(false) };
+    env.throttle.wait_unless_conceded(env, work, request.size)?;
     env.pending.return_passed();
     Ok(true)
 }
@@ -113,10 +101,10 @@ fn await_pending<B: Backing>(miss: &Miss<'_, B>) -> Result<bool> {
 /// says whether there are any. The idle allowance would keep them, though they have little to do.
 pub(super) fn give_up_outgrown<B: Backing>(miss: &Miss<'_, B>, queue: &mut FreeQueue<B>) -> bool {
     let &Miss { env, request, .. } = miss;
-    let most = env.budget.for_peak(miss.peak()).max(env.budget.idle_allowance);
+    let most = miss.budget().max(env.budget.idle_allowance);
     let excess = (env.streams.reserved() + miss.page_size)
         .saturating_sub(most.saturating_add(queue.bytes()));
-    let (streams, sizes) = (miss.streams(), request.size.div_ceil(MAX_OVERSIZE)..request.size);
+    let (streams, sizes) = (miss.streams(), request.size.div_ceil(PINNED_OVERSIZE)..request.size);
     let is_outgrown = |idle: &IdlePages| sizes.contains(&idle.size) && is_large(miss, idle.size);
     let pages = if excess > 0 { smallest_first(&streams, is_outgrown) } else { Candidates::new() };
     give_up(miss, &pages, queue, excess);
@@ -131,7 +119,8 @@ fn give_up<B: Backing>(
     mut excess: usize,
 ) {
     for &(owner, idle) in pages {
-        if excess == 0 || idle.size > miss.request.size && idle.size / MAX_OVERSHOOT > excess {
+        // A page that could serve larger requests is not worth unpinning for a small excess.
+        if excess == 0 || idle.size > miss.request.size && idle.size / PINNED_OVERSHOOT > excess {
             return;
         }
         owner.cache.visit(|cache| {
@@ -159,5 +148,5 @@ fn smallest_first<B: Backing>(
 
 /// Whether such a page takes long to pin, and has its granules to itself.
 fn is_large<B: Backing>(miss: &Miss<'_, B>, size: usize) -> bool {
-    size > MIB.max(miss.env.driver.properties.granule / 2)
+    size > MAX_SMALL_PAGE.max(miss.env.driver.properties.granule / 2)
 }

@@ -13,10 +13,10 @@ const SETTINGS: [&[&str]; 13] = [
     &["", "", "max_cached=30MiB"],
     &["", "max_waste=0%, idle_allowance=0", "max_waste=none"],
     &[
-        "cross_stream=wait",
+        "max_move_time=0",
         "",
         "cross_stream=grow",
-        "cross_stream=wait, undeclared_use=true",
+        "max_move_time=0, undeclared_use=true",
         "undeclared_use=true",
         "cross_stream=grow, undeclared_use=true",
     ],

@@ -122,7 +122,7 @@ fn chunks_move_while_a_long_kernel_writes_to_them_at_the_old_address() {
     let gpu = Gpu::take();
     let main = gpu.queue();
     for taker in [main.clone(), gpu.queue()] {
-        let pool = gpu.pool("source=arena, max_waste=0%, cross_stream=wait");
+        let pool = gpu.pool("source=arena, cross_stream=grow, chunk_size=16MiB, limit=1200MiB");
         let [result, old, wall] = [475, 475, 30].map(|mib| take(&pool, &main, mib * MIB));
         fill(&main, &wall, 7);
         gpu.slow_fill(&main, &old, 1, LONG);

@@ -48,13 +48,23 @@ pub fn bytes_per_live_buffer(case: &Case, count: usize) -> Result<usize> {
     }
     to_drop.clear();
     most = most.max(per_buffer(&live));
-    Ok(most - if case.source == Source::Direct { drivers_share(case.bytes, count)? } else { 0 })
+    let stats = pool.stats().total;
+    Ok(most - drivers_share(case, stats.driver_allocations as usize)? / count)
 }
 
-/// What the simulated driver itself keeps for each of its allocations.
-fn drivers_share(bytes: usize, count: usize) -> Result<usize> {
+/// What the simulated driver itself keeps for so many allocations, or mapped chunks.
+fn drivers_share(case: &Case, count: usize) -> Result<usize> {
     let device = SimDevice::default();
     let before = heap::so_far().bytes;
-    (0..count).try_for_each(|_| device.allocate(bytes).map(drop))?;
-    Ok((heap::so_far().bytes - before) as usize / count)
+    let (mapping, granule) = (device.mapping().unwrap(), device.properties().granule);
+    let start = mapping.reserve_addresses(count * granule)?;
+    for address in (start..).step_by(granule).take(count) {
+        if case.source == Source::Direct {
+            device.allocate(case.bytes)?;
+        } else {
+            // SAFETY: the chunk is new, and each part of the reservation is mapped once.
+            unsafe { mapping.map(address, mapping.create_chunk(granule)?, granule) }?;
+        }
+    }
+    Ok((heap::so_far().bytes - before) as usize)
 }

@@ -88,6 +88,9 @@ impl<B: Backing> Backing for Quirky<B> {
             _ => self.0.host_wait_within(fence, patience),
         }
     }
+    fn clock(&self) -> Option<Duration> {
+        self.0.clock()
+    }
     fn mapping(&self) -> Option<&dyn Mapping> {
         self.0.mapping().filter(|_| self.1 == Quirk::Careless)
     }

@@ -25,7 +25,7 @@ fn used_on(device: usize) -> PyResult<&'static AtomicUsize> {
 /// A buffer that is freed with its last reference.
 ///
 /// A `__del__` in Python would swallow a Ctrl-C, and in a garbage cycle it would run before other
-/// finalisers that still use the array. The collector does not know this class.
+/// finalisers that still use the array. This class has no finaliser.
 #[pyclass(frozen, module = "pagepool._native")]
 pub(super) struct ArrayMemory {
     #[pyo3(get)]

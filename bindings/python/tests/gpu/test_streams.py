@@ -36,7 +36,7 @@ def test_memory_stays_mapped_for_an_undeclared_reader(findings, way, settings):
     assert found == {"released": True, "early": False, "wrong": False}
 
 
-@pytest.mark.parametrize(("settings", "times_out"), [("", False), ("cross_stream=wait", True)])
+@pytest.mark.parametrize(("settings", "times_out"), [("", False), ("patience=1min", True)])
 def test_a_send_may_wait_for_work_that_is_not_queued_yet(findings, settings, times_out):
     assert findings("send", settings=settings) == {"wrong": False, "timed_out": times_out}
 

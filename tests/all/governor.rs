@@ -14,17 +14,12 @@ fn growing_scene() -> Trace {
 
 #[test]
 fn the_share_of_the_time_is_a_setting() {
-    let reports = ["0%", "0.5%", "100%"]
-        .map(|share| replay(&growing_scene(), &format!("max_move_time={share}")));
-    let [none, little, much] = reports.each_ref().map(|report| report.stats.chunk_moves);
-    assert!(none == 0 && little < much);
-    // A move costs 42 µs or more. A new chunk pays for one, and the bucket holds the share of 3 s.
-    let time = reports[1].recorded_step_time.unwrap() * reports[1].steps as u32;
-    let made = reports[1].stats.total.driver_allocations;
-    let share = (time + Duration::from_secs(3)).mul_f64(0.005);
-    assert!(Duration::from_micros(42) * (little - made.min(little)) as u32 <= share);
-    let [none, _, much] = reports.map(|report| report.reserved_over_live().unwrap());
-    assert!(none > 1.15 && much < 1.10, "{none}, {much}");
+    let [none, usual, all] = ["0%", "1.5%", "100%"].map(|share| {
+        let report = replay(&growing_scene(), &format!("max_move_time={share}"));
+        (report.reserved_over_live().unwrap(), report.driver_share().unwrap())
+    });
+    assert!(none.0 > 1.15 && none.0 > usual.0 && all.0 < 1.10, "{none:?}, {usual:?}, {all:?}");
+    assert!(none.1 < usual.1 && usual.1 < all.1, "{none:?}, {usual:?}, {all:?}");
 }
 
 #[test]
@@ -60,16 +55,13 @@ fn chunk_for(request: usize, held: usize, settings: &str) -> usize {
 }
 
 #[test]
-fn chunks_follow_the_request_the_pool_and_the_room_up_to_the_set_size() {
-    let usual = chunk_for(512 * MIB, 16 * GIB, "");
-    assert!(usual >= 64 * MIB);
-    assert_eq!(
-        chunk_for(512 * MIB, 16 * GIB, "chunk_size=23MiB").next_multiple_of(4 * MIB),
-        24 * MIB
-    );
-    assert!(chunk_for(32 * MIB, 16 * GIB, "") <= usual / 2);
-    assert!(chunk_for(32 * MIB, 0, "") < chunk_for(32 * MIB, 16 * GIB, ""));
-    assert!(chunk_for(512 * MIB, 16 * GIB, "limit=25GiB") <= usual / 4);
+fn chunks_follow_the_allowance_the_request_and_the_room_up_to_the_set_size() {
+    assert_eq!(chunk_for(512 * MIB, 16 * GIB, ""), 32 * MIB);
+    assert_eq!(chunk_for(512 * MIB, 16 * GIB, "max_waste=5%"), 128 * MIB);
+    assert_eq!(chunk_for(3 * GIB, 0, ""), 64 * MIB);
+    assert_eq!(chunk_for(480 * MIB, 16 * GIB, "chunk_size=23MiB"), 24 * MIB);
+    assert!(chunk_for(32 * MIB, 0, "") <= 4 * MIB);
+    assert!(chunk_for(64 * MIB, 16 * GIB, "limit=17.2GiB") <= 8 * MIB);
     assert_eq!(chunk_for(MIB, 16 * GIB, ""), 2 * MIB);
 }
 

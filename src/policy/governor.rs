@@ -1,0 +1,188 @@
+//! The governor. Its goal is to **reserve as little as it can, while the program loses no more than
+//! `max_move_time` of its time to moves, waits and queues.**
+//!
+//! It keeps one number, the *debt*. Lost time adds to it, and the goal's share of all time pays it
+//! off. The *allowance* rises in step with the debt. So it climbs for as long as too much time is
+//! lost, falls while less is, and comes to rest at the least that meets the goal.
+
+use std::time::Duration;
+
+use super::tuning::{MOST_CREDIT, MOST_DEBT, MOST_WASTE, PARTS_IN_FLIGHT, REFILL_TIME};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Governor {
+    /// The share of the time that may be lost.
+    goal: f64,
+    /// In seconds, as of `time`. Below zero it is credit.
+    debt: f64,
+    time: Duration,
+    /// What the host has lately waited for a busy device, less what it has spent on moves since.
+    spare: Duration,
+}
+
+/// What the host has spent some time on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Spent {
+    /// Moving or trading chunks. That is lost, unless the host had the time to spare.
+    Moving(Duration),
+    /// Making chunks for a new peak. That pays as much debt: a pool needs most of its moves on the
+    /// way up, and those do not recur.
+    Growing(Duration),
+    /// A wait for work that has more queued behind it. Nothing is lost, and moves may use that time.
+    Waiting(Duration),
+    /// A wait for a stream's newest work. What is lost is the pause until it has work again.
+    Draining(Duration),
+    /// A miss that had to queue for the source lock, and so makes others queue. All is lost.
+    Queueing(Duration),
+}
+
+/// The bytes that a pool may reserve above its recent peak of live bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Allowance {
+    pub bytes: usize,
+    /// The part of them that is owed to lost time.
+    pub easing: usize,
+}
+
+/// The most bytes that a pool could reserve: on the device, and by its limit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ends {
+    pub device: usize,
+    pub limit: usize,
+}
+
+impl Ends {
+    pub const NONE: Self = Self { device: usize::MAX, limit: usize::MAX };
+
+    /// The bytes between `peak` and the nearer end.
+    pub fn room_above(self, peak: usize) -> usize {
+        self.device.min(self.limit).saturating_sub(peak)
+    }
+}
+
+impl Governor {
+    pub fn new(goal: f64) -> Self {
+        Self { goal, debt: -MOST_CREDIT.as_secs_f64(), time: Duration::ZERO, spare: Duration::ZERO }
+    }
+
+    /// The same at a later time, by which some debt has been paid.
+    pub fn at(self, now: Duration) -> Self {
+        let paid = self.goal * now.saturating_sub(self.time).as_secs_f64();
+        Self { time: now.max(self.time), ..self }.owing(self.debt - paid)
+    }
+
+    pub fn after(self, spent: Spent) -> Self {
+        let (debt, spare) = (self.debt, self.spare);
+        match spent {
+            Spent::Moving(time) => {
+                let lost = time.saturating_sub(spare).as_secs_f64();
+                Self { spare: spare.saturating_sub(time), ..self }.owing(debt + lost)
+            }
+            Spent::Growing(time) => self.owing(debt - time.as_secs_f64()),
+            Spent::Waiting(time) => {
+                Self { spare: spare.saturating_add(time).min(MOST_CREDIT), ..self }
+            }
+            Spent::Draining(time) => {
+                let most = debt.max(MOST_DEBT.as_secs_f64() / PARTS_IN_FLIGHT as f64);
+                self.owing(most.min(debt + time.min(REFILL_TIME).as_secs_f64()))
+            }
+            Spent::Queueing(time) => self.owing(debt + time.as_secs_f64()),
+        }
+    }
+
+    fn owing(self, debt: f64) -> Self {
+        Self { debt: debt.clamp(-MOST_CREDIT.as_secs_f64(), MOST_DEBT.as_secs_f64()), ..self }
+    }
+
+    pub fn is_in_debt(self) -> bool {
+        self.debt > 0.0
+    }
+
+    /// The allowance for a source whose waste is the share `least` of its `peak` with no debt. It
+    /// takes at most half of the device's room, as others may need that too.
+    pub fn allowance(self, least: f64, peak: usize, ends: Ends) -> Allowance {
+        let level = self.debt.max(0.0) / MOST_DEBT.as_secs_f64();
+        let most = (ends.device.saturating_sub(peak) / 2).min(ends.limit.saturating_sub(peak));
+        let bytes_for = |share: f64| ((peak as f64 * share) as usize).min(most);
+        let bytes = bytes_for(least + level * (MOST_WASTE - least));
+        Allowance { bytes, easing: bytes - bytes_for(least) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PEAK: usize = 1_000_000;
+    const STEP: Duration = Duration::from_millis(10);
+
+    fn waste(governor: Governor) -> f64 {
+        governor.allowance(0.01, PEAK, Ends::NONE).bytes as f64 / PEAK as f64
+    }
+
+    /// Runs a program that loses a share of each step, which depends on the waste that it may have.
+    fn run(mut governor: Governor, steps: u32, loses: impl Fn(f64) -> f64) -> Governor {
+        for _ in 0..steps {
+            let lost = STEP.mul_f64(loses(waste(governor)));
+            governor = governor.at(governor.time + STEP).after(Spent::Moving(lost));
+        }
+        governor
+    }
+
+    #[test]
+    fn a_program_within_the_goal_gets_the_least() {
+        assert_eq!(waste(run(Governor::new(0.015), 100_000, |_| 0.014)), 0.01);
+    }
+
+    #[test]
+    fn it_comes_to_rest_at_the_least_allowance_that_meets_the_goal() {
+        for (goal, expected) in [(0.015, 0.2), (0.05, 0.06)] {
+            let governor = run(Governor::new(goal), 20_000, |waste| 0.003 / waste);
+            assert!((waste(governor) - expected).abs() < 0.001, "{governor:?}");
+        }
+    }
+
+    #[test]
+    fn a_burst_within_the_credit_costs_no_memory_however_long_the_rest_before_it() {
+        let rested = Governor::new(0.015).at(Duration::from_secs(3600));
+        let after = |ms| waste(rested.after(Spent::Moving(Duration::from_millis(ms))));
+        assert_eq!(after(30), 0.01);
+        assert!((after(80) - 0.175).abs() < 0.001);
+    }
+
+    #[test]
+    fn growth_pays_for_as_many_moves() {
+        let step =
+            |governor: Governor, _| governor.after(Spent::Growing(STEP)).after(Spent::Moving(STEP));
+        assert!(!(0..100).fold(Governor::new(0.0), step).is_in_debt());
+    }
+
+    #[test]
+    fn a_host_that_waits_anyway_moves_for_free_but_drains_cost_it_all_the_same() {
+        let waste_with = |spent: Spent| {
+            let step = |governor: Governor, _| governor.after(Spent::Waiting(STEP)).after(spent);
+            waste((0..80).fold(Governor::new(0.0), step))
+        };
+        assert_eq!(waste_with(Spent::Moving(STEP)), 0.01);
+        assert!((waste_with(Spent::Draining(STEP)) - 0.134).abs() < 0.001, "up to an eighth more");
+    }
+
+    #[test]
+    fn the_worst_loss_doubles_the_pool_and_is_paid_off_within_seconds() {
+        let stalled = Governor::new(0.015).after(Spent::Moving(Duration::from_secs(3600)));
+        assert_eq!(waste(stalled), 1.0);
+        assert_eq!(waste(stalled.at(Duration::from_secs(21))), 0.01);
+    }
+
+    #[test]
+    fn it_takes_half_of_the_devices_room_and_all_of_a_limits() {
+        let stalled = Governor::new(0.015).after(Spent::Moving(MOST_DEBT));
+        let within = |ends| stalled.allowance(0.01, 1000, ends);
+        assert_eq!(
+            within(Ends { device: 1200, ..Ends::NONE }),
+            Allowance { bytes: 100, easing: 90 }
+        );
+        assert_eq!(within(Ends { limit: 1200, ..Ends::NONE }).bytes, 200);
+        assert_eq!(within(Ends { limit: 900, ..Ends::NONE }), Allowance { bytes: 0, easing: 0 });
+    }
+}

@@ -1,0 +1,84 @@
+//! Trading idle chunks of the wrong size: they go back to the driver, and growth replaces them.
+
+use std::ops::Range;
+
+use super::Arena;
+use super::plan;
+use super::shrink::Scope;
+use super::terms::Terms;
+use super::time_slice::TimeSlice;
+use crate::backing::{Backing, Result, log_failure};
+use crate::heap::{Block, PerZone, Zone};
+use crate::policy::Spent;
+use crate::source::Env;
+
+impl<B: Backing> Arena<B> {
+    /// Trades all the idle chunks of `zones` that are larger than `size`, for the sake of fit.
+    pub(super) fn trade_large(&mut self, env: Env<'_, B>, zones: PerZone<bool>, size: usize) {
+        self.trade(env, Scope::LargeBlocks(zones, size), |chunk| chunk.len() > size);
+    }
+
+    /// The same for those of one free block. It says whether there were any.
+    pub(super) fn trade_large_in(&mut self, env: Env<'_, B>, block: &Block, size: usize) -> bool {
+        let scope = Scope::LargeBlocks(PerZone::only(block.zone), size);
+        let Range { start, end } = block.range();
+        self.trade(env, scope, |chunk| {
+            chunk.len() > size && start <= chunk.start && chunk.end <= end
+        })
+    }
+
+    /// Trades idle chunks that are not worth moving, for the sake of time. They stay reserved until
+    /// their work has passed, so it takes no more than the allowance.
+    pub(super) fn trade_small(&mut self, env: Env<'_, B>, terms: &Terms) {
+        let (least, unit) = (terms.sizes.worth_moving, self.range.unit);
+        if least <= unit || terms.zone != Zone::Large || !terms.may_move {
+            return;
+        }
+        let mut left = terms.allowance;
+        self.trade(env, Scope::LargeBlocks(PerZone::only(Zone::Large), unit), |chunk| {
+            let goes = chunk.len() < least && left > 0;
+            left = left.saturating_sub(if goes { chunk.len() } else { 0 });
+            goes
+        });
+    }
+
+    fn trade(
+        &mut self,
+        env: Env<'_, B>,
+        scope: Scope,
+        goes: impl FnMut(&Range<usize>) -> bool,
+    ) -> bool {
+        let mut has_found = false;
+        self.unplace(env, scope, |chunks, spans, _| {
+            let idle = plan::free_runs(spans).flat_map(|run| chunks.within(run));
+            let chosen: Vec<_> = idle.map(|(addresses, _)| addresses).filter(goes).collect();
+            has_found = !chosen.is_empty();
+            chosen
+        });
+        if has_found {
+            self.is_trading = true;
+            self.chunks.report_to(env.streams, None);
+            log_failure(self.chunks.stale_users().fence(env.driver));
+        }
+        has_found
+    }
+
+    /// The second half of earlier moves and trades, as far as their work has passed: the old
+    /// addresses become gaps, and traded chunks are released before their successors are made.
+    pub(super) fn finish_moves(&mut self, env: Env<'_, B>) -> Result<()> {
+        if !self.is_trading && !self.chunks.has_stale() {
+            return Ok(());
+        }
+        let start = env.driver.backing.clock();
+        if self.is_trading {
+            self.release_unplaced(env, TimeSlice::ENDLESS)?;
+            self.is_trading = self.chunks.leaving_device().next().is_some();
+        } else {
+            self.unmap_passed(env.driver, TimeSlice::start(env.driver))?;
+        }
+        if let Some((start, end)) = start.zip(env.driver.backing.clock()) {
+            env.budget.note(env.driver, Spent::Moving(end.saturating_sub(start)));
+        }
+        Ok(())
+    }
+}
