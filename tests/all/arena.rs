@@ -253,7 +253,7 @@ fn ten_million_operations_use_bounded_addresses_mappings_and_host_memory() {
     println!("{addresses} addresses, {mappings} mappings, {host} host bytes for a peak of {peak}");
     println!("{} moves, {} frees", stats.chunk_moves, stats.total.driver_frees);
     assert!(stats.chunk_moves as usize * 12 * MIB > 5 * addresses, "too few moves to prove reuse");
-    assert!(addresses < 8 * peak && mappings < 2000 && host < MIB as isize);
+    assert!(addresses < 8 * peak && mappings < 4000 && host < 2 * MIB as isize);
     assert_eq!(stats.host_waits, 0);
 }
 

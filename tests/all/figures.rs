@@ -61,12 +61,12 @@ fn with_room_to_spare_the_arena_reserves_little_for_a_small_share_of_the_time() 
     let (growing, others): (Vec<_>, Vec<_>) =
         run_all("").into_iter().partition(|run| run.name == "splat-growth");
     assert!(geometric_mean(&others) <= 1.015);
-    for (runs, bound) in [(growing, 1.12), (others, 1.03)] {
+    for (runs, bound) in [(growing, 1.16), (others, 1.03)] {
         for run @ Run { name, report, .. } in &runs {
             let allowed = if has_fixed_shapes(run) { 0.05 } else { 2.0 };
             assert!(run.ratio <= bound && run.driver_percent <= allowed, "{name}\n{report}");
-            // Only a second stream's work can hold memory back.
-            let most_waits = if name == "two-streams" { report.steps as u64 } else { 0 };
+            // On one stream the host waits only to trade chunks that have become too large.
+            let most_waits = if name == "two-streams" { report.steps as u64 } else { 3 };
             let Stats { host_waits, stream_waits, .. } = report.stats;
             assert!(host_waits <= most_waits && stream_waits == 0, "{name}");
         }

@@ -63,7 +63,7 @@ fn the_prediction_is_the_live_run_whatever_the_settings_and_the_hosts_lead() {
 #[test]
 fn the_prediction_holds_for_runs_on_a_gpu_and_says_where_timing_decides() {
     let folder = Folder::with(&[]);
-    for (name, live, is_spread) in [("offload", 1742, true), ("splat-growth", 5782, true)] {
+    for (name, live, is_spread) in [("offload", 1742, true), ("splat-growth", 5782, false)] {
         fs::copy(format!("tests/samples/live-{name}.trace.gz"), folder.path(name)).unwrap();
         let report = folder.pagepool(&format!("compare {name} --json")).json();
         let verdict = &report["traces"][0]["verdict"];

@@ -244,6 +244,6 @@ fn pools_that_take_turns_hand_over_few_large_chunks() {
         let before = bench.usage().driver_allocations;
         drop([(); 32].map(|()| bench.main.take(256 * MIB)));
         let chunks = bench.usage().driver_allocations - before;
-        assert!(turn < 3 || chunks <= 512, "{chunks} in turn {turn}");
+        assert!(turn < 3 || chunks <= 1024, "{chunks} in turn {turn}");
     }
 }

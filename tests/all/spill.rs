@@ -101,7 +101,7 @@ fn a_long_lived_spilled_buffer_brings_no_other_to_the_host_and_keeps_no_idle_mem
         let [small, large] = [KIB, 800 * MIB].map(|bytes| bench.main.take(bytes));
         let on_host = small.address();
         drop((full, small, large));
-        for _ in 0..400 {
+        for _ in 0..1100 {
             assert_ne!(bench.main.touch(KIB), on_host);
             bench.device.synchronize();
         }

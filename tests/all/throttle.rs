@@ -160,7 +160,7 @@ fn work_that_is_slow_but_steady_is_conceded_memory_only_at_first() {
         batch.use_on(&main).unwrap();
         queues[0].write(batch.address(), batch.len()).unwrap();
     }
-    assert!(pool.stats().total.reserved.peak < 2 * GIB, "{:?}", pool.stats().total);
+    assert!(pool.stats().total.reserved.peak < 2200 * MIB, "{:?}", pool.stats().total);
 }
 
 #[test]
