@@ -18,6 +18,8 @@ pub(crate) struct Governor {
     time: Duration,
     /// What the host has lately waited for a busy device, less what it has spent on moves since.
     spare: Duration,
+    /// Whether threads have queued since it was last free of debt.
+    has_queued: bool,
 }
 
 /// What the host has spent some time on.
@@ -25,14 +27,14 @@ pub(crate) struct Governor {
 pub(crate) enum Spent {
     /// Moving or trading chunks. That is lost, unless the host had the time to spare.
     Moving(Duration),
-    /// Making chunks for a new peak. That pays as much debt: a pool needs most of its moves on the
-    /// way up, and those do not recur.
+    /// Making chunks for a new peak. That earns as much credit, unless there is debt: a pool needs
+    /// most of its moves on the way up, and those do not recur.
     Growing(Duration),
     /// A wait for work that has more queued behind it. Nothing is lost, and moves may use that time.
     Waiting(Duration),
     /// A wait for a stream's newest work. What is lost is the pause until it has work again.
     Draining(Duration),
-    /// A miss that had to queue for the source lock, and so makes others queue. All is lost.
+    /// A miss that had to queue for the source lock, for each core that it may hold up in turn.
     Queueing(Duration),
 }
 
@@ -62,7 +64,13 @@ impl Ends {
 
 impl Governor {
     pub fn new(goal: f64) -> Self {
-        Self { goal, debt: -MOST_CREDIT.as_secs_f64(), time: Duration::ZERO, spare: Duration::ZERO }
+        Self {
+            goal,
+            debt: -MOST_CREDIT.as_secs_f64(),
+            time: Duration::ZERO,
+            spare: Duration::ZERO,
+            has_queued: false,
+        }
     }
 
     /// The same at a later time, by which some debt has been paid.
@@ -78,6 +86,7 @@ impl Governor {
                 let lost = time.saturating_sub(spare).as_secs_f64();
                 Self { spare: spare.saturating_sub(time), ..self }.owing(debt + lost)
             }
+            Spent::Growing(_) if self.is_in_debt() => self,
             Spent::Growing(time) => self.owing(debt - time.as_secs_f64()),
             Spent::Waiting(time) => {
                 Self { spare: spare.saturating_add(time).min(MOST_CREDIT), ..self }
@@ -86,16 +95,24 @@ impl Governor {
                 let most = debt.max(MOST_DEBT.as_secs_f64() / PARTS_IN_FLIGHT as f64);
                 self.owing(most.min(debt + time.min(REFILL_TIME).as_secs_f64()))
             }
-            Spent::Queueing(time) => self.owing(debt + time.as_secs_f64()),
+            Spent::Queueing(time) => {
+                Self { has_queued: true, ..self }.owing(debt + time.as_secs_f64())
+            }
         }
     }
 
     fn owing(self, debt: f64) -> Self {
-        Self { debt: debt.clamp(-MOST_CREDIT.as_secs_f64(), MOST_DEBT.as_secs_f64()), ..self }
+        let debt = debt.clamp(-MOST_CREDIT.as_secs_f64(), MOST_DEBT.as_secs_f64());
+        Self { debt, has_queued: self.has_queued && debt > 0.0, ..self }
     }
 
     pub fn is_in_debt(self) -> bool {
         self.debt > 0.0
+    }
+
+    /// Whether some of the debt is from queues. It then pays to give each stream memory of its own.
+    pub fn is_contended(self) -> bool {
+        self.has_queued
     }
 
     /// The allowance for a source whose waste is the share `least` of its `peak` with no debt. It
@@ -151,10 +168,12 @@ mod tests {
     }
 
     #[test]
-    fn growth_pays_for_as_many_moves() {
+    fn growth_pays_for_as_many_moves_but_no_debt() {
         let step =
             |governor: Governor, _| governor.after(Spent::Growing(STEP)).after(Spent::Moving(STEP));
         assert!(!(0..100).fold(Governor::new(0.0), step).is_in_debt());
+        let in_debt = Governor::new(0.0).after(Spent::Moving(MOST_DEBT));
+        assert_eq!(in_debt.after(Spent::Growing(STEP)), in_debt);
     }
 
     #[test]
@@ -165,6 +184,16 @@ mod tests {
         };
         assert_eq!(waste_with(Spent::Moving(STEP)), 0.01);
         assert!((waste_with(Spent::Draining(STEP)) - 0.134).abs() < 0.001, "up to an eighth more");
+    }
+
+    #[test]
+    fn contention_lasts_until_its_debt_is_paid() {
+        let after = |spent| Governor::new(0.015).after(spent);
+        let queued = after(Spent::Queueing(6 * STEP));
+        let is_contended = [1, 3].map(|time| queued.at(Duration::from_secs(time)).is_contended());
+        assert_eq!(is_contended, [true, false]);
+        assert!(!after(Spent::Queueing(STEP)).is_contended());
+        assert!(!after(Spent::Moving(6 * STEP)).is_contended());
     }
 
     #[test]

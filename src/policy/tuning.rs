@@ -55,7 +55,7 @@ pub const NEGLIGIBLE: usize = 128;
 pub const BLOCKS_AT_ONCE: usize = 6;
 /// The holes of each heap that a plan looks at, unless it needs more. This many count as *many*.
 pub const HOLES_AT_ONCE: usize = 64;
-/// The streams that a miss looks at, and the racing ones that get a sweep period each.
+/// The streams that a miss looks at, and the most threads that count as racing with each other.
 pub const STREAMS_AT_ONCE: usize = 16;
 
 // Giving memory back.

@@ -39,12 +39,16 @@ pub(super) fn find_page<B: Backing>(
             None => (SourceLock::new(core), Some(Instant::now())),
         };
         let reserved = core.streams.reserved();
-        let is_apart = queued.is_some() || is_filling_batch;
+        let is_apart =
+            queued.is_some() || is_filling_batch || core.budget.is_contended(&core.driver);
         let outcome = lock.serve(stream, request, is_apart, waits_left > 0)?;
         // Its own time under the lock stands for what it makes others wait. The time in the queue
         // would also count a holder that has lost its core, which no memory can mend.
         if let Some(since) = queued {
-            core.budget.note(&core.driver, Spent::Queueing(since.elapsed()));
+            core.budget.note(
+                &core.driver,
+                Spent::Queueing(since.elapsed().saturating_mul(lock.state.cores)),
+            );
         }
         let holder = match outcome {
             Outcome::Served(page) => {

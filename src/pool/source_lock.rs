@@ -1,8 +1,11 @@
 //! The source lock: the right to call the driver for memory, and to move memory between streams.
 
+use std::thread;
+
 use super::core::Core;
 use crate::backing::Backing;
 use crate::config::Config;
+use crate::policy::tuning::STREAMS_AT_ONCE;
 use crate::policy::{Governor, Peaks};
 use crate::source::{Env, PageSource};
 use crate::sync::MutexGuard;
@@ -15,6 +18,8 @@ pub(super) struct SourceState<B: Backing> {
     pub until_search: usize,
     /// Keeps account of the time that giving the [margin](super::margin) back has taken.
     pub margin_time: Governor,
+    /// How many threads could be kept waiting for the lock instead of running.
+    pub cores: u32,
 }
 
 impl<B: Backing> SourceState<B> {
@@ -23,6 +28,8 @@ impl<B: Backing> SourceState<B> {
             source,
             peaks: Peaks::default(),
             until_search: 0,
+            cores: thread::available_parallelism().map_or(1, usize::from).min(STREAMS_AT_ONCE)
+                as u32,
             margin_time: Governor::new(config.max_move_time),
         }
     }

@@ -39,6 +39,12 @@ impl Budget {
         Allowance { bytes, easing: 0 }
     }
 
+    /// See [`Governor::is_contended`].
+    pub fn is_contended<B: Backing>(&self, driver: &Driver<B>) -> bool {
+        let governor = *self.governor.lock();
+        governor.is_contended() && governor.at(driver.now()).is_contended()
+    }
+
     /// Tells the governor where some of the host's time has gone.
     pub fn note<B: Backing>(&self, driver: &Driver<B>, spent: Spent) {
         let now = driver.now();

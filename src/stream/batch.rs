@@ -5,7 +5,7 @@
 //! batch, grows until that is full, and then records one fence for them all.
 
 use super::StreamState;
-use crate::backing::{Backing, Counter, Driver, Result};
+use crate::backing::{Backing, Counter, Driver, Result, log_failure};
 use crate::cache::{Page, Request};
 use crate::policy::tuning::{BATCH_PAGES, BATCHES_AFTER_MEETING, MAX_TINY_PAGE};
 use crate::stats::Place;
@@ -33,16 +33,25 @@ impl Batches {
 
     /// Whether a page that only `stream` has used should go into its batch.
     pub fn wants<B: Backing>(&self, stream: &StreamState<B>, page: &Page) -> bool {
-        self.left.get() > 0
-            && page.size <= MAX_TINY_PAGE
-            && !stream.fence_at_drop
-            && stream.cache.lock().batch.len() < 2 * BATCH_PAGES
+        self.left.get() > 0 && page.size <= MAX_TINY_PAGE && !stream.fence_at_drop
     }
 
-    pub fn push<B: Backing>(&self, stream: &StreamState<B>, page: Page, from: Place) {
-        let mut cache = stream.cache.enter();
+    /// A stream with pages to spare never misses, so a drop fences each batch that has become full.
+    pub fn push<B: Backing>(
+        &self,
+        driver: &Driver<B>,
+        of: &StreamState<B>,
+        page: Page,
+        from: Place,
+    ) {
+        let mut cache = of.cache.enter();
         cache.counters.rows(page.bucket).shift(page.size, from, Place::Pending);
         cache.batch.push(page);
+        let is_full = cache.batch.len().is_multiple_of(BATCH_PAGES);
+        drop(cache);
+        if is_full {
+            log_failure(self.return_passed(driver, of));
+        }
     }
 
     /// Whether a new page for `request` would help to fill the stream's batch.

@@ -105,7 +105,7 @@ fn give_back<B: Backing>(home: &StreamInner<B>, page: Page, from: Place, mut ext
         Destination::Graphs(Some(wait)) => {
             core.unscoped.push((dropped(page), extras.claims, wait), from);
         }
-        Destination::Batch => core.pending.batches.push(state, page, from),
+        Destination::Batch => core.pending.batches.push(driver, state, page, from),
         Destination::Registry => core.registry.keep(dropped(page), from),
         Destination::Pending => core.pending.push(dropped(page), from),
         Destination::Cache => state.cache.enter().put(page, from),
