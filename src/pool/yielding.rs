@@ -124,7 +124,12 @@ fn work_on_drops<B: Backing>(core: &Core<B>) -> Marks<B> {
 fn wait_on_another_thread<B: Backing>(core: &Arc<Core<B>>, patience: Duration) -> bool {
     let work = work_on_drops(core);
     let (core, (ended, has_ended)) = (Arc::clone(core), mpsc::channel());
-    let wait = move || ended.send(work.wait_for_reachable(&core.driver).is_ok());
+    let wait = move || {
+        let has_passed = work.wait_for_reachable(&core.driver).is_ok();
+        // First, or this thread could outlive the pool's last handle and keep its memory.
+        drop((work, core));
+        ended.send(has_passed)
+    };
     let waiter = thread::Builder::new().name("pagepool-wait".into()).spawn(wait);
     waiter.is_ok() && has_ended.recv_timeout(patience) == Ok(true)
 }

@@ -5,7 +5,7 @@ use pagepool::trace::measure::{Allocator, Outline, smallest_device};
 use pagepool::trace::{Replay, Trace};
 
 use crate::support::programs::{Script, any_size};
-use crate::support::{Bench, GIB, KIB, MIB, config, random};
+use crate::support::{Bench, GIB, MIB, config, random};
 
 /// It must fit every device from 3% above what no pooling needs, and not only the smallest.
 #[track_caller]

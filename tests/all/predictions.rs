@@ -61,9 +61,9 @@ fn the_prediction_is_the_live_run_whatever_the_settings_and_the_hosts_lead() {
 /// Recordings from an H100. In `offload` a mapping took a dozen times its simulated price, and one
 /// replay of `splat-growth` can be 8% off.
 #[test]
-fn the_prediction_holds_for_runs_on_a_gpu_and_says_where_timing_decides() {
+fn the_prediction_holds_for_runs_on_a_gpu() {
     let folder = Folder::with(&[]);
-    for (name, live, is_spread) in [("offload", 1742, true), ("splat-growth", 5782, false)] {
+    for (name, live) in [("offload", 1742), ("splat-growth", 5782)] {
         fs::copy(format!("tests/samples/live-{name}.trace.gz"), folder.path(name)).unwrap();
         let report = folder.pagepool(&format!("compare {name} --json")).json();
         let verdict = &report["traces"][0]["verdict"];
@@ -71,7 +71,7 @@ fn the_prediction_holds_for_runs_on_a_gpu_and_says_where_timing_decides() {
         let ratio = verdict["predicted_bytes"].as_f64().unwrap() / (live * MIB) as f64;
         assert!((ratio - 1.0).abs() <= 0.05, "{verdict}");
         let caveats = verdict["caveats"].to_string();
-        assert_eq!(caveats.contains("depends on timing"), is_spread, "{verdict}");
+        assert!(!caveats.contains("depends on timing"), "{verdict}");
         let single = row(&report["traces"][0], "default")["peak_reserved_bytes"].as_f64().unwrap();
         let is_off = (single / (live * MIB) as f64 - 1.0).abs() > 0.05;
         assert_eq!(caveats.contains("rows as a guide only"), is_off, "{verdict}");
@@ -243,4 +243,16 @@ fn a_recording_that_names_a_value_which_is_gone_keeps_its_settings() {
     };
     assert_eq!(predicted("cross_stream=wait"), GIB);
     assert_eq!(predicted("cross_stream=poll"), 3 * GIB);
+}
+
+#[test]
+fn the_verdict_says_where_timing_decides() {
+    let mut text = String::from("# pagepool: settings undeclared_use=true, max_move_time=0.5%\n");
+    let sample = fs::File::open("tests/samples/live-offload.trace.gz").unwrap();
+    text += &std::io::read_to_string(flate2::read::GzDecoder::new(sample)).unwrap();
+    let folder = Folder::with(&[]);
+    fs::write(folder.path("tight"), text).unwrap();
+    let report = folder.pagepool("compare tight --json").json();
+    let verdict = &report["traces"][0]["verdict"];
+    assert!(verdict["caveats"].to_string().contains("depends on timing"), "{verdict}");
 }

@@ -169,8 +169,9 @@ impl<B: Backing> Attempt<'_, B> {
 
         let (count, moved) = (plan.fills.len(), moving.len());
         tracing::debug!(chunks = count, moved, growth = plan.growth, "mapping");
-        // Chunk by chunk, a hopeless request would fill the device before it failed.
-        if count - moved > 1 {
+        // Chunk by chunk, a hopeless request would fill the device before it failed. This call also
+        // tells of a lost device, which the calls on chunks may not.
+        if plan.growth + plan.host_growth > self.arena.range.unit {
             let free = env.driver.free_bytes()?;
             self.arena.device_room = Some(env.streams.reserved().saturating_add(free));
             if plan.growth > free {
