@@ -13,10 +13,10 @@ const SETTINGS: [&[&str]; 13] = [
     &["", "", "max_cached=30MiB"],
     &["", "max_waste=0%, idle_allowance=0", "max_waste=none"],
     &[
-        "max_move_time=0",
+        "",
         "",
         "cross_stream=grow",
-        "max_move_time=0, undeclared_use=true",
+        "undeclared_use=true",
         "undeclared_use=true",
         "cross_stream=grow, undeclared_use=true",
     ],
