@@ -61,6 +61,7 @@ WITHOUT_CONTROL = {
     "chunks_are_imported_once_and_go_with_the_senders_cache",
     "chunks_that_cannot_be_exported_still_serve",
     "each_setting_without_its_effect_warns_once",
+    "giving_back_removes_no_file_that_pytorch_is_removing",
     "nccl_is_not_shown_memory_that_moves",
     "one_limit_covers_both",
     "over_the_fabric_a_receiver_needs_no_socket",

@@ -1,6 +1,7 @@
 """Tensors that go to another process."""
 
 import ctypes
+import mmap
 import os
 import pickle
 import platform
@@ -273,9 +274,9 @@ def free_mib(_=None):
     return torch.cuda.mem_get_info()[0] >> 20
 
 
-def wait_until_given_back():
+def wait_until_given_back(leaving=0):
     end = time.monotonic() + 30
-    while torch.cuda.ipc_collect() or figure("allocated_bytes.all.current"):
+    while torch.cuda.ipc_collect() or figure("allocated_bytes.all.current") > leaving:
         assert time.monotonic() < end, "the sender still has it"
         time.sleep(0.01)
 
@@ -289,6 +290,20 @@ def a_killed_receivers_tensors_come_back():
     wait_until_given_back()
     clean()
     assert figure("reserved_bytes.all.current") == 0
+
+
+def giving_back_removes_no_file_that_pytorch_is_removing():
+    other, shared = Other(), filled(1, 1).untyped_storage()._share_cuda_()
+    other([filled(1, 2)])
+    with open(f"/dev/shm{shared[4].decode()}", "r+b") as file, mmap.mmap(file.fileno(), 0) as head:
+        # The file's count of its users, as it is just before the last of them removes it.
+        users, head[0] = head[0], 0
+        other.process.kill()
+        wait_until_given_back(leaving=1)
+        assert os.path.exists(file.name) and head[0] == 0
+        head[0] = users
+    torch.UntypedStorage._release_ipc_counter_cuda(*shared[4:6])
+    wait_until_given_back()
 
 
 def imported_chunks(_):

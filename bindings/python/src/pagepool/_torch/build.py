@@ -70,7 +70,7 @@ def compile_to(target: Path) -> None:
         command += ["-isystem", str(folder)]
     # No search path is built in: each of these is loaded before the library is.
     command += [str(SOURCES / "allocator.cpp"), "-o", str(target), _native.__file__]
-    command += [f"-L{TORCH / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"]
+    command += [f"-L{TORCH / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda", "-lrt"]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:
         raise InstallError(

@@ -2,8 +2,10 @@
 
 #pragma once
 
-#include <ATen/MapAllocator.h>
 #include <c10/cuda/CUDAException.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -15,19 +17,27 @@ namespace pagepool::ipc {
 inline constexpr std::string_view kMark = "\x7fpagepool";
 inline constexpr std::string_view kWithReceipt = "\x7freceipt";
 
+// In PyTorch's file of counters, they follow a header of this many bytes.
+inline constexpr size_t kCountersStart = 64;
+
 // Zeroes PyTorch's count of a tensor's receivers. No other tensor ever has the same counter.
+//
+// The sender may be removing the file just now. `at::RefcountedMapAllocator` would then remove it a
+// second time, and abort the process for failing to.
 inline void give_back(const pagepool_receipt* receipt) noexcept {
-  try {
-    const std::string file(receipt->file, strnlen(receipt->file, sizeof receipt->file));
-    const int flags = at::ALLOCATOR_MAPPED_SHAREDMEM | at::ALLOCATOR_MAPPED_NOCREATE;
-    const size_t bytes = (size_t{receipt->counter} + 1) * sizeof(int64_t);
-    if (file.starts_with("/torch_")) {
-      const auto all = at::RefcountedMapAllocator::makeDataPtr(file.c_str(), flags, bytes, nullptr);
-      static_cast<int64_t*>(all.get())[receipt->counter] = 0;
-    }
-  } catch (const std::exception&) {
-    // The sender has finished with the file.
+  const std::string name(receipt->file, strnlen(receipt->file, sizeof receipt->file));
+  const int file = name.starts_with("/torch_") ? shm_open(name.c_str(), O_RDWR, 0) : -1;
+  if (file < 0) {
+    return;
   }
+  const size_t bytes = kCountersStart + (size_t{receipt->counter} + 1) * sizeof(int64_t);
+  if (lseek(file, 0, SEEK_END) >= static_cast<off_t>(bytes)) {
+    if (void* all = mmap(nullptr, bytes, PROT_WRITE, MAP_SHARED, file, 0); all != MAP_FAILED) {
+      static_cast<int64_t*>(all)[bytes / sizeof(int64_t) - 1] = 0;
+      munmap(all, bytes);
+    }
+  }
+  close(file);
 }
 
 // The tensors that other processes may open, each until it is freed.
