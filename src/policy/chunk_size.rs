@@ -21,7 +21,6 @@ pub(crate) struct Situation {
     pub peak: usize,
     pub room: usize,
     pub allowance: Allowance,
-    pub raises_peak: bool,
 }
 
 /// The range that the device and the config allow.
@@ -71,8 +70,7 @@ impl ChunkRange {
         // A page with few neighbours or none can do with fewer chunks than others.
         let among_few = (at.len / at.pages.saturating_pow(2)).min(self.largest / FEW_HOLES);
         ChunkSizes {
-            // In a steady pool the trade would itself raise the peak.
-            worth_moving: if at.raises_peak { usual.min(easing) / 2 } else { 0 },
+            worth_moving: usual.min(easing) / 2,
             usual,
             for_page: usual.max(bounded(among_few.max(at.len / PARTS_OF_PAGE))),
             tolerated: self.unit + for_each_page,
@@ -92,7 +90,6 @@ mod tests {
         most_pages: 100,
         peak: 80 * GIB,
         room: 1024 * GIB,
-        raises_peak: true,
         allowance: Allowance { bytes: 80 * MIB, easing: 0 },
     };
 

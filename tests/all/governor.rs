@@ -6,7 +6,7 @@ use pagepool::backing::sim::{Call, SimDevice};
 use pagepool::trace::Trace;
 
 use crate::support::traces::replay;
-use crate::support::{Bench, GIB, MIB, random};
+use crate::support::{Bench, GIB, KIB, MIB, random};
 
 fn growing_scene() -> Trace {
     Trace::open("benches/traces/splat-growth.trace.gz").unwrap()
@@ -82,6 +82,26 @@ fn chunks_that_keep_moving_are_traded_for_larger_ones() {
     };
     let [busy, calm] = [true, false].map(mean_chunk);
     assert!(busy >= 2 * calm, "{busy}, {calm}");
+}
+
+/// The peak is reached early, so only trading can mend the small chunks that the pool began with.
+#[test]
+fn a_steady_pool_that_loses_time_does_as_well_as_one_with_a_fixed_allowance() {
+    let (mut text, mut below) = (String::from("# median step 50 ms\n"), random(1));
+    let mut held: [Vec<usize>; 4] = Default::default();
+    for id in 0..30_000 {
+        let (stream, least) = (below(4), (4 * KIB) << below(15));
+        text += &format!("a {id} {} {stream}\n", least + below(least));
+        held[stream].push(id);
+        if held[stream].len() > 10 {
+            text += &format!("f {}\n", held[stream].swap_remove(below(10)));
+        }
+        text += if id % 500 == 499 { "s\n" } else { "" };
+    }
+    let trace: Trace = text.parse().unwrap();
+    let [auto, fixed] = ["", "max_waste=20%"].map(|settings| replay(&trace, settings));
+    assert!(auto.driver_share().unwrap() <= 0.015, "{auto}");
+    assert!(auto.reserved_over_live().unwrap() <= fixed.reserved_over_live().unwrap(), "{auto}");
 }
 
 #[test]

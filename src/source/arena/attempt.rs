@@ -189,7 +189,7 @@ impl<B: Backing> Attempt<'_, B> {
         if let Some((start, end)) = start.zip(env.driver.backing.clock()) {
             let time = end.saturating_sub(start);
             let for_moves = time.mul_f64(moved as f64 / count as f64);
-            if self.terms.raises_peak {
+            if self.miss.raises_peak() {
                 env.budget.note(env.driver, Spent::Growing(time.saturating_sub(for_moves)));
             }
             env.budget.note(env.driver, Spent::Moving(for_moves));

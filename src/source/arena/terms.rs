@@ -24,7 +24,6 @@ pub(super) struct Terms {
     pub sizes: ChunkSizes,
     /// The governor's, in bytes.
     pub allowance: usize,
-    pub raises_peak: bool,
     /// Whether to move chunks, and from which zones.
     pub may_move: bool,
     pub donor_zones: PerZone<bool>,
@@ -61,7 +60,6 @@ impl<B: Backing> Arena<B> {
             most_on_host: 0,
             sizes: self.sizes(zone, situation),
             allowance,
-            raises_peak: situation.raises_peak,
             may_move: self.may_move && !self.is_stuck(env, peak),
             donor_zones,
             most_spared: self.range.largest,
@@ -89,7 +87,6 @@ impl<B: Backing> Arena<B> {
                 ..sizes
             },
             allowance: 0,
-            raises_peak: situation.raises_peak,
             may_move: self.may_move,
             donor_zones: PerZone::new(|_| true),
             most_spared: 0,
@@ -128,7 +125,6 @@ impl<B: Backing> Arena<B> {
             // Pools that take turns have room whenever they ask.
             room: Ends { device: ends.device.max(self.room_by_asking), ..ends }.room_above(peak),
             allowance: env.budget.allowance(env.driver, peak, ends),
-            raises_peak: miss.raises_peak(),
         };
         let may_strand = if self.may_move { situation.may_strand() } else { usize::MAX };
         for stream in &streams {
