@@ -46,6 +46,13 @@ pub(crate) struct Allowance {
     pub easing: usize,
 }
 
+impl Allowance {
+    pub fn eased_by_at_most(self, most: usize) -> Self {
+        let easing = self.easing.min(most);
+        Self { bytes: self.bytes - self.easing + easing, easing }
+    }
+}
+
 /// The most bytes that a pool could reserve: on the device, and by its limit.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ends {

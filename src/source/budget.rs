@@ -11,6 +11,8 @@ pub(crate) struct Budget {
     max_waste: WasteBudget,
     /// The source's share of waste while no time is lost.
     least_waste: f64,
+    /// `max_cached`, or `usize::MAX`. Memory beyond it would not stay, and so could save no time.
+    most_easing: usize,
     governor: ShortLock<Governor>,
     /// The budget's floor: the bytes that a direct pool may keep idle, or an arena may reserve.
     pub idle_allowance: usize,
@@ -21,6 +23,7 @@ impl Budget {
         Self {
             max_waste: config.max_waste,
             least_waste,
+            most_easing: config.max_cached.map_or(usize::MAX, |cap| cap.of(capacity)),
             governor: ShortLock::new(Governor::new(config.max_move_time)),
             idle_allowance: config.idle_allowance.of(capacity),
         }
@@ -33,7 +36,8 @@ impl Budget {
             WasteBudget::Percent(percent) => (peak as f64 * percent / 100.0) as usize,
             WasteBudget::Auto => {
                 let governor = *self.governor.lock();
-                return governor.at(driver.now()).allowance(self.least_waste, peak, ends);
+                let allowance = governor.at(driver.now()).allowance(self.least_waste, peak, ends);
+                return allowance.eased_by_at_most(self.most_easing);
             }
         };
         Allowance { bytes, easing: 0 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use pagepool::backing::sim::{Call, SimDevice};
 use pagepool::trace::Trace;
 
-use crate::support::traces::replay;
+use crate::support::traces::{read, replay};
 use crate::support::{Bench, GIB, KIB, MIB, random};
 
 fn growing_scene() -> Trace {
@@ -29,6 +29,14 @@ fn a_set_budget_or_a_near_limit_moves_whatever_it_takes() {
         let report = replay(&growing_scene(), &format!("max_move_time=0%, {settings}"));
         assert!(report.reserved_over_live().unwrap() <= 1.06, "`{settings}`\n{report}");
     }
+}
+
+#[test]
+fn time_lost_to_a_cap_on_idle_memory_does_not_raise_the_peak() {
+    let trace = Trace::open("benches/traces/gpt2-train.trace.gz").unwrap();
+    let report = replay(&trace, "max_cached=64MiB");
+    assert!(report.driver_share().unwrap() > 0.015, "{report}");
+    assert!(report.reserved_over_live().unwrap() <= 1.05, "{report}");
 }
 
 /// Others need the device too, not least the driver, for kernels that it has yet to load.
@@ -98,7 +106,7 @@ fn a_steady_pool_that_loses_time_does_as_well_as_one_with_a_fixed_allowance() {
         }
         text += if id % 500 == 499 { "s\n" } else { "" };
     }
-    let trace: Trace = text.parse().unwrap();
+    let trace = read(text).unwrap();
     let [auto, fixed] = ["", "max_waste=20%"].map(|settings| replay(&trace, settings));
     assert!(auto.driver_share().unwrap() <= 0.015, "{auto}");
     assert!(auto.reserved_over_live().unwrap() <= fixed.reserved_over_live().unwrap(), "{auto}");

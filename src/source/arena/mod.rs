@@ -133,8 +133,10 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         if bytes == 0 {
             return Ok(());
         }
-        // Memory that goes back on demand is seldom kept for long enough to be cut up.
-        self.most_pages = PerZone::default();
+        // A trim leaves no idle chunk for earlier crowds of pages to come back to.
+        if effort != Effort::Background {
+            self.most_pages = PerZone::default();
+        }
         // Any small page may be what keeps a chunk from being idle.
         self.empty_buckets(env, env.streams.active(), usize::MAX, None);
         let waited = self.unplace_idle(env, bytes, effort);
