@@ -8,6 +8,12 @@ use std::time::Duration;
 use pagepool::backing::sim::SimDevice;
 use pagepool::{Config, Pool};
 
+use self::random::Random;
+
+#[expect(dead_code, reason = "the scorecard uses the rest")]
+#[path = "scorecard/random.rs"]
+mod random;
+
 const FILE: &str = "docs/governor.svg";
 const MIB: usize = 1 << 20;
 const STEP: Duration = Duration::from_millis(5);
@@ -31,11 +37,7 @@ fn run(config: &Config) -> Result<Vec<Point>, Box<dyn Error>> {
     let device = SimDevice::default();
     let pool = Pool::new(device.clone(), config)?;
     let stream = pool.stream(device.new_stream())?;
-    let mut state = 1_usize;
-    let mut random = |bound: usize| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (state >> 33) % bound
-    };
+    let mut random = Random::new(1);
     let _weights = pool.allocate(4096 * MIB, &stream)?;
     let mut points = Vec::new();
     for (_, varies) in PHASES.into_iter().flat_map(|phase| [phase; POINTS]) {
@@ -45,7 +47,7 @@ fn run(config: &Config) -> Result<Vec<Point>, Box<dyn Error>> {
             // Each layer keeps an output and drops a temporary. The two always make the same sum.
             let mut outputs = Vec::new();
             for _ in 0..12 {
-                let shift = if varies { random(150) * MIB } else { 0 };
+                let shift = if varies { random.number(0..150) * MIB } else { 0 };
                 let temporaries = [200 * MIB + shift, 200 * MIB - shift].map(|bytes| {
                     let temporary = pool.allocate(bytes, &stream);
                     outputs.push(pool.allocate(bytes / 4, &stream));

@@ -1,10 +1,8 @@
 //! A pool's way to its backing: every call that costs is counted and timed here.
 
-use std::any::Any;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::backing::sim::SimDevice;
 use crate::backing::watchers::Watchers;
 use crate::backing::{Backing, BackingError, Properties, Result, StreamOrder};
 use crate::sync::{AtomicU64, Ordering, Process};
@@ -84,24 +82,13 @@ impl CallCounts {
     }
 }
 
-/// Keeps a child's new pool on its parent's backing from taking itself for the owner.
-fn check_not_inherited(backing: &impl Backing) -> Result<()> {
-    // A call on a simulated device would show in a replay's figures, and use up an injected fault.
-    if let Some(device) = (backing as &dyn Any).downcast_ref::<SimDevice>() {
-        return device.check_process();
-    }
-    match backing.free_bytes() {
-        Err(lost @ BackingError::Lost(_)) => Err(lost),
-        _ => Ok(()),
-    }
-}
-
 impl<B: Backing> Driver<B> {
     pub fn new(backing: B) -> Result<Self> {
         let properties = backing.properties();
         properties.validate()?;
         if properties.lost_at_fork {
-            check_not_inherited(&backing)?;
+            // A child's new pool on its parent's backing would take itself for the owner.
+            backing.check_not_lost()?;
         }
         Ok(Self {
             backing,

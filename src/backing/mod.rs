@@ -54,6 +54,15 @@ pub trait Backing: Send + Sync + 'static {
     /// The bytes that the device has free now; for host memory, the host.
     fn free_bytes(&self) -> Result<usize>;
 
+    /// Fails if the backing is [lost](BackingError::Lost) to this process. A new pool asks once, if
+    /// it is [lost at a fork](Properties::lost_at_fork).
+    fn check_not_lost(&self) -> Result<()> {
+        match self.free_bytes() {
+            Err(lost @ BackingError::Lost(_)) => Err(lost),
+            _ => Ok(()),
+        }
+    }
+
     /// The address of `bytes` new bytes, which any stream may use at once. `bytes` is never zero.
     /// A lack of room must be [`BackingError::OutOfMemory`].
     fn allocate(&self, bytes: usize) -> Result<u64>;

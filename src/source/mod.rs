@@ -138,7 +138,7 @@ pub(crate) trait PageSource<B: Backing>: Send {
     /// The bytes on their way back to the driver.
     fn leaving_bytes(&self) -> usize;
 
-    /// How many blocks the last search for memory had to look at.
+    /// How many blocks the last search for idle memory had to look at.
     fn search_cost(&self) -> usize {
         0
     }

@@ -303,7 +303,8 @@ def cupy_captures_and_deletes_many_graphs():
         del start
     left = pool.total_bytes()
     pool.free_all_blocks()
-    return {"right": is_right, "tight": max(*totals, left) < 64 * MIB, "left": pool.total_bytes()}
+    assert max(*totals, left) < 64 * MIB, [total // MIB for total in [*totals, left]]
+    return {"right": is_right, "left": pool.total_bytes()}
 
 
 def start(library, order):

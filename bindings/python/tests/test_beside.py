@@ -21,7 +21,7 @@ EXPECTED = {
     "torch_is_profiled_and_compiled": {"sum": 1723, "kernel": True, "launch": True},
     "torch_shares_the_device_with_jax": {"sums": [9.0 * 64 * 64] * 3},
     "cupy_drops_older_arrays_in_and_after_a_capture": {"right": True},
-    "cupy_captures_and_deletes_many_graphs": {"right": True, "tight": True, "left": 0},
+    "cupy_captures_and_deletes_many_graphs": {"right": True, "left": 0},
 }
 ON_STAND_IN = [
     "torch_allocates_beside_a_capture",

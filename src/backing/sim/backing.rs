@@ -30,6 +30,11 @@ impl Backing for SimDevice {
         }
     }
 
+    /// It is no [`Call`], so it is neither counted nor priced, and uses up no injected fault.
+    fn check_not_lost(&self) -> Result<()> {
+        self.machine.check_process()
+    }
+
     fn free_bytes(&self) -> Result<usize> {
         self.call(Call::FreeBytes, |machine| {
             let device = &mut machine.devices[self.ordinal];

@@ -88,7 +88,7 @@ impl Mapping for SimDevice {
     }
 
     fn room_for_host_chunks(&self) -> Result<usize> {
-        self.check_process()?;
+        self.machine.check_process()?;
         if self.options.host_memory == 0 {
             let problem = "the simulated driver cannot map host memory";
             return Err(BackingError::Unavailable(problem.into()));

@@ -272,11 +272,6 @@ impl SimDevice {
         self.with_state(|device| device.breaches.clone())
     }
 
-    /// Fails in a forked child. It is no [`Call`], so it is neither counted nor priced.
-    pub(super) fn check_process(&self) -> Result<()> {
-        self.machine.check_process()
-    }
-
     fn machine(&self) -> Result<MutexGuard<'_, Machine>> {
         self.machine.lock()
     }

@@ -59,7 +59,7 @@ impl SimDevice {
     }
 
     pub(super) fn tell(&self, notice: &Notice<'_, SimStream>) {
-        if self.check_process().is_ok() {
+        if self.machine.check_process().is_ok() {
             self.machine.listeners.tell(notice);
         }
     }
@@ -78,7 +78,7 @@ impl SimDevice {
 
 impl Notices<SimStream> for SimDevice {
     fn subscribe(&self, listener: Weak<dyn Listener<SimStream>>) {
-        if self.check_process().is_ok() {
+        if self.machine.check_process().is_ok() {
             self.machine.listeners.add(listener, || self.with_machine(|all| all.captures.all()));
         }
     }
@@ -93,7 +93,7 @@ impl Notices<SimStream> for SimDevice {
     }
 
     fn ask_for_room(&self, asker: &dyn Listener<SimStream>) {
-        if self.check_process().is_ok() {
+        if self.machine.check_process().is_ok() {
             self.machine.listeners.ask_for_room(asker);
         }
     }

@@ -58,6 +58,8 @@ pub(super) struct Arena<B: Backing> {
     most_pages: PerZone<usize>,
     /// Whether chunks that were [traded](trade) may be yet to be released.
     is_trading: bool,
+    /// The free blocks that the last search for idle chunks looked at.
+    blocks_searched: usize,
     /// The reserved bytes plus the device's free ones, unless that is to be asked again.
     device_room: Option<usize>,
     /// The same once others had given up their idle memory, if they have since the last sweep.
@@ -88,6 +90,7 @@ impl<B: Backing> Arena<B> {
                 addresses,
                 chunks: Chunks::default(),
                 is_trading: false,
+                blocks_searched: 0,
                 range: ChunkRange { unit, largest: config.chunk_size.next_multiple_of(unit) },
                 may_move: config.move_chunks,
                 most_pages: PerZone::default(),
@@ -194,7 +197,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
     }
 
     fn search_cost(&self) -> usize {
-        self.spans.len()
+        self.blocks_searched
     }
 
     fn note_ask(&mut self, room: usize) {

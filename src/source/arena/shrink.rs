@@ -102,6 +102,7 @@ impl<B: Backing> Arena<B> {
             Scope::LargeBlocks(zones, min_len) => (zones, min_len),
         };
         heaps.scan(Search { zone: None, zones, min_len, enough: None }, &mut self.spans);
+        self.blocks_searched = self.spans.len();
         if is_sweep {
             heaps.take_touched(&mut self.touched);
         }
