@@ -191,7 +191,9 @@ def test_strangers_and_garbage_take_no_thread_and_keep_no_receiver_out(start):
     threads, files = sender(count)
     silent = [connect(socket_of(handle)) for _ in range(200)]
     assert receiver(f"opens({handle})")
-    assert sender(count) <= (threads + 1, files + 32 + 2)
+    # The strangers, the receiver's two sockets, and two chunks' files that it may be yet to close.
+    threads_now, files_now = sender(count)
+    assert threads_now <= threads + 1 and files_now <= files + 32 + 2 + 2
     for round in range(600):
         with connect(socket_of(handle)) as connection, contextlib.suppress(ConnectionError):
             if round % 2:
