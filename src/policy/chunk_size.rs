@@ -70,7 +70,8 @@ impl ChunkRange {
         // A page with few neighbours or none can do with fewer chunks than others.
         let among_few = (at.len / at.pages.saturating_pow(2)).min(self.largest / FEW_HOLES);
         ChunkSizes {
-            worth_moving: usual.min(easing) / 2,
+            // A slight debt trades nothing, as a step of fixed shapes settles by itself.
+            worth_moving: usual.min(easing / FEW_HOLES) / 2,
             usual,
             for_page: usual.max(bounded(among_few.max(at.len / PARTS_OF_PAGE))),
             tolerated: self.unit + for_each_page,
@@ -103,7 +104,7 @@ mod tests {
     fn only_lost_time_makes_chunks_too_small_to_keep() {
         let allowance = Allowance { bytes: 160 * MIB, easing: 80 * MIB };
         let eased = RANGE.sizes(Situation { allowance, ..CALM });
-        assert_eq!((eased.usual, eased.worth_moving), (64 * MIB, 32 * MIB));
+        assert_eq!((eased.usual, eased.worth_moving), (64 * MIB, 10 * MIB));
         assert_eq!(RANGE.sizes(CALM).worth_moving, 0);
     }
 

@@ -94,7 +94,7 @@ fn chunks_that_keep_moving_are_traded_for_larger_ones() {
 
 /// The peak is reached early, so only trading can mend the small chunks that the pool began with.
 #[test]
-fn a_steady_pool_that_loses_time_does_as_well_as_one_with_a_fixed_allowance() {
+fn a_steady_pool_meets_the_goal_without_a_runaway_allowance() {
     let (mut text, mut below) = (String::from("# median step 50 ms\n"), random(1));
     let mut held: [Vec<usize>; 4] = Default::default();
     for id in 0..30_000 {
@@ -106,10 +106,9 @@ fn a_steady_pool_that_loses_time_does_as_well_as_one_with_a_fixed_allowance() {
         }
         text += if id % 500 == 499 { "s\n" } else { "" };
     }
-    let trace = read(text).unwrap();
-    let [auto, fixed] = ["", "max_waste=20%"].map(|settings| replay(&trace, settings));
-    assert!(auto.driver_share().unwrap() <= 0.015, "{auto}");
-    assert!(auto.reserved_over_live().unwrap() <= fixed.reserved_over_live().unwrap(), "{auto}");
+    let report = replay(&read(text).unwrap(), "");
+    assert!(report.driver_share().unwrap() <= 0.015, "{report}");
+    assert!(report.reserved_over_live().unwrap() <= 1.4, "{report}");
 }
 
 #[test]

@@ -247,8 +247,8 @@ fn a_recording_that_names_a_value_which_is_gone_keeps_its_settings() {
 
 #[test]
 fn the_verdict_says_where_timing_decides() {
-    let mut text = String::from("# pagepool: settings undeclared_use=true, max_move_time=0.5%\n");
-    let sample = fs::File::open("tests/samples/live-offload.trace.gz").unwrap();
+    let mut text = String::from("# pagepool: settings undeclared_use=true, max_move_time=0.1%\n");
+    let sample = fs::File::open("tests/samples/live-splat-growth.trace.gz").unwrap();
     text += &std::io::read_to_string(flate2::read::GzDecoder::new(sample)).unwrap();
     let folder = Folder::with(&[]);
     fs::write(folder.path("tight"), text).unwrap();
