@@ -182,6 +182,16 @@ impl<B: Backing> Timeline<B> {
         Ok(())
     }
 
+    /// The same for all the stream's work so far, for a caller that cannot do without. On an older
+    /// driver nothing can fence a stream that went without its last fence, so the host then waits.
+    pub fn order_all_before(&self, driver: &Driver<B>, waiter: &Self) -> Result<()> {
+        let has_no_fences = self.context.as_ref().is_some_and(|context| !context.has_fences);
+        match self.abandoned_in.get() {
+            Some(last) if has_no_fences => self.host_wait(driver, *last).map(drop),
+            _ => self.order_before(driver, self.now(), waiter),
+        }
+    }
+
     /// Blocks until `epoch` has passed, and says whether that took a wait.
     pub fn host_wait(&self, driver: &Driver<B>, epoch: Epoch) -> Result<bool> {
         if self.has_passed(driver, epoch)? {

@@ -253,7 +253,7 @@ impl Ordered {
                 return Ok(true);
             }
             let Some(theirs) = user.capture_id(driver)? else {
-                return user.order_before(driver, user.now(), waiter).map(|()| true);
+                return user.order_all_before(driver, waiter).map(|()| true);
             };
             // No fence can be recorded on a capturing stream, so only the work up to its latest
             // fence can be waited for.

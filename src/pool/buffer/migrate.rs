@@ -46,7 +46,7 @@ impl<B: Backing<Stream: Clone>> Buffer<B> {
         let target = pool.allocate(self.len(), stream)?;
         if !self.is_empty() {
             for user in self.timelines() {
-                user.order_before(driver, user.now(), here.timeline())?;
+                user.order_all_before(driver, here.timeline())?;
             }
             self.use_on(&here)?;
             let (from, to, queue) = (self.address(), target.address(), here.timeline().stream()?);

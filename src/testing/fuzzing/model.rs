@@ -74,6 +74,8 @@ pub fn program(bytes: &[u8]) {
         pool.check_invariants();
         assert_eq!((pool.stats().total.reserved.now, device.used_bytes()), (0, 0));
         assert_eq!(device.host_bytes(), 0);
+        // A trim does not wait for a launch that keeps no memory, and that holds the pool open.
+        device.synchronize();
         drop((pool, streams));
     }
     let left =
