@@ -5,7 +5,8 @@ use std::time::Duration;
 use pagepool::backing::sim::{Call, SimDevice};
 use pagepool::trace::Trace;
 
-use crate::support::traces::{read, replay};
+use crate::support::programs::Script;
+use crate::support::traces::replay;
 use crate::support::{Bench, GIB, KIB, MIB, random};
 
 fn growing_scene() -> Trace {
@@ -95,18 +96,19 @@ fn chunks_that_keep_moving_are_traded_for_larger_ones() {
 /// The peak is reached early, so only trading can mend the small chunks that the pool began with.
 #[test]
 fn a_steady_pool_meets_the_goal_without_a_runaway_allowance() {
-    let (mut text, mut below) = (String::from("# median step 50 ms\n"), random(1));
+    let (mut script, mut below) = (Script::with_step_time(50), random(1));
     let mut held: [Vec<usize>; 4] = Default::default();
-    for id in 0..30_000 {
-        let (stream, least) = (below(4), (4 * KIB) << below(15));
-        text += &format!("a {id} {} {stream}\n", least + below(least));
-        held[stream].push(id);
-        if held[stream].len() > 10 {
-            text += &format!("f {}\n", held[stream].swap_remove(below(10)));
+    for _ in 0..60 {
+        for _ in 0..500 {
+            let (stream, least) = (below(4), (4 * KIB) << below(15));
+            held[stream].push(script.take_on(stream, least + below(least)));
+            if held[stream].len() > 10 {
+                script.free([held[stream].swap_remove(below(10))]);
+            }
         }
-        text += if id % 500 == 499 { "s\n" } else { "" };
+        script.end_step();
     }
-    let report = replay(&read(text).unwrap(), "");
+    let report = replay(&script.trace(), "");
     assert!(report.driver_share().unwrap() <= 0.015, "{report}");
     assert!(report.reserved_over_live().unwrap() <= 1.4, "{report}");
 }

@@ -6,7 +6,7 @@ use pagepool::trace::Trace;
 
 use super::{MIB, random, traces};
 
-/// A trace on one stream, as it is being written.
+/// A trace, as it is being written.
 #[derive(Default)]
 pub struct Script {
     text: String,
@@ -19,8 +19,12 @@ impl Script {
     }
 
     pub fn take(&mut self, bytes: usize) -> usize {
+        self.take_on(0, bytes)
+    }
+
+    pub fn take_on(&mut self, stream: usize, bytes: usize) -> usize {
         self.buffers += 1;
-        writeln!(self.text, "a {} {bytes} 0", self.buffers).unwrap();
+        writeln!(self.text, "a {} {bytes} {stream}", self.buffers).unwrap();
         self.buffers
     }
 
