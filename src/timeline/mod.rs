@@ -188,7 +188,8 @@ impl<B: Backing> Timeline<B> {
         let has_no_fences = self.context.as_ref().is_some_and(|context| !context.has_fences);
         match self.abandoned_in.get() {
             Some(last) if has_no_fences => self.host_wait(driver, *last).map(drop),
-            _ => self.order_before(driver, self.now(), waiter),
+            // No work follows a stream's last epoch, and a later one would need a new context fence.
+            last => self.order_before(driver, last.copied().unwrap_or(self.now()), waiter),
         }
     }
 

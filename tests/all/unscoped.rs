@@ -170,6 +170,21 @@ fn a_stream_may_be_destroyed_without_a_word_even_in_a_capture() {
 }
 
 #[test]
+fn the_buffer_of_a_stream_that_went_in_a_capture_migrates_beside_a_later_one() {
+    let bench = Bench::new("");
+    let (side, third) = (bench.lane(), bench.lane());
+    let mut buffer = side.take(MIB);
+    capture(&bench.main, || {
+        side.queue.wait_for(&bench.main.queue).unwrap();
+        side.queue.destroy();
+    });
+    bench.pool.trim().unwrap();
+    let address = buffer.address();
+    capture(&bench.main, || buffer.migrate(&bench.pool, &third.stream).unwrap());
+    assert_ne!(buffer.address(), address);
+}
+
+#[test]
 fn a_graph_that_outlives_the_pool_keeps_its_memory_and_then_frees_it() {
     let bench = Bench::new("");
     let (device, queue) = (bench.device.clone(), bench.device.new_stream());

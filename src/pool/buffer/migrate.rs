@@ -16,7 +16,8 @@ impl<B: Backing<Stream: Clone>> Buffer<B> {
     /// becomes known to both, so one that needs to be [retired](Stream::retire) needs that in both.
     ///
     /// It cannot be part of a graph capture. A buffer that a graph used as a
-    /// [`HostBuffer`](crate::HostBuffer) first waits for the device.
+    /// [`HostBuffer`](crate::HostBuffer) first waits for the device. With a driver before CUDA
+    /// 12.5, so does one whose stream was destroyed in a capture.
     ///
     /// ```
     /// use pagepool::{Config, MemoryKind, Pool, backing::sim::{SimDevice, SimOptions}};
