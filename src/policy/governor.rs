@@ -20,13 +20,19 @@ pub(crate) struct Governor {
     spare: Duration,
     /// Whether threads have queued since it was last free of debt.
     has_queued: bool,
+    /// Whether the peak has risen since then.
+    has_grown: bool,
 }
 
 /// What the host has spent some time on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Spent {
-    /// Moving or trading chunks. That is lost, unless the host had the time to spare.
+    /// Moving chunks, or trading them for smaller ones. That is lost, unless the host had the time to
+    /// spare.
     Moving(Duration),
+    /// Trading chunks for larger ones. That counts as moving in a pool that has grown while in debt.
+    /// A steady pool does it once, and would only raise the very allowance that asked for it.
+    Enlarging(Duration),
     /// Making chunks for a new peak. That earns as much credit, unless there is debt: a pool needs
     /// most of its moves on the way up, and those do not recur.
     Growing(Duration),
@@ -77,6 +83,7 @@ impl Governor {
             time: Duration::ZERO,
             spare: Duration::ZERO,
             has_queued: false,
+            has_grown: false,
         }
     }
 
@@ -89,11 +96,12 @@ impl Governor {
     pub fn after(self, spent: Spent) -> Self {
         let (debt, spare) = (self.debt, self.spare);
         match spent {
-            Spent::Moving(time) => {
+            Spent::Enlarging(_) if !self.has_grown => self,
+            Spent::Moving(time) | Spent::Enlarging(time) => {
                 let lost = time.saturating_sub(spare).as_secs_f64();
                 Self { spare: spare.saturating_sub(time), ..self }.owing(debt + lost)
             }
-            Spent::Growing(_) if self.is_in_debt() => self,
+            Spent::Growing(_) if self.is_in_debt() => Self { has_grown: true, ..self },
             Spent::Growing(time) => self.owing(debt - time.as_secs_f64()),
             Spent::Waiting(time) => {
                 Self { spare: spare.saturating_add(time).min(MOST_CREDIT), ..self }
@@ -110,7 +118,9 @@ impl Governor {
 
     fn owing(self, debt: f64) -> Self {
         let debt = debt.clamp(-MOST_CREDIT.as_secs_f64(), MOST_DEBT.as_secs_f64());
-        Self { debt, has_queued: self.has_queued && debt > 0.0, ..self }
+        let [has_queued, has_grown] =
+            [self.has_queued, self.has_grown].map(|has| has && debt > 0.0);
+        Self { debt, has_queued, has_grown, ..self }
     }
 
     pub fn is_in_debt(self) -> bool {
@@ -180,7 +190,17 @@ mod tests {
             |governor: Governor, _| governor.after(Spent::Growing(STEP)).after(Spent::Moving(STEP));
         assert!(!(0..100).fold(Governor::new(0.0), step).is_in_debt());
         let in_debt = Governor::new(0.0).after(Spent::Moving(MOST_DEBT));
-        assert_eq!(in_debt.after(Spent::Growing(STEP)), in_debt);
+        assert_eq!(in_debt.after(Spent::Growing(STEP)).debt, in_debt.debt);
+    }
+
+    #[test]
+    fn enlarging_chunks_is_lost_time_only_if_the_peak_has_risen_during_the_debt() {
+        let borrow = |governor: Governor| governor.after(Spent::Moving(6 * STEP));
+        let steady = borrow(Governor::new(0.015).after(Spent::Growing(STEP)));
+        let growing = steady.after(Spent::Growing(STEP));
+        let steady_again = borrow(growing.at(Duration::from_secs(60)));
+        let is_lost = |before: Governor| before.after(Spent::Enlarging(STEP)).debt > before.debt;
+        assert_eq!([steady, growing, steady_again].map(is_lost), [false, true, false]);
     }
 
     #[test]

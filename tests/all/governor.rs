@@ -1,5 +1,6 @@
 //! How the arena weighs memory against the time of its driver calls.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use pagepool::backing::sim::{Call, SimDevice};
@@ -111,6 +112,31 @@ fn a_steady_pool_meets_the_goal_without_a_runaway_allowance() {
     let report = replay(&script.trace(), "");
     assert!(report.driver_share().unwrap() <= 0.015, "{report}");
     assert!(report.reserved_over_live().unwrap() <= 1.4, "{report}");
+}
+
+/// Were its time lost too, a trade would raise the very allowance that asked for it.
+#[test]
+fn a_steady_pools_one_trade_does_not_raise_its_peak() {
+    for seed in 1..4 {
+        let (mut script, mut below) = (Script::with_step_time(100), random(seed));
+        let mut size = || {
+            let least = (10 * MIB) << below(3);
+            least + below(least)
+        };
+        let (sizes, mut held): (Vec<_>, _) = ((0..500).map(|_| size()).collect(), VecDeque::new());
+        for _ in 0..60 {
+            for &bytes in &sizes {
+                if held.len() == 76 {
+                    script.free(held.pop_front());
+                }
+                held.push_back(script.take(bytes));
+            }
+            script.end_step();
+        }
+        let report = replay(&script.trace(), "");
+        assert!(report.driver_share().unwrap() <= 0.015, "{report}");
+        assert!(report.reserved_over_live().unwrap() <= 1.25, "{report}");
+    }
 }
 
 #[test]

@@ -56,8 +56,8 @@ pub(super) struct Arena<B: Backing> {
     may_move: bool,
     /// The most pages that misses have lately seen in each zone. It fades with the sweeps.
     most_pages: PerZone<usize>,
-    /// Whether chunks that were [traded](trade) may be yet to be released.
-    is_trading: bool,
+    /// Set while chunks that were [traded](trade) may be yet to be released.
+    trading: Option<trade::Charge>,
     /// The free blocks that the last search for idle chunks looked at.
     blocks_searched: usize,
     /// The reserved bytes plus the device's free ones, unless that is to be asked again.
@@ -89,7 +89,7 @@ impl<B: Backing> Arena<B> {
                 map,
                 addresses,
                 chunks: Chunks::default(),
-                is_trading: false,
+                trading: None,
                 blocks_searched: 0,
                 range: ChunkRange { unit, largest: config.chunk_size.next_multiple_of(unit) },
                 may_move: config.move_chunks,

@@ -1,6 +1,7 @@
 //! Trading idle chunks of the wrong size: they go back to the driver, and growth replaces them.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::Arena;
 use super::plan;
@@ -10,32 +11,36 @@ use super::time_slice::TimeSlice;
 use crate::backing::{Backing, Result, log_failure};
 use crate::heap::{Block, PerZone, Zone};
 use crate::policy::Spent;
-use crate::source::Env;
+use crate::source::{Env, PageSource};
+
+/// What the governor is told that a trade's time was spent on.
+pub(super) type Charge = fn(Duration) -> Spent;
 
 impl<B: Backing> Arena<B> {
     /// Trades all the idle chunks of `zones` that are larger than `size`, for the sake of fit.
     pub(super) fn trade_large(&mut self, env: Env<'_, B>, zones: PerZone<bool>, size: usize) {
-        self.trade(env, Scope::LargeBlocks(zones, size), |chunk| chunk.len() > size);
+        self.trade(env, Spent::Moving, Scope::LargeBlocks(zones, size), |chunk| chunk.len() > size);
     }
 
     /// The same for those of one free block. It says whether there were any.
     pub(super) fn trade_large_in(&mut self, env: Env<'_, B>, block: &Block, size: usize) -> bool {
         let scope = Scope::LargeBlocks(PerZone::only(block.zone), size);
         let Range { start, end } = block.range();
-        self.trade(env, scope, |chunk| {
+        self.trade(env, Spent::Moving, scope, |chunk| {
             chunk.len() > size && start <= chunk.start && chunk.end <= end
         })
     }
 
     /// Trades idle chunks that are not worth moving, for the sake of time. They stay reserved until
-    /// their work has passed, so it takes no more than the allowance.
+    /// their work has passed, so no more than the allowance is leaving at a time.
     pub(super) fn trade_small(&mut self, env: Env<'_, B>, terms: &Terms) {
         let (least, unit) = (terms.sizes.worth_moving, self.range.unit);
         if least <= unit || terms.zone != Zone::Large || !terms.may_move {
             return;
         }
-        let mut left = terms.allowance;
-        self.trade(env, Scope::LargeBlocks(PerZone::only(Zone::Large), unit), |chunk| {
+        let mut left = terms.allowance.saturating_sub(self.leaving_bytes());
+        let scope = Scope::LargeBlocks(PerZone::only(Zone::Large), unit);
+        self.trade(env, Spent::Enlarging, scope, |chunk| {
             let goes = chunk.len() < least && left > 0;
             left = left.saturating_sub(if goes { chunk.len() } else { 0 });
             goes
@@ -45,6 +50,7 @@ impl<B: Backing> Arena<B> {
     fn trade(
         &mut self,
         env: Env<'_, B>,
+        charge: Charge,
         scope: Scope,
         goes: impl FnMut(&Range<usize>) -> bool,
     ) -> bool {
@@ -56,7 +62,7 @@ impl<B: Backing> Arena<B> {
             chosen
         });
         if has_found {
-            self.is_trading = true;
+            self.trading = Some(charge);
             self.chunks.report_to(env.streams, None);
             log_failure(self.chunks.stale_users().fence(env.driver));
         }
@@ -66,18 +72,19 @@ impl<B: Backing> Arena<B> {
     /// The second half of earlier moves and trades, as far as their work has passed: the old
     /// addresses become gaps, and traded chunks are released before their successors are made.
     pub(super) fn finish_moves(&mut self, env: Env<'_, B>) -> Result<()> {
-        if !self.is_trading && !self.chunks.has_stale() {
+        if self.trading.is_none() && !self.chunks.has_stale() {
             return Ok(());
         }
         let start = env.driver.backing.clock();
-        if self.is_trading {
+        let charge = self.trading.unwrap_or(Spent::Moving);
+        if self.trading.is_some() {
             self.release_unplaced(env, TimeSlice::ENDLESS)?;
-            self.is_trading = self.chunks.leaving_device().next().is_some();
+            self.trading.take_if(|_| self.chunks.leaving_device().next().is_none());
         } else {
             self.unmap_passed(env.driver, TimeSlice::start(env.driver))?;
         }
         if let Some((start, end)) = start.zip(env.driver.backing.clock()) {
-            env.budget.note(env.driver, Spent::Moving(end.saturating_sub(start)));
+            env.budget.note(env.driver, charge(end.saturating_sub(start)));
         }
         Ok(())
     }
