@@ -38,7 +38,8 @@ pub(crate) enum Spent {
     Growing(Duration),
     /// A wait for work that has more queued behind it. Nothing is lost, and moves may use that time.
     Waiting(Duration),
-    /// A wait for a stream's newest work. What is lost is the pause until it has work again.
+    /// A wait for a stream's newest work. What is lost is the pause until it has work again, and no
+    /// time is to spare after it.
     Draining(Duration),
     /// A miss that had to queue for the source lock, for each core that it may hold up in turn.
     Queueing(Duration),
@@ -108,7 +109,8 @@ impl Governor {
             }
             Spent::Draining(time) => {
                 let most = debt.max(MOST_DEBT.as_secs_f64() / PARTS_IN_FLIGHT as f64);
-                self.owing(most.min(debt + time.min(REFILL_TIME).as_secs_f64()))
+                let lost = time.min(REFILL_TIME).as_secs_f64();
+                Self { spare: Duration::ZERO, ..self }.owing(most.min(debt + lost))
             }
             Spent::Queueing(time) => {
                 Self { has_queued: true, ..self }.owing(debt + time.as_secs_f64())
@@ -211,6 +213,13 @@ mod tests {
         };
         assert_eq!(waste_with(Spent::Moving(STEP)), 0.01);
         assert!((waste_with(Spent::Draining(STEP)) - 0.134).abs() < 0.001, "up to an eighth more");
+    }
+
+    #[test]
+    fn moves_after_a_drain_are_lost_however_long_the_waits_before_it() {
+        let drained = Governor::new(0.0).after(Spent::Waiting(STEP)).after(Spent::Draining(STEP));
+        let lost = drained.after(Spent::Moving(STEP)).debt - drained.debt;
+        assert!((lost - STEP.as_secs_f64()).abs() < 1e-9, "{lost}");
     }
 
     #[test]
