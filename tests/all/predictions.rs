@@ -71,7 +71,7 @@ fn the_prediction_holds_for_runs_on_a_gpu() {
         let ratio = verdict["predicted_bytes"].as_f64().unwrap() / (live * MIB) as f64;
         assert!((ratio - 1.0).abs() <= 0.05, "{verdict}");
         let caveats = verdict["caveats"].to_string();
-        assert!(!caveats.contains("depends on timing"), "{verdict}");
+        assert_eq!(caveats.contains("depends on timing"), name == "offload", "{verdict}");
         let single = row(&report["traces"][0], "default")["peak_reserved_bytes"].as_f64().unwrap();
         let is_off = (single / (live * MIB) as f64 - 1.0).abs() > 0.05;
         assert_eq!(caveats.contains("rows as a guide only"), is_off, "{verdict}");
