@@ -192,7 +192,7 @@ mod tests {
             |governor: Governor, _| governor.after(Spent::Growing(STEP)).after(Spent::Moving(STEP));
         assert!(!(0..100).fold(Governor::new(0.0), step).is_in_debt());
         let in_debt = Governor::new(0.0).after(Spent::Moving(MOST_DEBT));
-        assert_eq!(in_debt.after(Spent::Growing(STEP)).debt, in_debt.debt);
+        assert_eq!(in_debt.after(Spent::Growing(STEP)), Governor { has_grown: true, ..in_debt });
     }
 
     #[test]
