@@ -15,6 +15,7 @@ mod pointer;
 mod policy; // The governor, the other rules, and every constant that tunes them.
 mod pool; // The handles, and the paths of a hit, a miss, a drop and a sweep. Start here.
 pub mod raw; // Buffers by address, and streams by handle.
+mod region; // The names and options of regions.
 pub mod shared; // One pool for each device.
 mod size;
 mod source; // The two sources of pages, the waste budget and the ceiling.
@@ -35,9 +36,10 @@ pub use bytemuck;
 pub use config::{Config, ConfigError, CrossStream, Source, WasteBudget};
 pub use error::{Error, OutOfMemory, Overrun, Result};
 pub use host::HostBuffer;
-pub use pool::{Buffer, Capture, GraphMemory, Pool, Stream};
+pub use pool::{Buffer, Capture, GraphMemory, Pool, Region, Stream};
+pub use region::RegionOptions;
 pub use size::{ParseSizeError, Size};
-pub use stats::{BucketStats, Holder, Level, LiveBuffer, Stats, Usage};
+pub use stats::{BucketStats, Holder, Level, LiveBuffer, RegionStats, Stats, Usage};
 #[doc(hidden)]
 pub use sync::lock; // For the bindings.
 #[cfg(fuzzing)]

@@ -11,7 +11,9 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Advice, AllStreams, Backing, HostMemory, Location, Mapping, MemoryKind, StreamOrder};
+use super::{
+    Advice, AllStreams, Backing, BackupPart, HostMemory, Location, Mapping, MemoryKind, StreamOrder,
+};
 use crate::size::MIB;
 use crate::{BackingError, Config, Error, HostBuffer, Pool, Source};
 
@@ -93,6 +95,7 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         if let Some(mapping) = self.backing.mapping() {
             check("mapping", self.mappings(mapping))?;
             check("host chunks", self.host_chunks(mapping))?;
+            check("backups", self.backups(mapping))?;
             check("under an arena", self.pooled(Source::Arena))?;
         }
         if let Some(ordered) = self.backing.stream_order() {
@@ -306,6 +309,37 @@ impl<B: Backing<Stream: Clone> + Clone> Suite<B> {
         match outcome {
             Err(BackingError::Unavailable(_)) => Ok(()),
             other => ensure(other.map(|()| seen)? == [7; 2], "a host chunk missed a fill"),
+        }
+    }
+
+    fn backups(&self, mapping: &dyn Mapping) -> CheckResult {
+        let (backing, size) = (&self.backing, self.backing.properties().granule.max(2 * MIB));
+        let mut backup = match mapping.create_backup(size) {
+            Err(BackingError::Unavailable(_) | BackingError::OutOfMemory) => return Ok(()),
+            other => other?,
+        };
+        let (start, chunk) = (mapping.reserve_addresses(size)?, mapping.create_chunk(size)?);
+        let parts = [BackupPart { address: start + 1, offset: 5, bytes: 2 }];
+        let mut seen = [0; 4];
+        // SAFETY: as in `host_chunks`. The part lies in the chunk and in the backup.
+        let outcome = unsafe {
+            mapping.map(start, chunk, size)?;
+            let saved = backing.fill(start, 4, 7).and_then(|()| backup.save(&parts));
+            let restored = saved
+                .and_then(|()| backing.fill(start, 4, 9))
+                .and_then(|()| backup.restore(&parts));
+            let outcome = restored.and_then(|()| backing.read(start, &mut seen));
+            mapping.unmap(start, size)?;
+            mapping.release_chunk(chunk, size)?;
+            mapping.release_addresses(start, size)?;
+            outcome
+        };
+        match outcome {
+            Err(BackingError::Unavailable(_)) => Ok(()),
+            other => ensure(
+                other.map(|()| seen)? == [9, 7, 7, 9],
+                "it restored other bytes than it saved",
+            ),
         }
     }
 

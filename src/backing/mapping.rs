@@ -36,6 +36,13 @@ pub trait Mapping: Send + Sync {
         Err(no_host_chunks())
     }
 
+    /// Host memory of `bytes` for the contents of [paused](crate::Region::pause) buffers. A lack of
+    /// room must be [`BackingError::OutOfMemory`].
+    fn create_backup(&self, bytes: usize) -> Result<Box<dyn Backup>, BackingError> {
+        let _ = bytes;
+        Err(BackingError::Unavailable("this backing cannot copy its memory to the host".into()))
+    }
+
     /// Gives a chunk back.
     ///
     /// # Safety
@@ -56,6 +63,49 @@ pub trait Mapping: Send + Sync {
     ///
     /// The addresses are those of one live mapping. No queued work uses them, and nothing will.
     unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<(), BackingError>;
+
+    /// Like [`unmap`](Self::unmap), where the buffers and graphs that have these addresses are to
+    /// go on with another chunk. Only a backing that checks its callers need tell the two apart.
+    ///
+    /// # Safety
+    ///
+    /// As there, until the addresses are mapped again.
+    unsafe fn vacate(&self, address: u64, bytes: usize) -> Result<(), BackingError> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.unmap(address, bytes) }
+    }
+}
+
+/// Host memory that keeps a copy of mapped memory. Its drop gives it back.
+///
+/// Each copy is done when its call returns, whether or not it fails, and waits for no stream of
+/// the application's. The parts are in the order of their offsets, and do not overlap.
+pub trait Backup: Send {
+    /// Copies each part to the backup.
+    ///
+    /// # Safety
+    ///
+    /// Each part is mapped and lies within the backup, and nothing else uses it meanwhile.
+    unsafe fn save(&mut self, parts: &[BackupPart]) -> Result<(), BackingError>;
+
+    /// Copies each part back. The backup stays as it is.
+    ///
+    /// # Safety
+    ///
+    /// As for [`save`](Self::save).
+    unsafe fn restore(&self, parts: &[BackupPart]) -> Result<(), BackingError>;
+}
+
+/// Some mapped memory, and its place in a [`Backup`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BackupPart {
+    /// The device address of its first byte. It may span several mappings.
+    pub address: u64,
+    /// Where that byte lies in the backup.
+    pub offset: usize,
+    /// Its length, which is above zero.
+    pub bytes: usize,
 }
 
 fn no_host_chunks() -> BackingError {

@@ -24,7 +24,7 @@ pub(crate) use self::driver::{CallCounts, Counter, Driver};
 pub(crate) use self::error::{BackingError, Result, if_room, log_failure, unless_capturing};
 pub use self::hints::{Advice, Location};
 pub use self::host::HostMemory;
-pub use self::mapping::Mapping;
+pub use self::mapping::{Backup, BackupPart, Mapping};
 pub(crate) use self::notices::Listeners;
 pub use self::notices::{Listener, Notice, Notices};
 pub use self::processes::{OtherProcess, Processes};

@@ -1,6 +1,7 @@
 //! The optional ability to deal with the other processes on a device.
 
 use std::fmt;
+use std::ops::Range;
 
 use crate::size::rounded;
 
@@ -14,6 +15,11 @@ pub trait Processes: Send + Sync {
 
     /// Unmaps the memory of theirs that this process has kept for the next time.
     fn return_borrowed(&self);
+
+    /// The buffers of this process that others have open, as far as they have said.
+    fn lent(&self) -> Vec<Range<u64>> {
+        Vec::new()
+    }
 
     /// Those that have memory on the device, the largest first.
     fn list(&self) -> Vec<OtherProcess>;

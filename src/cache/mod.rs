@@ -23,6 +23,7 @@ pub(crate) use self::shared::{Aggregator, CacheGuard, SharedCache};
 pub(crate) use self::size_class::{MAX_REQUEST, Request, SizeClasses};
 pub(crate) use self::suspicion::{Aging, Suspicion};
 use crate::heap::{Cut, Heap, Idle, Zone};
+use crate::region::RegionId;
 use crate::stats::{Count, Counters, Place};
 use crate::timeline::Epoch;
 
@@ -97,7 +98,7 @@ impl Cache {
     #[inline(always)]
     pub fn hit(&mut self, request: Request) -> Option<Page> {
         let left = self.until_upkeep.checked_sub(1)?;
-        let page = if request.size > self.policy.max_bucket_page {
+        let page = if self.policy.skips_buckets(request) {
             self.cut_from_heap(request, request.size)?
         } else {
             let weight = self.policy.average_weight;
@@ -120,7 +121,7 @@ impl Cache {
     /// Notes a request that [`hit`](Self::hit) could not serve, though no upkeep was due.
     pub fn note_miss(&mut self, request: Request) {
         self.until_upkeep -= 1;
-        if request.size <= self.policy.max_bucket_page {
+        if !self.policy.skips_buckets(request) {
             let weight = self.policy.average_weight;
             let expected = &mut self.bucket(request.bucket).expected_size;
             *expected = expected.with(request.bytes, weight);
@@ -136,7 +137,8 @@ impl Cache {
 
     /// A second look in the bucket, for a request whose miss has been noted.
     pub fn reuse_idle(&mut self, request: Request) -> Option<Page> {
-        let page = self.buckets.get_mut(usize::from(request.bucket))?.take(request.size)?;
+        let bucket = self.buckets.get_mut(usize::from(request.bucket));
+        let page = bucket.filter(|_| request.region == RegionId::REST)?.take(request.size)?;
         Some(self.reuse(page, request, Place::Bucket))
     }
 
@@ -157,7 +159,7 @@ impl Cache {
 
     #[inline(always)]
     fn cut_from_heap(&mut self, request: Request, size: usize) -> Option<Page> {
-        let cut = self.heap.as_mut()?.take(size)?;
+        let cut = self.heap.as_mut()?.take(Zone::of(request.region, size), size)?;
         Some(self.begin_in(cut, size, request, Count::Hits))
     }
 
@@ -168,27 +170,26 @@ impl Cache {
         self.begin_buffer(Page { block: Some(cut.block), ..page }, request, Place::Heap, served)
     }
 
-    /// Takes in a page whose epoch refers to this stream. No bucket keeps a spilled one, or a hit
-    /// would hand it out.
+    /// Takes in a page whose epoch refers to this stream. No bucket keeps a spilled one or a
+    /// region's, or any hit would hand it out.
     pub fn put(&mut self, page: Page, from: Place) {
-        if self.is_spilled(&page) {
-            self.free_to_heap(page, from)
+        if self.zone_of(&page).is_ordinary() {
+            self.put_ordinary(page, from)
         } else {
-            self.put_unspilled(page, from)
+            self.free_to_heap(page, from)
         }
     }
 
-    /// For a page of this stream's.
-    pub fn is_spilled(&self, page: &Page) -> bool {
-        self.heap
-            .as_ref()
-            .zip(page.block)
-            .is_some_and(|(heap, id)| heap.block(id).zone == Zone::Spill)
+    /// For a page of this stream's. An allocation of the driver's counts as in an ordinary zone.
+    pub fn zone_of(&self, page: &Page) -> Zone {
+        let block = self.heap.as_ref().zip(page.block).map(|(heap, id)| heap.block(id));
+        block.map(|block| block.zone).unwrap_or_default()
     }
 
-    /// [`put`](Self::put) for the fast path, which is closed while anything is spilled.
+    /// [`put`](Self::put) for the fast path, which is closed to a region's buffers, and to all
+    /// while anything else is spilled.
     #[inline(always)]
-    pub fn put_unspilled(&mut self, page: Page, from: Place) {
+    pub fn put_ordinary(&mut self, page: Page, from: Place) {
         if page.size > self.policy.max_bucket_page {
             return self.free_to_heap(page, from);
         }
@@ -218,7 +219,8 @@ impl Cache {
             let (bytes, epoch) = pages.map_or((0, Epoch::PAST), |pages| (pages.size, pages.epoch));
             return Offer { fits: bytes > 0, bytes, epoch };
         };
-        let (fit, idle) = (heap.find(request.size).map(|id| heap.block(id)), self.idle_blocks());
+        let fit = heap.find(Zone::of(request.region, request.size), request.size);
+        let (fit, idle) = (fit.map(|id| heap.block(id)), self.idle_blocks());
         let epoch = fit.map_or(idle.earliest, |block| block.used_until);
         // Blocks that have passed may not have been collected.
         let epoch = if epoch > passed { epoch } else { idle.latest };

@@ -1,6 +1,7 @@
 //! The settings that every stream's cache goes by.
 
 use super::{ExpectedSize, Page, Request, SizeClasses, Suspicion};
+use crate::region::RegionId;
 use crate::timeline::Epoch;
 
 #[derive(Clone, Copy, Debug)]
@@ -17,10 +18,16 @@ pub(crate) struct CachePolicy {
 }
 
 impl CachePolicy {
+    /// Whether the heap alone serves `request`. Buckets keep no region's pages.
+    #[inline(always)]
+    pub fn skips_buckets(&self, request: Request) -> bool {
+        request.size > self.max_bucket_page || request.region != RegionId::REST
+    }
+
     /// The size of a new page. One that its bucket will keep should suit the next requests too.
     #[inline(never)]
     pub(super) fn page_size(&self, request: Request, expected: ExpectedSize) -> usize {
-        if request.size > self.max_bucket_page {
+        if self.skips_buckets(request) {
             return request.size;
         }
         let expected = if request.size > self.max_expected_page { 0 } else { expected.bytes() };

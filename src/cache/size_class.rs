@@ -1,5 +1,6 @@
 //! Size classes: how a request is rounded, and which bucket it belongs to.
 
+use crate::region::RegionId;
 use crate::size::MIB;
 
 /// Far above any device, and low enough that nothing here can overflow.
@@ -13,6 +14,7 @@ pub(crate) struct Request {
     /// The smallest page that serves it: `bytes` and any guards, rounded up.
     pub size: usize,
     pub bucket: u16,
+    pub region: RegionId,
 }
 
 /// Bucket 0 takes sizes up to `min_page`. Each doubling above has `per_doubling` equal steps.
@@ -51,7 +53,7 @@ impl SizeClasses {
         // itself comes out as the last step of doubling -1, which is bucket 0, with no branch.
         let (last, log) = (size - 1, (size - 1).ilog2() as usize);
         let steps = log * self.per_doubling + ((last * self.per_doubling) >> log);
-        Request { bytes, size, bucket: (steps - self.steps_below) as u16 }
+        Request { bytes, size, bucket: (steps - self.steps_below) as u16, region: RegionId::REST }
     }
 
     #[inline(always)]

@@ -7,6 +7,7 @@ use std::ops::Range;
 pub use self::out_of_memory::OutOfMemory;
 use crate::backing::BackingError;
 use crate::config::ConfigError;
+use crate::size::rounded;
 use crate::stats::LiveBuffer;
 
 /// A result whose error is usually the pool's [`Error`].
@@ -62,6 +63,23 @@ pub enum Error {
     /// The file of the `record` setting cannot be written. The text names it and the cause.
     #[error("cannot record to {0}")]
     Recording(String),
+    /// The memory is [paused](crate::Region::pause).
+    #[error("{} paused; resume it first", subject(region))]
+    #[non_exhaustive]
+    Paused {
+        /// The name of its region, which is empty for the rest of the pool.
+        region: String,
+    },
+    /// A region cannot be made, or cannot be paused now. The text says why.
+    #[error("{0}")]
+    Region(String),
+    /// The host has no room for the contents of a region.
+    #[error("the host has no room for {} of contents; nothing was lost", rounded(*bytes))]
+    #[non_exhaustive]
+    HostFull {
+        /// The bytes that were to be kept.
+        bytes: usize,
+    },
     /// A type needs more alignment than the pool gives.
     #[error("`{element}` needs an alignment of {needs} bytes; raise the `alignment` setting")]
     #[non_exhaustive]
@@ -80,6 +98,10 @@ pub enum Error {
         /// How many there are.
         len: usize,
     },
+}
+
+fn subject(region: &str) -> String {
+    if region.is_empty() { "the pool is".into() } else { format!("the region {region:?} is") }
 }
 
 /// A write outside a buffer, found by [`debug_memory`](crate::Config::debug_memory).

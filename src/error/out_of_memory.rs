@@ -15,7 +15,7 @@ const NAMED: usize = 5;
 pub struct OutOfMemory {
     /// What was asked for.
     pub requested: usize,
-    /// In buffers that have not been dropped.
+    /// In buffers that have not been dropped, and are not paused.
     pub live: usize,
     /// Held by the pool, in all.
     pub reserved: usize,
@@ -35,6 +35,8 @@ pub struct OutOfMemory {
     pub managed_cap: Option<usize>,
     /// Host memory that stands in for the device's. It is not part of `reserved`.
     pub spilled: usize,
+    /// What resumes would have to take. It is not part of `reserved`.
+    pub paused: usize,
     /// The other processes that have memory on the device, the largest first, if the driver says.
     /// A [reclaim hook](crate::Pool::set_reclaim_hook) is given neither these nor the holders.
     pub other_processes: Vec<OtherProcess>,
@@ -139,6 +141,9 @@ impl fmt::Display for OutOfMemory {
         )?;
         if self.kept_for_graphs > 0 {
             write!(f, "; graphs keep {}", rounded(self.kept_for_graphs))?;
+        }
+        if self.paused > 0 {
+            write!(f, "; {} are paused", rounded(self.paused))?;
         }
         if let Some(most) = self.spill.filter(|most| *most > 0) {
             write!(f, "; {} are spilled, of {}", rounded(self.spilled), rounded(most))?;

@@ -6,6 +6,7 @@ use super::Claims;
 use super::free_pages::{Fit, FreePages, User};
 use crate::backing::{Backing, Result, log_failure};
 use crate::cache::{Page, Request};
+use crate::region::RegionId;
 use crate::source::Env;
 use crate::stats::Place;
 use crate::stream::{DroppedPage, StreamState};
@@ -115,7 +116,9 @@ impl<B: Backing> Graph<B> {
             self.outside_work().poll(env.driver)?;
             let Kept { free, waiting, .. } = &mut *self.0.lock();
             let ready = waiting.extract_if(.., |(_, dropped)| dropped.marks.have_passed());
-            ready.for_each(|(user, dropped)| free.put(user, dropped.page));
+            for (user, DroppedPage { page, .. }) in ready {
+                free.put((env.pages.region_at(page.address), user), page);
+            }
             page = free.take(user, request, fit);
         }
         Ok(page)
@@ -153,14 +156,20 @@ impl<B: Backing> Graph<B> {
 
 impl<B: Backing> Kept<B> {
     /// Takes back a page that a capture of this graph allocated, and that no other graph needs.
-    fn take_back(&mut self, mut dropped: DroppedPage<B>, made_in: u64, dropped_in: Option<u64>) {
+    fn take_back(
+        &mut self,
+        mut dropped: DroppedPage<B>,
+        region: RegionId,
+        made_in: u64,
+        dropped_in: Option<u64>,
+    ) {
         let origin = self.origin.get_or_insert_with(|| Arc::clone(&dropped.home));
         let on_origin = Arc::ptr_eq(origin, &dropped.home);
         let Some(scope) = &mut self.scope else { return self.waiting.push((User::Any, dropped)) };
         let user = User::Stream(dropped.home.serial());
         match dropped_in {
             // It lived within one capture and on one stream, so that stream's order protects it.
-            Some(capture) if capture == made_in => self.free.put(user, dropped.page),
+            Some(capture) if capture == made_in => self.free.put((region, user), dropped.page),
             // An earlier capture made it, and work from before this scope may have used it since.
             Some(capture) if on_origin && *scope.capture.get_or_insert(capture) == capture => {
                 dropped.marks = Marks::default();
@@ -196,7 +205,10 @@ fn pass_on<B: Backing>(env: Env<'_, B>, mut dropped: DroppedPage<B>, mut claims:
         let mut kept = graph.0.lock();
         match claims.made_in {
             _ if kept.owners == 0 => dropped.marks.merge(&kept.launches),
-            Some(capture) => return kept.take_back(dropped, capture, claims.dropped_in),
+            Some(capture) => {
+                let region = env.pages.region_at(dropped.page.address);
+                return kept.take_back(dropped, region, capture, claims.dropped_in);
+            }
             None => return kept.inputs.push((dropped, claims)),
         }
     }

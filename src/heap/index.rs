@@ -41,11 +41,13 @@ pub(super) struct Index {
     heads: Vec<Option<BlockId>>,
 }
 
-impl Index {
-    pub fn new() -> Self {
+impl Default for Index {
+    fn default() -> Self {
         Self { words: 0, filled: [0; _], heads: Vec::new() }
     }
+}
 
+impl Index {
     #[inline(always)]
     pub fn head(&self, bin: Bin) -> Option<BlockId> {
         *self.heads.get(bin.index())?

@@ -18,7 +18,7 @@ pub(crate) use self::blocks::{Block, BlockId, BlockState};
 pub(crate) use self::index::Bin;
 use self::index::Index;
 pub(crate) use self::touched::{RESOLUTION, Touched};
-pub(crate) use self::zone::{PerZone, Zone};
+pub(crate) use self::zone::{PerZone, Zone, ZoneKind, Zones};
 use crate::policy::tuning::BLOCKS_AT_ONCE;
 use crate::size::MIB;
 use crate::timeline::Epoch;
@@ -90,7 +90,7 @@ impl Heap {
         let signposts = BTreeMap::new();
         Self {
             blocks,
-            free: PerZone::new(|_| Index::new()),
+            free: PerZone::default(),
             foreign,
             signposts,
             touched,
@@ -102,8 +102,8 @@ impl Heap {
 
     /// Gives the host back the tables of a heap that has no free block.
     pub fn shrink(&mut self) {
-        self.free = PerZone::new(|_| Index::new());
-        self.touched.0.iter_mut().for_each(Touched::shrink);
+        self.free = PerZone::default();
+        self.touched.values_mut().for_each(Touched::shrink);
     }
 
     #[inline]
@@ -113,8 +113,8 @@ impl Heap {
 
     /// Takes `len` bytes from one of the free blocks, if one fits.
     #[inline]
-    pub fn take(&mut self, len: usize) -> Option<Cut> {
-        let free = self.find(len)?;
+    pub fn take(&mut self, zone: Zone, len: usize) -> Option<Cut> {
+        let free = self.find(zone, len)?;
         let block = &self.blocks[free];
         (block.overhang() * self.pages[block.zone] <= self.may_strand)
             .then(|| self.cut_front(free, len))
@@ -199,10 +199,10 @@ impl Heap {
         Cut { block: id, address }
     }
 
-    /// One of the smallest free blocks that have `len` bytes, in the zone for that size.
+    /// One of the smallest free blocks that have `len` bytes.
     #[inline(always)]
-    pub fn find(&self, len: usize) -> Option<BlockId> {
-        let (free, bin) = (&self.free[Zone::of(len)], Bin::of(len));
+    pub fn find(&self, zone: Zone, len: usize) -> Option<BlockId> {
+        let (free, bin) = (&self.free[zone], Bin::of(len));
         match free.head(bin).and_then(|head| self.best_fit(head, len)) {
             None => self.best_fit(free.head(free.first_from(bin.next())?)?, len),
             id => id,
@@ -273,7 +273,7 @@ impl Heap {
     }
 
     pub fn free_blocks(&self) -> impl Iterator<Item = BlockId> {
-        Zone::ALL.into_iter().flat_map(|zone| self.free_blocks_in(zone, 0))
+        self.free.zones().flat_map(|zone| self.free_blocks_in(zone, 0))
     }
 
     /// A zone's free blocks of about `min_len` bytes or more.
@@ -362,7 +362,7 @@ impl Heap {
             |block: Block| block.state == BlockState::Free && block.bin == Bin::of(block.len);
         assert!(self.free_blocks().all(|id| is_listed(self.blocks[id])));
         let free = blocks().filter(|(block, _)| block.epoch().is_some());
-        for zone in Zone::ALL {
+        for zone in self.pages.zones() {
             let count = free.clone().filter(|(block, _)| block.zone == zone).count();
             assert_eq!(self.free_blocks_in(zone, 0).count(), count);
             assert_eq!(self.largest_free_blocks(zone, 0).count(), count);

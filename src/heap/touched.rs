@@ -34,6 +34,13 @@ fn words(range: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
     })
 }
 
+/// For the zones of a region, which get their addresses later.
+impl Default for Touched {
+    fn default() -> Self {
+        Self::new(&(0..MAX_REACH << SHIFT))
+    }
+}
+
 impl Touched {
     pub fn new(addresses: &Range<usize>) -> Self {
         let word_mask = ((addresses.len() >> SHIFT) / 64 + 2).next_power_of_two() - 1;
@@ -117,7 +124,7 @@ impl Touched {
 
 impl PerZone<Touched> {
     pub fn take_from(&mut self, other: &mut Self) {
-        self.0.iter_mut().zip(&mut other.0).for_each(|(ours, theirs)| ours.take_from(theirs));
+        other.zones().for_each(|zone| self[zone].take_from(&mut other[zone]));
     }
 }
 

@@ -10,9 +10,9 @@ use crate::backing::{Backing, BackingError, Driver};
 use crate::cache::Page;
 use crate::config::Config;
 use crate::error::{Error, Overrun, Result};
+use crate::region::RegionId;
 use crate::stats::LiveBuffer;
 use crate::sync::Mutex;
-use crate::timeline::Marks;
 
 /// The call that allocated a buffer.
 pub(crate) type Caller = &'static Location<'static>;
@@ -34,7 +34,8 @@ struct List {
 pub(crate) struct Tracked {
     buffer: LiveBuffer,
     since: Instant,
-    is_guarded: bool,
+    /// Its region, if it has guards.
+    guarded_in: Option<RegionId>,
 }
 
 impl Tracked {
@@ -50,12 +51,18 @@ impl Tracker {
             .then(|| Self { guards, list: Mutex::default() })
     }
 
-    pub fn add(&self, address: u64, bytes: usize, is_guarded: bool, allocated_at: Caller) {
+    pub fn add(
+        &self,
+        address: u64,
+        bytes: usize,
+        guarded_in: Option<RegionId>,
+        allocated_at: Caller,
+    ) {
         let mut list = self.list.lock();
         let (number, age) = (list.made, Duration::ZERO);
         let buffer = LiveBuffer { number, address, bytes, label: None, allocated_at, age };
         list.made += 1;
-        list.by_address.insert(address, Tracked { buffer, since: Instant::now(), is_guarded });
+        list.by_address.insert(address, Tracked { buffer, since: Instant::now(), guarded_in });
     }
 
     pub fn remove(&self, address: u64) -> Option<Tracked> {
@@ -89,9 +96,11 @@ impl Tracker {
         self.list.lock().overrun.take().map_or(Ok(()), |found| Err(Error::Overrun(found.into())))
     }
 
-    /// Fails if the guards of any live buffer have changed.
-    pub fn check_live<B: Backing>(&self, driver: &Driver<B>) -> Result<()> {
-        for tracked in self.list.lock().by_address.values().filter(|tracked| tracked.is_guarded) {
+    /// Fails if the guards of any live buffer have changed. It skips the `paused` regions, and the
+    /// caller keeps others from being swapped meanwhile.
+    pub fn check_live<B: Backing>(&self, driver: &Driver<B>, paused: &[RegionId]) -> Result<()> {
+        let has_guards = |it: &&Tracked| it.guarded_in.is_some_and(|it| !paused.contains(&it));
+        for tracked in self.list.lock().by_address.values().filter(has_guards) {
             // SAFETY: the list stays locked, and a buffer leaves it before its page goes back.
             if let Some(overrun) = unsafe { guards::find_overrun(driver, tracked.describe()) }? {
                 return Err(Error::Overrun(overrun.into()));
@@ -100,22 +109,17 @@ impl Tracker {
         Ok(())
     }
 
-    /// Waits for `users`, checks the guards of a dropped buffer and poisons its page.
+    /// Checks the guards of a dropped buffer and poisons its page.
     ///
     /// # Safety
     ///
-    /// `tracked` has guards and lay in `page`, and `users` is all the work that may use the page.
+    /// `tracked` has guards and lay in `page`, which is mapped and which no work uses any more.
     pub unsafe fn check_dropped<B: Backing>(
         &self,
         driver: &Driver<B>,
         tracked: &Tracked,
         page: &Page,
-        users: &Marks<B>,
     ) -> Result<(), BackingError> {
-        users.wait_for_reachable(driver)?;
-        if !users.have_passed() {
-            return Ok(());
-        }
         // SAFETY: the caller has the page.
         if let Some(overrun) = unsafe { guards::find_overrun(driver, tracked.describe()) }? {
             tracing::error!("{overrun}");

@@ -30,6 +30,10 @@ impl Peaks {
         self.0.push_back(peak);
     }
 
+    pub fn highest(&self) -> usize {
+        self.0.iter().copied().max().unwrap_or(0)
+    }
+
     /// The most bytes that have gone for at least a period, and come back.
     pub fn swing(&self) -> usize {
         let depth = |(index, peak): (usize, &usize)| {

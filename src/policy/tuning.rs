@@ -70,6 +70,15 @@ pub const RELEASE_TIME: Duration = Duration::from_micros(500);
 /// Drops release memory in instalments of one part in this many, as each search has a fixed price.
 pub const INSTALMENTS: usize = 8;
 
+// Regions.
+
+/// The most that changes sides in one go, which bounds the host memory that it passes through.
+pub const SWAPPED_AT_ONCE: usize = 512 * MIB;
+/// Backups come in multiples of this, so that one which is kept also serves a little more.
+pub const BACKUP_STEP: usize = 2 * MIB;
+/// Cold memory leaves the rest one part in this many to spare. A step that spills costs far more.
+pub const COLD_SLACK: usize = 100;
+
 // Patience.
 
 /// The longest wait as a multiple of `patience`: 8 s by default, which outlasts any one kernel.

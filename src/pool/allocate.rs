@@ -6,7 +6,7 @@
 use super::buffer::StreamRef;
 use super::miss::find_page;
 use super::stream::StreamInner;
-use super::{Buffer, Pool, SourceLock, Stream, spill, yielding};
+use super::{Buffer, Pool, SourceLock, Stream, regions, spill, yielding};
 use crate::backing::{Backing, Location};
 use crate::cache::Request;
 use crate::error::{Error, Result};
@@ -60,6 +60,7 @@ impl<B: Backing> Pool<B> {
         if bytes == 0 {
             return Ok(Buffer::new(StreamRef::new(stream), None, 0));
         }
+        regions::check_not_paused(&stream.inner.region)?;
         core.release_gone_graphs();
         core.recording.iter().for_each(|recording| recording.follow_device(&core.driver));
         if core.ceiling.is_exceeded() {
@@ -71,12 +72,13 @@ impl<B: Backing> Pool<B> {
             Some(capture) => self.allocate_for_graph(bytes, stream, &capture)?,
             None => self.allocate_for_stream(bytes, stream)?,
         };
+        let region = stream.inner.region.id;
         if let Some(tracker) = &core.tracker {
             let is_guarded = buffer.extra(|extras| extras.guards).is_some();
-            tracker.add(buffer.address(), bytes, is_guarded, caller);
+            tracker.add(buffer.address(), bytes, is_guarded.then_some(region), caller);
         }
         if let Some(recording) = &core.recording {
-            recording.writer.allocated(buffer.address(), bytes, stream.timeline().serial);
+            recording.writer.allocated(buffer.address(), bytes, stream.timeline().serial, region);
         }
         if core.config.prefetch {
             buffer.prefetch(Location::Device, stream)?;
@@ -87,15 +89,16 @@ impl<B: Backing> Pool<B> {
     fn allocate_for_stream(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {
         let (core, state) = (self.core(), &stream.inner.state);
         let guards = core.tracker.as_ref().and_then(|tracker| tracker.guards);
-        let request = self.request(bytes, guards.map_or(0, |guards| guards.extra_bytes()))?;
-        let page = self.or_reclaim(request, |may_spill| {
+        let request =
+            self.request(bytes, guards.map_or(0, |guards| guards.extra_bytes()), stream)?;
+        let page = self.or_reclaim(bytes, true, |may_spill| {
             if let Some(page) = core.reuse_registered(state, request)? {
                 return Ok(Some(page));
             }
             find_page(core, state, core.with_room_to_grow(request), may_spill)
         })?;
         // Made first, so that the page goes back if the guards cannot be written.
-        let mut buffer = Buffer::new(StreamRef::new(stream), Some(page), bytes);
+        let mut buffer = Buffer::counted(stream, page, bytes);
         if let (Some(guards), Some(page)) = (guards, &mut buffer.page)
             // SAFETY: the request had the extra bytes, and the page is new to this stream.
             && unsafe { guards.add(&core.driver, stream.timeline(), page, bytes) }?
@@ -114,13 +117,14 @@ impl<B: Backing> Pool<B> {
         stream: &Stream<B>,
         InCapture { scope, id }: &InCapture<B>,
     ) -> Result<Buffer<B>> {
-        let (core, state, request) = (self.core(), &stream.inner.state, self.request(bytes, 0)?);
+        let (core, state) = (self.core(), &stream.inner.state);
+        let request = self.request(bytes, 0, stream)?;
         let reuse = |fit| {
             let page = scope.graph.take(core.env(), (state, *id), request, fit)?;
             Ok(page
                 .inspect(|page| state.cache.count_move(page, Place::Graph, Place::Buffer(bytes))))
         };
-        let page = self.or_reclaim(request, |may_spill| {
+        let page = self.or_reclaim(bytes, true, |may_spill| {
             if let Some(page) = reuse(Fit::Close)? {
                 return Ok(Some(page));
             }
@@ -132,28 +136,28 @@ impl<B: Backing> Pool<B> {
             scope.graph.outside_work().wait_for_reachable(&core.driver)?;
             reuse(Fit::Any)
         })?;
-        let buffer =
-            Buffer::new(StreamRef::new(stream), Some(core.pages.attach(state, page)), bytes);
+        let buffer = Buffer::counted(stream, core.pages.attach(state, page), bytes);
         buffer.extras().claims = Claims::made_by(&scope.graph, *id);
         Ok(buffer)
     }
 
     /// The request for a page with `extra` bytes that do not count as live. One that is larger than
     /// the device or the config's limit is refused here, before anything is released for it.
-    fn request(&self, bytes: usize, extra: usize) -> Result<Request> {
-        let core = self.core();
+    fn request(&self, bytes: usize, extra: usize, stream: &Stream<B>) -> Result<Request> {
+        let (core, region) = (self.core(), stream.inner.region.id);
         match bytes.checked_add(extra).filter(|all| *all <= core.ceiling.max_request) {
-            Some(all) => Ok(Request { bytes, ..core.streams.policy.classes.request(all) }),
+            Some(all) => Ok(Request { bytes, region, ..core.streams.policy.classes.request(all) }),
             None => Err(Error::OutOfMemory(Box::new(core.out_of_memory(bytes)))),
         }
     }
 
-    /// Repeats `find` for as long as it finds no room and the reclaim hook helps. Then, if the
-    /// config allows that, it tells `find` to spill.
+    /// Repeats `find` for as long as it finds no room for `bytes` and the reclaim hook helps. Then,
+    /// if it `can_spill` and the config allows that, it tells `find` to.
     #[inline(never)]
-    fn or_reclaim<T>(
+    pub(super) fn or_reclaim<T>(
         &self,
-        request: Request,
+        bytes: usize,
+        can_spill: bool,
         find: impl Fn(bool) -> Result<Option<T>>,
     ) -> Result<T> {
         let (core, mut round, mut is_last_try) = (self.core(), 0, false);
@@ -165,7 +169,8 @@ impl<B: Backing> Pool<B> {
             if core.settle_graphs()? {
                 continue;
             }
-            let report = SourceLock::new(core).out_of_memory(request.bytes);
+            let mut report = SourceLock::new(core).out_of_memory(bytes);
+            report.spill = report.spill.filter(|_| can_spill);
             if !std::mem::replace(&mut has_asked, true) && yielding::ask_others(core, &report)? {
                 continue;
             }
@@ -179,14 +184,14 @@ impl<B: Backing> Pool<B> {
                 (round, is_last_try) = (round + 1, !helped);
                 continue;
             }
-            if core.ceiling.spill > 0 && !may_spill {
+            if can_spill && core.ceiling.spill > 0 && !may_spill {
                 (may_spill, is_last_try) = (true, true);
                 continue;
             }
             let report = core.with_holders(report);
             tracing::warn!("{report}");
             SourceLock::new(core).restore_margin_after_refusal();
-            core.recording.iter().for_each(|recording| recording.writer.refused(request.bytes));
+            core.recording.iter().for_each(|recording| recording.writer.refused(bytes));
             return Err(Error::OutOfMemory(Box::new(report)));
         }
     }

@@ -1,13 +1,14 @@
 //! The state behind all of a pool's handles.
 //!
-//! Locks are taken in this order: the source lock, a graph's, the pending pages', the list of
-//! streams, the totals, the arena's map, a stream's cache. Of these only the source lock is held
-//! across a driver call, and a hit never blocks on it. Every other lock comes after them all.
+//! Locks are taken in this order: that for swapping, the source lock, a graph's, the pending pages', the list of
+//! streams, the totals, the arena's map, a stream's cache. Of these only the first two are held
+//! across a driver call, and a hit never blocks on them. Every other lock comes after them all.
 
 use std::sync::OnceLock;
 
 use super::listen::PoolListener;
 use super::margin::Margin;
+use super::regions::Regions;
 use super::source_lock::{SourceLock, SourceState};
 use super::spill::Spike;
 use super::ties::Ties;
@@ -43,6 +44,7 @@ pub(crate) struct Core<B: Backing> {
     /// The backing refers to it weakly.
     pub(super) listener: OnceLock<Arc<PoolListener<B>>>,
     pub(super) margin: Margin,
+    pub(super) regions: Regions,
     /// The work that a wait for another process's sake has found to stand still.
     pub(super) stalled: Mutex<Marks<B>>,
     /// How many values of graph memory there are, without their clones.
@@ -115,6 +117,7 @@ impl<B: Backing> Core<B> {
             ties: Ties::default(),
             listener: OnceLock::new(),
             margin: Margin::default(),
+            regions: Regions::default(),
             stalled: Mutex::default(),
             graphs: Counter::default(),
             tracker,
@@ -151,18 +154,25 @@ impl<B: Backing> Core<B> {
 
     /// The report for a request that does not fit.
     pub(super) fn out_of_memory(&self, requested: usize) -> OutOfMemory {
-        let (usage, kept, spilled) = self
-            .streams
-            .totals(|totals| (totals.usage(), totals.kept_for_graphs(), totals.spilled_bytes()));
+        let (usage, kept, spilled, paused) = self.streams.totals(|totals| {
+            (
+                totals.usage(),
+                totals.kept_for_graphs(),
+                totals.spilled_bytes(),
+                totals.footprints.paused(),
+            )
+        });
+        let live = self.regions.unpaused(usage.live.now);
+        let idle_in_paused = paused.saturating_sub(usage.live.now.saturating_sub(live));
         let can_spill =
             self.config.source == Source::Arena && source::check_spill(&self.driver).is_ok();
         let (reserved, properties) = (usage.reserved.now, &self.driver.properties);
         let device_free = self.driver.call(|| self.driver.backing.free_bytes()).ok();
         OutOfMemory {
             requested,
-            live: usage.live.now,
+            live,
             reserved,
-            cached: usage.cached.now,
+            cached: usage.cached.now.saturating_sub(idle_in_paused),
             pending: usage.pending.now,
             kept_for_graphs: kept,
             limit: self.ceiling.limit(),
@@ -170,6 +180,7 @@ impl<B: Backing> Core<B> {
             device_capacity: properties.capacity,
             managed_cap: device_free.and_then(|free| self.ceiling.managed_cap(free, reserved)),
             spilled,
+            paused,
             spill: can_spill.then_some(self.ceiling.spill),
             kind: properties.kind,
             has_large_chunks: false,

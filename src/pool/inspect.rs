@@ -6,7 +6,7 @@ use super::{Core, Pool, SourceLock};
 use crate::backing::{Backing, CallCounts, Change, OtherProcess};
 use crate::config::ConfigError;
 use crate::error::Result;
-use crate::stats::{LiveBuffer, Stats, Totals};
+use crate::stats::{LiveBuffer, RegionStats, Stats, Totals};
 
 impl<B: Backing> Pool<B> {
     /// The page that `address` lies in, if it is this pool's. It never waits for the driver, except
@@ -29,8 +29,12 @@ impl<B: Backing> Pool<B> {
             return Totals::new().stats(config.source, top, &CallCounts::default());
         }
         self.core().release_gone_graphs();
-        let stats = streams.totals(|totals| totals.stats(config.source, top, &driver.counts));
-        Stats { registered: registry.bytes(), ..stats }
+        let regions = self.core().regions.named();
+        streams.totals(|totals| Stats {
+            registered: registry.bytes(),
+            regions: regions.iter().map(|it| RegionStats::new(it, &totals.footprints)).collect(),
+            ..totals.stats(config.source, top, &driver.counts)
+        })
     }
 
     /// The other processes that have memory on the device, the largest first. On CUDA it takes the
@@ -107,7 +111,7 @@ impl<B: Backing> Pool<B> {
         Ok(if self.core().driver.is_in_child() { Vec::new() } else { tracker.live_buffers() })
     }
 
-    /// Waits for the pool's streams and checks the guard bytes of every live buffer. It also
+    /// Waits for the pool's streams and checks the guard bytes of every unpaused buffer. It also
     /// reports what a drop has found, as the next allocation would. It is an error unless
     /// [`debug_memory`](crate::Config::debug_memory) is on.
     pub fn check_guards(&self) -> Result<()> {
@@ -117,6 +121,7 @@ impl<B: Backing> Pool<B> {
         core.driver.check()?;
         tracker.report()?;
         core.streams.all_work().wait_for_reachable(&core.driver)?;
-        tracker.check_live(&core.driver)
+        let _swapping = core.regions.swapping.lock();
+        tracker.check_live(&core.driver, &core.regions.paused())
     }
 }

@@ -29,7 +29,7 @@ impl<B: Backing> Pool<B> {
         assert_eq!(total.pending.now, waiting + core.unscoped.bytes() + leaving);
         assert!(
             total.live.now + total.cached.now + total.pending.now + kept
-                <= total.reserved.now + stats.spilled.now
+                <= total.reserved.now + stats.spilled.now + stats.paused
         );
         let buckets = || stats.buckets.iter().map(|bucket| bucket.usage);
         assert_eq!(buckets().map(|usage| usage.cached.now).sum::<usize>(), idle);
@@ -38,9 +38,11 @@ impl<B: Backing> Pool<B> {
         for usage in buckets().chain([stats.total]) {
             assert!(
                 usage.live.now + usage.cached.now + usage.pending.now
-                    <= usage.reserved.now + spilled.now
+                    <= usage.reserved.now + spilled.now + stats.paused
             );
-            assert!(usage.cached.peak.max(usage.live.peak) <= usage.reserved.peak + spilled.peak);
+            // Buffers that take turns on the device are all live at once.
+            let most = usage.reserved.peak + spilled.peak;
+            assert!(usage.cached.peak.max(usage.live.peak) <= most || !stats.regions.is_empty());
         }
     }
 }

@@ -150,10 +150,10 @@ impl<B: Backing> SourceLock<'_, B> {
             if let Some(page) = source.last_resort(&miss)? {
                 return Ok(Outcome::Served(page));
             }
-            let (usage, kept, spilled) =
-                env.streams.totals(|t| (t.usage(), t.kept_for_graphs(), t.spilled_bytes()));
+            let (usage, kept, elsewhere) =
+                env.streams.totals(|it| (it.usage(), it.kept_for_graphs(), it.bytes_elsewhere()));
             let most =
-                env.ceiling.attainable(env.driver, usage.reserved.now)?.saturating_add(spilled);
+                env.ceiling.attainable(env.driver, usage.reserved.now)?.saturating_add(elsewhere);
             let could_fit = most.saturating_sub(usage.live.now + kept) >= request.size;
             let seen = Some((usage.hits, usage.live.now));
             if !could_fit || std::mem::replace(&mut last_seen, seen) == seen {

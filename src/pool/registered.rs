@@ -31,10 +31,10 @@ impl<B: Backing> Core<B> {
             dropped.marks.have_passed()
                 && (is_own(dropped) || dropped.page.epoch <= dropped.home.users.passed())
         };
-        let mut found = self.registry.take(request.size, is_ready);
+        let mut found = self.registry.take(request, is_ready);
         if found.is_none() {
-            self.registry.users_of_fits(request.size, stream).poll(&self.driver)?;
-            found = self.registry.take(request.size, is_ready);
+            self.registry.users_of_fits(request, stream).poll(&self.driver)?;
+            found = self.registry.take(request, is_ready);
         }
         let Some(dropped) = found else { return Ok(None) };
         let page = if is_own(&dropped) {
@@ -48,9 +48,12 @@ impl<B: Backing> Core<B> {
 
     /// The request, for a [larger page](crate::stream::Registry::size_with_room) if need be.
     pub(super) fn with_room_to_grow(&self, request: Request) -> Request {
-        match self.registry.size_with_room(request.size).min(self.ceiling.max_request) {
+        match self.registry.size_with_room(request).min(self.ceiling.max_request) {
             size if size <= request.size => request,
-            size => Request { bytes: request.bytes, ..self.streams.policy.classes.request(size) },
+            size => {
+                let Request { size, bucket, .. } = self.streams.policy.classes.request(size);
+                Request { size, bucket, ..request }
+            }
         }
     }
 

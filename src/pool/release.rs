@@ -51,10 +51,10 @@ impl<B: Backing> SourceLock<'_, B> {
         Ok(())
     }
 
-    /// Spilled memory is not reserved, and goes whatever the target.
+    /// Spilled and paused memory is not reserved, and what is idle of it goes whatever the target.
     fn is_above(&self, target: usize) -> bool {
-        let spilled = self.env.streams.aggregator.with(|totals| totals.spilled_bytes());
-        self.env.streams.reserved() > target || spilled > 0
+        let elsewhere = self.env.streams.aggregator.with(|totals| totals.bytes_elsewhere());
+        self.env.streams.reserved() > target || elsewhere > 0
     }
 
     /// A thorough trim that goes on to the idle registered pages, if the rest is not enough.

@@ -3,6 +3,7 @@
 use std::thread;
 
 use super::core::Core;
+use super::regions::Demand;
 use crate::backing::Backing;
 use crate::config::Config;
 use crate::policy::tuning::STREAMS_AT_ONCE;
@@ -20,6 +21,8 @@ pub(super) struct SourceState<B: Backing> {
     pub margin_time: Governor,
     /// How many threads could be kept waiting for the lock instead of running.
     pub cores: u32,
+    pub demand: Demand,
+    pub keeps_backups: bool,
 }
 
 impl<B: Backing> SourceState<B> {
@@ -28,6 +31,8 @@ impl<B: Backing> SourceState<B> {
             source,
             peaks: Peaks::default(),
             until_search: 0,
+            demand: Demand::default(),
+            keeps_backups: false,
             cores: thread::available_parallelism().map_or(1, usize::from).min(STREAMS_AT_ONCE)
                 as u32,
             margin_time: Governor::new(config.max_move_time),

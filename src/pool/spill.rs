@@ -1,6 +1,7 @@
 //! The pool's part in spilling: it counts and warns, and has idle host memory given back promptly.
 //!
-//! Hits make no driver call, so they are kept off the fast path for as long as anything is spilled.
+//! Hits make no driver call, so they are kept off the fast path for as long as anything is spilled
+//! outside the regions.
 
 use std::io::Write;
 
@@ -23,10 +24,11 @@ pub(super) struct Spike {
 impl<B: Backing> SourceLock<'_, B> {
     /// Follows each try to spill a request of `bytes`. One that fails may leave host chunks too.
     pub fn note_spill(&mut self, bytes: usize, is_served: bool) {
-        let spills = self.env.streams.aggregator.with(|totals| {
+        let (spills, held) = self.env.streams.aggregator.with(|totals| {
             totals.spills += u64::from(is_served);
-            totals.spills
+            (totals.spills, totals.usage().reserved.now + totals.spilled_bytes())
         });
+        self.state.demand.note_spill(held);
         if is_served && spills == 1 {
             warn(bytes);
         }
@@ -59,11 +61,14 @@ pub(super) fn release_after_spike<B: Backing>(core: &Core<B>, request: usize) {
         && (count.is_power_of_two() || count.is_multiple_of(UPKEEP_EVERY))
         && let Some(mut lock) = SourceLock::try_new(core)
     {
-        let usage = core.streams.recent_totals(|totals| totals.usage());
-        if usage.live.now.saturating_add(request) <= usage.reserved.now || count >= UPKEEP_EVERY {
+        let (live, held) = core.streams.recent_totals(|it| (it.usage().live.now, it.held_bytes()));
+        if live.saturating_add(request) <= held || count >= UPKEEP_EVERY {
             log_failure(lock.state.source.release_spilled(lock.env, Effort::Background));
         }
-        let is_over = core.streams.aggregator.with(|totals| totals.spilled_bytes() == 0);
+        let is_over = core
+            .streams
+            .aggregator
+            .with(|it| it.spilled_bytes() == it.footprints.spilled_in_regions());
         if is_over && is_on.swap(false, Ordering::Relaxed) {
             core.driver.slow_path_reasons.subtract(1);
         }

@@ -7,13 +7,15 @@ use super::{Core, SourceLock};
 use crate::backing::Backing;
 use crate::cache::SharedCache;
 use crate::error::{Error, Result};
+use crate::region::RegionState;
 use crate::stream::StreamState;
 use crate::sync::{Arc, this_thread};
 use crate::timeline::{Clock, Timeline};
 
 /// A stream as one pool knows it, from [`Pool::stream`](crate::Pool::stream). Clones are cheap.
 ///
-/// Two are equal if they name the same stream in the same pool.
+/// Two are equal if they name the same stream in the same pool, whatever their
+/// [regions](Self::in_region).
 #[derive_where::derive_where(Clone)]
 pub struct Stream<B: Backing> {
     pub(super) inner: Arc<StreamInner<B>>,
@@ -35,6 +37,7 @@ pub(super) struct StreamInner<B: Backing> {
     pub has_fast_drops: bool,
     /// For a stream that can vanish, the only thread whose requests may take the fast path.
     pub thread: Option<u64>,
+    pub region: Arc<RegionState>,
 }
 
 impl<B: Backing> Stream<B> {
@@ -48,10 +51,18 @@ impl<B: Backing> Stream<B> {
     }
 
     pub(super) fn new(state: Arc<StreamState<B>>, core: &Arc<Core<B>>) -> Self {
-        let max_fast_request = if state.fence_at_drop { 0 } else { core.ceiling.max_request };
-        let has_fast_drops = !state.fence_at_drop
-            && !core.driver.properties.host_visible
-            && core.max_cached.is_none();
+        Self::with_region(state, core, &core.regions.rest)
+    }
+
+    pub(super) fn with_region(
+        state: Arc<StreamState<B>>,
+        core: &Arc<Core<B>>,
+        region: &Arc<RegionState>,
+    ) -> Self {
+        let is_plain = !state.fence_at_drop && region.is_rest();
+        let max_fast_request = if is_plain { core.ceiling.max_request } else { 0 };
+        let has_fast_drops =
+            is_plain && !core.driver.properties.host_visible && core.max_cached.is_none();
         let (cache, core, buffers) =
             (Arc::clone(&state.cache), Arc::clone(core), Default::default());
         let (clock, thread) = (Arc::clone(&state.users.clock), state.can_vanish.then(this_thread));
@@ -64,6 +75,7 @@ impl<B: Backing> Stream<B> {
             max_fast_request,
             has_fast_drops,
             thread,
+            region: Arc::clone(region),
         };
         Self { inner: Arc::new(inner) }
     }

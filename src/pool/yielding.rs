@@ -28,6 +28,10 @@ pub(super) fn give_up_idle<B: Backing>(core: &Arc<Core<B>>) -> Option<SourceLock
     lock
 }
 
+fn has_idle<B: Backing>(core: &Core<B>) -> bool {
+    core.streams.totals(|totals| totals.held_bytes() > totals.usage().live.now)
+}
+
 fn lock_within<B: Backing>(core: &Core<B>, patience: Duration) -> Option<SourceLock<'_, B>> {
     let mut lock = None;
     let take_lock = || {
@@ -43,8 +47,7 @@ fn release<B: Backing>(core: &Arc<Core<B>>, lock: &mut SourceLock<'_, B>) -> Res
     // The first wait is for pending pages and graphs, and the next for what the trim unplaces.
     for _ in 0..2 {
         core.release_gone_graphs();
-        let usage = env.streams.usage();
-        if usage.reserved.now <= usage.live.now {
+        if !has_idle(core) {
             break;
         }
         let is_done = match lock.wait_for_drops(PATIENCE)? {
@@ -70,8 +73,7 @@ pub(super) fn spare_idle<B: Backing>(core: &Arc<Core<B>>) -> Result<()> {
     env.driver.check()?;
     // The first wait is for pending pages and graphs, and the next for what the trim unplaces.
     for _ in 0..2 {
-        let usage = env.streams.usage();
-        if usage.reserved.now <= usage.live.now {
+        if !has_idle(core) {
             break;
         }
         let is_busy = stalls_within(core, left())? || may_be_capturing(core);

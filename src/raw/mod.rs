@@ -30,7 +30,7 @@ use self::streams::Streams;
 use crate::backing::{Listener, Notice};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::pool::{Buffer, Pool, Stream};
+use crate::pool::{Buffer, Pool, Region, Stream};
 use crate::sync::Arc;
 
 /// A [`Pool`] that holds its buffers by address. Clones are cheap, and share everything.
@@ -91,11 +91,22 @@ impl<B: RawBacking> RawPool<B> {
             Some(buffer) => buffer,
             None => self.pool().allocate(bytes, &self.stream(stream)?)?,
         };
+        Ok(self.hold(buffer))
+    }
+
+    /// [`allocate`](Self::allocate), in a region of this pool.
+    #[track_caller]
+    pub fn allocate_in(&self, region: &Region<B>, bytes: usize, stream: RawStream) -> Result<u64> {
+        Ok(self.hold(self.pool().allocate(bytes, &self.stream(stream)?.in_region(region)?)?))
+    }
+
+    #[inline(always)]
+    fn hold(&self, buffer: Buffer<B>) -> u64 {
         let address = buffer.address();
         if !buffer.is_empty() {
             self.0.buffers.lock(address).insert(address, buffer);
         }
-        Ok(address)
+        address
     }
 
     /// A buffer that the stream's cache has ready, for a caller with a table of its own. After

@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use super::{Env, Holder};
 use crate::backing::Backing;
 use crate::cache::{Page, Request};
-use crate::heap::HeapId;
+use crate::heap::{HeapId, Zone};
 use crate::policy::Ends;
 use crate::stats::Totals;
 use crate::stream::{Snapshot, StreamState};
@@ -52,6 +52,11 @@ impl<'a, B: Backing> Miss<'a, B> {
     pub fn new(env: Env<'a, B>, stream: &'a StreamState<B>, request: Request) -> Self {
         let page_size = stream.cache.lock().new_page_size(request);
         Self { env, stream, request, page_size, may_wait: false, peaks: OnceCell::new() }
+    }
+
+    /// Where in an arena the page belongs.
+    pub fn zone(&self) -> Zone {
+        Zone::of(self.request.region, self.page_size)
     }
 
     /// The recent peak of live bytes, with this request. Budgets are shares of it. It is worked out

@@ -8,6 +8,7 @@ mod budget;
 mod ceiling;
 mod direct;
 mod miss;
+mod swap;
 mod throttle;
 
 use std::cmp::Reverse;
@@ -18,11 +19,13 @@ pub(crate) use self::budget::Budget;
 pub(crate) use self::ceiling::Ceiling;
 use self::direct::Direct;
 pub(crate) use self::miss::{Borrow, Miss, Outcome};
+pub(crate) use self::swap::{Contents, Side, Swap};
 pub(crate) use self::throttle::{Held, Holder, Throttle};
 use crate::backing::{Backing, Driver, Properties, Result};
 use crate::cache::{Aging, Cache, Page, Request};
 use crate::config::{Config, ConfigError, Source};
 use crate::error::{Error, OutOfMemory};
+use crate::region::RegionId;
 use crate::stream::{Pending, Registry, Snapshot, StreamState, Streams};
 use crate::sync::Arc;
 use crate::timeline::{Epoch, Timeline};
@@ -95,6 +98,11 @@ pub(crate) trait PageSource<B: Backing>: Send {
     /// A page for which host memory stands in, as far as the device has no room.
     fn spill(&mut self, _miss: &Miss<'_, B>) -> Result<Option<Page>> {
         Ok(None)
+    }
+
+    /// The calls that change the memory behind live pages, if it has any.
+    fn swap(&mut self) -> Option<&mut dyn Swap<B>> {
+        None
     }
 
     /// Takes back a page that has just left the buckets of `cache`, and whose epoch refers to
@@ -209,6 +217,11 @@ pub(crate) trait PageMap<B: Backing>: Send + Sync {
         self.page_at(address)
     }
 
+    /// The region whose pages may lie at `address`.
+    fn region_at(&self, _address: u64) -> RegionId {
+        RegionId::REST
+    }
+
     /// Whether detached pages can be cut in two, and joined with their neighbours.
     fn can_split(&self) -> bool {
         false
@@ -255,6 +268,12 @@ impl<B: Backing> Env<'_, B> {
     /// The bytes by which the pool may grow before it meets its ceiling.
     pub fn headroom(&self) -> Result<usize> {
         self.ceiling.headroom(self.driver, self.streams.reserved())
+    }
+
+    /// The part of that which the device has free.
+    pub fn room(&self) -> Result<usize> {
+        let reserved = self.streams.reserved();
+        Ok(self.ceiling.attainable(self.driver, reserved)? - reserved)
     }
 }
 

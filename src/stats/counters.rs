@@ -4,8 +4,8 @@
 //! where it was, and whatever takes it in counts the whole move, so no snapshot finds it nowhere.
 //! The source counts the total of reserved bytes, as only it knows the driver's rounding.
 //!
-//! `reserved + spilled = live + cached + pending + kept for graphs + slack`, where slack is the
-//! rounding of requests to pages and of pages to the driver's blocks.
+//! `reserved + spilled + paused = live + cached + pending + kept for graphs + slack`, where slack
+//! is the rounding of requests to pages and of pages to the driver's blocks.
 
 use super::{Gauge, Usage};
 

@@ -3,6 +3,7 @@
 mod counters;
 mod gauge;
 mod live_buffer;
+mod regions;
 mod totals;
 
 use std::fmt;
@@ -11,6 +12,8 @@ use std::time::Duration;
 pub(crate) use self::counters::{Bytes, Count, Counters, Place};
 use self::gauge::Gauge;
 pub use self::live_buffer::{Holder, LiveBuffer};
+pub use self::regions::RegionStats;
+pub(crate) use self::regions::{Footprint, Footprints};
 pub(crate) use self::totals::Totals;
 use crate::config::Source;
 use crate::size::rounded;
@@ -39,6 +42,13 @@ pub struct Stats {
     pub spilled: Level,
     /// Requests that the device had no room for, and that were served by spilling.
     pub spills: u64,
+    /// The bytes that pauses have given to the device, and that resumes have to take again. They
+    /// are not reserved, but the buffers there still count as live, and the rest as cached.
+    pub paused: usize,
+    /// The host memory that holds the contents of paused buffers, or is kept for the next pause.
+    pub backups: usize,
+    /// The regions that have a name, oldest first.
+    pub regions: Vec<RegionStats>,
     /// Sweeps run.
     pub sweeps: u64,
     /// Times the arena mapped a chunk at a new address.
@@ -140,6 +150,11 @@ impl fmt::Display for Stats {
             let (now, peak) = (rounded(self.spilled.now), rounded(self.spilled.peak));
             writeln!(f, "{} requests spilled; {now} on the host, peak {peak}", self.spills)?;
         }
+        if self.paused + self.backups > 0 {
+            let (paused, backups) = (rounded(self.paused), rounded(self.backups));
+            writeln!(f, "{paused} paused, with {backups} of backups on the host")?;
+        }
+        self.regions.iter().try_for_each(|region| writeln!(f, "{region}"))?;
         write!(
             f,
             "source {}, {} sweeps, {} chunk moves, {} fences, {} stream waits, {} host waits, {:.1?} in the driver",

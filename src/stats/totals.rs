@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::{BucketStats, Bytes, Count, Counters, Gauge, Stats, Usage};
+use super::{BucketStats, Bytes, Count, Counters, Footprints, Gauge, Stats, Usage};
 use crate::backing::CallCounts;
 use crate::config::Source;
 use crate::policy::tuning::STREAMS_AT_ONCE;
@@ -15,9 +15,12 @@ pub(crate) struct Totals {
     pub chunk_moves: u64,
     pub spilled: Gauge,
     pub spills: u64,
+    pub footprints: Footprints,
     kept_for_graphs: Gauge,
     /// Live bytes and those kept for graphs. Their peak is since the last sweep, for the budget.
     in_use: Gauge,
+    /// The same bytes, with their peak since the last rebalancing.
+    demand: Gauge,
     sweeps: u64,
     last_sweep: LastSweep,
     /// The streams that have allocated at the same instant as another, since the last sweep. Without
@@ -39,8 +42,10 @@ impl Totals {
             chunk_moves: 0,
             spilled: Gauge::default(),
             spills: 0,
+            footprints: Footprints::default(),
             kept_for_graphs: Gauge::default(),
             in_use: Gauge::default(),
+            demand: Gauge::default(),
             sweeps: 0,
             last_sweep: LastSweep { time: Instant::now(), allocations: 0, peak: 0 },
             racers: SmallVec::new(),
@@ -50,6 +55,7 @@ impl Totals {
     /// Takes in a stream's changes, and clears them.
     pub fn absorb(&mut self, changes: &mut Counters) {
         self.in_use.absorb(*changes.total.gauge(Bytes::Live));
+        self.demand.absorb(*changes.total.gauge(Bytes::Live));
         self.counters.absorb(changes);
     }
 
@@ -64,11 +70,13 @@ impl Totals {
     pub fn give_to_graph(&mut self, bytes: usize) {
         self.kept_for_graphs.raise(bytes);
         self.in_use.raise(bytes);
+        self.demand.raise(bytes);
     }
 
     pub fn take_from_graph(&mut self, bytes: usize) {
         self.kept_for_graphs.lower(bytes);
         self.in_use.lower(bytes);
+        self.demand.lower(bytes);
     }
 
     #[inline]
@@ -82,6 +90,24 @@ impl Totals {
 
     pub fn spilled_bytes(&self) -> usize {
         self.spilled.level().now
+    }
+
+    /// What the pool has besides its reserved bytes: those that are spilled or paused.
+    pub fn bytes_elsewhere(&self) -> usize {
+        self.spilled_bytes() + self.footprints.paused()
+    }
+
+    /// What holds pages for the long run: the reserved bytes, and those that the program has put
+    /// elsewhere. Live bytes below this leave some of it idle.
+    pub fn held_bytes(&self) -> usize {
+        self.usage().reserved.now + self.footprints.paused() + self.footprints.spilled_in_regions()
+    }
+
+    /// The peak of bytes in use since the last call.
+    pub fn take_peak_demand(&mut self) -> usize {
+        let peak = self.demand.level().peak;
+        self.demand.reset_peak();
+        peak
     }
 
     pub fn reset_peaks(&mut self) {
@@ -142,6 +168,9 @@ impl Totals {
             registered: 0,
             spilled: self.spilled.level(),
             spills: self.spills,
+            paused: self.footprints.paused(),
+            backups: self.footprints.backups(),
+            regions: Vec::new(),
             sweeps: self.sweeps,
             chunk_moves: self.chunk_moves,
             fences: calls.fences.get(),

@@ -9,8 +9,10 @@ use std::ops::{Range, RangeInclusive};
 
 use super::{DroppedPage, Pending, StreamState};
 use crate::backing::{Backing, Counter, Driver, Registration};
-use crate::cache::Page;
+use crate::cache::{Page, Request};
+use crate::heap::ZoneKind;
 use crate::policy::tuning::REGISTERED_OVERSIZE;
+use crate::region::RegionId;
 use crate::stats::Place;
 use crate::sync::{Arc, Mutex};
 use crate::timeline::Marks;
@@ -26,11 +28,13 @@ pub(crate) struct Registry<B: Backing> {
 struct Pages<B: Backing> {
     /// By the start of each page. None overlap.
     all: BTreeMap<u64, Entry>,
-    /// Those with no buffer, by size and address. They count as cached.
-    idle: BTreeMap<(usize, u64), DroppedPage<B>>,
+    /// Those with no buffer, by region, size and address. They count as cached.
+    idle: BTreeMap<IdleKey, DroppedPage<B>>,
     /// The same for those with host memory, which is too slow to hand out again.
     spilled: Vec<DroppedPage<B>>,
 }
+
+type IdleKey = (RegionId, usize, u64);
 
 struct Entry {
     registration: Arc<Registration>,
@@ -48,6 +52,10 @@ impl Entry {
 impl<B: Backing> Registry<B> {
     pub fn bytes(&self) -> usize {
         self.bytes.get() as usize
+    }
+
+    pub fn addresses(&self) -> Vec<Range<u64>> {
+        self.pages.lock().all.iter().map(|(start, entry)| *start..entry.end()).collect()
     }
 
     /// The registration of `page`, made now if it has none. Only with guards does its buffer not
@@ -126,41 +134,44 @@ impl<B: Backing> Registry<B> {
     /// Takes in a page that it has [claimed](Self::claim).
     pub fn keep(&self, dropped: DroppedPage<B>, from: Place) {
         dropped.home.cache.count_move(&dropped.page, from, Place::Bucket);
-        let is_spilled = dropped.home.cache.lock().is_spilled(&dropped.page);
+        let zone = dropped.home.cache.lock().zone_of(&dropped.page);
         let mut pages = self.pages.lock();
-        if is_spilled {
+        if zone.kind() == ZoneKind::Spill {
             pages.spilled.push(dropped);
         } else {
-            pages.idle.insert((dropped.page.size, dropped.page.address), dropped);
+            pages.idle.insert((zone.region(), dropped.page.size, dropped.page.address), dropped);
         }
     }
 
-    /// Takes out the closest fit for `size` of those that are `wanted`.
+    /// Takes out the closest fit for `request` of those that are `wanted`.
     pub fn take(
         &self,
-        size: usize,
+        request: Request,
         wanted: impl Fn(&DroppedPage<B>) -> bool,
     ) -> Option<DroppedPage<B>> {
         let idle = &mut self.pages.lock().idle;
-        idle.extract_if(fits(size), |_, dropped| wanted(dropped)).next().map(|(_, dropped)| dropped)
+        idle.extract_if(fits(request), |_, dropped| wanted(dropped))
+            .next()
+            .map(|(_, dropped)| dropped)
     }
 
-    /// The size for a new page, where no idle one has served a request of `size`. If it has just
+    /// The size for a new page, where no idle one has served a request. If it has just
     /// outgrown one, it may be sent in its turn and then outgrown too. So it gets room to spare,
     /// and the pages that such a run leaves behind come to a few times the last.
-    pub fn size_with_room(&self, size: usize) -> usize {
+    pub fn size_with_room(&self, Request { size, region, .. }: Request) -> usize {
         if self.bytes() == 0 {
             return size;
         }
         let idle = &self.pages.lock().idle;
-        let outgrown = idle.range(..(size, 0)).next_back().map_or(0, |((size, _), _)| *size);
+        let outgrown = idle.range((region, 0, 0)..(region, size, 0)).next_back();
+        let outgrown = outgrown.map_or(0, |((_, size, _), _)| *size);
         size.max(outgrown + outgrown / 2)
     }
 
-    /// The work that keeps `stream` from the pages that fit `size`.
-    pub fn users_of_fits(&self, size: usize, stream: &StreamState<B>) -> Marks<B> {
+    /// The work that keeps `stream` from the pages that fit `request`.
+    pub fn users_of_fits(&self, request: Request, stream: &StreamState<B>) -> Marks<B> {
         let mut users = Marks::default();
-        for (_, DroppedPage { page, home, marks }) in self.pages.lock().idle.range(fits(size)) {
+        for (_, DroppedPage { page, home, marks }) in self.pages.lock().idle.range(fits(request)) {
             users.merge(marks);
             if home.serial() != stream.serial() {
                 users.add(&home.users, page.epoch);
@@ -191,6 +202,6 @@ impl<B: Backing> Registry<B> {
     }
 }
 
-fn fits(size: usize) -> RangeInclusive<(usize, u64)> {
-    (size, 0)..=(size.saturating_mul(REGISTERED_OVERSIZE), u64::MAX)
+fn fits(Request { size, region, .. }: Request) -> RangeInclusive<IdleKey> {
+    (region, size, 0)..=(region, size.saturating_mul(REGISTERED_OVERSIZE), u64::MAX)
 }

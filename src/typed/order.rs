@@ -102,7 +102,9 @@ impl Ordered {
     /// Gets the home ready for work that is queued next.
     #[inline]
     pub fn use_at_home(&self, usage: BorrowKind) -> Result<()> {
-        let is_plain = !self.buffer.driver().needs_slow_path() && !self.home().is_retired();
+        let is_plain = !self.buffer.driver().needs_slow_path()
+            && !self.home().is_retired()
+            && !self.buffer.is_paused();
         if is_plain && !self.has_conflict(usage) { Ok(()) } else { self.return_home(usage) }
     }
 
@@ -115,6 +117,7 @@ impl Ordered {
     fn return_home(&self, usage: BorrowKind) -> Result<()> {
         let (home, driver) = (self.home(), self.buffer.driver());
         driver.check()?;
+        self.buffer.check_not_paused()?;
         if home.is_retired() {
             return Err(Error::RetiredStream);
         }
@@ -148,6 +151,7 @@ impl Ordered {
 
     fn visit(&self, usage: BorrowKind, stream: &Stream<Cuda>) -> Result<()> {
         stream.check_usable(self.buffer.core())?;
+        self.buffer.check_not_paused()?;
         if self.buffer.is_empty() {
             return Ok(());
         }
@@ -190,6 +194,7 @@ impl Ordered {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1 << 63);
         let driver = self.buffer.driver();
         driver.check()?;
+        self.buffer.check_not_paused()?;
         if self.buffer.is_empty() {
             return Ok(SyncOnDrop::Sync(None));
         }

@@ -10,7 +10,7 @@ use proc_macro2::{Delimiter, TokenStream, TokenTree};
 /// a layer know nothing of each other. The longest name that covers a module decides its layer.
 const LAYERS: &[&str] = &[
     "size sync",
-    "backing policy",
+    "backing policy region",
     "config timeline",
     "stats",
     "error",

@@ -178,12 +178,16 @@ impl SimStream {
 
 impl SimGraph {
     /// Queues the graph's work on `stream`. Besides what [`SimStream::write`] refuses, it is a
-    /// breach if other memory has come to lie at one of the graph's addresses.
+    /// breach if other memory has come to lie at one of the graph's addresses, unless that was
+    /// [vacated](crate::backing::Mapping::vacate) for it.
     pub fn launch(&self, stream: &SimStream) -> Result<()> {
         let (mut machine, ordinal) = (stream.device.machine()?, stream.device.ordinal);
         let launch = |node: &GraphNode| {
             let GraphNode { address, bytes, writes, .. } = *node;
-            if machine.extents(ordinal, address, bytes)? != node.extents {
+            let vacated = &machine.devices[ordinal].mapped.vacated;
+            if machine.extents(ordinal, address, bytes)? != node.extents
+                && !vacated.overlaps(&(address..address + bytes as u64))
+            {
                 return breach!("a graph finds other memory at {address:#x} than it had");
             }
             machine.launch(stream, address, bytes, writes)

@@ -33,6 +33,9 @@ pub enum Call {
     Read,
     RecordAll,
     CreateHostChunk,
+    CreateBackup,
+    Save,
+    Restore,
 }
 
 /// A failure for [`SimDevice::inject`](super::SimDevice::inject). Unless changed, it strikes the

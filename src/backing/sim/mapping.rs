@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
+use rangemap::RangeSet;
 
+use super::backup::SimBackup;
 use super::machine::{Machine, Region, breach};
 use super::{Call, GRANULE, SimDevice, prices};
-use crate::backing::{BackingError, Mapping, Result};
+use crate::backing::{BackingError, Backup, Mapping, Result};
 
 /// A process has 47 bits of addresses.
 const MAX_RESERVATION: usize = 1 << 47;
@@ -17,8 +19,10 @@ pub(super) struct VirtualMemory {
     reservations: BTreeMap<u64, usize>,
     /// The chunks by handle. A handle doubles as the chunk's physical address, for finding races.
     chunks: HashMap<u64, PhysicalChunk>,
-    /// The sum of the chunks that lie on the host.
+    /// The sum of the chunks that lie on the host, and of the backups.
     pub host_bytes: usize,
+    /// Where graphs may rightly find other memory than they had.
+    pub vacated: RangeSet<u64>,
 }
 
 struct PhysicalChunk {
@@ -115,6 +119,10 @@ impl Mapping for SimDevice {
         })
     }
 
+    fn create_backup(&self, bytes: usize) -> Result<Box<dyn Backup>> {
+        Ok(Box::new(SimBackup::new(self, bytes)?))
+    }
+
     unsafe fn release_chunk(&self, chunk: u64, bytes: usize) -> Result<()> {
         self.call(Call::ReleaseChunk, |machine| {
             let device = &mut machine.devices[self.ordinal];
@@ -123,6 +131,7 @@ impl Mapping for SimDevice {
                 let problem = "is mapped, gone or of another size";
                 return breach!("release of chunk {chunk:#x}, which {problem}");
             }
+            device.filled.remove(chunk..chunk + bytes as u64);
             if device.mapped.chunks.remove(&chunk).is_some_and(|chunk| chunk.is_on_host) {
                 device.mapped.host_bytes -= bytes;
                 device.driver_time += prices::UNPIN.of(bytes);
@@ -161,6 +170,13 @@ impl Mapping for SimDevice {
             }
             Ok(())
         })
+    }
+
+    unsafe fn vacate(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.unmap(address, bytes) }?;
+        self.with_state(|device| device.mapped.vacated.insert(address..address + bytes as u64));
+        Ok(())
     }
 
     unsafe fn unmap(&self, address: u64, bytes: usize) -> Result<()> {

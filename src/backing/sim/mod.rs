@@ -22,6 +22,7 @@
 mod accesses;
 mod all_streams;
 mod backing;
+mod backup;
 mod capture;
 mod contents;
 mod fault;
@@ -80,8 +81,8 @@ pub struct SimOptions {
     /// Whether it can [record a fence on all streams](super::AllStreams::record_all), as drivers
     /// since CUDA 12.5 can. If not, that call is a breach. Default: true.
     pub context_fence: bool,
-    /// The bytes that the host has for [host chunks](super::Mapping::create_host_chunk). With 0
-    /// the driver cannot make any. Default: 256 GiB.
+    /// The bytes that the host has for [host chunks](super::Mapping::create_host_chunk) and
+    /// [backups](super::Backup). With 0 the driver cannot make any. Default: 256 GiB.
     pub host_memory: usize,
     /// The [margin](super::Properties::margin) that it asks pools to leave free. Default: 0.
     pub margin: usize,
@@ -208,7 +209,7 @@ impl SimDevice {
         self.with_state(|device| device.memory.used())
     }
 
-    /// The bytes in host chunks, which are no part of [`used_bytes`](Self::used_bytes).
+    /// The bytes in host chunks and backups, which are no part of [`used_bytes`](Self::used_bytes).
     pub fn host_bytes(&self) -> usize {
         self.with_state(|device| device.mapped.host_bytes)
     }

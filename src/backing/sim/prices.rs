@@ -45,6 +45,8 @@ pub(super) const RELEASE_CHUNK: Price =
 /// The price of a mapping includes the call that grants access to it.
 pub(super) const MAP: Price = Price(&[(32 * MIB, 25.0), (128 * MIB, 30.5), (GIB, 62.9)]);
 pub(super) const UNMAP: Price = Price(&[(128 * MIB, 17.0), (GIB, 27.5)]);
+/// Each way.
+pub(super) const BACK_UP: Price = Price(&[(0, 0.0), (GIB, 23_000.0)]);
 
 impl Price {
     pub fn of(&self, bytes: usize) -> Duration {

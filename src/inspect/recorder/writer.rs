@@ -10,6 +10,7 @@ use hashbrown::HashMap;
 use super::file::TraceFile;
 use crate::backing::{Change, Properties};
 use crate::error::{Error, Result};
+use crate::region::{RegionId, RegionState};
 use crate::sync::{Process, lock};
 
 /// Lines are written in batches of about this many bytes.
@@ -32,8 +33,8 @@ struct State {
     file: Result<TraceFile, String>,
     /// Whole lines that are not yet written.
     lines: String,
-    /// The id of each live buffer, by its address.
-    ids: HashMap<u64, u64>,
+    /// The live buffers, by address.
+    buffers: HashMap<u64, Recorded>,
     allocations: u64,
     last_step: Option<Instant>,
     step_times: Vec<Duration>,
@@ -41,6 +42,17 @@ struct State {
     reserved: Reserved,
     /// The arguments of the last [`Writer::step`].
     totals: [(u64, Duration); 2],
+}
+
+/// A paused buffer takes nothing of the device. So a pause is written as its free, and a resume as
+/// a new allocation.
+struct Recorded {
+    /// The id in its last `a` line.
+    id: u64,
+    is_paused: bool,
+    bytes: usize,
+    stream: u64,
+    region: RegionId,
 }
 
 /// The pool's reserved bytes: now, at their highest since the last remark, and in that remark.
@@ -57,28 +69,35 @@ impl Writer {
         let title = format!("Recorded by pagepool: {kind} memory on {name}, process {process}");
         let mut file = TraceFile::create(path, &title).map_err(Error::Recording)?;
         file.append(&format!("# pagepool: settings {settings}\n")).map_err(Error::Recording)?;
-        let (lines, ids, allocations, last_step, step_times, steps, reserved, totals) =
+        let (lines, buffers, allocations, last_step, step_times, steps, reserved, totals) =
             Default::default();
         let file = Ok(file);
-        let state =
-            State { file, lines, ids, allocations, last_step, step_times, steps, reserved, totals };
+        let state = State {
+            file,
+            lines,
+            buffers,
+            allocations,
+            last_step,
+            step_times,
+            steps,
+            reserved,
+            totals,
+        };
         let writer = Arc::new(Self { process: Process::current(), state: Mutex::new(state) });
         write_at_exit(&writer);
         Ok(writer)
     }
 
-    pub fn allocated(&self, address: u64, bytes: usize, stream: u64) {
+    pub fn allocated(&self, address: u64, bytes: usize, stream: u64, region: RegionId) {
         let Some(mut state) = self.state() else { return };
-        let id = state.allocations;
-        state.allocations += 1;
-        state.ids.insert(address, id);
         state.note_reserved();
-        state.note(format_args!("a {id} {bytes} {stream}"));
+        let id = state.note_allocation(bytes, stream);
+        state.buffers.insert(address, Recorded { id, is_paused: false, bytes, stream, region });
     }
 
     pub fn used(&self, address: u64, stream: u64) {
         if let Some(mut state) = self.state()
-            && let Some(&id) = state.ids.get(&address)
+            && let Some(&Recorded { id, is_paused: false, .. }) = state.buffers.get(&address)
         {
             state.note(format_args!("u {id} {stream}"));
         }
@@ -87,9 +106,32 @@ impl Writer {
     /// It comes before the page goes back, or another buffer could have that address already.
     pub fn freed(&self, address: u64) {
         if let Some(mut state) = self.state()
-            && let Some(id) = state.ids.remove(&address)
+            && let Some(Recorded { id, is_paused: false, .. }) = state.buffers.remove(&address)
         {
             state.note(format_args!("f {id}"));
+        }
+    }
+
+    /// Follows the pause or the resume of a region.
+    pub fn swapped(&self, region: &RegionState) {
+        let Some(mut state) = self.state() else { return };
+        let is_paused = region.is_paused();
+        state.note_reserved();
+        state.note(format_args!(
+            "# {} {:?}",
+            if is_paused { "pause" } else { "resume" },
+            region.name
+        ));
+        let is_changed = |it: &mut Recorded| it.region == region.id && it.is_paused != is_paused;
+        let mut changed: Vec<_> = state.buffers.extract_if(|_, it| is_changed(it)).collect();
+        changed.sort_unstable_by_key(|(_, buffer)| buffer.id);
+        for (address, mut buffer) in changed {
+            if is_paused {
+                state.note(format_args!("f {}", buffer.id));
+            } else {
+                buffer.id = state.note_allocation(buffer.bytes, buffer.stream);
+            }
+            state.buffers.insert(address, Recorded { is_paused, ..buffer });
         }
     }
 
@@ -159,6 +201,14 @@ impl State {
         if self.lines.len() > BATCH {
             self.write();
         }
+    }
+
+    /// Gives the new id.
+    fn note_allocation(&mut self, bytes: usize, stream: u64) -> u64 {
+        let id = self.allocations;
+        self.allocations += 1;
+        self.note(format_args!("a {id} {bytes} {stream}"));
+        id
     }
 
     fn note_reserved(&mut self) {

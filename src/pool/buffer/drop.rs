@@ -32,7 +32,7 @@ impl<B: Backing> Drop for Buffer<B> {
             && !core.closed.load(Ordering::Relaxed)
         {
             let page = Page { epoch: clock.now(), used: true, ..*page };
-            cache.put_unspilled(page, Place::Buffer(self.len));
+            cache.put_ordinary(page, Place::Buffer(self.len));
             // SAFETY: `cache` is the stream's, and unlocking it is the last use of either.
             unsafe { self.home.leave(&cache) }
         } else {
@@ -54,7 +54,10 @@ impl<B: Backing> Buffer<B> {
         // buffer is dropped twice.
         drop(unsafe { self.home.leave(&cache) });
         drop(cache);
-        let StreamInner { state, core, .. } = &*home;
+        let StreamInner { state, core, region, .. } = &*home;
+        if !region.is_rest() {
+            region.live.fetch_sub(self.len as u64, Ordering::Relaxed);
+        }
         let extras = self.extras.take().map(|mut extras| std::mem::take(extras.get_mut()));
         let advice = extras.iter().flat_map(|extras| &extras.advice);
         advice.for_each(|&advice| log_failure(self.set_advice(advice, false)));
@@ -137,7 +140,7 @@ fn end_tracking<B: Backing>(
     guards: Option<Guards>,
     marks: Option<&Marks<B>>,
 ) -> Page {
-    let StreamInner { state, core, .. } = home;
+    let StreamInner { state, core, region, .. } = home;
     let Some(tracker) = &core.tracker else { return page };
     let tracked = tracker.remove(page.address);
     let Some(guards) = guards else { return page };
@@ -145,8 +148,13 @@ fn end_tracking<B: Backing>(
     if let Some((tracked, marks)) = tracked.zip(marks) {
         let mut users = marks.clone();
         users.add(&state.users, page.epoch);
-        // SAFETY: this is that buffer's page. No graph uses it, so these are all its users.
-        log_failure(unsafe { tracker.check_dropped(&core.driver, &tracked, &page, &users) });
+        log_failure(users.wait_for_reachable(&core.driver));
+        let _swapping = core.regions.swapping.lock();
+        if users.have_passed() && !region.is_paused() {
+            // SAFETY: this is that buffer's page, and is mapped. No graph uses it, so those were
+            // all its users.
+            log_failure(unsafe { tracker.check_dropped(&core.driver, &tracked, &page) });
+        }
     }
     page
 }

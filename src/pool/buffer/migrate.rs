@@ -35,6 +35,7 @@ impl<B: Backing<Stream: Clone>> Buffer<B> {
     #[track_caller]
     pub fn migrate(&mut self, pool: &Pool<B>, stream: &Stream<B>) -> Result<()> {
         stream.check_usable(pool.core())?;
+        self.check_not_paused()?;
         let (core, driver, queue) = (self.core(), self.driver(), stream.timeline().stream()?);
         // The same stream, as the buffer's present pool knows it.
         let here = Stream::register(&self.home.core, queue.clone())?;

@@ -10,13 +10,13 @@ use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 pub(super) use self::stream_ref::{BufferCount, StreamRef};
-use super::{Core, Stream};
+use super::{Core, Stream, regions};
 use crate::backing::{self, Advice, Backing, Driver};
 use crate::cache::Page;
 use crate::error::Result;
 use crate::graph::{Claims, DeviceWait, InCapture};
 use crate::inspect::Guards;
-use crate::sync::{Arc, Mutex, MutexGuard};
+use crate::sync::{Arc, Mutex, MutexGuard, Ordering};
 use crate::timeline::Timeline;
 
 /// Uninitialised memory from a [`Pool`](crate::Pool), which gets it back when this is dropped.
@@ -55,6 +55,14 @@ impl<B: Backing> Buffer<B> {
         Self { page, len, home, extras: ManuallyDrop::new(OnceLock::new()) }
     }
 
+    /// A buffer from the slow path, which its region counts until the drop.
+    pub(super) fn counted(stream: &Stream<B>, page: Page, len: usize) -> Self {
+        if !stream.inner.region.is_rest() {
+            stream.inner.region.live.fetch_add(len as u64, Ordering::Relaxed);
+        }
+        Self::new(StreamRef::new(stream), Some(page), len)
+    }
+
     /// The device address of the first byte, or 0 if the buffer is empty.
     #[inline]
     pub fn address(&self) -> u64 {
@@ -73,7 +81,7 @@ impl<B: Backing> Buffer<B> {
         self.len == 0
     }
 
-    /// The stream that it was allocated on.
+    /// The stream that it was allocated on, in its region.
     pub fn stream(&self) -> Stream<B> {
         Stream { inner: self.home.to_arc() }
     }
@@ -134,6 +142,16 @@ impl<B: Backing> Buffer<B> {
         {
             tracker.set_label(self.address(), label.to_string());
         }
+    }
+
+    /// Whether its [region](crate::Region) is paused, so that no work may use it.
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        self.home.region.is_paused()
+    }
+
+    pub(crate) fn check_not_paused(&self) -> Result<()> {
+        if self.is_empty() { Ok(()) } else { regions::check_not_paused(&self.home.region) }
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::ops::{Range, RangeInclusive};
 
 use super::chunks::mapping;
 use crate::backing::{Backing, Driver, Result, if_room};
-use crate::heap::{PerZone, Zone};
+use crate::heap::{PerZone, ZoneKind};
 use crate::size::GIB;
 
 /// Addresses for each byte of memory. Stale mappings keep theirs until a fence passes, and gaps
@@ -34,7 +34,7 @@ impl Addresses {
 
     #[cfg(any(test, fuzzing))]
     pub fn usable(&self) -> usize {
-        self.total() - (self.reservations.len() + Zone::ALL.len() - 1) * self.unit
+        self.total() - (self.reservations.len() + ZoneKind::ALL.len() - 1) * self.unit
     }
 
     /// The first range, cut into zones with a unit between them. Only a pool that `spills` gives
@@ -48,19 +48,28 @@ impl Addresses {
         let (unit, part) = (self.unit, (end - start) / 16 / self.unit * self.unit);
         let spill = end - if spills { 4 * part } else { 0 };
         let (small, tiny) = (spill - 2 * part, spill - part);
-        Ok(Some(PerZone::new(|zone| match zone {
-            Zone::Large => start..small - unit,
-            Zone::Small => small..tiny - unit,
-            Zone::Tiny => tiny..spill - unit,
-            Zone::Spill => spill..end,
+        Ok(Some(PerZone::new(|kind| match kind {
+            ZoneKind::Large => start..small - unit,
+            ZoneKind::Small => small..tiny - unit,
+            ZoneKind::Tiny => tiny..spill - unit,
+            ZoneKind::Spill => spill..end,
         })))
     }
 
     /// One more range, aligned to the unit; `None` if the process has too few addresses left.
     pub fn reserve<B: Backing>(&mut self, driver: &Driver<B>) -> Result<Option<Range<usize>>> {
+        self.reserve_for(driver, self.memory)
+    }
+
+    /// The same for a zone that is to hold this much `memory`.
+    pub fn reserve_for<B: Backing>(
+        &mut self,
+        driver: &Driver<B>,
+        memory: usize,
+    ) -> Result<Option<Range<usize>>> {
         let (mapping, unit) = (mapping(driver)?, self.unit);
-        let wanted = self.memory.saturating_mul(FACTOR).clamp(*LENGTHS.start(), *LENGTHS.end());
-        let least = self.memory.min(*LENGTHS.end()).max(32 * unit);
+        let wanted = memory.saturating_mul(FACTOR).clamp(*LENGTHS.start(), *LENGTHS.end());
+        let least = memory.min(*LENGTHS.end()).max(32 * unit);
         let lengths = std::iter::successors(Some(wanted), |len| Some(len / 2));
         for len in lengths.take_while(|len| *len >= least).map(|len| len.next_multiple_of(unit)) {
             // The spare unit pays for alignment, and keeps two ranges from ever looking like one.

@@ -8,8 +8,9 @@ use super::terms::Terms;
 use crate::backing::{Backing, Result, if_room};
 use crate::cache::{Page, Suspicion};
 use crate::config::MAX_CHUNK;
-use crate::heap::Zone;
+use crate::heap::{Zone, ZoneKind};
 use crate::policy::Spent;
+use crate::region::RegionId;
 use crate::source::Miss;
 use crate::timeline::{Epoch, Marks};
 
@@ -36,7 +37,7 @@ impl Tried {
 
 impl<B: Backing> Attempt<'_, B> {
     pub fn run(mut self) -> Result<Tried> {
-        let (zone, zones) = (Some(self.terms.zone), self.terms.donor_zones);
+        let (zone, zones) = (Some(self.terms.zone), &self.terms.donor_zones[..]);
         let search = if self.terms.is_thorough {
             Search { zone, zones, min_len: 0, enough: None }
         } else {
@@ -46,11 +47,11 @@ impl<B: Backing> Attempt<'_, B> {
         };
         let outcome = self.cut_page(search);
         // An attempt that fails may have changed chunks too.
-        self.arena.chunks.report_to(self.miss.env.streams, Some(self.miss.request.bucket));
+        self.arena.chunks.ledger.report_to(self.miss.env.streams, Some(self.miss.request.bucket));
         outcome
     }
 
-    fn cut_page(&mut self, search: Search) -> Result<Tried> {
+    fn cut_page(&mut self, search: Search<'_>) -> Result<Tried> {
         let ours = self.miss.stream.cache.id;
         // These ask the driver, so they come before the map is locked.
         let (lenders, unplaced) = (self.lenders()?, self.usable_unplaced()?);
@@ -110,14 +111,21 @@ impl<B: Backing> Attempt<'_, B> {
     /// short. If stale mappings are the cause it declines, so that the last resort waits for them.
     /// Nor does it enlarge a zone that the page does not belong in.
     fn add_addresses(&mut self) -> Result<bool> {
-        let (is_guest, arena) =
-            (![Zone::of(self.terms.len), Zone::Spill].contains(&self.terms.zone), &mut *self.arena);
+        let (&Terms { zone, len, .. }, arena) = (self.terms, &mut *self.arena);
+        let is_guest = zone != Zone::of(zone.region(), len) && zone.kind() != ZoneKind::Spill;
         if is_guest || arena.chunks.stale_bytes() > arena.addresses.total() / 4 {
             return Ok(false);
         }
-        let range = arena.addresses.reserve(self.miss.env.driver)?;
+        // There may be many regions, so each gets addresses as it grows.
+        let range = match zone.region() {
+            RegionId::REST => arena.addresses.reserve(self.miss.env.driver)?,
+            _ => {
+                let memory = arena.chunks.by_zone[zone].saturating_add(len);
+                arena.addresses.reserve_for(self.miss.env.driver, memory)?
+            }
+        };
         arena.lacks_addresses = range.is_none();
-        range.into_iter().for_each(|range| arena.map.lock().extend(self.terms.zone, range));
+        range.into_iter().for_each(|range| arena.map.lock().extend(zone, range));
         Ok(!arena.lacks_addresses)
     }
 

@@ -8,7 +8,7 @@ use super::Arena;
 use super::attempt::Attempt;
 use super::plan::Donor;
 use crate::backing::{Backing, Result};
-use crate::heap::{HeapId, Idle, Zone};
+use crate::heap::{HeapId, Idle};
 use crate::source::{Borrow, Miss, Outcome};
 use crate::stream::Snapshot;
 use crate::timeline::{Epoch, Marks};
@@ -19,7 +19,7 @@ pub(super) type Lenders = SmallVec<[(HeapId, Epoch); 4]>;
 impl<B: Backing> Arena<B> {
     /// Serves a miss from one free block whose work has passed, or is the stream's own.
     pub(super) fn take_free_block(&mut self, miss: &Miss<'_, B>) -> Result<Option<Outcome<B>>> {
-        let zone = Zone::of(miss.page_size);
+        let zone = miss.zone();
         let situation = self.situation(miss, zone)?;
         let tolerated = self.sizes(zone, situation).tolerated;
         match self.take_best_fit(miss, tolerated)? {
@@ -60,7 +60,7 @@ impl<B: Backing> Arena<B> {
         loop {
             let mut map = self.map.lock();
             let mut heaps = map.lock_heaps([HeapId::COMMON, stream.cache.id].into_iter());
-            let Some((owner, id)) = heaps.best_fit(len) else { return Ok(None) };
+            let Some((owner, id)) = heaps.best_fit(miss.zone(), len) else { return Ok(None) };
             let block = *heaps.heap(owner).block(id);
             let is_suspect = self.range.unit + block.overhang() > tolerated;
             // A chunk that sticks out of the block is stranded already, and does not count.

@@ -6,14 +6,14 @@ use std::ops::Range;
 use derive_where::derive_where;
 use slab::Slab;
 
-use super::plan::{self, Donor, Fill, Side, Span};
+use super::ledger::Ledger;
+use super::plan::{self, Donor, Fill, Span};
 use super::time_slice::TimeSlice;
 use crate::backing::{Backing, BackingError, Change, Driver, Mapping, Result};
 use crate::cache::{Aging, Suspicion};
-use crate::heap::{PerZone, Zone};
-use crate::source::Env;
-use crate::stats::{Bytes, Count, Totals};
-use crate::stream::Streams;
+use crate::heap::{PerZone, Zone, Zones};
+use crate::region::RegionId;
+use crate::source::{Env, Side};
 use crate::timeline::Marks;
 
 struct Chunk {
@@ -37,17 +37,11 @@ struct StaleMapping<B: Backing> {
     users: Marks<B>,
 }
 
-/// What has happened to the chunks, from which the statistics follow.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Tally {
-    placed_bytes: usize,
-    unplaced_bytes: usize,
-    /// The part of those two that is in host chunks.
-    host_bytes: usize,
-    created: u64,
-    released: u64,
-    moved: u64,
-    swept: u64,
+/// The place of a chunk that has been [swapped out](super::swap). Pages lie here, but no memory.
+#[derive(Clone, Copy)]
+struct Vacancy {
+    size: usize,
+    zone: Zone,
 }
 
 /// A chunk is placed, at one address, or unplaced. Either may have stale mappings. None overlap.
@@ -60,11 +54,11 @@ pub(super) struct Chunks<B: Backing> {
     /// One is released once its stale mappings are gone, unless a miss maps it again first.
     unplaced: BTreeMap<usize, Marks<B>>,
     stale: Vec<StaleMapping<B>>,
+    /// By address.
+    vacancies: BTreeMap<usize, Vacancy>,
     /// The bytes of the placed chunks.
     pub by_zone: PerZone<usize>,
-    tally: Tally,
-    /// The tally as the pool's totals last saw it.
-    reported: Tally,
+    pub ledger: Ledger,
 }
 
 pub(super) fn mapping<B: Backing>(driver: &Driver<B>) -> Result<&dyn Mapping> {
@@ -83,7 +77,7 @@ impl<B: Backing> Chunks<B> {
 
     #[cfg(any(test, fuzzing))]
     pub fn unplaced_bytes(&self) -> usize {
-        self.tally.unplaced_bytes
+        self.ledger.now.unplaced_bytes
     }
 
     pub fn largest(&self) -> usize {
@@ -91,7 +85,37 @@ impl<B: Backing> Chunks<B> {
     }
 
     pub fn host_bytes(&self) -> usize {
-        self.tally.host_bytes
+        self.ledger.now.host_bytes
+    }
+
+    /// The bytes under live pages that the program has put elsewhere than on the device.
+    pub fn away_bytes(&self) -> usize {
+        self.ledger.now.away_bytes
+    }
+
+    /// Those that are `wanted` of the zones that may have chunks, in order.
+    pub fn zones(&self, wanted: impl Fn(Zone) -> bool) -> Zones {
+        self.by_zone.zones().filter(|zone| wanted(*zone)).collect()
+    }
+
+    /// A region's placed chunks, on one side or on both, as their addresses and zones.
+    pub fn of_region(
+        &self,
+        region: RegionId,
+        side: Option<Side>,
+    ) -> impl DoubleEndedIterator<Item = (Range<usize>, Zone)> {
+        let chunks = self.within(0..usize::MAX).map(|(at, key)| (at, &self.all[key]));
+        let is_wanted = move |chunk: &Chunk| {
+            chunk.zone.region() == region && side.is_none_or(|side| side == chunk.side)
+        };
+        chunks.filter(move |(_, chunk)| is_wanted(chunk)).map(|(at, chunk)| (at, chunk.zone))
+    }
+
+    /// The vacancies that lie wholly in `range`, as their addresses and zones.
+    pub fn vacancies(&self, range: Range<usize>) -> impl Iterator<Item = (Range<usize>, Zone)> {
+        let end = range.end;
+        let all = self.vacancies.range(range).map(|(&start, it)| (start..start + it.size, it.zone));
+        all.filter(move |(addresses, _)| addresses.end <= end)
     }
 
     pub fn side(&self, key: usize) -> Side {
@@ -143,8 +167,37 @@ impl<B: Backing> Chunks<B> {
         under.map(|(_, size)| size).max().unwrap_or(0)
     }
 
+    /// A new chunk. It is released later, unless it is placed first.
+    pub fn create(
+        &mut self,
+        driver: &Driver<B>,
+        size: usize,
+        side: Side,
+        suspicion: Suspicion,
+    ) -> Result<Donor> {
+        let mapping = mapping(driver)?;
+        let handle = driver.timed(|| match side {
+            Side::Device => mapping.create_chunk(size),
+            Side::Host => mapping.create_host_chunk(size),
+        })?;
+        let zone = Zone::default();
+        let key = self.all.insert(Chunk {
+            handle,
+            size,
+            side,
+            zone,
+            mappings: 0,
+            suspicion,
+            is_new: true,
+        });
+        self.unplaced.insert(key, Marks::default());
+        self.ledger.created(size, side);
+        driver.watchers.tell(Change::Reserved(size - side.on_host(size)));
+        Ok(self.donor(key, None))
+    }
+
     /// Maps the fill's donor, which must be unplaced, or else a new chunk. It gets at most
-    /// `suspicion`. The caller has claimed the fill's addresses from a gap of `zone`.
+    /// `suspicion`. The fill's addresses are a vacancy, or were claimed from a gap of `zone`.
     pub fn place(
         &mut self,
         driver: &Driver<B>,
@@ -153,37 +206,19 @@ impl<B: Backing> Chunks<B> {
         suspicion: Suspicion,
     ) -> Result<()> {
         let mapping = mapping(driver)?;
-        let key = match donor {
-            Some(donor) => donor.chunk,
-            None => {
-                let handle = driver.timed(|| match side {
-                    Side::Device => mapping.create_chunk(size),
-                    Side::Host => mapping.create_host_chunk(size),
-                })?;
-                let chunk =
-                    Chunk { handle, size, side, zone, mappings: 0, suspicion, is_new: true };
-                let key = self.all.insert(chunk);
-                self.tally.host_bytes += side.on_host(size);
-                // If the mapping fails it stays unplaced, and is released later.
-                self.unplaced.insert(key, Marks::default());
-                self.tally.unplaced_bytes += size;
-                self.tally.created += 1;
-                driver.watchers.tell(Change::Reserved(size - side.on_host(size)));
-                key
-            }
-        };
+        let key = donor.map_or_else(|| self.create(driver, size, side, suspicion), Ok)?.chunk;
         let chunk = &mut self.all[key];
-        // SAFETY: chunks in the table are live. A gap lies in our reservation, and an address
-        // becomes one only once it is unmapped.
+        // SAFETY: chunks in the table are live. Gaps and vacancies lie in our reservation, and an
+        // address becomes either only once it is unmapped.
         driver.timed(|| unsafe { mapping.map(start as u64, chunk.handle, chunk.size) })?;
         chunk.mappings += 1;
         (chunk.zone, chunk.suspicion) = (zone, chunk.suspicion.min(suspicion));
         self.by_zone[zone] += size;
         self.unplaced.remove(&key);
         self.placed.insert(start, key);
-        self.tally.unplaced_bytes -= size;
-        self.tally.placed_bytes += size;
-        self.tally.moved += u64::from(donor.is_some());
+        self.end_vacancy(start);
+        self.ledger.placed(zone.region(), size, side);
+        self.ledger.now.moved += u64::from(donor.is_some());
         driver.watchers.tell(Change::Placed(start as u64..(start + size) as u64));
         Ok(())
     }
@@ -192,14 +227,42 @@ impl<B: Backing> Chunks<B> {
     /// driver call: the mapping only becomes stale.
     pub fn unplace(&mut self, pieces: &[Span], env: Env<'_, B>) {
         let (start, users) = (pieces[0].start, plan::users(pieces, env.streams));
-        let Some(chunk) = self.placed.remove(&start) else { return };
-        let Chunk { size, zone, .. } = self.all[chunk];
+        if let Some(chunk) = self.take_off(env.driver, start, users.clone()) {
+            self.stale.push(StaleMapping { start, chunk, users });
+        }
+    }
+
+    /// Unmaps the placed chunk at `start` from under its pages, and leaves a vacancy.
+    ///
+    /// # Safety
+    ///
+    /// No queued work uses its addresses, and nothing will while they are a vacancy.
+    pub unsafe fn vacate(&mut self, driver: &Driver<B>, start: usize) -> Result<()> {
+        let Some(&key) = self.placed.get(&start) else { return Ok(()) };
+        let (mapping, &Chunk { size, zone, .. }) = (mapping(driver)?, &self.all[key]);
+        // SAFETY: it is a whole mapping, and the caller promises the rest.
+        driver.timed(|| unsafe { mapping.vacate(start as u64, size) })?;
+        self.all[key].mappings -= 1;
+        self.take_off(driver, start, Marks::default());
+        self.vacancies.insert(start, Vacancy { size, zone });
+        self.ledger.vacated(zone.region(), size);
+        Ok(())
+    }
+
+    pub fn end_vacancy(&mut self, start: usize) {
+        if let Some(Vacancy { size, zone }) = self.vacancies.remove(&start) {
+            self.ledger.vacancy_ended(zone.region(), size);
+        }
+    }
+
+    fn take_off(&mut self, driver: &Driver<B>, start: usize, users: Marks<B>) -> Option<usize> {
+        let key = self.placed.remove(&start)?;
+        let Chunk { size, zone, side, .. } = self.all[key];
         self.by_zone[zone] -= size;
-        self.tally.placed_bytes -= size;
-        self.tally.unplaced_bytes += size;
-        self.unplaced.insert(chunk, users.clone());
-        self.stale.push(StaleMapping { start, chunk, users });
-        env.driver.watchers.tell(Change::Unplaced(start as u64..(start + size) as u64));
+        self.ledger.unplaced(zone.region(), size, side);
+        self.unplaced.insert(key, users);
+        driver.watchers.tell(Change::Unplaced(start as u64..(start + size) as u64));
+        Some(key)
     }
 
     /// Ages the placed chunks by one sweep, in address order, and gives the addresses of those that
@@ -221,7 +284,7 @@ impl<B: Backing> Chunks<B> {
                 expired.push(start..start + chunk.size);
             }
         }
-        self.tally.swept += expired.len() as u64;
+        self.ledger.now.swept += expired.len() as u64;
         expired
     }
 
@@ -287,9 +350,7 @@ impl<B: Backing> Chunks<B> {
             outcome = driver.timed(|| unsafe { mapping.release_chunk(handle, size) });
             if outcome.is_ok() {
                 self.all.remove(key);
-                self.tally.unplaced_bytes -= size;
-                self.tally.host_bytes -= side.on_host(size);
-                self.tally.released += 1;
+                self.ledger.released(size, side);
                 driver.watchers.tell(Change::Released(size - side.on_host(size)));
             }
             outcome.is_err()
@@ -297,59 +358,28 @@ impl<B: Backing> Chunks<B> {
         outcome
     }
 
-    /// Like [`report`](Self::report), but it locks the totals, and only if there is any change.
-    pub fn report_to(&mut self, streams: &Streams<B>, bucket: Option<u16>) {
-        if self.tally != self.reported {
-            streams.aggregator.with(|totals| self.report(totals, bucket));
-        }
-    }
-
-    /// Whether a chunk has been made or moved since the last report.
-    pub fn has_mapped(&self) -> bool {
-        self.tally.created > self.reported.created || self.tally.moved > self.reported.moved
-    }
-
-    /// Counts what has happened since the last report, which was for a request in `bucket` if any.
-    /// Placed chunks count as cached until pages are cut from them, and unplaced ones as pending.
-    pub fn report(&mut self, totals: &mut Totals, bucket: Option<u16>) {
-        let (old, new) = (std::mem::replace(&mut self.reported, self.tally), self.tally);
-        let total = &mut totals.counters.total;
-        let bytes = |Tally { placed_bytes, unplaced_bytes, host_bytes, .. }| {
-            [placed_bytes + unplaced_bytes - host_bytes, placed_bytes, unplaced_bytes]
-        };
-        for (n, gauge) in [Bytes::Reserved, Bytes::Cached, Bytes::Pending].into_iter().enumerate() {
-            total.gauge(gauge).lower(bytes(old)[n]);
-            total.gauge(gauge).raise(bytes(new)[n]);
-        }
-        *total.count(Count::DriverAllocations) += new.created - old.created;
-        *total.count(Count::DriverFrees) += new.released - old.released;
-        *total.count(Count::Swept) += new.swept - old.swept;
-        totals.spilled.lower(old.host_bytes);
-        totals.spilled.raise(new.host_bytes);
-        totals.chunk_moves += new.moved - old.moved;
-        if let Some(rows) = bucket.map(|bucket| totals.counters.rows(bucket)) {
-            *rows.bucket.count(Count::DriverAllocations) += new.created - old.created;
-        }
-    }
-
     /// The addresses of the placed chunks, and those of all mappings, after checking the table.
+    /// Vacancies count as both.
     #[cfg(any(test, fuzzing))]
     pub fn check_invariants(&self) -> (rangemap::RangeSet<usize>, Vec<Range<usize>>) {
         let size = |key: &usize| self.all[*key].size;
-        assert_eq!(self.tally.placed_bytes, self.placed.values().map(size).sum::<usize>());
-        assert_eq!(self.tally.unplaced_bytes, self.unplaced.keys().map(size).sum::<usize>());
-        assert_eq!(self.tally.placed_bytes, self.by_zone.0.iter().sum::<usize>());
+        assert_eq!(self.ledger.now.placed_bytes, self.placed.values().map(size).sum::<usize>());
+        assert_eq!(self.ledger.now.unplaced_bytes, self.unplaced.keys().map(size).sum::<usize>());
+        assert_eq!(self.ledger.now.placed_bytes, self.by_zone.values().sum::<usize>());
         let on_host = self.all.iter().map(|(_, chunk)| chunk.side.on_host(chunk.size));
-        assert_eq!(self.tally.host_bytes, on_host.sum::<usize>());
-        let is_in_place = |chunk: &Chunk| chunk.side == Side::Device || chunk.zone == Zone::Spill;
-        assert!(self.all.iter().all(|(_, chunk)| is_in_place(chunk)));
+        assert_eq!(self.ledger.now.host_bytes, on_host.sum::<usize>());
+        let is_in_place = |chunk: &Chunk| chunk.side == Side::Device || !chunk.zone.is_ordinary();
+        assert!(self.placed.values().all(|key| is_in_place(&self.all[*key])));
         assert_eq!(self.all.len(), self.placed.len() + self.unplaced.len());
         let range = |(at, key): (&usize, &usize)| *at..at + size(key);
         let old = self.stale.iter().map(|stale| (&stale.start, &stale.chunk));
         let mut mapped: Vec<_> = self.placed.iter().chain(old).map(range).collect();
         assert_eq!(mapped.len(), self.all.iter().map(|(_, chunk)| chunk.mappings).sum::<usize>());
+        let vacant = || self.vacancies(0..usize::MAX).map(|(at, _)| at);
+        assert_eq!(self.ledger.now.vacant_bytes, vacant().map(|at| at.len()).sum::<usize>());
+        mapped.extend(vacant());
         mapped.sort_by_key(|range| range.start);
         assert!(mapped.windows(2).all(|pair| pair[0].end <= pair[1].start));
-        (self.placed.iter().map(range).collect(), mapped)
+        (self.placed.iter().map(range).chain(vacant()).collect(), mapped)
     }
 }

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use super::chunks::Chunks;
-use super::plan::{self, Donor, Side, Span};
+use super::plan::{self, Donor, Span};
 use super::terms::Terms;
 use crate::backing::Backing;
+use crate::source::Side;
 
 /// For each side and size, the donors with their places in the order of preference.
 #[derive(Default)]

@@ -9,6 +9,7 @@ use crate::backing::Backing;
 use crate::cache::{Page, SharedCache};
 use crate::config::MAX_CHUNK;
 use crate::heap::{Block, BlockId, Heap, HeapId, PerZone, Touched, Zone};
+use crate::region::RegionId;
 use crate::source::PageMap;
 use crate::stream::StreamState;
 use crate::sync::{Arc, Mutex};
@@ -72,6 +73,10 @@ impl<B: Backing> PageMap<B> for SharedMap {
         block_at(self, address).filter(|block| block.epoch().is_none()).map(addresses_of)
     }
 
+    fn region_at(&self, address: u64) -> RegionId {
+        self.lock().zones.get(&(address as usize)).map(|zone| zone.region()).unwrap_or_default()
+    }
+
     fn can_split(&self) -> bool {
         true
     }
@@ -97,9 +102,11 @@ impl Map {
             owners: RangeMap::new(),
             gaps: PerZone::default(),
             zones: RangeMap::new(),
-            untouched: PerZone::new(|zone| Touched::new(&addresses[zone])),
+            untouched: PerZone::new(|kind| {
+                Touched::new(&addresses[Zone::new(RegionId::REST, kind)])
+            }),
         };
-        let used = Zone::ALL.into_iter().filter(|zone| !addresses[*zone].is_empty());
+        let used = addresses.zones().filter(|zone| !addresses[*zone].is_empty());
         used.for_each(|zone| map.extend(zone, addresses[zone].clone()));
         map
     }

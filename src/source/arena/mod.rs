@@ -15,15 +15,18 @@
 
 mod addresses;
 mod attempt;
+mod backups;
 mod borrow;
 mod chunks;
 mod donors;
+mod ledger;
 mod map;
 mod plan;
 mod scan;
 mod serve;
 mod shrink;
 mod spill;
+mod swap;
 mod terms;
 mod time_slice;
 mod trade;
@@ -31,11 +34,12 @@ mod trade;
 use std::ops::Range;
 
 use self::addresses::Addresses;
+use self::backups::Backups;
 use self::chunks::Chunks;
 use self::map::{Map, SharedMap};
 use self::plan::Span;
 use self::time_slice::TimeSlice;
-use super::{Effort, Env, Miss, Opened, Outcome, PageSource};
+use super::{Effort, Env, Miss, Opened, Outcome, PageSource, Swap};
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::{Aging, Cache, Page};
 use crate::config::{Config, Source};
@@ -52,6 +56,7 @@ pub(super) struct Arena<B: Backing> {
     map: Arc<SharedMap>,
     addresses: Addresses,
     chunks: Chunks<B>,
+    backups: Backups,
     range: ChunkRange,
     may_move: bool,
     /// The most pages that misses have lately seen in each zone. It fades with the sweeps.
@@ -89,6 +94,7 @@ impl<B: Backing> Arena<B> {
                 map,
                 addresses,
                 chunks: Chunks::default(),
+                backups: Backups::default(),
                 trading: None,
                 blocks_searched: 0,
                 range: ChunkRange { unit, largest: config.chunk_size.next_multiple_of(unit) },
@@ -128,11 +134,16 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         self.spill_to_host(miss)
     }
 
+    fn swap(&mut self) -> Option<&mut dyn Swap<B>> {
+        Some(self)
+    }
+
     fn take_back(&mut self, page: Page, cache: &mut Cache, _: &Arc<Timeline<B>>) {
         cache.free_to_heap(page, Place::Bucket);
     }
 
     fn release_idle(&mut self, env: Env<'_, B>, bytes: usize, effort: Effort) -> Result<()> {
+        self.end_idle_vacancies(env);
         if bytes == 0 {
             return Ok(());
         }
@@ -144,7 +155,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         self.empty_buckets(env, env.streams.active(), usize::MAX, None);
         let waited = self.unplace_idle(env, bytes, effort);
         let released = waited.and_then(|()| self.release_unplaced(env, TimeSlice::ENDLESS));
-        self.chunks.report_to(env.streams, None);
+        self.chunks.ledger.report_to(env.streams, None);
         released
     }
 
@@ -159,7 +170,8 @@ impl<B: Backing> PageSource<B> for Arena<B> {
     fn sweep(&mut self, env: Env<'_, B>, aging: &mut Aging, is_in_request: bool) -> Result<()> {
         self.device_room = None;
         self.room_by_asking = 0;
-        self.most_pages.0.iter_mut().for_each(|most| *most -= most.div_ceil(PERIODS_REMEMBERED));
+        self.most_pages.values_mut().for_each(|most| *most -= most.div_ceil(PERIODS_REMEMBERED));
+        self.end_idle_vacancies(env);
         self.sweep_chunks(env, aging);
         let slice = if is_in_request { TimeSlice::start(env.driver) } else { TimeSlice::ENDLESS };
         self.release_unplaced(env, slice)
@@ -226,8 +238,8 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         let blocks = map.check_invariants();
         let (placed, mapped) = self.chunks.check_invariants();
         assert!(blocks.iter().all(|block| placed.gaps(&block.range()).next().is_none()));
-        assert!(map.gaps.0.iter().all(|gaps| mapped.iter().all(|range| !gaps.overlaps(range))));
-        let gaps = map.gaps.0.iter().flat_map(|gaps| gaps.iter());
+        assert!(map.gaps.values().all(|gaps| mapped.iter().all(|range| !gaps.overlaps(range))));
+        let gaps = map.gaps.values().flat_map(|gaps| gaps.iter());
         let covered: usize = mapped.iter().chain(gaps).map(|range| range.len()).sum();
         assert_eq!(covered, self.addresses.usable());
         let in_heaps: usize = blocks.iter().map(|block| block.len).sum();

@@ -9,6 +9,7 @@ use super::terms::Terms;
 use crate::backing::Backing;
 use crate::heap::{BlockId, HeapId, Zone};
 use crate::policy::ChunkSizes;
+use crate::source::Side;
 use crate::stream::Streams;
 use crate::timeline::{Epoch, Marks};
 
@@ -39,20 +40,6 @@ impl Span {
     /// A part of the span, once that part has been claimed.
     pub fn piece(&self, part: Range<usize>) -> Self {
         Self { block: None, start: part.start, end: part.end, ..*self }
-    }
-}
-
-/// Where a chunk's memory lies. In a pool of host-visible memory, `Device` is the backing's own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Side {
-    Device,
-    Host,
-}
-
-impl Side {
-    /// How many of a chunk's `bytes` are on the host.
-    pub fn on_host(self, bytes: usize) -> usize {
-        if self == Self::Host { bytes } else { 0 }
     }
 }
 

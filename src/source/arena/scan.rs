@@ -16,11 +16,11 @@ pub(super) type Pieces = SmallVec<[Span; 1]>;
 
 /// What a scan must find.
 #[derive(Clone, Copy)]
-pub(super) struct Search {
+pub(super) struct Search<'a> {
     /// The zone in which a page is wanted. Elsewhere only chunks are, so gaps do not count.
     pub zone: Option<Zone>,
     /// The zones whose free blocks count.
-    pub zones: PerZone<bool>,
+    pub zones: &'a [Zone],
     /// Smaller free blocks count only beside a larger one or a gap.
     pub min_len: usize,
     /// With a bound, a heap's [`HOLES_AT_ONCE`] largest blocks will do once they come to this many bytes.
@@ -55,8 +55,9 @@ impl LockedHeaps<'_> {
     }
 
     /// The free block that fits `len` bytes best. Among equals it is that of the last heap.
-    pub fn best_fit(&self, len: usize) -> Option<(HeapId, BlockId)> {
-        let fits = self.all().filter_map(|(owner, heap)| Some((owner, heap, heap.find(len)?)));
+    pub fn best_fit(&self, zone: Zone, len: usize) -> Option<(HeapId, BlockId)> {
+        let fits =
+            self.all().filter_map(|(owner, heap)| Some((owner, heap, heap.find(zone, len)?)));
         let best =
             fits.min_by_key(|(owner, heap, id)| (heap.block(*id).len, std::cmp::Reverse(*owner)));
         best.map(|(owner, _, id)| (owner, id))
@@ -77,14 +78,12 @@ impl LockedHeaps<'_> {
     /// asks for. Small blocks between live pages are thus never visited.
     pub fn scan(
         &self,
-        Search { zone: wanted, zones, min_len, enough }: Search,
+        Search { zone: wanted, zones, min_len, enough }: Search<'_>,
         spans: &mut Vec<Span>,
     ) {
         spans.clear();
-        for (zone, (owner, heap)) in Zone::ALL
-            .into_iter()
-            .filter(|zone| zones[*zone])
-            .flat_map(|zone| self.all().map(move |heap| (zone, heap)))
+        for (zone, (owner, heap)) in
+            zones.iter().flat_map(|&zone| self.all().map(move |heap| (zone, heap)))
         {
             let is_for_chunks = enough.is_some() && Some(zone) != wanted;
             let least = if is_for_chunks { min_len.max(RESOLUTION) } else { min_len };

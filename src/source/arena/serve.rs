@@ -5,7 +5,7 @@ use super::attempt::{Attempt, Tried};
 use super::terms::Terms;
 use crate::backing::{Backing, Result};
 use crate::cache::Page;
-use crate::heap::{Cut, Zone};
+use crate::heap::{Cut, Zone, ZoneKind};
 use crate::policy::tuning::HOLES_AT_ONCE;
 use crate::source::{Borrow, Effort, Held, Miss, Outcome, PageSource};
 use crate::stats::{Count, Place};
@@ -40,7 +40,7 @@ impl<B: Backing> Arena<B> {
         };
         // Idle chunks that are too large to use make way for new ones.
         if terms.may_move && miss.may_wait {
-            self.trade_large(env, terms.donor_zones, terms.sizes.tolerated);
+            self.trade_large(env, &terms.donor_zones, terms.sizes.tolerated);
             self.finish_moves(env)?;
         }
         // A wait for queued work that holds memory.
@@ -55,7 +55,7 @@ impl<B: Backing> Arena<B> {
         // Memory has run out, so the stream waits on the device for whatever is idle or pending.
         self.device_room = None;
         adopt_pending(miss)?;
-        Ok(self.smallest_page(miss, Zone::of(miss.page_size))?.into())
+        Ok(self.smallest_page(miss, miss.zone())?.into())
     }
 
     /// New chunks within the budget, and nothing of other streams'.
@@ -71,13 +71,14 @@ impl<B: Backing> Arena<B> {
     /// Uses the pages that were pending, and then trades all idle chunks for new ones.
     #[cold]
     pub(super) fn give_up_all(&mut self, miss: &Miss<'_, B>) -> Result<Option<Page>> {
-        let zone = Zone::of(miss.page_size);
+        let zone = miss.zone();
         if let Some(page) = self.smallest_page(miss, zone)? {
             return Ok(Some(page));
         }
         // Some chunks fit no gap, or may not move. Failing that, another zone may have a hole.
         self.release_idle(miss.env, usize::MAX, Effort::Thorough)?;
-        let others = Zone::ALL.into_iter().filter(|other| ![zone, Zone::Spill].contains(other));
+        let others = Zone::all_of(zone.region()).into_iter();
+        let others = others.filter(|other| *other != zone && other.kind() != ZoneKind::Spill);
         for zone in [zone].into_iter().chain(others) {
             if let Some(page) = self.smallest_page(miss, zone)? {
                 return Ok(Some(page));
@@ -96,11 +97,11 @@ impl<B: Backing> Arena<B> {
 
     /// Whether the stream's heap or the common one has many free blocks that could hold a chunk.
     fn has_many_holes(&self, miss: &Miss<'_, B>) -> bool {
+        let zone = Zone::new(miss.request.region, ZoneKind::Large);
         let holes = |of: &StreamState<B>| {
             let cache = of.cache.lock();
             let heap = cache.heap.iter();
-            let blocks =
-                heap.flat_map(|heap| heap.largest_free_blocks(Zone::Large, self.range.unit));
+            let blocks = heap.flat_map(|heap| heap.largest_free_blocks(zone, self.range.unit));
             blocks.take(HOLES_AT_ONCE).count()
         };
         holes(miss.stream) + holes(&miss.env.streams.common) >= HOLES_AT_ONCE
@@ -128,13 +129,13 @@ impl<B: Backing> Arena<B> {
     /// would count as cached for a moment, and raise that peak.
     pub(super) fn make_page(&mut self, miss: &Miss<'_, B>, cut: Cut, len: usize) -> Page {
         let &Miss { env, stream, request, .. } = miss;
-        let served = if self.chunks.has_mapped() { Count::Misses } else { Count::Hits };
+        let served = if self.chunks.ledger.has_mapped() { Count::Misses } else { Count::Hits };
         // The block's last drop must be counted first, and may be that of a racing thread.
         env.streams.recent_totals(|totals| {
             let mut cache = stream.cache.lock();
             let page = cache.begin_in(cut, len, request, served);
             totals.absorb(&mut cache.counters);
-            self.chunks.report(totals, Some(request.bucket));
+            self.chunks.ledger.report(totals, Some(request.bucket));
             page
         })
     }

@@ -5,25 +5,25 @@ use std::ops::Range;
 
 use super::Arena;
 use super::chunks::Chunks;
-use super::plan::{self, Side, Span};
+use super::plan::{self, Span};
 use super::scan::Search;
 use super::time_slice::TimeSlice;
 use crate::backing::{Backing, Driver, Result};
 use crate::cache::Aging;
 use crate::heap::{PerZone, Touched, Zone};
-use crate::source::{Effort, Env, PageSource};
+use crate::source::{Effort, Env, PageSource, Side};
 
 /// Where to look for idle chunks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Scope {
+pub(super) enum Scope<'a> {
     All,
     /// The same, and it collects from the heaps where pages have been since the last sweep.
     Sweep,
-    /// All of the spill zone.
-    Spilled,
+    /// All of these zones.
+    Zones(&'a [Zone]),
     /// The blocks of these zones that have this many bytes. It may overlook a chunk that several
     /// heaps share.
-    LargeBlocks(PerZone<bool>, usize),
+    LargeBlocks(&'a [Zone], usize),
 }
 
 impl<B: Backing> Arena<B> {
@@ -55,7 +55,8 @@ impl<B: Backing> Arena<B> {
             // The wait below releases these too.
             bytes = bytes.saturating_sub(self.leaving_bytes());
         }
-        let large = Scope::LargeBlocks(PerZone::new(|_| true), self.range.unit);
+        let all = self.chunks.zones(|_| true);
+        let large = Scope::LargeBlocks(&all, self.range.unit);
         let scope = if effort == Effort::Thorough { Scope::All } else { large };
         self.unplace(env, scope, |chunks, spans, _| {
             let mut idle: Vec<_> =
@@ -82,23 +83,24 @@ impl<B: Backing> Arena<B> {
     pub(super) fn unplace(
         &mut self,
         env: Env<'_, B>,
-        scope: Scope,
+        scope: Scope<'_>,
         choose: impl FnOnce(&mut Chunks<B>, &[Span], &PerZone<Touched>) -> Vec<Range<usize>>,
     ) {
         let is_sweep = scope == Scope::Sweep;
         let (active, mut map) = (env.streams.aggregator.active.all(), self.map.lock());
         if is_sweep {
             // A heap that has been emptied still knows where its pages were.
-            self.touched.0.iter_mut().for_each(Touched::clear);
+            self.touched.values_mut().for_each(Touched::clear);
             map.heaps()
                 .for_each(|heap| heap.with(|heap| self.touched.take_from(&mut heap.touched)));
         }
         let mut heaps = map.lock_heaps(active.iter().map(|cache| cache.id));
         // One heap's free blocks merge, so only several heaps can hide a chunk among small blocks.
         let least = if heaps.with_free_blocks().nth(1).is_some() { 0 } else { self.range.unit };
+        let all = self.chunks.zones(|_| true);
         let (zones, min_len) = match scope {
-            Scope::Sweep | Scope::All => (PerZone::new(|_| true), least),
-            Scope::Spilled => (PerZone::only(Zone::Spill), least),
+            Scope::Sweep | Scope::All => (&all[..], least),
+            Scope::Zones(zones) => (zones, least),
             Scope::LargeBlocks(zones, min_len) => (zones, min_len),
         };
         heaps.scan(Search { zone: None, zones, min_len, enough: None }, &mut self.spans);
@@ -128,7 +130,7 @@ impl<B: Backing> Arena<B> {
     pub(super) fn release_unplaced(&mut self, env: Env<'_, B>, slice: TimeSlice) -> Result<()> {
         let unmapped = self.unmap_passed(env.driver, slice);
         let released = self.chunks.release_unmapped(env.driver, slice);
-        self.chunks.report_to(env.streams, None);
+        self.chunks.ledger.report_to(env.streams, None);
         unmapped.and(released)
     }
 }

@@ -3,14 +3,14 @@
 use super::Arena;
 use super::attempt::Tried;
 use super::chunks::mapping;
-use super::plan::{self, Side};
+use super::plan;
 use super::shrink::Scope;
 use super::terms::Terms;
 use super::time_slice::TimeSlice;
 use crate::backing::{Backing, Result};
 use crate::cache::Page;
-use crate::heap::Zone;
-use crate::source::{Effort, Env, Miss, PageSource};
+use crate::heap::{Zone, ZoneKind};
+use crate::source::{Effort, Env, Miss, PageSource, Side};
 
 impl<B: Backing> Arena<B> {
     /// Serves a miss with what the device has left, and host chunks for the rest.
@@ -32,24 +32,29 @@ impl<B: Backing> Arena<B> {
     }
 
     fn try_to_spill(&mut self, miss: &Miss<'_, B>, device_bytes: usize) -> Result<Tried> {
-        let (env, zone) = (miss.env, Zone::Spill);
+        let (env, zone) = (miss.env, Zone::new(miss.request.region, ZoneKind::Spill));
         let terms = self.frugal_terms(miss, zone)?;
+        let most_on_host = self.room_on_host(env)?;
+        self.attempt(miss, &Terms { most: terms.most.min(device_bytes), most_on_host, ..terms })
+    }
+
+    /// The bytes of new host chunks that both the config and the host allow.
+    pub(super) fn room_on_host(&mut self, env: Env<'_, B>) -> Result<usize> {
         let allowed = env.ceiling.spill.saturating_sub(self.chunks.host_bytes());
         let room = env.driver.call(|| mapping(env.driver)?.room_for_host_chunks())?;
         self.host_is_full = room < allowed;
-        let terms =
-            Terms { most: terms.most.min(device_bytes), most_on_host: allowed.min(room), ..terms };
-        self.attempt(miss, &terms)
+        Ok(allowed.min(room))
     }
 
     /// Gives back the idle host chunks, as far as `effort` lets it wait for their work.
     pub(super) fn release_host_chunks(&mut self, env: Env<'_, B>, effort: Effort) -> Result<()> {
-        self.unplace(env, Scope::Spilled, |chunks, spans, _| {
+        let zones = self.chunks.zones(|zone| !zone.is_ordinary());
+        self.unplace(env, Scope::Zones(&zones), |chunks, spans, _| {
             let idle = plan::free_runs(spans).flat_map(|run| chunks.within(run));
             idle.filter(|(_, key)| chunks.side(*key) == Side::Host).map(|(at, _)| at).collect()
         });
         // Counted now, as the wait may fail.
-        self.chunks.report_to(env.streams, None);
+        self.chunks.ledger.report_to(env.streams, None);
         if effort != Effort::Background {
             self.chunks.stale_users().wait_for_reachable(env.driver)?;
         }

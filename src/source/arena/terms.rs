@@ -3,9 +3,10 @@
 use super::Arena;
 use super::addresses::MAX_STALE;
 use crate::backing::{Backing, Result};
-use crate::heap::{PerZone, Zone};
+use crate::heap::{Zone, Zones};
 use crate::policy::tuning::NEGLIGIBLE;
 use crate::policy::{ChunkSizes, Ends, Situation};
+use crate::region::RegionId;
 use crate::source::{Borrow, Env, Miss};
 use crate::stream::StreamState;
 
@@ -26,7 +27,7 @@ pub(super) struct Terms {
     pub allowance: usize,
     /// Whether to move chunks, and from which zones.
     pub may_move: bool,
-    pub donor_zones: PerZone<bool>,
+    pub donor_zones: Zones,
     /// The bytes of idle chunks that may be left in ragged holes.
     pub most_spared: usize,
     /// Whether the buckets keep pages where the plan looks. One may be all that keeps two free
@@ -39,18 +40,21 @@ pub(super) struct Terms {
 impl<B: Backing> Arena<B> {
     /// New chunks while the budget lasts, and moves after that.
     pub(super) fn budget_terms(&mut self, miss: &Miss<'_, B>) -> Result<Terms> {
-        let (env, zone, peak) = (miss.env, Zone::of(miss.page_size), miss.peak());
+        let (env, zone, peak) = (miss.env, miss.zone(), miss.peak());
         let situation = self.situation(miss, zone)?;
         let allowance = situation.allowance.bytes;
         let budget = peak.saturating_add(allowance).max(env.budget.idle_allowance);
         let budget = budget.min(self.ends(env)?.device);
-        let growth = budget.saturating_sub(env.streams.reserved()).min(env.headroom()?);
+        let growth = budget.saturating_sub(env.streams.reserved() + self.chunks.away_bytes());
+        let growth = growth.min(env.headroom()?);
 
         // A small zone that is negligible keeps to its own chunks, and keeps its buckets.
         let is_minor = |of: Zone| of.is_small() && self.chunks.by_zone[of] <= peak / NEGLIGIBLE;
-        let donor_zones = PerZone::new(|of| of == zone || !is_minor(of) && !is_minor(zone));
-        let top = Zone::of(env.streams.policy.max_bucket_page);
-        let has_buckets = |of: Zone| of <= top && donor_zones[of] && !is_minor(of);
+        let mut donor_zones =
+            self.chunks.zones(|of| of != zone && !is_minor(of) && !is_minor(zone));
+        donor_zones.insert(donor_zones.partition_point(|of| *of < zone), zone);
+        let top = Zone::of(RegionId::REST, env.streams.policy.max_bucket_page);
+        let empties_buckets = donor_zones.iter().any(|&of| of <= top && !is_minor(of));
         Ok(Terms {
             zone,
             len: miss.page_size,
@@ -63,7 +67,7 @@ impl<B: Backing> Arena<B> {
             may_move: self.may_move && !self.is_stuck(env, peak),
             donor_zones,
             most_spared: self.range.largest,
-            empties_buckets: Zone::ALL.into_iter().any(has_buckets),
+            empties_buckets,
             is_thorough: false,
         })
     }
@@ -88,7 +92,7 @@ impl<B: Backing> Arena<B> {
             },
             allowance: 0,
             may_move: self.may_move,
-            donor_zones: PerZone::new(|_| true),
+            donor_zones: self.chunks.zones(|_| true),
             most_spared: 0,
             empties_buckets: true,
             is_thorough: true,
@@ -117,13 +121,14 @@ impl<B: Backing> Arena<B> {
             |of: &StreamState<B>| of.cache.lock().heap.as_ref().map(|heap| heap.pages[zone]);
         let pages = 1 + streams.iter().filter_map(|stream| pages_of(stream)).sum::<usize>();
         self.most_pages[zone] = self.most_pages[zone].max(pages);
+        let by_asking = self.room_by_asking.saturating_add(self.chunks.away_bytes());
         let situation = Situation {
             len: miss.page_size,
             pages,
             most_pages: self.most_pages[zone],
             peak,
             // Pools that take turns have room whenever they ask.
-            room: Ends { device: ends.device.max(self.room_by_asking), ..ends }.room_above(peak),
+            room: Ends { device: ends.device.max(by_asking), ..ends }.room_above(peak),
             allowance: env.budget.allowance(env.driver, peak, ends),
         };
         let may_strand = if self.may_move { situation.may_strand() } else { usize::MAX };
@@ -133,16 +138,18 @@ impl<B: Backing> Arena<B> {
         Ok(situation)
     }
 
+    /// Peaks count the live bytes that are [away](super::Chunks::away_bytes), so the ends do too.
     fn ends(&mut self, env: Env<'_, B>) -> Result<Ends> {
         let device = match self.device_room {
             Some(room) => room,
             None => env.streams.reserved().saturating_add(env.driver.free_bytes()?),
         };
         self.device_room = Some(device);
+        let away = self.chunks.away_bytes();
         Ok(Ends {
             // The driver's margin is no place for waste.
-            device: device.saturating_sub(env.driver.properties.margin),
-            limit: env.ceiling.limit().unwrap_or(usize::MAX),
+            device: device.saturating_sub(env.driver.properties.margin).saturating_add(away),
+            limit: env.ceiling.limit().unwrap_or(usize::MAX).saturating_add(away),
         })
     }
 }

@@ -9,7 +9,7 @@ use super::shrink::Scope;
 use super::terms::Terms;
 use super::time_slice::TimeSlice;
 use crate::backing::{Backing, Result, log_failure};
-use crate::heap::{Block, PerZone, Zone};
+use crate::heap::{Block, Zone, ZoneKind};
 use crate::policy::Spent;
 use crate::source::{Env, PageSource};
 
@@ -18,13 +18,13 @@ pub(super) type Charge = fn(Duration) -> Spent;
 
 impl<B: Backing> Arena<B> {
     /// Trades all the idle chunks of `zones` that are larger than `size`, for the sake of fit.
-    pub(super) fn trade_large(&mut self, env: Env<'_, B>, zones: PerZone<bool>, size: usize) {
+    pub(super) fn trade_large(&mut self, env: Env<'_, B>, zones: &[Zone], size: usize) {
         self.trade(env, Spent::Moving, Scope::LargeBlocks(zones, size), |chunk| chunk.len() > size);
     }
 
     /// The same for those of one free block. It says whether there were any.
     pub(super) fn trade_large_in(&mut self, env: Env<'_, B>, block: &Block, size: usize) -> bool {
-        let scope = Scope::LargeBlocks(PerZone::only(block.zone), size);
+        let scope = Scope::LargeBlocks(&[block.zone], size);
         let Range { start, end } = block.range();
         self.trade(env, Spent::Moving, scope, |chunk| {
             chunk.len() > size && start <= chunk.start && chunk.end <= end
@@ -35,11 +35,11 @@ impl<B: Backing> Arena<B> {
     /// their work has passed, so no more than the allowance is leaving at a time.
     pub(super) fn trade_small(&mut self, env: Env<'_, B>, terms: &Terms) {
         let (least, unit) = (terms.sizes.worth_moving, self.range.unit);
-        if least <= unit || terms.zone != Zone::Large || !terms.may_move {
+        if least <= unit || terms.zone.kind() != ZoneKind::Large || !terms.may_move {
             return;
         }
         let mut left = terms.allowance.saturating_sub(self.leaving_bytes());
-        let scope = Scope::LargeBlocks(PerZone::only(Zone::Large), unit);
+        let scope = Scope::LargeBlocks(&[terms.zone], unit);
         self.trade(env, Spent::Enlarging, scope, |chunk| {
             let goes = chunk.len() < least && left > 0;
             left = left.saturating_sub(if goes { chunk.len() } else { 0 });
@@ -51,7 +51,7 @@ impl<B: Backing> Arena<B> {
         &mut self,
         env: Env<'_, B>,
         charge: Charge,
-        scope: Scope,
+        scope: Scope<'_>,
         goes: impl FnMut(&Range<usize>) -> bool,
     ) -> bool {
         let mut has_found = false;
@@ -63,7 +63,7 @@ impl<B: Backing> Arena<B> {
         });
         if has_found {
             self.trading = Some(charge);
-            self.chunks.report_to(env.streams, None);
+            self.chunks.ledger.report_to(env.streams, None);
             log_failure(self.chunks.stale_users().fence(env.driver));
         }
         has_found

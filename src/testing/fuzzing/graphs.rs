@@ -89,6 +89,10 @@ impl Graphs {
         assert!(if is_all { bytes == self.shared_bytes() } else { bytes >= self.shared_bytes() });
     }
 
+    pub fn is_any_running(&self) -> bool {
+        !self.running.is_empty()
+    }
+
     pub fn is_capturing(&self, stream: usize) -> bool {
         self.capture_on(stream).is_some()
     }

@@ -5,6 +5,7 @@ mod graphs;
 mod model;
 mod parsers;
 mod program;
+mod regions;
 #[cfg(target_os = "linux")]
 mod socket;
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::graphs::{Graphs, Origin};
 use super::program::{Program, STREAMS, Step};
+use super::regions::Regions;
 use crate::backing::sim::{Fault, SimDevice, SimStream};
 use crate::size::MIB;
 use crate::{Backing, BackingError, Buffer, Config, Error, Pool, Stream};
@@ -17,6 +18,7 @@ pub(super) struct Model {
     pub streams: Vec<(SimStream, Stream<SimDevice>)>,
     pub live: Vec<(Buffer<SimDevice>, Origin)>,
     pub graphs: Graphs,
+    pub regions: Regions,
     /// The undeclared reads that a stream must wait for before it allocates again.
     late_waits: Vec<(usize, SimStream)>,
     peak_live: usize,
@@ -24,12 +26,13 @@ pub(super) struct Model {
     /// The count of calls by which every fault will have struck.
     faults_until: u64,
     /// Whether a fault may strike in this step.
-    faulted: bool,
+    pub faulted: bool,
 }
 
 /// Any steps keep buffers apart and the statistics exact, and leave nothing behind.
 pub fn program(bytes: &[u8]) {
-    let Program { device, config, has_clock, pool_goes_first, steps } = Program::read(bytes);
+    let Program { device, config, has_clock, has_regions, pool_goes_first, steps } =
+        Program::read(bytes);
     let device = SimDevice::with_options(&device);
     let pool = Pool::new(device.clone(), &config).unwrap();
     let (streams, live, late_waits, peak_live, calls, faults_until, faulted) = Default::default();
@@ -38,6 +41,7 @@ pub fn program(bytes: &[u8]) {
     let mut model = Model {
         device: device.clone(),
         config,
+        regions: if has_regions { Regions::new(&pool) } else { Regions::default() },
         pool,
         streams,
         live,
@@ -61,7 +65,8 @@ pub fn program(bytes: &[u8]) {
     device.clear_faults();
     model.end_all_captures();
     let lost = device.free_bytes().is_err();
-    let Model { pool, streams, live, graphs, .. } = model;
+    let Model { pool, streams, live, graphs, regions, .. } = model;
+    drop(regions);
     if pool_goes_first || lost {
         drop(pool);
         // Or the last launch would release the pool, on a thread that nobody can wait for.
@@ -99,6 +104,10 @@ impl Model {
         }
     }
 
+    pub fn has_faulted(&self) -> bool {
+        self.faults_until > 0
+    }
+
     /// A new stream that comes after what `queue` has queued, and nothing more.
     pub fn token(&self, queue: &SimStream) -> SimStream {
         let token = self.device.new_stream();
@@ -110,7 +119,8 @@ impl Model {
         let count = self.live.len();
         match step {
             Step::Use { .. } | Step::Migrate { .. } | Step::Drop { .. } if count == 0 => {}
-            Step::Allocate { stream, bytes } => self.allocate(stream, bytes),
+            Step::Allocate { stream, bytes, region } => self.allocate(stream, bytes, region),
+            Step::Use { buffer, .. } if self.live[buffer % count].0.is_paused() => {}
             Step::Use { buffer, stream, declared: false } if self.config.undeclared_use => {
                 self.read_undeclared(buffer % count, stream);
             }
@@ -127,6 +137,7 @@ impl Model {
             Step::FinishStream(stream) => self.streams[stream].0.synchronize(),
             Step::FinishDevice => {
                 self.check_no_bytes_are_shared();
+                self.regions.forget_marks();
                 self.graphs.may_linger = false;
             }
             Step::ReplaceStream { stream, .. } if self.graphs.is_capturing(stream) => {}
@@ -149,8 +160,14 @@ impl Model {
             Step::BeginCapture { stream, memory } => self.begin_capture(stream, memory),
             Step::Join { stream, other } => self.join(stream, other),
             Step::EndCapture(capture) => self.end_capture(capture),
-            Step::Launch { graph, stream } => self.launch(graph, stream),
+            Step::Launch { .. } if self.regions.is_any_paused() => {}
+            Step::Launch { graph, stream } => {
+                self.regions.forget_marks();
+                self.launch(graph, stream);
+            }
             Step::Release(memory) => self.release(memory),
+            Step::Swap { action, region } => self.swap(action, region),
+            Step::Mark => self.mark(),
         }
     }
 
@@ -173,13 +190,21 @@ impl Model {
         }
     }
 
-    fn allocate(&mut self, stream: usize, bytes: usize) {
+    fn allocate(&mut self, stream: usize, bytes: usize, number: usize) {
         self.wait_late(stream);
-        let outcome = self.pool.allocate(bytes, &self.streams[stream].1);
+        let (handle, region) = (&self.streams[stream].1, self.regions.all.get(number));
+        let handle = region.map_or_else(|| handle.clone(), |it| handle.in_region(it).unwrap());
+        let outcome = self.pool.allocate(bytes, &handle);
+        if bytes > 0 && region.is_some_and(|region| region.is_paused()) {
+            return assert!(matches!(outcome, Err(Error::Paused { .. } | Error::Backing(_))));
+        }
         let alone = self.live.is_empty() && self.graphs.is_idle() && bytes < 150 * MIB;
         assert!(outcome.is_ok() || self.faulted || !alone, "{outcome:?}");
         match self.expect(outcome) {
-            Some(buffer) => self.write_new(buffer, stream),
+            Some(buffer) => {
+                self.regions.note_new(&buffer, number);
+                self.write_new(buffer, stream);
+            }
             None => self.note_unseen_peak(bytes),
         }
     }
@@ -192,9 +217,11 @@ impl Model {
         if outcome.is_ok() {
             written.wait_for(queue).unwrap();
             *home = stream;
+            self.regions.note_new(buffer, 0);
         }
         let refused = matches!(outcome, Err(Error::Backing(BackingError::Capturing)));
-        if !(refused && (0..STREAMS).any(|stream| self.graphs.is_capturing(stream))) {
+        let is_paused = matches!(outcome, Err(Error::Paused { .. }));
+        if !(refused && self.graphs.is_any_running() || is_paused && self.regions.is_any_paused()) {
             self.expect(outcome);
         }
         self.note_unseen_peak(self.live[index].0.len());
@@ -211,7 +238,7 @@ impl Model {
     /// Writes from unordered streams race if any two buffers share a physical byte.
     fn check_no_bytes_are_shared(&self) {
         self.device.synchronize();
-        for (buffer, _) in &self.live {
+        for (buffer, _) in self.live.iter().filter(|(buffer, _)| !buffer.is_paused()) {
             self.device.new_stream().write(buffer.address(), buffer.len()).unwrap();
         }
         self.device.synchronize();
@@ -242,7 +269,8 @@ impl Model {
         let stats = self.pool.stats();
         assert_eq!((stats.total.live.now, stats.total.live.peak), (live, self.peak_live));
         assert_eq!(stats.total.reserved.now, self.device.used_bytes());
-        assert_eq!(stats.spilled.now, self.device.host_bytes());
+        assert_eq!(stats.spilled.now + stats.backups, self.device.host_bytes());
+        self.check_regions();
         assert!(stats.spilled.peak <= self.config.spill.of(0));
         self.graphs.check_kept(stats.kept_for_graphs.now, self.faults_until > 0);
         let limit = self.config.limit.map_or(usize::MAX, |limit| limit.of(0));

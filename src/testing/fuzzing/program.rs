@@ -6,6 +6,8 @@ use crate::{BackingError, Config, MemoryKind, Size, Source};
 
 pub(super) const STREAMS: usize = 4;
 pub(super) const MEMORIES: usize = 3;
+/// The rest, and one region for each choice of options.
+pub(super) const REGIONS: usize = 4;
 
 const SETTINGS: [&[&str]; 13] = [
     &["source=auto", "source=auto", "source=direct"],
@@ -36,6 +38,7 @@ pub(super) enum Step {
     Allocate {
         stream: usize,
         bytes: usize,
+        region: usize,
     },
     /// Where the settings allow, a use that is not `declared` is kept from the pool.
     Use {
@@ -79,12 +82,27 @@ pub(super) enum Step {
         stream: usize,
     },
     Release(usize),
+    /// Without a region it is for the whole pool.
+    Swap {
+        action: Swap,
+        region: Option<usize>,
+    },
+    /// Gives each buffer contents that must outlast every swap.
+    Mark,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Swap {
+    Pause,
+    Resume,
+    Rebalance,
 }
 
 pub(super) struct Program {
     pub device: SimOptions,
     pub config: Config,
     pub has_clock: bool,
+    pub has_regions: bool,
     pub pool_goes_first: bool,
     pub steps: Vec<Step>,
 }
@@ -125,10 +143,17 @@ impl Reader<'_> {
         Step::Fault { after, error }
     }
 
-    fn step(&mut self) -> Step {
-        let (kind, stream) = (self.below(85), self.below(STREAMS));
+    fn swap(&mut self, action: Swap) -> Step {
+        Step::Swap { action, region: Some(self.below(REGIONS + 1)).filter(|it| *it < REGIONS) }
+    }
+
+    fn step(&mut self, has_regions: bool) -> Step {
+        let (kind, stream) = (self.below(if has_regions { 100 } else { 85 }), self.below(STREAMS));
         match kind {
-            0..30 => Step::Allocate { stream, bytes: self.size() },
+            0..30 => {
+                let region = if has_regions { self.below(REGIONS) } else { 0 };
+                Step::Allocate { stream, bytes: self.size(), region }
+            }
             30..36 => Step::Use { buffer: self.below(256), stream, declared: kind < 32 },
             36..38 => Step::Migrate { buffer: self.below(256), stream },
             38..64 => Step::Drop { buffer: self.below(256), registered: kind < 41 },
@@ -145,7 +170,11 @@ impl Reader<'_> {
             75..77 => Step::Join { stream, other: self.below(STREAMS) },
             77..80 => Step::EndCapture(self.below(256)),
             80..84 => Step::Launch { graph: self.below(256), stream },
-            _ => Step::Release(self.below(MEMORIES)),
+            84 => Step::Release(self.below(MEMORIES)),
+            85..88 => self.swap(Swap::Pause),
+            88..94 => self.swap(Swap::Resume),
+            94..97 => self.swap(Swap::Rebalance),
+            _ => Step::Mark,
         }
     }
 }
@@ -169,18 +198,27 @@ impl Program {
         let mut config = Config::default();
         config.apply_list(&SETTINGS.map(|choices| reader.pick(choices)).join(",")).unwrap();
         let has_arena = config.source != Source::Direct && !device.stream_ordered;
-        if spills && has_arena && device.memory == Device && !device.host_visible {
+        let can_swap = has_arena && device.memory == Device && !device.host_visible;
+        let has_regions = can_swap && [2, 3, 6].contains(&(first / 32));
+        if spills && can_swap {
             config.spill = Size::Bytes(300 * MIB);
         }
         // So that a few moves use up their time.
         config.max_move_time = 0.0002;
         let [pool_goes_first, no_faults, no_graphs] = [2, 2, 3].map(|odds| reader.one_in(odds));
-        let steps = std::iter::from_fn(|| (reader.0.len() > 0).then(|| reader.step()));
+        let steps = std::iter::from_fn(|| (reader.0.len() > 0).then(|| reader.step(has_regions)));
         let wanted = |step: &Step| match step {
             Step::Fault { .. } => !no_faults,
             Step::BeginCapture { .. } => !no_graphs,
             _ => true,
         };
-        Self { device, config, has_clock, pool_goes_first, steps: steps.filter(wanted).collect() }
+        Self {
+            device,
+            config,
+            has_clock,
+            has_regions,
+            pool_goes_first,
+            steps: steps.filter(wanted).collect(),
+        }
     }
 }

@@ -33,6 +33,7 @@ mod ordering;
 mod pointers;
 #[cfg(unix)]
 mod process;
+mod regions;
 pub mod rig;
 mod soak;
 mod spill;

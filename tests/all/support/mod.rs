@@ -11,7 +11,10 @@ pub mod traces;
 use std::path::PathBuf;
 
 use pagepool::backing::sim::{SimDevice, SimOptions, SimStream};
-use pagepool::{Backing, Buffer, Config, Error, MemoryKind, OutOfMemory, Pool, Stream, Usage};
+use pagepool::{
+    Backing, Buffer, Config, Error, MemoryKind, OutOfMemory, Pool, Region, RegionOptions, Stream,
+    Usage,
+};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -103,6 +106,13 @@ impl Bench {
         Lane::new(&self.pool)
     }
 
+    /// A region, and the main stream in it.
+    pub fn region(&self, name: &str, options: RegionOptions) -> (Region<SimDevice>, Lane) {
+        let region = self.pool.region(name, options).unwrap();
+        let stream = self.main.stream.in_region(&region).unwrap();
+        (region, Lane { pool: self.pool.clone(), queue: self.main.queue.clone(), stream })
+    }
+
     pub fn usage(&self) -> Usage {
         self.pool.stats().total
     }
@@ -177,4 +187,27 @@ pub fn random(seed: u64) -> impl FnMut(usize) -> usize {
             state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (state >> 24) as usize % bound
     }
+}
+
+/// Fills a buffer with `value`, once its work has finished.
+pub fn fill<B: Backing>(pool: &Pool<B>, buffer: &Buffer<B>, value: u8) {
+    pool.backing().all_streams().unwrap().wait_for_all().unwrap();
+    // SAFETY: the buffer is live, and the device is idle.
+    unsafe { pool.backing().fill(buffer.address(), buffer.len(), value) }.unwrap();
+}
+
+/// Whether a buffer has `value` at both ends, and once in each MiB.
+pub fn holds<B: Backing>(pool: &Pool<B>, buffer: &Buffer<B>, value: u8) -> bool {
+    (0..buffer.len()).step_by(MIB).chain([buffer.len() - 1]).all(|offset| {
+        let mut found = [0];
+        // SAFETY: the byte lies in a live buffer.
+        unsafe { pool.backing().read(buffer.address() + offset as u64, &mut found) }.unwrap();
+        found == [value]
+    })
+}
+
+/// For tests that queue no work on the region until they resume it.
+pub fn pause<B: Backing>(region: &Region<B>) -> Result<(), Error> {
+    // SAFETY: that is what the callers promise.
+    unsafe { region.pause() }
 }

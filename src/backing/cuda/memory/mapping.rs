@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice, CUmemAllocationGranularity_flags};
 
+use super::backup::Backups;
 use super::chunk_kind;
 use super::host_room::{self, ChunkRoom};
 use crate::backing::cuda::Cuda;
@@ -15,7 +16,7 @@ use crate::backing::cuda::driver::{
     AccessDesc, ChunkProperties, CudarcRef, Status, api, library, status, within,
 };
 use crate::backing::cuda::system::{self, Attribute};
-use crate::backing::{BackingError, Mapping, Result, if_room};
+use crate::backing::{BackingError, Backup, Mapping, Result, if_room};
 use crate::sync::Mutex;
 
 /// What to ask for to get a chunk of host memory for `device`, or why there are none.
@@ -76,6 +77,7 @@ pub(crate) struct Mapper {
     /// Lengths by start. Apart from `state`, so that a lookup waits for no driver call.
     reservations: Mutex<BTreeMap<u64, usize>>,
     before_release: OnceLock<fn(u64)>,
+    backups: Backups,
 }
 
 #[derive(Debug)]
@@ -105,6 +107,7 @@ impl Mapper {
             kind: OnceLock::new(),
             reservations: Mutex::default(),
             before_release: OnceLock::new(),
+            backups: Backups::default(),
         };
         if_room(mapper.kind())?;
         Ok(mapper)
@@ -214,6 +217,10 @@ impl Mapping for Mapper {
             self.host_chunks.lock().insert(chunk, room);
             Ok(chunk)
         })
+    }
+
+    fn create_backup(&self, bytes: usize) -> Result<Box<dyn Backup>> {
+        Ok(Box::new(self.backups.create(&self.context, bytes)?))
     }
 
     unsafe fn release_chunk(&self, chunk: u64, _bytes: usize) -> Result<()> {

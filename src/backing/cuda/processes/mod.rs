@@ -17,6 +17,8 @@ mod socket;
 pub(crate) mod ticket;
 pub(crate) mod wire;
 
+use std::ops::Range;
+
 pub(super) use self::receiver::imported_at;
 pub use self::receiver::{Import, await_event};
 pub(super) use self::sender::ticket_for;
@@ -39,6 +41,10 @@ impl Processes for Cuda {
 
     fn return_borrowed(&self) {
         receiver::unmap_idle(self.device_info().ordinal);
+    }
+
+    fn lent(&self) -> Vec<Range<u64>> {
+        sender::lent()
     }
 
     fn list(&self) -> Vec<OtherProcess> {

@@ -4,13 +4,14 @@
 //! each receiver that has it, and that one's bell is rung. Ringing never blocks.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use crate::backing::cuda::driver::api::{self, FABRIC, Handle};
-use crate::backing::cuda::processes::{lock, socket};
+use crate::backing::cuda::processes::{Receipt, lock, socket};
 use crate::backing::{Result, log_failure, poll_within};
 
 /// A receiver that has made no progress with its recalls for this long is taken to be stopped.
@@ -32,6 +33,8 @@ static BORROWERS: Mutex<Vec<Weak<Borrower>>> = Mutex::new(Vec::new());
 pub struct Borrower {
     bell: UnixStream,
     recalls: Mutex<Recalls>,
+    /// The buffers that it has open.
+    pub open: Mutex<BTreeMap<Receipt, Range<u64>>>,
 }
 
 #[derive(Default)]
@@ -44,7 +47,8 @@ struct Recalls {
 
 impl Borrower {
     pub fn new(bell: UnixStream) -> Arc<Self> {
-        let (new, mut all) = (Arc::new(Self { bell, recalls: Mutex::default() }), lock(&BORROWERS));
+        let new = Arc::new(Self { bell, recalls: Mutex::default(), open: Mutex::default() });
+        let mut all = lock(&BORROWERS);
         all.retain(|earlier| earlier.strong_count() > 0);
         all.push(Arc::downgrade(&new));
         new
@@ -55,6 +59,17 @@ impl Borrower {
         let Recalls { queued, since } = &mut *lock(&self.recalls);
         *since = (!queued.is_empty()).then(Instant::now);
         queued.split_off(queued.len().saturating_sub(RECALLS_AT_ONCE))
+    }
+
+    /// Has it ask for its recalls. With that it also tells which buffers it has closed.
+    fn call(&self, recall: Option<u64>) {
+        let mut recalls = lock(&self.recalls);
+        recalls.queued.extend(recall);
+        // One that is at work asks again by itself.
+        if recalls.since.is_none() {
+            recalls.since = Some(Instant::now());
+            socket::ring(&self.bell);
+        }
     }
 
     fn is_returning(&self) -> bool {
@@ -97,15 +112,17 @@ pub fn fabric_handle(chunk: u64) -> Result<Handle> {
 /// Comes before the release of any chunk.
 pub fn recall(chunk: u64) {
     let Some(Loan { id, borrowers, .. }) = lock(&LOANS).remove(&chunk) else { return };
-    for borrower in borrowers.iter().filter_map(Weak::upgrade) {
-        let mut recalls = lock(&borrower.recalls);
-        recalls.queued.push(id);
-        // One that is at work asks again by itself.
-        if recalls.since.is_none() {
-            recalls.since = Some(Instant::now());
-            socket::ring(&borrower.bell);
-        }
-    }
+    borrowers.iter().filter_map(Weak::upgrade).for_each(|borrower| borrower.call(Some(id)));
+}
+
+/// The buffers that receivers have open, once they have been asked.
+pub fn lent() -> Vec<Range<u64>> {
+    let all: Vec<_> = lock(&BORROWERS).iter().filter_map(Weak::upgrade).collect();
+    let open =
+        |borrower: &Arc<Borrower>| lock(&borrower.open).values().cloned().collect::<Vec<_>>();
+    all.iter().filter(|it| !lock(&it.open).is_empty()).for_each(|it| it.call(None));
+    await_returns();
+    all.iter().flat_map(open).collect()
 }
 
 /// Waits until each receiver has let go of what was recalled, has ended, or seems to be stopped.

@@ -9,7 +9,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
 use self::loans::Borrower;
-pub(super) use self::loans::await_returns;
+pub(super) use self::loans::{await_returns, lent};
 pub use self::server::on_abandoned;
 use super::socket::MAX_FILES;
 use super::ticket::{self, Fabric, Ticket};

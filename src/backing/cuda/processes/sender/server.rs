@@ -1,6 +1,6 @@
 //! The sender's socket: who gets in, and the thread that serves each receiver.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -108,10 +108,9 @@ fn admit(caller: UnixStream, seats: &Arc<()>) -> io::Result<()> {
 }
 
 fn serve(receiver: &UnixStream, borrower: &Arc<Borrower>) {
-    let mut receipts = BTreeSet::new();
     let ending = loop {
         let served = Request::read(receiver).and_then(|request| {
-            let Some((answer, files)) = answer(request, borrower, &mut receipts) else {
+            let Some((answer, files)) = answer(request, borrower) else {
                 return Ok(());
             };
             socket::send(receiver, &wire::answer_to_bytes(&answer), &files)
@@ -120,6 +119,7 @@ fn serve(receiver: &UnixStream, borrower: &Arc<Borrower>) {
             break error.kind();
         }
     };
+    let receipts: Vec<_> = lock(&borrower.open).keys().copied().collect();
     // A receiver keeps its socket open while it has any buffer. After another failure it may too.
     if matches!(
         ending,
@@ -134,23 +134,21 @@ fn serve(receiver: &UnixStream, borrower: &Arc<Borrower>) {
     }
 }
 
-fn answer(
-    request: Request,
-    borrower: &Arc<Borrower>,
-    receipts: &mut BTreeSet<Receipt>,
-) -> Option<(Answer, Vec<OwnedFd>)> {
+fn answer(request: Request, borrower: &Arc<Borrower>) -> Option<(Answer, Vec<OwnedFd>)> {
     let outcome: Result<_> = match request {
         Request::Hello { .. } => return Some((Err("it has had a hello".into()), Vec::new())),
         Request::Open { token, receipt } => find(token).and_then(|offered| {
             let layout = offered.layout()?;
-            receipts.extend(receipt.filter(|_| receipts.len() < MAX_RECEIPTS));
+            let mut open = lock(&borrower.open);
+            let receipt = receipt.filter(|_| open.len() < MAX_RECEIPTS);
+            open.extend(receipt.map(|receipt| (receipt, offered.buffer)));
             Ok((layout.to_numbers(), Vec::new()))
         }),
         Request::Fetch { token, address, count } => find(token)
             .and_then(|offered| offered.lend(address, count, borrower))
             .map(|lent| lent.into_iter().unzip()),
         Request::Settled(receipt) => {
-            receipts.remove(&receipt);
+            lock(&borrower.open).remove(&receipt);
             return None;
         }
         Request::Recalls => Ok((borrower.next_recalls(), Vec::new())),
