@@ -30,6 +30,12 @@
 // Managed memory where that works, and pinned memory where it does not.
 #define PAGEPOOL_MEMORY_UNIFIED 4
 
+// A pause lets the region's contents go, and so needs no time and no host memory.
+#define PAGEPOOL_REGION_DISCARD 1
+
+// Under the `spill` setting, the region's memory goes to the host in place of the rest.
+#define PAGEPOOL_REGION_COLD 2
+
 // The shared pools are for the devices below this ordinal.
 #define PAGEPOOL_MAX_DEVICES 128
 
@@ -57,6 +63,8 @@ typedef enum pagepool_status {
   PAGEPOOL_FAILED = 9,
   // A bug in pagepool.
   PAGEPOOL_INTERNAL = 10,
+  // The region is paused.
+  PAGEPOOL_PAUSED = 11,
 } pagepool_status;
 
 // A caching allocator for one kind of memory on one device.
@@ -110,6 +118,10 @@ typedef struct pagepool_stats {
   uint64_t spills;
   // Bytes in the pages that other libraries have asked the driver about, which stay in place.
   uint64_t registered;
+  // Bytes that pauses have given to the device. They are not `reserved`, but still `live` or `cached`.
+  uint64_t paused;
+  // Host memory that holds the contents of paused buffers, or is kept for the next pause.
+  uint64_t backups;
 } pagepool_stats;
 
 // What lies at an address.
@@ -127,6 +139,22 @@ typedef struct pagepool_pointer_info {
   // 1 if it is in a live buffer of this pool, and else 0.
   int live;
 } pagepool_pointer_info;
+
+// Where the memory of one region is, in bytes.
+typedef struct pagepool_region_stats {
+  // Asked for by its buffers, wherever they lie.
+  uint64_t live;
+  // On the device.
+  uint64_t reserved;
+  // In host memory that stands in for the device's.
+  uint64_t spilled;
+  // What a resume has to take from the device again.
+  uint64_t paused;
+  // The host memory that holds its contents, or is kept for the next pause.
+  uint64_t backup;
+  // 1 if it is paused, and else 0.
+  uint64_t is_paused;
+} pagepool_region_stats;
 
 #ifdef __cplusplus
 extern "C" {
@@ -255,6 +283,45 @@ enum pagepool_status pagepool_allow_peer(const struct pagepool_pool *pool, int d
 // Marks the end of a step in the file of the `record` setting, and brings that up to date. Without
 // the setting it does nothing.
 enum pagepool_status pagepool_end_step(const struct pagepool_pool *pool);
+
+// Makes a region: a name for some of a pool's buffers. `flags` is 0, or `PAGEPOOL_REGION_*` joined
+// with `|`. Making it again with the same flags does no harm. The empty name stands for the
+// buffers that are in no region.
+enum pagepool_status pagepool_create_region(const struct pagepool_pool *pool,
+                                            const char *name,
+                                            int flags);
+
+// `pagepool_allocate`, in the region of that name.
+enum pagepool_status pagepool_allocate_in(const struct pagepool_pool *pool,
+                                          const char *region,
+                                          size_t bytes,
+                                          void *stream,
+                                          void **pointer);
+
+// Waits for all queued work, and gives the memory of a region to the device; with null, that of
+// the whole pool. Addresses stay, and contents go to the host unless the region discards them.
+//
+// No other thread may use that memory or allocate in it during the call, and no work may use it
+// until the resume. Its buffers may be freed. After an error nothing is paused or lost.
+enum pagepool_status pagepool_pause(const struct pagepool_pool *pool, const char *region);
+
+// Undoes the pause of a region, or with null of all that is paused. After an error the contents
+// are whole, and the call can be tried again.
+enum pagepool_status pagepool_resume(const struct pagepool_pool *pool, const char *region);
+
+// Under the `spill` setting, puts cold memory on the host in place of the rest, and brings it back
+// when there is room. Call it once in each step. It moves the memory of one region, or with null
+// any, and no other thread may use that or allocate in it during the call.
+enum pagepool_status pagepool_rebalance(const struct pagepool_pool *pool, const char *region);
+
+// Whether the host memory of a pause stays after the resume, to make the next pause quicker.
+enum pagepool_status pagepool_keep_backups(const struct pagepool_pool *pool, int keep);
+
+// Fills the first `size` bytes of `*stats` for the region of that name. Give `sizeof *stats`.
+enum pagepool_status pagepool_get_region_stats(const struct pagepool_pool *pool,
+                                               const char *region,
+                                               struct pagepool_region_stats *stats,
+                                               size_t size);
 
 // Every setting of `pool`, or for a null `pool` of the shared pools, as TOML. The text lasts until
 // this thread's next call of this function.

@@ -63,6 +63,10 @@ pub struct pagepool_stats {
     pub spills: u64,
     /// Bytes in the pages that other libraries have asked the driver about, which stay in place.
     pub registered: u64,
+    /// Bytes that pauses have given to the device. They are not `reserved`, but still `live` or `cached`.
+    pub paused: u64,
+    /// Host memory that holds the contents of paused buffers, or is kept for the next pause.
+    pub backups: u64,
 }
 
 /// What lies at an address.
@@ -191,6 +195,8 @@ pub(crate) fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
         peak_spilled: stats.spilled.peak as u64,
         spills: stats.spills,
         registered: stats.registered as u64,
+        paused: stats.paused as u64,
+        backups: stats.backups as u64,
     }
 }
 
@@ -199,7 +205,7 @@ pub(crate) fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
 /// # Safety
 ///
 /// `target` is null, or valid for writes of `size` bytes.
-unsafe fn fill<T>(target: *mut T, size: usize, value: &T) -> Outcome {
+pub(crate) unsafe fn fill<T>(target: *mut T, size: usize, value: &T) -> Outcome {
     if target.is_null() {
         return Err(invalid("the struct to fill is null"));
     }

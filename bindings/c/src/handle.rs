@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use hashbrown::HashMap;
 use pagepool::raw::{RawPool, RawStream};
-use pagepool::{Capture, GraphMemory, Pool, Stream, lock};
+use pagepool::{Capture, GraphMemory, Pool, Region, Stream, lock};
 
 use crate::device::Device;
 use crate::limit::Limit;
@@ -51,6 +51,11 @@ impl<D: Device> Handle<D> {
     #[inline]
     pub fn allocate(&self, bytes: usize, stream: RawStream) -> Outcome<u64> {
         let address = self.raw.allocate(bytes, stream)?;
+        D::simulate_use(&self.raw, address, stream).map(|()| address)
+    }
+
+    pub fn allocate_in(&self, region: &Region<D>, bytes: usize, stream: RawStream) -> Outcome<u64> {
+        let address = self.raw.allocate_in(region, bytes, stream)?;
         D::simulate_use(&self.raw, address, stream).map(|()| address)
     }
 

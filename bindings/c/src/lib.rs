@@ -15,6 +15,7 @@ mod pools;
 /// cbindgen:ignore
 #[cfg(feature = "python")]
 mod python;
+mod regions;
 mod settings;
 mod shared;
 mod status;

@@ -34,6 +34,8 @@ pub enum pagepool_status {
     PAGEPOOL_FAILED = 9,
     /// A bug in pagepool.
     PAGEPOOL_INTERNAL = 10,
+    /// The region is paused.
+    PAGEPOOL_PAUSED = 11,
 }
 
 use pagepool_status::*;
@@ -101,15 +103,16 @@ pub(crate) fn required<T>(argument: Option<T>, name: &str) -> Outcome<T> {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match &error {
-            Error::OutOfMemory(_) | Error::Backing(BackingError::OutOfMemory) => {
-                PAGEPOOL_OUT_OF_MEMORY
-            }
+            Error::OutOfMemory(_)
+            | Error::HostFull { .. }
+            | Error::Backing(BackingError::OutOfMemory) => PAGEPOOL_OUT_OF_MEMORY,
             Error::Config(_) => PAGEPOOL_BAD_CONFIG,
             Error::RetiredStream => PAGEPOOL_INVALID_ARGUMENT,
             Error::UnknownAddress { .. } => PAGEPOOL_UNKNOWN_POINTER,
             Error::Backing(BackingError::Unavailable(_)) => PAGEPOOL_UNAVAILABLE,
             Error::ScopeOpen | Error::Backing(BackingError::Capturing) => PAGEPOOL_CAPTURING,
             Error::Backing(BackingError::Lost(_)) => PAGEPOOL_DEVICE_LOST,
+            Error::Paused { .. } => PAGEPOOL_PAUSED,
             Error::Overrun(_) => PAGEPOOL_OVERRUN,
             _ => PAGEPOOL_FAILED,
         };

@@ -251,6 +251,37 @@ static void recording(void) {
   OK(pagepool_free_on(pool, buffer, SIDE));
 }
 
+static void regions(void) {
+  pagepool_pool *pool = create("limit=100MiB, spill=100MiB");
+  pagepool_region_stats figures;
+  void *weights, *other;
+  FAILS(pagepool_pause(pool, "model"), PAGEPOOL_INVALID_ARGUMENT, "no region \"model\"");
+  FAILS(pagepool_create_region(pool, NULL, 0), PAGEPOOL_INVALID_ARGUMENT, "null");
+  FAILS(pagepool_create_region(pool, "model", 4), PAGEPOOL_INVALID_ARGUMENT, "flags");
+  OK(pagepool_create_region(pool, "model", PAGEPOOL_REGION_COLD));
+  FAILS(pagepool_create_region(pool, "model", 0), PAGEPOOL_FAILED, "cold=true");
+  OK(pagepool_allocate_in(pool, "model", 60 * MIB, MAIN, &weights));
+
+  OK(pagepool_keep_backups(pool, 1));
+  OK(pagepool_pause(pool, "model"));
+  OK(pagepool_get_region_stats(pool, "model", &figures, sizeof figures));
+  CHECK(figures.is_paused && figures.live == 60 * MIB && figures.backup == 60 * MIB);
+  CHECK(stats(pool).reserved == 0 && stats(pool).paused == figures.paused);
+  FAILS(pagepool_allocate_in(pool, "model", 1, MAIN, &other), PAGEPOOL_PAUSED, "resume");
+  other = take(pool, 80 * MIB, MAIN);
+  FAILS(pagepool_resume(pool, NULL), PAGEPOOL_OUT_OF_MEMORY, "are paused");
+  OK(pagepool_free(pool, other));
+  OK(pagepool_resume(pool, NULL));
+  CHECK(stats(pool).backups == 60 * MIB);
+  OK(pagepool_use_on(pool, weights, MAIN));
+
+  OK(pagepool_free(pool, take(pool, 60 * MIB, MAIN)));
+  OK(pagepool_rebalance(pool, NULL));
+  OK(pagepool_get_region_stats(pool, "model", &figures, sizeof figures));
+  CHECK(!figures.is_paused && figures.spilled >= 20 * MIB);
+  OK(pagepool_destroy(pool));
+}
+
 int main(void) {
   CHECK(strchr(pagepool_version(), '.') && !*pagepool_last_error());
   reuse_stats_and_trim();
@@ -265,6 +296,7 @@ int main(void) {
   lookups();
   threads();
   forks_beside_a_busy_thread();
+  regions();
   recording();
   return 0;
 }

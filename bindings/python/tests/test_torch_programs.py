@@ -23,10 +23,14 @@ HOOK = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 VARIABLES = {
     "a_backend_in_the_settings_does_no_harm": [{CONF: "backend:native"}],
     "a_mem_pool_keeps_its_memory_apart": [{}, {"STAND_IN": "13000", "ONE_DEVICE": "1"}],
+    "an_optimisers_state_goes_to_the_host_in_place_of_activations": [
+        {"PAGEPOOL_CONF": "limit=200MiB, spill=1GiB"}
+    ],
     "another_librarys_pool_leaves_the_current_device_alone": [{"STAND_IN": "13000"}],
     "chunks_that_cannot_be_exported_still_serve": [{"STAND_IN": "13000 refuses-exportable"}],
     "chunks_are_imported_once_and_go_with_the_senders_cache": [{"STAND_IN": "13000"}],
     "history_has_every_tensor_with_its_frames": [{}, {"PAGEPOOL_CONF": "source=direct"}],
+    "memory_saver_can_cover_the_whole_process": [{"TMS_INIT_ENABLE": "1"}],
     "nccl_is_not_shown_memory_that_moves": [{HOOK: "1"}],
     "over_the_fabric_a_receiver_needs_no_socket": [{"STAND_IN": "13000 fabric"}],
     "running_out_names_the_lines_that_hold_the_memory": [{"PAGEPOOL_CONF": "track_buffers=true"}],
@@ -36,6 +40,9 @@ VARIABLES = {
 GPU_VARIABLES = {
     "a_backend_in_the_settings_does_no_harm": [{CONF: "backend:cudaMallocAsync"}],
     "a_graph_replays_after_churn": [{CONF: "expandable_segments:True"}],
+    "a_pause_covers_the_private_pools_that_were_begun_in_its_region": [
+        {CONF: "expandable_segments:True"}
+    ],
     "graph_trees_train": [{CONF: "expandable_segments:True"}],
     "nccl_registers_a_pool_and_is_captured": [{HOOK: "1"}],
     "writes_cross_over": [{"PAGEPOOL_CONF": "source=direct"}],
@@ -73,6 +80,8 @@ ONLY_ON_A_GPU = {
     "a_drop_waits_for_no_other_stream_but_the_sender_does",
     "a_killed_receiver_writes_into_no_later_tensor",
     "a_sender_that_is_killed_before_its_work_is_done_hangs_no_stream",
+    "graph_trees_are_paused_with_their_region",
+    "models_that_take_turns_share_no_workspace_or_seed",
     "transport_libraries_see_plain_allocations_that_last",
     "writes_cross_over",
 }
@@ -134,7 +143,7 @@ def test_program(script, name, variables, is_stand_in, tmp_path, request):
         variables = request.getfixturevalue("stand_in") | variables
     with ThreadPoolExecutor() as threads:
         pooled = threads.submit(run_pooled, script, name, variables, tmp_path)
-        if name in WITHOUT_CONTROL:
+        if name in WITHOUT_CONTROL or script.stem == "regions":
             expected = None
         elif is_stand_in and name in SHARED_RESULTS:
             expected = SHARED_RESULTS[name]

@@ -3,6 +3,7 @@
 
 #[cfg(target_os = "linux")]
 mod ipc;
+pub(crate) mod regions;
 pub(crate) mod tensors;
 
 use std::ffi::c_void;

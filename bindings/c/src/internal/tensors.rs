@@ -9,6 +9,7 @@ use pagepool::Buffer;
 use pagepool::backing::cuda::Cuda;
 use pagepool::raw::{RawPool, RawStream};
 
+use super::regions::Current;
 use crate::handle::{Handle, Role};
 use crate::pools::{AnyHandle, pagepool_pool};
 use crate::status::{Outcome, guarded, invalid, pagepool_status};
@@ -70,7 +71,8 @@ pub unsafe extern "C" fn pagepool_internal_allocate(
     guarded(|| {
         let raw = &on_cuda(pool)?.raw;
         // Each arm writes the tensor, since joining the results would send a hit's through the stack.
-        let address = match raw.hit(bytes, stream) {
+        let hit = if Current::get().buffers.is_none() { raw.hit(bytes, stream) } else { None };
+        let address = match hit {
             Some(hit) => tensor.write(hit).address(),
             None => allocate_slowly(raw, bytes, stream, tensor)?,
         };
@@ -86,7 +88,11 @@ fn allocate_slowly(
     stream: RawStream,
     tensor: &mut MaybeUninit<Tensor>,
 ) -> Outcome<u64> {
-    Ok(tensor.write(raw.pool().allocate(bytes, &raw.stream(stream)?)?).address())
+    let mut stream = raw.stream(stream)?;
+    if let Some(region) = Current::get().buffers {
+        stream = stream.in_region(&region.of(raw.pool())?)?;
+    }
+    Ok(tensor.write(raw.pool().allocate(bytes, &stream)?).address())
 }
 
 /// Whether to label buffers. That takes Python's lock, so `debug_memory` alone does without.

@@ -10,6 +10,7 @@ use crate::status::{Failure, Outcome, pagepool_status};
 import_exception!(pagepool._errors, Error);
 import_exception!(pagepool._errors, ConfigError);
 import_exception!(pagepool._errors, OutOfMemoryError);
+import_exception!(pagepool._errors, PausedError);
 import_exception!(pagepool._errors, UnavailableError);
 
 /// Looks the classes up now, since nothing can be imported while the interpreter exits.
@@ -17,6 +18,7 @@ pub(super) fn import(py: Python<'_>) {
     py.get_type::<Error>();
     py.get_type::<ConfigError>();
     py.get_type::<OutOfMemoryError>();
+    py.get_type::<PausedError>();
     py.get_type::<UnavailableError>();
 }
 
@@ -31,6 +33,7 @@ pub(super) fn without_gil<T: Send>(
         pagepool_status::PAGEPOOL_BAD_CONFIG => ConfigError::new_err(message),
         pagepool_status::PAGEPOOL_OUT_OF_MEMORY => OutOfMemoryError::new_err(message),
         pagepool_status::PAGEPOOL_UNAVAILABLE => UnavailableError::new_err(message),
+        pagepool_status::PAGEPOOL_PAUSED => PausedError::new_err(message),
         _ => Error::new_err(message),
     })
 }

@@ -14,6 +14,7 @@ mod caller;
 mod errors;
 mod ipc;
 mod pool;
+mod regions;
 
 use pagepool::backing::cuda::watch;
 use pagepool::shared;
@@ -30,9 +31,11 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("MAX_DEVICES", shared::MAX_DEVICES)?;
     module.add_class::<pool::RawPool>()?;
+    module.add_class::<regions::RawRegion>()?;
     module.add_class::<arrays::ArrayMemory>()?;
     module.add_class::<ipc::Import>()?;
     module.add_function(wrap_pyfunction!(configure, module)?)?;
+    module.add_function(wrap_pyfunction!(may_spill, module)?)?;
     module.add_function(wrap_pyfunction!(settings_toml, module)?)?;
     module.add_function(wrap_pyfunction!(settings, module)?)
 }
@@ -41,6 +44,12 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn configure(py: Python<'_>, text: &[u8]) -> PyResult<Vec<String>> {
     without_gil(py, || crate::shared::configure(utf8(text)?))
+}
+
+/// Whether the `spill` setting is above zero.
+#[pyfunction]
+fn may_spill(py: Python<'_>) -> PyResult<bool> {
+    without_gil(py, || Ok(shared::config()?.spill.of(1 << 40) > 0))
 }
 
 #[pyfunction]

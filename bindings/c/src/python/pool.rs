@@ -4,16 +4,20 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::{mem, ptr};
 
-use pagepool::Holder;
 use pagepool::raw::RawStream;
+use pagepool::{Backing, Holder, Pool, Region};
 use pyo3::prelude::*;
 
 use super::caller::caller;
 use super::errors::without_gil;
+use super::regions::RawRegion;
 use crate::figures::{pagepool_stats, stats_of};
+use crate::internal::regions::Current;
 use crate::internal::tensors::pagepool_internal_is_tracked;
 use crate::pools::{self, pagepool_pool, with_handle};
+use crate::regions::pagepool_region_stats;
 use crate::settings::utf8;
+use crate::status::Outcome;
 use crate::{buffers, shared};
 
 #[pyclass(frozen, module = "pagepool._native")]
@@ -40,6 +44,10 @@ pub(super) fn raw(stream: usize) -> RawStream {
     unsafe { RawStream::new(ptr::with_exposed_provenance_mut(stream)) }
 }
 
+fn all_of<B: Backing>(regions: &[RawRegion], pool: &Pool<B>) -> Outcome<Vec<Region<B>>> {
+    regions.iter().map(|region| region.0.of(pool)).collect()
+}
+
 #[pymethods]
 impl RawPool {
     /// Gives the warnings about the settings too.
@@ -62,7 +70,10 @@ impl RawPool {
     pub fn allocate(&self, py: Python<'_>, size: usize, stream: usize) -> PyResult<u64> {
         let label = pagepool_internal_is_tracked(&self.0).then(|| caller(py));
         call!(py, self, handle => {
-            let address = handle.allocate(size, raw(stream))?;
+            let address = match Current::get().buffers {
+                Some(region) => handle.allocate_in(&region.of(handle.pool())?, size, raw(stream))?,
+                None => handle.allocate(size, raw(stream))?,
+            };
             if let Some(label) = label {
                 handle.raw.set_label(address, label)?;
             }
@@ -108,6 +119,43 @@ impl RawPool {
 
     fn stats(&self, py: Python<'_>) -> PyResult<pagepool_stats> {
         call!(py, self, handle => stats_of(handle))
+    }
+
+    fn region_stats(&self, py: Python<'_>) -> PyResult<Vec<(String, pagepool_region_stats)>> {
+        let all = call!(py, self, handle => handle.pool().stats().regions)?;
+        Ok(all.iter().map(|region| (region.name.clone(), region.into())).collect())
+    }
+
+    /// With no list it is for the whole pool, here and below.
+    fn pause(&self, py: Python<'_>, regions: Option<Vec<RawRegion>>) -> PyResult<()> {
+        // SAFETY: `pagepool.pause` asks its callers for what a pause needs.
+        call!(py, self, handle => unsafe {
+            match &regions {
+                Some(regions) => handle.pool().pause_only(&all_of(regions, handle.pool())?)?,
+                None => handle.pool().pause()?,
+            }
+        })
+    }
+
+    fn resume(&self, py: Python<'_>, regions: Option<Vec<RawRegion>>) -> PyResult<()> {
+        call!(py, self, handle => match &regions {
+            Some(regions) => handle.pool().resume_only(&all_of(regions, handle.pool())?)?,
+            None => handle.pool().resume()?,
+        })
+    }
+
+    fn rebalance(&self, py: Python<'_>, region: Option<RawRegion>) -> PyResult<()> {
+        // SAFETY: `pagepool.rebalance` asks its callers for what that needs.
+        call!(py, self, handle => unsafe {
+            match region {
+                Some(region) => region.0.of(handle.pool())?.rebalance()?,
+                None => handle.pool().rebalance()?,
+            }
+        })
+    }
+
+    fn keep_backups(&self, py: Python<'_>, keep: bool) -> PyResult<()> {
+        call!(py, self, handle => handle.pool().set_keep_backups(keep)?)
     }
 
     fn summary(&self, py: Python<'_>) -> PyResult<String> {

@@ -12,10 +12,13 @@ from pagepool._errors import (
     Error,
     InstallError,
     OutOfMemoryError,
+    PausedError,
     UnavailableError,
 )
 from pagepool._holders import Holder, LiveBuffer, OtherProcess
+from pagepool._pausing import keep_backups, pause, rebalance, resume
 from pagepool._pool import GraphMemory, Pool, Stats
+from pagepool._regions import RegionStats, region
 from pagepool._shared import configure, end_step, settings, shared_pool, stats
 
 __version__: str = _native.VERSION
@@ -29,12 +32,19 @@ __all__ = [
     "LiveBuffer",
     "OtherProcess",
     "OutOfMemoryError",
+    "PausedError",
     "Pool",
+    "RegionStats",
     "Stats",
     "UnavailableError",
     "configure",
     "cupy",
     "end_step",
+    "keep_backups",
+    "pause",
+    "rebalance",
+    "region",
+    "resume",
     "settings",
     "shared_pool",
     "stats",

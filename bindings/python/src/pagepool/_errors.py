@@ -15,6 +15,10 @@ class ConfigError(Error, ValueError):
     """A setting is unknown, malformed or impossible, or comes too late."""
 
 
+class PausedError(Error):
+    """A request is for a region that is paused. PyTorch raises a `RuntimeError` instead."""
+
+
 class UnavailableError(Error):
     """There is no driver or no such device, or it cannot do what was asked."""
 

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from pagepool import _arguments
+from pagepool import _arguments, _regions
 from pagepool._arguments import Setting, unsigned
 from pagepool._errors import warn_of_settings
 from pagepool._holders import Holder, LiveBuffer, OtherProcess
 from pagepool._native import RawPool
+from pagepool._regions import RegionStats
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,12 @@ class Stats:
     """Requests that the device had no room for, and that were served by spilling."""
     registered: int = 0
     """In the pages that other libraries have asked the driver about, which stay in place."""
+    paused: int = 0
+    """What pauses have given to the device. Not `reserved`, but still `live` or `cached`."""
+    backups: int = 0
+    """Host memory that holds the contents of paused buffers, or is kept for the next pause."""
+    regions: dict[str, RegionStats] = dataclasses.field(default_factory=dict, hash=False)
+    """By name."""
 
 
 class Pool:
@@ -111,7 +118,27 @@ class Pool:
 
     def stats(self) -> Stats:
         """The pool's figures."""
-        return Stats(**self._raw.stats())
+        regions = {
+            name: RegionStats(is_paused=bool(figures.pop("is_paused")), **figures)
+            for name, figures in self._raw.region_stats()
+        }
+        return Stats(regions=regions, **self._raw.stats())
+
+    def pause(self, *names: str) -> None:
+        """`pagepool.pause` for this pool alone."""
+        self._raw.pause(_regions.find(names))
+
+    def resume(self, *names: str) -> None:
+        """`pagepool.resume` for this pool alone."""
+        self._raw.resume(_regions.find(names))
+
+    def rebalance(self) -> None:
+        """`pagepool.rebalance` for this pool alone."""
+        self._raw.rebalance(None)
+
+    def keep_backups(self, keep: bool = True) -> None:
+        """`pagepool.keep_backups` for this pool alone."""
+        self._raw.keep_backups(bool(keep))
 
     def summary(self) -> str:
         """The figures of the pool and of each bucket, as a table for people."""

@@ -1,13 +1,18 @@
 """pagepool as PyTorch's CUDA allocator."""
 
+import contextlib
 import ctypes
 import warnings
+from typing import TYPE_CHECKING
 
-from pagepool import _native, _nccl, _shared
+from pagepool import _memory_saver, _native, _nccl, _shared
 from pagepool._arguments import Setting
 from pagepool._errors import Error, InstallError
 
-__all__ = ["install"]
+__all__ = ["install", "memory_saver"]
+
+if TYPE_CHECKING:
+    memory_saver: _memory_saver.MemorySaver
 
 _installed = False
 _marks_steps = False
@@ -34,6 +39,7 @@ def install(**settings: Setting) -> None:
             "pagepool.torch.install() before the first use of CUDA, or start the script with "
             "`python -m pagepool run`"
         )
+    _memory_saver.refuse_preloaded_original()
     _shared.configure(**settings)
     if not _installed:
         _replace_allocator()
@@ -46,8 +52,19 @@ def install(**settings: Setting) -> None:
         _marks_steps = True
 
 
+def __getattr__(name: str) -> _memory_saver.MemorySaver:
+    """Makes `memory_saver` as it is imported, which is the last moment to install the allocator."""
+    if name != "memory_saver":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # A process that never uses it may import it all the same. Its first use says what is wrong.
+    with contextlib.suppress(InstallError):
+        install()
+    globals()[name] = saver = _memory_saver.MemorySaver(lambda: None if _installed else install())
+    return saver
+
+
 def _replace_allocator() -> None:
-    from pagepool._torch import build, ipc, settings
+    from pagepool._torch import build, ipc, optimizers, regions, settings
 
     path = build.built_library()
     try:
@@ -60,6 +77,8 @@ def _replace_allocator() -> None:
         raise InstallError(f"PyTorch refused the allocator: {problem.decode()}")
     settings.watch(library.pagepool_torch_reading_settings)
     ipc.watch()
+    regions.watch(library)
+    optimizers.watch()
 
 
 def _mark_step(*_: object) -> None:

@@ -98,6 +98,8 @@ class Allocator final : public WithSnapshots {
   void emptyCache(MempoolId_t only) override {
     const Context context = history.gather(caching::RecordContext::ALL);
     const Cause cause(context);
+    // First, as it may give segments back to the pools.
+    native.empty_cache(only);
     for (int device = 0; device < PAGEPOOL_MAX_DEVICES && only == MempoolId_t{0, 0}; device++) {
       if (auto* pool = pools.existing(device)) {
         // Scripts count on the wait for the whole device that `cudaFree` has.
@@ -107,14 +109,14 @@ class Allocator final : public WithSnapshots {
         check(pagepool_trim(pool, 0, nullptr));
       }
     }
-    native.empty_cache(only);
   }
 
   // The most that cuDNN may try to take for a workspace.
   void cacheInfo(DeviceIndex device, size_t* largest) override {
     const pagepool_stats stats = pools.stats(device);
     const size_t theirs = ledger.with_counts(device, &Counts::native_reserved);
-    const size_t in_use = stats.reserved + stats.spilled - stats.cached - stats.pending + theirs;
+    const size_t held = stats.reserved + stats.spilled;
+    const size_t in_use = held - std::min<size_t>(held, stats.cached + stats.pending) + theirs;
     const size_t reachable = stats.reserved + theirs + RunningOut::free_bytes(device);
     const size_t ceiling = std::min(stats.limit, reachable);
     *largest = std::max(*largest, ceiling - std::min(ceiling, in_use));
@@ -249,4 +251,13 @@ extern "C" const char* pagepool_torch_install() {
 // While this thread has it on, the allocator goes by the native one's name.
 extern "C" void pagepool_torch_reading_settings(bool is_on) {
   pagepool::is_reading_settings = is_on;
+}
+
+// What graphs and MemPools have that is not from the pools, and so cannot be paused.
+extern "C" size_t pagepool_torch_bytes_outside_pools() {
+  size_t bytes = 0;
+  for (int device = 0; device < PAGEPOOL_MAX_DEVICES; device++) {
+    bytes += pagepool::ledger.with_counts(device, &pagepool::Counts::native_reserved);
+  }
+  return bytes;
 }

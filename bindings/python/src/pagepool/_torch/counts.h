@@ -72,8 +72,28 @@ class Counts {
     both_.*event += 1;
   }
 
-  size_t native_reserved() const {
+  // The pool lends the native allocator a segment, or gets one back. Both count it as reserved.
+  void change_lent(int64_t bytes) {
+    lent_ += bytes;
+    for (auto kind : {kAll, kLarge}) {
+      Stat& stat = both_.reserved_bytes[kind];
+      stat.current -= bytes;
+      (bytes > 0 ? stat.allocated : stat.freed) -= std::abs(bytes);
+    }
+  }
+
+  size_t lent() const {
+    return lent_;
+  }
+
+  // All that the native allocator has.
+  size_t native_segments() const {
     return native_.reserved_bytes[kAll].allocated - native_.reserved_bytes[kAll].freed;
+  }
+
+  // The part of that which is not the pool's too.
+  size_t native_reserved() const {
+    return native_segments() - std::min(native_segments(), lent_);
   }
 
   size_t reserved() const {
@@ -163,6 +183,7 @@ class Counts {
   DeviceStats both_;
   // The native allocator's running totals, as far as `both_` has them.
   DeviceStats native_;
+  size_t lent_ = 0;
 };
 
 } // namespace pagepool

@@ -27,6 +27,8 @@ typedef enum {
   PAGEPOOL_UNPLACED,
 } pagepool_change;
 
+typedef struct pagepool_region pagepool_region;
+
 typedef void (*pagepool_ending)(size_t context,
                                 uint64_t capture,
                                 const uint64_t *addresses,
@@ -82,6 +84,17 @@ pagepool_status pagepool_internal_open(int device,
                                        pagepool_import **import);
 
 pagepool_status pagepool_internal_close(pagepool_import *import, const pagepool_receipt *receipt);
+
+const pagepool_region *pagepool_internal_region_for_pools(void);
+
+pagepool_status pagepool_internal_check_region(const pagepool_pool *pool,
+                                               const pagepool_region *region);
+
+pagepool_status pagepool_internal_allocate_in(const pagepool_pool *pool,
+                                              const pagepool_region *region,
+                                              size_t bytes,
+                                              void *stream,
+                                              void **pointer);
 
 void pagepool_internal_set_finder(pagepool_finder finder);
 

@@ -48,7 +48,7 @@ inline std::optional<uintptr_t> start_around(const Ranges& ranges, uintptr_t add
 
 // What a snapshot shows of one device's pool.
 struct Layout {
-  Ranges placed;
+  Ranges placed, lent;
   std::map<uintptr_t, Entry> live, held;
 };
 
@@ -162,6 +162,19 @@ class Ledger {
     }
   }
 
+  void lend(DeviceIndex device, uintptr_t address, size_t bytes) {
+    std::lock_guard guard(lock);
+    devices_[device].lent[address] = bytes;
+    devices_[device].counts.change_lent(bytes);
+  }
+
+  void end_loan(DeviceIndex device, uintptr_t address) {
+    std::lock_guard guard(lock);
+    if (const auto loan = devices_[device].lent.extract(address)) {
+      devices_[device].counts.change_lent(-static_cast<int64_t>(loan.mapped()));
+    }
+  }
+
   // The start of the chunk, or of the driver's allocation, in which a live buffer starts.
   uintptr_t base_of(DeviceIndex device, void* pointer) {
     std::lock_guard guard(lock);
@@ -170,7 +183,7 @@ class Ledger {
 
   Layout layout(DeviceIndex device) {
     std::lock_guard guard(lock);
-    Layout layout{devices_[device].placed, {}, devices_[device].held};
+    Layout layout{devices_[device].placed, devices_[device].lent, {}, devices_[device].held};
     tensors_.for_each([&](void* pointer, const Entry& entry) {
       if (entry.device == device) {
         layout.live.emplace(address_of(pointer), entry);
@@ -191,6 +204,8 @@ class Ledger {
     std::map<uintptr_t, Entry> held;
     // The addresses where the pool has memory.
     Ranges placed;
+    // The pool's buffers that are segments of the native allocator.
+    Ranges lent;
   };
 
   [[gnu::cold]] void await_visitors(const Tensor& tensor) {

@@ -9,7 +9,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 
-#include "pools.h"
+#include "region_segments.h"
 
 namespace pagepool {
 
@@ -69,6 +69,7 @@ class Native {
       return pointer;
     }
     keep_within_limit(device);
+    RegionSegments::stream = stream;
     void* pointer = allocator_->raw_alloc_with_stream(bytes, stream);
     absorb(device);
     return pointer;
@@ -145,7 +146,7 @@ class Native {
  private:
   void absorb_all() {
     for (int device = 0; device <= last_device_; device++) {
-      if (ledger.with_counts(device, &Counts::native_reserved) > 0) {
+      if (ledger.with_counts(device, &Counts::native_segments) > 0) {
         absorb(device);
       }
     }
@@ -167,9 +168,10 @@ class Native {
   void keep_within_limit(DeviceIndex device) {
     pools.of(device);
     const size_t limit = share_limit(device);
-    const size_t pooled = ledger.with_counts(
-        device, [](Counts& counts) { return counts.reserved() - counts.native_reserved(); });
-    const size_t room = limit == SIZE_MAX ? SIZE_MAX : limit - std::min(limit, pooled);
+    const auto [pooled, lent] = ledger.with_counts(device, [](Counts& counts) {
+      return std::pair(counts.reserved() - counts.native_reserved(), counts.lent());
+    });
+    const size_t room = limit == SIZE_MAX ? SIZE_MAX : limit - std::min(limit, pooled) + lent;
     if (is_caching_ && rooms_[device].exchange(room) != room) {
       // Half a byte more, as it rounds down.
       const double fraction = (room + 0.5) / pools.stats(device).capacity;

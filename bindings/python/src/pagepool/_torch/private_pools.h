@@ -5,6 +5,8 @@
 
 #pragma once
 
+#include <c10/cuda/CUDAAllocatorConfig.h>
+
 #include <set>
 
 #include "native.h"
@@ -18,7 +20,11 @@ class PrivatePools {
 
   void begin(PoolKey key, Filter wants) {
     complete_held(key.first);
+    const bool is_made = make_in_region(key);
     native->beginAllocateToPool(key.first, key.second, wants);
+    if (is_made) {
+      native->releasePool(key.first, key.second);
+    }
     std::lock_guard lock(mutex_);
     users_[key] += 1;
     filters_.emplace(key, std::move(wants));
@@ -34,6 +40,45 @@ class PrivatePools {
       has_filters_ = !filters_.empty();
     }
     native->endAllocateToPool(key.first, key.second);
+  }
+
+  // If the pool is new and this thread is in a region, makes it there with one user.
+  bool make_in_region(PoolKey key) {
+    const pagepool_region* region = pagepool_internal_region_for_pools();
+    if (region == nullptr || !native.is_caching()) {
+      return false;
+    }
+    if (std::lock_guard lock(mutex_); users_.contains(key)) {
+      return false;
+    }
+#if PAGEPOOL_TORCH >= 211
+    const auto segments = region_segments.allocator_for(region);
+#else
+    const auto segments = region_segments.allocator_for(region).get();
+#endif
+#if PAGEPOOL_TORCH < 210
+    TORCH_CHECK(
+        !caching::CUDAAllocatorConfig::expandable_segments(),
+        "with PyTorch 2.9, a graph in a region needs expandable_segments:False; pagepool does not "
+        "need that setting");
+#endif
+    native->createOrIncrefPool(key.first, key.second, segments);
+    std::lock_guard lock(mutex_);
+    regions_[key] = region;
+    return true;
+  }
+
+  // The region of the pool that wants a request, or null.
+  const pagepool_region* region_for(DeviceIndex device, cudaStream_t stream) {
+    std::lock_guard lock(mutex_);
+    for (const auto& [key, region] : regions_) {
+      const auto [first, last] = filters_.equal_range(key);
+      const auto wants = [&](const auto& filter) { return filter.second(stream); };
+      if (key.first == device && std::any_of(first, last, wants)) {
+        return region;
+      }
+    }
+    return nullptr;
   }
 
   // A graph opens its pool just before its capture begins.
@@ -59,13 +104,15 @@ class PrivatePools {
     if (--users_[key] <= 0) {
       users_.erase(key);
       lenders_.erase(key);
+      regions_.erase(key);
     }
   }
 
   // Whether a pool lets other requests have its idle memory rather than run out.
   void set_lends(PoolKey key, bool lends) {
     std::lock_guard lock(mutex_);
-    lends ? void(lenders_.insert(key)) : void(lenders_.erase(key));
+    // A tensor that borrowed from a region's pool would be paused with it.
+    lends && !regions_.contains(key) ? void(lenders_.insert(key)) : void(lenders_.erase(key));
   }
 
   bool has_lender(DeviceIndex device) {
@@ -90,6 +137,7 @@ class PrivatePools {
   std::atomic<bool> has_filters_{false};
   std::map<PoolKey, int> users_;
   std::set<PoolKey> lenders_;
+  std::map<PoolKey, const pagepool_region*> regions_;
 };
 
 inline PrivatePools& private_pools = *new PrivatePools;

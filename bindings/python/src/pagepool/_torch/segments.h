@@ -24,11 +24,30 @@ inline void add_block(
   }
 }
 
+// Where the pool has memory, less what the native allocator shows as its own segments.
+inline Ranges own_memory(const Layout& layout) {
+  Ranges own;
+  auto loan = layout.lent.begin();
+  for (const auto [address, bytes] : layout.placed) {
+    for (uintptr_t at = address, end = address + bytes; at < end;) {
+      while (loan != layout.lent.end() && loan->first + loan->second <= at) {
+        ++loan;
+      }
+      const uintptr_t stop = loan == layout.lent.end() ? end : std::clamp(loan->first, at, end);
+      if (stop > at) {
+        own[at] = stop - at;
+      }
+      at = stop < end ? loan->first + loan->second : end;
+    }
+  }
+  return own;
+}
+
 // A segment is a run of addresses with memory behind them, as with PyTorch's expandable segments.
 // Streams share it, and so it is given as the default stream's.
 inline std::vector<caching::SegmentInfo> segments_of(DeviceIndex device, const Layout& layout) {
   std::vector<caching::SegmentInfo> segments;
-  for (const auto [address, bytes] : layout.placed) {
+  for (const auto [address, bytes] : own_memory(layout)) {
     if (segments.empty() || segments.back().address + segments.back().total_size != address) {
       auto& segment = segments.emplace_back();
       segment.device = device;

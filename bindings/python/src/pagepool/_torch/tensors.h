@@ -59,7 +59,21 @@ inline std::string in_mib(size_t bytes) {
   return c10::str(bytes >> 20, " MiB");
 }
 
+// A private pool stays in the region that it was begun in, whichever region its requests are in.
+inline void check_region_of_pool(DeviceIndex device, cudaStream_t stream) {
+  const pagepool_region* region = private_pools.region_for(device, stream);
+  if (region != nullptr) {
+    check(pagepool_internal_check_region(pools.of(device), region));
+  }
+  if (const auto* wanted = pagepool_internal_region_for_pools(); wanted && wanted != region) {
+    TORCH_WARN_ONCE(
+        "a tensor is not in the current pagepool region, and is not paused with it: its CUDA graph "
+        "or MemPool was first used outside that region, or PyTorch's caching is off");
+  }
+}
+
 [[gnu::cold]] inline void* take_from_native(size_t bytes, DeviceIndex device, cudaStream_t stream) {
+  check_region_of_pool(device, stream);
   try {
     return native.allocate(bytes, device, stream);
   } catch (const c10::OutOfMemoryError&) {

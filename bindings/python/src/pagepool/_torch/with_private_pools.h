@@ -32,7 +32,9 @@ struct WithPrivatePools : torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllo
 #endif
 
   void createOrIncrefPool(DeviceIndex device, MempoolId_t id, Custom allocator) override {
-    native->createOrIncrefPool(device, id, std::move(allocator));
+    if (allocator || !private_pools.make_in_region({device, id})) {
+      native->createOrIncrefPool(device, id, std::move(allocator));
+    }
     private_pools.add_user({device, id});
   }
 

@@ -1,0 +1,63 @@
+"""Pausing, resuming and rebalancing the shared pools of all devices."""
+
+import gc
+from collections.abc import Callable
+
+from pagepool import _regions, _shared
+from pagepool._errors import OutOfMemoryError
+
+# What the frameworks do before a pause, given whether it is for the memory that is in no region.
+before_pause: list[Callable[[bool], None]] = []
+# They free what a framework keeps apart from the pools, when a resume has found no room.
+make_room: list[Callable[[], object]] = [gc.collect]
+
+keeps_backups = False
+
+
+def pause(*names: str) -> None:
+    """Gives the memory of these regions to the device; with no names, all memory.
+
+    It waits for queued work. Addresses stay as they are, and contents go to the host unless the
+    region discards them. Until the resume its tensors may be dropped, but any use of one is an
+    illegal access. No other thread may use them or allocate in the region during the call.
+    """
+    _regions.find(names)
+    for prepare in before_pause:
+        prepare(not names or "" in names)
+    for pool in _shared.existing_pools():
+        if keeps_backups:
+            pool.keep_backups(True)
+        pool.pause(*names)
+
+
+def resume(*names: str) -> None:
+    """Undoes the pause of these regions; with no names, of all that is paused.
+
+    After an error the contents are whole, and the call can be tried again.
+    """
+    _regions.find(names)
+    for pool in _shared.existing_pools():
+        try:
+            pool.resume(*names)
+            continue
+        except OutOfMemoryError:
+            for free in make_room:
+                free()
+        pool.resume(*names)
+
+
+def rebalance() -> None:
+    """Under `spill`, puts cold memory on the host in place of the rest. Call it once in each step.
+
+    No other thread may use the device during the call.
+    """
+    for pool in _shared.existing_pools():
+        pool.rebalance()
+
+
+def keep_backups(keep: bool = True) -> None:
+    """Whether the host memory of a pause stays after the resume, to make the next pause quicker."""
+    global keeps_backups
+    keeps_backups = bool(keep)
+    for pool in _shared.existing_pools():
+        pool.keep_backups(keeps_backups)
