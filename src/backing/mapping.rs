@@ -94,6 +94,12 @@ pub trait Backup: Send {
     ///
     /// As for [`save`](Self::save).
     unsafe fn restore(&self, parts: &[BackupPart]) -> Result<(), BackingError>;
+
+    /// Says that it will serve many times, so that it may spend some time on quicker copies. After
+    /// an error it works as before.
+    fn prepare_for_reuse(&mut self) -> Result<(), BackingError> {
+        Ok(())
+    }
 }
 
 /// Some mapped memory, and its place in a [`Backup`].

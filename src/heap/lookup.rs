@@ -18,7 +18,7 @@ impl Heap {
 
     /// One step of the search for the heap's block at `address`. Call it until it breaks, and let
     /// go of the heap's lock in between, so that a long search does not hold hits up.
-    pub fn seek(&mut self, address: usize) -> ControlFlow<Option<Block>> {
+    pub fn seek(&mut self, address: usize) -> ControlFlow<Option<BlockId>> {
         let Some(mut from) = self.foreign_below(address) else { return ControlFlow::Break(None) };
         let nearest = self.signposts.range(self.blocks[from].start..=address).next_back();
         if let Some((&start, &id)) = nearest {
@@ -33,7 +33,7 @@ impl Heap {
         let block = &self.blocks[id];
         // The last block is foreign, and takes in every address above it.
         if address < block.range().end || block.right.is_none() {
-            return ControlFlow::Break((block.state != BlockState::Foreign).then_some(*block));
+            return ControlFlow::Break((block.state != BlockState::Foreign).then_some(id));
         }
         // Stale signposts that no search comes by would pile up.
         if self.signposts.len() > self.blocks.slots() {

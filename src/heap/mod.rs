@@ -120,7 +120,7 @@ impl Heap {
             .then(|| self.cut_front(free, len))
     }
 
-    /// Lowers a block's [overhang](Block::overhang), after a look at its chunks.
+    /// Sets a block's [overhang](Block::overhang), after a look at its chunks or a change of them.
     pub fn set_overhang(&mut self, id: BlockId, bytes: usize) {
         self.blocks[id].overhang = (bytes / MIB) as u16;
     }

@@ -56,6 +56,11 @@ impl Situation {
 }
 
 impl ChunkRange {
+    /// The largest chunk that a page gets for having it to itself.
+    pub fn for_lone_page(self) -> usize {
+        self.largest / FEW_HOLES
+    }
+
     pub fn sizes(self, at: Situation) -> ChunkSizes {
         let Allowance { bytes: allowance, easing } = at.allowance;
         let for_each_page = at.may_strand() / at.most_pages;
@@ -68,7 +73,7 @@ impl ChunkRange {
         let with_many_holes = (allowance / at.most_pages).saturating_mul(PAGES_FOR_A_HOLE);
         let usual = bounded(with_few_holes.min(with_many_holes));
         // A page with few neighbours or none can do with fewer chunks than others.
-        let among_few = (at.len / at.pages.saturating_pow(2)).min(self.largest / FEW_HOLES);
+        let among_few = (at.len / at.pages.saturating_pow(2)).min(self.for_lone_page());
         ChunkSizes {
             // A slight debt trades nothing, as a step of fixed shapes settles by itself.
             worth_moving: usual.min(easing / FEW_HOLES) / 2,

@@ -22,7 +22,6 @@ pub(super) struct SourceState<B: Backing> {
     /// How many threads could be kept waiting for the lock instead of running.
     pub cores: u32,
     pub demand: Demand,
-    pub keeps_backups: bool,
 }
 
 impl<B: Backing> SourceState<B> {
@@ -32,7 +31,6 @@ impl<B: Backing> SourceState<B> {
             peaks: Peaks::default(),
             until_search: 0,
             demand: Demand::default(),
-            keeps_backups: false,
             cores: thread::available_parallelism().map_or(1, usize::from).min(STREAMS_AT_ONCE)
                 as u32,
             margin_time: Governor::new(config.max_move_time),

@@ -61,6 +61,6 @@ pub(crate) trait Swap<B: Backing> {
 
     fn is_swapped_out(&self, region: RegionId) -> bool;
 
-    /// Gives the host back the backups that hold nothing.
-    fn release_backups(&mut self, env: Env<'_, B>);
+    /// Whether a backup stays for the next time, once its region is swapped in.
+    fn keep_backups(&mut self, env: Env<'_, B>, keep: bool);
 }

@@ -73,6 +73,22 @@ fn only_live_bytes_are_kept() {
 }
 
 #[test]
+fn a_resume_puts_few_chunks_under_a_large_buffer_and_they_do_not_stay_under_small_ones() {
+    let bench = Bench::on(SimDevice::new(GIB), "");
+    let (region, lane) = bench.region("model", kept());
+    let large = lane.take(900 * MIB);
+    pause(&region).unwrap();
+    let before = bench.device.calls(Call::CreateChunk);
+    region.resume().unwrap();
+    assert_eq!(bench.device.calls(Call::CreateChunk) - before, 900_u64.div_ceil(32));
+
+    drop(large);
+    let small: Vec<_> = (0..220).map(|_| lane.take(4 * MIB)).collect();
+    let _survivors: Vec<_> = small.into_iter().step_by(10).collect();
+    bench.main.touch(850 * MIB);
+}
+
+#[test]
 fn discarded_contents_take_no_host_memory() {
     let bench = Bench::on(device_with(|options| options.host_memory = 0), "");
     let (region, lane) = bench.region("cache", kept().discard(true));

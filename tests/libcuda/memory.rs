@@ -204,6 +204,17 @@ driver_calls! { machine;
         Ok(())
     }
 
+    // Copies treat such memory as they do any of the host's.
+    fn cuMemHostRegister_v2(_pointer: usize, _len: usize, _flags: u32) {
+        machine.count("pinned in place");
+        Ok(())
+    }
+
+    fn cuMemHostUnregister(_pointer: usize) {
+        machine.count("unpinned");
+        Ok(())
+    }
+
     fn cuMemFree_v2(address: u64) {
         machine.free_plain(address, false)
     }

@@ -60,13 +60,12 @@ impl<B: Backing> Pool<B> {
         Some(Region { pool: self.clone(), state: self.core().regions.find(name)? })
     }
 
-    /// Whether the host memory of a pause stays after the resume, so that the next pause is
-    /// quicker. By default it does not, and turning this off gives back what has been kept.
+    /// Whether the host memory of a pause stays after the resume, pinned, so that the next pause
+    /// is quicker. By default it does not, and turning this off gives back what has been kept.
     pub fn set_keep_backups(&self, keep: bool) -> Result<()> {
         self.check()?;
-        let mut lock = SourceLock::new(self.core());
-        lock.state.keeps_backups = keep;
-        lock.release_backups();
+        let SourceLock { env, state, .. } = &mut SourceLock::new(self.core());
+        state.source.swap().into_iter().for_each(|swap| swap.keep_backups(*env, keep));
         Ok(())
     }
 }

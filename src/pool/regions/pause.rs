@@ -230,16 +230,5 @@ impl<B: Backing> SourceLock<'_, B> {
             }
             recording.iter().for_each(|recording| recording.writer.swapped(region));
         }
-        self.release_backups();
-    }
-
-    pub(super) fn release_backups(&mut self) {
-        let (env, keeps) = (self.env, self.state.keeps_backups);
-        self.state
-            .source
-            .swap()
-            .filter(|_| !keeps)
-            .into_iter()
-            .for_each(|it| it.release_backups(env));
     }
 }

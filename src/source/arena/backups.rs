@@ -6,13 +6,17 @@ use std::collections::BTreeMap;
 use rangemap::RangeSet;
 
 use super::chunks::mapping;
-use crate::backing::{self, Backing, Backup, BackupPart, Driver, if_room};
+use crate::backing::{self, Backing, Backup, BackupPart, Driver, if_room, log_failure};
 use crate::error::{Error, Result};
 use crate::policy::tuning::BACKUP_STEP;
 use crate::region::RegionId;
 
 #[derive(Default)]
-pub(super) struct Backups(BTreeMap<RegionId, Saved>);
+pub(super) struct Backups {
+    all: BTreeMap<RegionId, Saved>,
+    /// Whether those that hold nothing stay, for the next time.
+    pub are_kept: bool,
+}
 
 #[derive(Default)]
 pub(super) struct Saved {
@@ -25,15 +29,15 @@ pub(super) struct Saved {
 impl Backups {
     /// `None` unless the region is swapped out.
     pub fn saved(&self, region: RegionId) -> Option<&Saved> {
-        self.0.get(&region).filter(|saved| saved.parts.is_some())
+        self.all.get(&region).filter(|saved| saved.parts.is_some())
     }
 
     pub fn swapped_out(&self) -> impl Iterator<Item = RegionId> {
-        self.0.keys().copied().filter(|region| self.saved(*region).is_some())
+        self.all.keys().copied().filter(|region| self.saved(*region).is_some())
     }
 
     pub fn sizes(&self) -> impl Iterator<Item = (RegionId, usize)> {
-        self.0.iter().map(|(region, saved)| (*region, saved.size()))
+        self.all.iter().map(|(region, saved)| (*region, saved.size()))
     }
 
     /// Copies `addresses` to the region's backup. After that the region counts as swapped out.
@@ -56,7 +60,7 @@ impl Backups {
             });
             bytes += range.len();
         }
-        let saved = self.0.entry(region).or_default();
+        let saved = self.all.entry(region).or_default();
         if saved.size() < bytes {
             // The old one goes first, to make room.
             saved.backup = None;
@@ -68,6 +72,9 @@ impl Backups {
             // SAFETY: the parts are in order and fit, and the caller promises the rest.
             let copied = if_room(driver.timed(|| unsafe { backup.save(&parts) }))?;
             copied.ok_or(Error::HostFull { bytes })?;
+            if self.are_kept {
+                log_failure(driver.timed(|| backup.prepare_for_reuse()));
+            }
         }
         saved.parts = Some(parts);
         Ok(())
@@ -75,16 +82,16 @@ impl Backups {
 
     /// The region is swapped in again. Its backup stays until it is [released](Self::release_spare).
     pub fn finish(&mut self, region: RegionId) {
-        self.0.entry(region).or_default().parts = None;
+        self.all.entry(region).or_default().parts = None;
     }
 
     /// Lets go of the contents of a region that stays swapped out.
     pub fn discard(&mut self, region: RegionId) {
-        self.0.insert(region, Saved { backup: None, parts: Some(Vec::new()) });
+        self.all.insert(region, Saved { backup: None, parts: Some(Vec::new()) });
     }
 
     pub fn release_spare(&mut self) {
-        let spare = self.0.values_mut().filter(|saved| saved.parts.is_none());
+        let spare = self.all.values_mut().filter(|it| it.parts.is_none() && !self.are_kept);
         spare.for_each(|saved| saved.backup = None);
     }
 }

@@ -249,6 +249,12 @@ impl<B: Backing> Chunks<B> {
         Ok(())
     }
 
+    /// Makes one vacancy of neighbours that fill `range`.
+    pub fn join_vacancies(&mut self, range: Range<usize>) {
+        self.vacancies.extract_if(range.start + 1..range.end, |_, _| true).for_each(drop);
+        self.vacancies.entry(range.start).and_modify(|first| first.size = range.len());
+    }
+
     pub fn end_vacancy(&mut self, start: usize) {
         if let Some(Vacancy { size, zone }) = self.vacancies.remove(&start) {
             self.ledger.vacancy_ended(zone.region(), size);

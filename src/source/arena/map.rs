@@ -44,15 +44,27 @@ impl HeapRef {
 }
 
 /// The block at `address`, free or taken, in whichever heap has it.
-fn block_at(map: &SharedMap, address: u64) -> Option<Block> {
+pub(super) fn block_at(map: &SharedMap, address: u64) -> Option<Block> {
+    with_block_at(map, address, |heap, id| *heap.block(id))
+}
+
+/// Runs `action` on that block, with its heap locked.
+pub(super) fn with_block_at<T>(
+    map: &SharedMap,
+    address: u64,
+    action: impl Fn(&mut Heap, BlockId) -> T,
+) -> Option<T> {
     let map = map.lock();
     // A panic in a drop can leave a page behind in a heap that has gone since.
     let heap = map.heaps[map.owners.get(&(address as usize))?.0].clone()?;
     drop(map);
     loop {
         for _ in 0..8 {
-            if let ControlFlow::Break(block) = heap.with(|heap| heap.seek(address as usize)) {
-                return block;
+            let step = |heap: &mut Heap| {
+                heap.seek(address as usize).map_break(|found| found.map(|id| action(heap, id)))
+            };
+            if let ControlFlow::Break(outcome) = heap.with(step) {
+                return outcome;
             }
         }
         // The lock is not fair, so hits on that stream need a gap in a long search.

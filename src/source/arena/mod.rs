@@ -143,7 +143,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
     }
 
     fn release_idle(&mut self, env: Env<'_, B>, bytes: usize, effort: Effort) -> Result<()> {
-        self.end_idle_vacancies(env);
+        self.end_idle_vacancies(env, effort);
         if bytes == 0 {
             return Ok(());
         }
@@ -171,7 +171,7 @@ impl<B: Backing> PageSource<B> for Arena<B> {
         self.device_room = None;
         self.room_by_asking = 0;
         self.most_pages.values_mut().for_each(|most| *most -= most.div_ceil(PERIODS_REMEMBERED));
-        self.end_idle_vacancies(env);
+        self.end_idle_vacancies(env, Effort::Background);
         self.sweep_chunks(env, aging);
         let slice = if is_in_request { TimeSlice::start(env.driver) } else { TimeSlice::ENDLESS };
         self.release_unplaced(env, slice)

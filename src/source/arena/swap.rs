@@ -15,6 +15,7 @@ use rangemap::RangeSet;
 
 use super::Arena;
 use super::backups::Saved;
+use super::map::{block_at, with_block_at};
 use super::plan::{self, Donor, Fill};
 use super::scan::{LockedHeaps, Search};
 use super::shrink::Scope;
@@ -25,7 +26,7 @@ use crate::error::Result;
 use crate::heap::Zone;
 use crate::policy::tuning::SWAPPED_AT_ONCE;
 use crate::region::RegionId;
-use crate::source::{Contents, Env, PageSource, Side, Swap};
+use crate::source::{Contents, Effort, Env, PageSource, Side, Swap};
 
 impl<B: Backing> Swap<B> for Arena<B> {
     unsafe fn swap_out(&mut self, env: Env<'_, B>, regions: &[(RegionId, Contents)]) -> Result<()> {
@@ -52,13 +53,14 @@ impl<B: Backing> Swap<B> for Arena<B> {
     }
 
     fn bytes_to_swap_in(&mut self, env: Env<'_, B>, regions: &[RegionId]) -> usize {
-        self.end_idle_vacancies(env);
+        self.end_idle_vacancies(env, Effort::Background);
         regions.iter().flat_map(|region| self.vacancies_of(*region)).map(|(at, _)| at.len()).sum()
     }
 
     fn swap_in(&mut self, env: Env<'_, B>, regions: &[RegionId]) -> Result<()> {
         let out = regions.iter().copied().filter(|region| self.is_swapped_out(*region));
         let out: Vec<_> = out.collect();
+        out.iter().for_each(|region| self.join_vacancies(*region));
         let filled = out.iter().try_for_each(|region| self.fill(env, *region, Side::Device));
         let outcome = filled.and_then(|()| out.iter().try_for_each(|it| self.restore(env, *it)));
         for region in out {
@@ -111,8 +113,8 @@ impl<B: Backing> Swap<B> for Arena<B> {
         self.backups.saved(region).is_some()
     }
 
-    fn release_backups(&mut self, env: Env<'_, B>) {
-        self.backups.release_spare();
+    fn keep_backups(&mut self, env: Env<'_, B>, keep: bool) {
+        self.backups.are_kept = keep;
         self.report_swap(env);
     }
 }
@@ -181,6 +183,29 @@ impl<B: Backing> Arena<B> {
         Ok(batch)
     }
 
+    /// Joins the vacancies that lie within one page. A chunk costs the same time at any size, and
+    /// these become idle together.
+    fn join_vacancies(&mut self, region: RegionId) {
+        let all = self.vacancies_of(region).map(|(at, _)| at).filter(|_| self.may_move);
+        let mut all = all.collect::<Vec<_>>().into_iter().peekable();
+        while let Some(mut run) = all.next() {
+            let (start, first_end) = (run.start, run.end);
+            let page = block_at(&self.map, start as u64).filter(|block| block.epoch().is_none());
+            let most =
+                page.map_or(0, |page| page.range().end).min(start + self.range.for_lone_page());
+            while let Some(next) = all.next_if(|next| next.start == run.end && next.end <= most) {
+                run.end = next.end;
+            }
+            if run.end > first_end {
+                let overhang = run.len() - self.range.unit;
+                with_block_at(&self.map, start as u64, |heap, id| {
+                    heap.set_overhang(id, overhang.max(heap.block(id).overhang()));
+                });
+                self.chunks.join_vacancies(run);
+            }
+        }
+    }
+
     /// Swaps one region in, on a side.
     fn bring_back(&mut self, env: Env<'_, B>, region: RegionId, side: Side) -> Result<()> {
         self.fill(env, region, side)?;
@@ -214,8 +239,9 @@ impl<B: Backing> Arena<B> {
         Ok(self.backups.saved(region).map_or(Ok(()), restore)?)
     }
 
-    /// Turns the vacancies whose pages have all been dropped into gaps.
-    pub(super) fn end_idle_vacancies(&mut self, env: Env<'_, B>) {
+    /// Turns the vacancies whose pages have all been dropped into gaps. A backup that is left with
+    /// nothing goes too, but not in the background, as its release may wait for the device.
+    pub(super) fn end_idle_vacancies(&mut self, env: Env<'_, B>, effort: Effort) {
         let zones: Vec<_> = self.backups.swapped_out().flat_map(Zone::all_of).collect();
         if zones.is_empty() {
             return;
@@ -231,7 +257,9 @@ impl<B: Backing> Arena<B> {
             self.chunks.end_vacancy(at.start);
             self.map.lock().add_gap(at);
         }
-        for region in self.backups.swapped_out().collect::<Vec<_>>() {
+        for region in
+            self.backups.swapped_out().filter(|_| effort != Effort::Background).collect::<Vec<_>>()
+        {
             let left = self.vacancies_of(region).chain(self.chunks.of_region(region, None));
             let left = left.map(|(at, _)| at).collect();
             if self.backups.saved(region).is_some_and(|saved| saved.parts_in(&left).is_empty()) {
@@ -268,6 +296,7 @@ impl<B: Backing> Arena<B> {
     }
 
     fn report_swap(&mut self, env: Env<'_, B>) {
+        self.backups.release_spare();
         for (region, bytes) in self.backups.sizes() {
             self.chunks.ledger.footprint(region).backup = bytes;
         }

@@ -53,7 +53,8 @@ fn no_safe_use_of_a_typed_buffer_reaches_paused_memory(gpu: &Gpu) {
         assert!(is_refused(buffer.read_on(&visitor).err()));
         assert!(is_refused(buffer.write_on(&stream).err()));
         for queue in [&queue, &known, &stranger] {
-            assert!(queue.memset_zeros(&mut buffer).and(queue.context().check_err()).is_err());
+            assert!(queue.memcpy_htod(&[1; SIZE], &mut buffer).is_err());
+            _ = queue.context().check_err();
         }
         assert!(launch_fill(&queue, &kernel, &mut buffer, 1).is_err());
 

@@ -11,6 +11,7 @@ mod integrated;
 mod older_drivers;
 mod peers;
 mod raw_streams;
+mod regions;
 mod sight;
 mod status_codes;
 mod two_devices;

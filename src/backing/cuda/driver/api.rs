@@ -117,6 +117,8 @@ calls! { Result<()>;
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     fn cuMemHostAlloc(pointer: *mut *mut c_void, bytes: usize, flags: u32);
     fn cuMemHostGetDevicePointer_v2(address: *mut u64, pointer: *mut c_void, flags: u32);
+    fn cuMemHostRegister_v2(pointer: *mut c_void, bytes: usize, flags: u32);
+    fn cuMemHostUnregister(pointer: *mut c_void);
     fn cuMemPrefetchAsync(address: u64, bytes: usize, device: CUdevice, stream: CUstream);
     fn cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: CUstream);
 

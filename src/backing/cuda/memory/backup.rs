@@ -1,7 +1,8 @@
 //! Backups: ordinary host memory, which several threads fill through small pinned buffers.
 //!
-//! The driver copies to ordinary memory at a tenth of the link's speed, and pinning all of it takes
-//! ten times as long as the copy. This way keeps the link busy, and pins only the lanes.
+//! The driver copies to ordinary memory at a tenth of the link's speed, and new pinned memory takes
+//! ten times as long to make as the copy. This way pins only the lanes. A backup that is to serve
+//! again is pinned once it has been filled, when that is quick, and then needs no lanes.
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
@@ -44,7 +45,12 @@ impl Backups {
         let mut known = self.0.lock();
         let lanes = known.upgrade().unwrap_or_default();
         *known = Arc::downgrade(&lanes);
-        Ok(HostBackup { memory: ManuallyDrop::new(memory), lanes, context: context.clone() })
+        Ok(HostBackup {
+            memory: ManuallyDrop::new(memory),
+            lanes,
+            context: context.clone(),
+            pinned: None,
+        })
     }
 }
 
@@ -52,14 +58,29 @@ pub(super) struct HostBackup {
     memory: ManuallyDrop<MmapMut>,
     lanes: Arc<Lanes>,
     context: CudarcRef<CudaContext>,
+    /// Once it is pinned: a stream for its copies, and the [count](resets::count) of that time.
+    pinned: Option<(OwnStream, u64)>,
+}
+
+impl HostBackup {
+    /// `None` unless it is pinned. A reset ends that.
+    fn direct_stream(&self) -> Option<&OwnStream> {
+        let (stream, resets) = self.pinned.as_ref()?;
+        (*resets == resets::count(&self.context)).then_some(stream)
+    }
 }
 
 impl Backup for HostBackup {
     unsafe fn save(&mut self, parts: &[BackupPart]) -> Result<()> {
+        let start = self.memory.as_mut_ptr().expose_provenance();
+        if let Some(stream) = self.direct_stream() {
+            // SAFETY: the memory is pinned and ours, and the caller vouches for the parts.
+            return unsafe { copy(stream, start, parts, TO_HOST) };
+        }
         let pieces = self.memory.chunks_mut(PIECE);
         share_out(&self.context, &self.lanes, pieces, parts, |lane, piece, parts| {
             // SAFETY: each part lies within a piece, and the caller vouches for its addresses.
-            unsafe { lane.copy(parts, |device, staged| (device, staged)) }?;
+            unsafe { copy(&lane.stream, lane.staging, parts, TO_HOST) }?;
             let end = parts.last().map_or(0, |part| part.offset + part.bytes);
             piece[..end].copy_from_slice(&lane.staging()[..end]);
             Ok(())
@@ -67,34 +88,84 @@ impl Backup for HostBackup {
     }
 
     unsafe fn restore(&self, parts: &[BackupPart]) -> Result<()> {
+        if let Some(stream) = self.direct_stream() {
+            // SAFETY: as in `save`.
+            return unsafe {
+                copy(stream, self.memory.as_ptr().expose_provenance(), parts, TO_DEVICE)
+            };
+        }
         let pieces = self.memory.chunks(PIECE);
         share_out(&self.context, &self.lanes, pieces, parts, |lane, piece, parts| {
             let end = parts.last().map_or(0, |part| part.offset + part.bytes);
             lane.staging()[..end].copy_from_slice(&piece[..end]);
             // SAFETY: as in `save`.
-            unsafe { lane.copy(parts, |device, staged| (staged, device)) }
+            unsafe { copy(&lane.stream, lane.staging, parts, TO_DEVICE) }
         })
+    }
+
+    fn prepare_for_reuse(&mut self) -> Result<()> {
+        if self.direct_stream().is_none() {
+            let (start, bytes) = (self.memory.as_mut_ptr().cast(), self.memory.len());
+            // SAFETY: the memory is ours, and the drop unpins it before it goes.
+            within(&self.context, || unsafe { api::cuMemHostRegister_v2(start, bytes, 0) })?;
+            self.pinned =
+                Some((OwnStream::apart(self.context.clone()), resets::count(&self.context)));
+        }
+        Ok(())
     }
 }
 
 impl Drop for HostBackup {
     fn drop(&mut self) {
-        // A forked child has no such memory, and may have other things at its addresses.
-        if !lifetime::is_in_child() {
+        let start = self.memory.as_mut_ptr().cast();
+        // SAFETY: it was pinned at this address, and no copy outlasts its call.
+        let unpin = |_| within(&self.context, || unsafe { api::cuMemHostUnregister(start) });
+        // A forked child has no such memory, and may have other things at its addresses. And the
+        // driver must not take other memory for this.
+        if !lifetime::is_in_child() && self.direct_stream().map_or(Ok(()), unpin).is_ok() {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.memory) };
         }
     }
 }
 
-/// Has threads with a lane each `copy` the `pieces` of a backup. Each call gets what lies in its
+/// From a part's addresses on the device and on the host, the source and the target of its copy.
+type Direction = fn(u64, u64) -> (u64, u64);
+const TO_HOST: Direction = |device, host| (device, host);
+const TO_DEVICE: Direction = |device, host| (host, device);
+
+/// Copies each part between the device and its offset from `host`, and waits.
+///
+/// # Safety
+///
+/// Both ends of each part are the caller's alone, the one mapped and the other pinned.
+unsafe fn copy(
+    stream: &OwnStream,
+    host: usize,
+    parts: &[BackupPart],
+    direction: Direction,
+) -> Result<()> {
+    let mut queued = Ok(());
+    // It waits after a failure too, for the copies before that.
+    let waited = stream.run(|stream| {
+        queued = parts.iter().try_for_each(|part| {
+            let (from, to) = direction(part.address, (host + part.offset) as u64);
+            // SAFETY: the stream is live, and the caller vouches for both ranges.
+            unsafe { api::cuMemcpyAsync(to, from, part.bytes, stream) }
+        });
+        Ok(())
+    });
+    queued.and(waited)
+}
+
+/// Has threads with a lane each do the `job` for the `pieces` of a backup. Each call gets what lies in its
 /// piece of the `parts`, with offsets from the start of the piece.
 fn share_out<P>(
     context: &CudarcRef<CudaContext>,
     lanes: &Lanes,
     pieces: impl Iterator<Item = P> + Send,
     parts: &[BackupPart],
-    copy: impl Fn(&mut Lane, P, &[BackupPart]) -> Result<()> + Sync,
+    job: impl Fn(&mut Lane, P, &[BackupPart]) -> Result<()> + Sync,
 ) -> Result<()> {
     let jobs = pieces.enumerate().map(|(index, piece)| (piece, within_piece(parts, index * PIECE)));
     let jobs = Mutex::new(jobs.filter(|(_, parts)| !parts.is_empty()));
@@ -103,7 +174,7 @@ fn share_out<P>(
         let known = lanes.lock().pop().filter(Lane::is_usable);
         let mut lane = known.map_or_else(|| Lane::new(context), Ok)?;
         while let Some((piece, parts)) = next_job() {
-            copy(&mut lane, piece, &parts)?;
+            job(&mut lane, piece, &parts)?;
         }
         lanes.lock().push(lane);
         Ok(())
@@ -166,30 +237,6 @@ impl Lane {
         unsafe {
             std::slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.staging), PIECE)
         }
-    }
-
-    /// Copies each part, and waits. From its device address and that of its place in the staging
-    /// memory, `direction` gives the source and the target.
-    ///
-    /// # Safety
-    ///
-    /// The parts lie within a piece, and their addresses are mapped and ours alone.
-    unsafe fn copy(
-        &mut self,
-        parts: &[BackupPart],
-        direction: fn(u64, u64) -> (u64, u64),
-    ) -> Result<()> {
-        let mut queued = Ok(());
-        // It waits after a failure too, for the copies before that.
-        let waited = self.stream.run(|stream| {
-            queued = parts.iter().try_for_each(|part| {
-                let (from, to) = direction(part.address, (self.staging + part.offset) as u64);
-                // SAFETY: the stream is live, and the caller vouches for both ranges.
-                unsafe { api::cuMemcpyAsync(to, from, part.bytes, stream) }
-            });
-            Ok(())
-        });
-        queued.and(waited)
     }
 }
 
