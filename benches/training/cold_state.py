@@ -1,9 +1,11 @@
 """AdamW training that needs more than a really full device has, under `spill`.
 
 The yardstick is the same job without pagepool, with just the missing bytes of the optimiser's state
-put in pinned memory by hand. It fails if the losses differ from those of a run with room.
+put in pinned memory by hand. That leaves the driver nothing, so a second one also leaves it the
+margin that pagepool does. It fails if the losses differ from those of a run with room.
 """
 
+import argparse
 import dataclasses
 import os
 import sys
@@ -20,7 +22,8 @@ from worker import PROCESSES, answer_of
 
 import pagepool
 
-WIDTH, HEADS, LAYERS, BATCH = 1536, 12, 20, (4, 1024)
+WIDTH, HEADS, BATCH = 1536, 12, (4, 1024)
+MARGIN = 512 << 20
 STEPS = 10
 # The memory that the job needs, over what the device has free.
 RATIOS = (1.05, 1.2)
@@ -34,7 +37,7 @@ class Run:
 
 
 class Job:
-    def __init__(self, fused: bool, layers: int = LAYERS) -> None:
+    def __init__(self, fused: bool, layers: int) -> None:
         torch.manual_seed(7)
         layer = nn.TransformerEncoderLayer(
             WIDTH, HEADS, 4 * WIDTH, dropout=0, batch_first=True, device="cuda"
@@ -73,39 +76,41 @@ def in_pinned_memory(tensor: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(owner, device="cuda")
 
 
-def by_hand(fused: bool, pipe: Connection) -> None:
+def by_hand(fused: bool, layers: int, pipe: Connection) -> None:
     warm_up(fused)
-    job = Job(fused)
+    job = Job(fused, layers)
     roomy, need = job.run(STEPS), torch.cuda.max_memory_allocated()
     states = job.optimizer.state.values()
     places = [(state, key) for state in states for key in ("exp_avg", "exp_avg_sq")]
-    runs, moved = [], 0
-    for ratio in RATIOS:
-        while moved < need - need / ratio:
+    runs, moved = {}, 0
+    for lacking in sorted(need - int(need / it) + more for it in RATIOS for more in (0, MARGIN)):
+        while moved < lacking:
             state, key = places.pop()
             moved += state[key].nbytes
             state[key] = in_pinned_memory(state[key])
-        runs.append(dataclasses.replace(job.run(3), on_host=moved))
+        runs[lacking] = dataclasses.replace(job.run(3), on_host=moved)
     pipe.send((torch.cuda.get_device_name(), need, roomy, runs))
 
 
-def under_spill(fused: bool, room: int, pipe: Connection) -> None:
-    pagepool.torch.install(spill="16GiB")
+def under_spill(fused: bool, layers: int, room: int, pipe: Connection) -> None:
+    pagepool.torch.install(spill="32GiB")
     warm_up(fused)
     ballast.leave_room(room)
-    run = Job(fused).run(STEPS)
+    run = Job(fused, layers).run(STEPS)
     pipe.send(dataclasses.replace(run, on_host=pagepool.stats().spilled))
 
 
-def compare(fused: bool) -> tuple[str, bool]:
-    answer = answer_of(by_hand, fused, seconds=120)
+def compare(fused: bool, layers: int) -> tuple[str, bool]:
+    answer = answer_of(by_hand, fused, layers, seconds=120)
     if not isinstance(answer, tuple):
         sys.exit(f"the run without pagepool {answer}")
     (card, need, roomy, yardsticks), is_right = answer, True
-    for ratio, yardstick in zip(RATIOS, yardsticks, strict=True):
-        run = answer_of(under_spill, fused, int(need / ratio), seconds=120)
+    for ratio in RATIOS:
+        room = int(need / ratio)
+        run = answer_of(under_spill, fused, layers, room, seconds=120)
         if not isinstance(run, Run):
             sys.exit(f"the run under pagepool {run}")
+        yardstick, with_margin = yardsticks[need - room], yardsticks[need - room + MARGIN]
         best, later = min(yardstick.seconds), run.seconds[3:]
         is_right &= run.losses == roomy.losses
         row(
@@ -113,7 +118,7 @@ def compare(fused: bool) -> tuple[str, bool]:
             ratio,
             "identical" if run.losses == roomy.losses else "DIFFERENT",
             f"{min(roomy.seconds) * 1e3:.0f}",
-            f"{best * 1e3:.0f}",
+            f"{best * 1e3:.0f}, {min(with_margin.seconds) * 1e3:.0f}",
             ", ".join(f"{each * 1e3:.0f}" for each in run.seconds[:3]),
             f"{median(later) * 1e3:.0f}, {max(later) * 1e3:.0f}",
             f"{median(later) / best:.2f}, {max(later) / best:.2f}",
@@ -123,19 +128,22 @@ def compare(fused: bool) -> tuple[str, bool]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=20, help="each needs 550 MiB (default: 20)")
+    layers = parser.parse_args().layers
     PROCESSES.set_forkserver_preload(["torch", "torch._dynamo"])
     heading(
         "A step of a job that is larger than the device; times in ms",
         "Its need over the room",
         "Losses",
         "Best step with room",
-        "Best by hand",
+        "Best by hand: without the margin, with it",
         "Steps 1 to 3",
         "Later steps: median, worst",
-        "Those over by hand",
+        "Those over the first by hand",
         "MiB on the host: by hand, pagepool",
     )
-    cards, verdicts = zip(compare(fused=True), compare(fused=False), strict=True)
+    cards, verdicts = zip(*(compare(fused, layers) for fused in (True, False)), strict=True)
     print("\nOn", *set(cards))
     sys.exit(0 if all(verdicts) else "some losses differed")
 

@@ -117,8 +117,8 @@ class Trainer:
 
 
 class Generator:
-    def __init__(self, way: Resident, is_alone: bool) -> None:
-        self.way, self.is_alone = way, is_alone
+    def __init__(self, way: Resident) -> None:
+        self.way = way
         with way.region("copy", discard=True):
             self.model = network().requires_grad_(False)
         with way.region("cache", discard=True):
@@ -156,8 +156,7 @@ class Generator:
         self.graph = self.graph if self.way.keeps_graphs else None
         self.way.leave("copy", self.model.parameters(), discard=True)
         self.way.leave("cache", [self.cache], discard=True)
-        if self.is_alone:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
 
 def set_up(way: str) -> Resident:
@@ -166,7 +165,7 @@ def set_up(way: str) -> Resident:
 
 
 def serve_generator(way: str, pipe: Connection) -> None:
-    generator = Generator(set_up(way), is_alone=True)
+    generator = Generator(set_up(way))
     pipe.send(None)
     while request := pipe.recv():
         answer = getattr(generator, request[0])(*request[1:])
@@ -201,7 +200,7 @@ class Run:
 
 def take_turns(name: str, processes: int, room: int | None, run: Run) -> None:
     way = set_up(name)
-    generator = Generator(way, is_alone=False) if processes == 1 else RemoteGenerator(name)
+    generator = Generator(way) if processes == 1 else RemoteGenerator(name)
     if room:
         ballast.leave_room(room)
     trainer = Trainer(way)
@@ -210,13 +209,11 @@ def take_turns(name: str, processes: int, room: int | None, run: Run) -> None:
         loss = trainer.train(rows)
         start = time.perf_counter()
         way.leave("state", trainer.state())
-        if processes == 2:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
         generator.receive([weight.detach() for weight in trainer.model.parameters()])
         way.leave("weights", trainer.model.parameters())
-        if processes == 2:
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
         generator.wake()
         run.to_generator.append(time.perf_counter() - start)
         rows = generator.generate(rows)
