@@ -21,6 +21,11 @@ pub trait Processes: Send + Sync {
         Vec::new()
     }
 
+    /// Calls `action` once, with those buffers. No process opens another until it returns.
+    fn hold_openings(&self, action: &mut dyn FnMut(&[Range<u64>])) {
+        action(&self.lent());
+    }
+
     /// Those that have memory on the device, the largest first.
     fn list(&self) -> Vec<OtherProcess>;
 }

@@ -117,7 +117,7 @@ impl<B: Backing> Graph<B> {
             let Kept { free, waiting, .. } = &mut *self.0.lock();
             let ready = waiting.extract_if(.., |(_, dropped)| dropped.marks.have_passed());
             for (user, DroppedPage { page, .. }) in ready {
-                free.put((env.pages.region_at(page.address), user), page);
+                free.put((env.pages.region_at(page.address).unwrap_or_default(), user), page);
             }
             page = free.take(user, request, fit);
         }
@@ -206,7 +206,7 @@ fn pass_on<B: Backing>(env: Env<'_, B>, mut dropped: DroppedPage<B>, mut claims:
         match claims.made_in {
             _ if kept.owners == 0 => dropped.marks.merge(&kept.launches),
             Some(capture) => {
-                let region = env.pages.region_at(dropped.page.address);
+                let region = env.pages.region_at(dropped.page.address).unwrap_or_default();
                 return kept.take_back(dropped, region, capture, claims.dropped_in);
             }
             None => return kept.inputs.push((dropped, claims)),

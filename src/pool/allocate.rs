@@ -60,7 +60,6 @@ impl<B: Backing> Pool<B> {
         if bytes == 0 {
             return Ok(Buffer::new(StreamRef::new(stream), None, 0));
         }
-        regions::check_not_paused(&stream.inner.region)?;
         core.release_gone_graphs();
         core.recording.iter().for_each(|recording| recording.follow_device(&core.driver));
         if core.ceiling.is_exceeded() {
@@ -92,6 +91,7 @@ impl<B: Backing> Pool<B> {
         let request =
             self.request(bytes, guards.map_or(0, |guards| guards.extra_bytes()), stream)?;
         let page = self.or_reclaim(bytes, true, |may_spill| {
+            regions::check_not_paused(&stream.inner.region)?;
             if let Some(page) = core.reuse_registered(state, request)? {
                 return Ok(Some(page));
             }
@@ -125,6 +125,7 @@ impl<B: Backing> Pool<B> {
                 .inspect(|page| state.cache.count_move(page, Place::Graph, Place::Buffer(bytes))))
         };
         let page = self.or_reclaim(bytes, true, |may_spill| {
+            regions::check_not_paused(&stream.inner.region)?;
             if let Some(page) = reuse(Fit::Close)? {
                 return Ok(Some(page));
             }
@@ -152,7 +153,8 @@ impl<B: Backing> Pool<B> {
     }
 
     /// Repeats `find` for as long as it finds no room for `bytes` and the reclaim hook helps. Then,
-    /// if it `can_spill` and the config allows that, it tells `find` to.
+    /// if it `can_spill` and the config allows that, it tells `find` to. The hook may do anything,
+    /// even pause the request's region.
     #[inline(never)]
     pub(super) fn or_reclaim<T>(
         &self,

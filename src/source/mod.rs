@@ -217,9 +217,9 @@ pub(crate) trait PageMap<B: Backing>: Send + Sync {
         self.page_at(address)
     }
 
-    /// The region whose pages may lie at `address`.
-    fn region_at(&self, _address: u64) -> RegionId {
-        RegionId::REST
+    /// The region whose pages may lie at `address`; `None` outside the pool's arena.
+    fn region_at(&self, _address: u64) -> Option<RegionId> {
+        None
     }
 
     /// Whether detached pages can be cut in two, and joined with their neighbours.

@@ -3,7 +3,7 @@
 use pagepool::backing::sim::{Call, Fault, SimDevice};
 use pagepool::{Backing, Buffer, Region, RegionOptions};
 
-use crate::support::{Bench, GIB, MIB, fill, holds};
+use crate::support::{Bench, GIB, MIB, fill, holds, pause};
 
 /// 600 MiB of cold state on a device of 1 GiB.
 struct Job {
@@ -126,5 +126,23 @@ fn a_failed_call_leaves_it_usable_and_whole() {
         assert!(!job.region.is_paused() && job.is_whole(), "{outcome:?} at call {call}");
         job.step(600);
         assert!(job.step(600) == 0 && job.is_whole());
+    }
+}
+
+#[test]
+fn failures_that_leave_it_paused_lose_nothing_in_later_pauses_and_resumes() {
+    for (call, strikes) in [Call::Restore, Call::Map].into_iter().flat_map(|it| [(it, 2), (it, 3)])
+    {
+        for pauses_again in [false, true] {
+            let job = Job::new("spill=1GiB");
+            job.bench.main.touch(600 * MIB);
+            job.bench.device.inject(Fault::on(call).times(strikes));
+            assert!(job.rebalance().is_err() && job.region.is_paused());
+            if pauses_again && pause(&job.region).is_ok() {
+                assert_eq!(job.bench.pool.stats().regions[0].reserved, 0);
+            }
+            job.region.resume().or_else(|_| job.region.resume()).unwrap();
+            assert!(job.is_whole());
+        }
     }
 }

@@ -307,3 +307,31 @@ fn the_replay_of_a_recording_has_the_peak_of_regions_that_took_turns() {
     assert_eq!(report.stats.total.live.peak, 2 * GIB + KIB + 500 * MIB);
     assert!(report.stats.total.reserved.peak.abs_diff(reserved) < reserved / 100);
 }
+
+#[test]
+fn a_failed_pause_has_not_yet_discarded_anything() {
+    for call in [Call::Unmap, Call::ReleaseChunk] {
+        let bench = Bench::new("chunk_size=2MiB");
+        let (region, lane) = bench.region("cache", kept().discard(true));
+        let buffers = filled(&bench, &lane);
+        bench.device.inject(Fault::on(call).after(20));
+        match pause(&region) {
+            Ok(()) => assert!(call == Call::ReleaseChunk && bench.reserved() == 0),
+            Err(_) => assert!(!region.is_paused() && are_whole(&bench, &buffers)),
+        }
+    }
+}
+
+#[test]
+fn a_reclaim_hook_may_pause_a_region_but_gets_no_buffer_in_it() {
+    let bench = Bench::new("limit=1GiB");
+    let (region, lane) = bench.region("model", kept());
+    let _weights = lane.take(800 * MIB);
+    let hooked = region.clone();
+    bench.pool.set_reclaim_hook(move |_| !hooked.is_paused() && pause(&hooked).is_ok());
+    assert!(matches!(lane.try_take(300 * MIB), Err(Error::Paused { .. })));
+    region.resume().unwrap();
+    bench.main.touch(300 * MIB);
+    // The hook keeps the pool.
+    bench.pool.set_reclaim_hook(|_| false);
+}

@@ -85,11 +85,13 @@ impl<B: Backing> Pool<B> {
             return Ok(());
         }
         core.wait_for_all_work()?;
-        let fixed = [core.registry.addresses(), core.lent()].concat();
+        // Other processes say which buffers they have closed only when asked.
+        core.lent();
         let (env, mut lock) = (core.env(), SourceLock::new(core));
         core.wait_for_pending()?;
-        let mut change_sides = || {
-            lock.state.source.release_spilled(env, Effort::Thorough)?;
+        lock.state.source.release_spilled(env, Effort::Thorough)?;
+        let outcome = core.with_openings_held(|lent| {
+            let fixed = [&core.registry.addresses(), lent].concat();
             let moves = [
                 (&cold, Side::Host, cold_out),
                 (&hot, Side::Device, hot_in),
@@ -107,8 +109,7 @@ impl<B: Backing> Pool<B> {
                 }
             }
             Ok(())
-        };
-        let outcome = change_sides();
+        });
         lock.after_swap(regions);
         outcome
     }

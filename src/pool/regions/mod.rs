@@ -3,6 +3,7 @@
 
 mod cold;
 mod pause;
+mod sharing;
 mod table;
 
 use std::fmt;

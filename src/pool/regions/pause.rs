@@ -1,19 +1,14 @@
 //! Pausing and resuming: what must hold before the source may swap, and who is told afterwards.
 
-use std::ops::Range;
 use std::slice;
-use std::time::Duration;
 
 use super::Region;
-use crate::backing::{Backing, BackingError, poll_within};
+use crate::backing::{Backing, BackingError};
 use crate::error::{Error, Result};
 use crate::pool::{Core, Pool, SourceLock};
 use crate::region::RegionState;
 use crate::source::{Contents, Effort, Swap};
 use crate::sync::Arc;
-
-/// How long another process may take to close a buffer that it has just dropped.
-const TIME_TO_CLOSE: Duration = Duration::from_secs(1);
 
 impl<B: Backing> Region<B> {
     /// Waits for all queued work, and gives the region's memory to the device. Its buffers keep
@@ -100,7 +95,7 @@ impl<B: Backing> Pool<B> {
         let _swapping = core.regions.swapping.lock();
         core.wait_for_all_work()?;
         core.settle_graphs()?;
-        regions.iter().try_for_each(|region| core.check_unshared(region))?;
+        core.check_unshared(regions)?;
         // A discarded buffer would lose its guard bytes.
         let may_discard = !core.config.debug_memory;
         let plan = |region: &Arc<RegionState>| match region.options.discard && may_discard {
@@ -111,8 +106,11 @@ impl<B: Backing> Pool<B> {
         let mut lock = SourceLock::new(core);
         core.wait_for_pending()?;
         let env = lock.env;
-        // SAFETY: all queued work has finished, and the caller promises that none follows.
-        let outcome = unsafe { lock.swap()?.swap_out(env, &plan) };
+        let outcome = core.with_openings_held(|lent| {
+            core.check_not_lent(regions, lent)?;
+            // SAFETY: all queued work has finished, and the caller promises that none follows.
+            unsafe { lock.swap()?.swap_out(env, &plan) }
+        });
         lock.after_swap(regions);
         drop(lock);
         self.backing().processes().iter().for_each(|others| others.await_returns());
@@ -137,7 +135,7 @@ impl<B: Backing> Pool<B> {
                 return Ok(None);
             }
             let reserved = env.streams.reserved();
-            let outcome = lock.swap()?.swap_in(env, &ids);
+            let outcome = core.with_openings_held(|_| lock.swap()?.swap_in(env, &ids));
             lock.after_swap(regions);
             lock.note_growth_from(reserved);
             match outcome {
@@ -166,38 +164,6 @@ impl<B: Backing> Core<B> {
         let work = self.streams.all_work();
         work.wait_for_reachable(&self.driver)?;
         if work.have_passed() { Ok(()) } else { Err(BackingError::Capturing.into()) }
-    }
-
-    /// The buffers that other processes have open.
-    pub(super) fn lent(&self) -> Vec<Range<u64>> {
-        self.driver.backing.processes().map(|others| others.lent()).unwrap_or_default()
-    }
-
-    /// Others know such memory by its chunks, and would go on using the old ones.
-    fn check_unshared(&self, region: &RegionState) -> Result<()> {
-        let find = |ranges: Vec<Range<u64>>| {
-            let is_ours = |at: u64| self.pages.page_at(at).is_some();
-            let mut starts = ranges.into_iter().map(|range| range.start);
-            starts.find(|at| is_ours(*at) && self.pages.region_at(*at) == region.id)
-        };
-        let refuse = |address: u64, why: &str| {
-            Err(Error::Region(format!("cannot pause the buffer at {address:#x}: {why}")))
-        };
-        if find(self.registry.addresses()).is_some() {
-            self.release_registered();
-            self.prune_registered();
-        }
-        if let Some(address) = find(self.registry.addresses()) {
-            let why = "another library has registered it, as for a network card or another \
-                       process; drop it first, or keep it out of the region";
-            return refuse(address, why);
-        }
-        let mut lent = None;
-        poll_within(TIME_TO_CLOSE, || {
-            lent = find(self.lent());
-            Ok(lent.is_none())
-        })?;
-        lent.map_or(Ok(()), |at| refuse(at, "another process has it open; have that drop it first"))
     }
 }
 

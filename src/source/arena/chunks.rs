@@ -42,6 +42,8 @@ struct StaleMapping<B: Backing> {
 struct Vacancy {
     size: usize,
     zone: Zone,
+    /// The key that its chunk had. That may be another's by now.
+    former: usize,
 }
 
 /// A chunk is placed, at one address, or unplaced. Either may have stale mappings. None overlap.
@@ -116,6 +118,11 @@ impl<B: Backing> Chunks<B> {
         let end = range.end;
         let all = self.vacancies.range(range).map(|(&start, it)| (start..start + it.size, it.zone));
         all.filter(move |(addresses, _)| addresses.end <= end)
+    }
+
+    /// The key of the chunk that the vacancy at `start` had.
+    pub fn former(&self, start: usize) -> Option<usize> {
+        Some(self.vacancies.get(&start)?.former)
     }
 
     pub fn side(&self, key: usize) -> Side {
@@ -244,7 +251,7 @@ impl<B: Backing> Chunks<B> {
         driver.timed(|| unsafe { mapping.vacate(start as u64, size) })?;
         self.all[key].mappings -= 1;
         self.take_off(driver, start, Marks::default());
-        self.vacancies.insert(start, Vacancy { size, zone });
+        self.vacancies.insert(start, Vacancy { size, zone, former: key });
         self.ledger.vacated(zone.region(), size);
         Ok(())
     }
@@ -256,7 +263,7 @@ impl<B: Backing> Chunks<B> {
     }
 
     pub fn end_vacancy(&mut self, start: usize) {
-        if let Some(Vacancy { size, zone }) = self.vacancies.remove(&start) {
+        if let Some(Vacancy { size, zone, .. }) = self.vacancies.remove(&start) {
             self.ledger.vacancy_ended(zone.region(), size);
         }
     }

@@ -85,8 +85,8 @@ impl<B: Backing> PageMap<B> for SharedMap {
         block_at(self, address).filter(|block| block.epoch().is_none()).map(addresses_of)
     }
 
-    fn region_at(&self, address: u64) -> RegionId {
-        self.lock().zones.get(&(address as usize)).map(|zone| zone.region()).unwrap_or_default()
+    fn region_at(&self, address: u64) -> Option<RegionId> {
+        self.lock().zones.get(&(address as usize)).map(|zone| zone.region())
     }
 
     fn can_split(&self) -> bool {

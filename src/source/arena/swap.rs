@@ -30,24 +30,30 @@ use crate::source::{Contents, Effort, Env, PageSource, Side, Swap};
 
 impl<B: Backing> Swap<B> for Arena<B> {
     unsafe fn swap_out(&mut self, env: Env<'_, B>, regions: &[(RegionId, Contents)]) -> Result<()> {
-        let new = regions.iter().filter(|(region, _)| !self.is_swapped_out(*region));
-        let new: Vec<_> = new.copied().collect();
+        let mut new = Vec::new();
         let mut attempt = || {
             self.unplace_idle_of(env, regions.iter().map(|(region, _)| *region));
             // Every copy comes before the first chunk goes, as it is the likelier to fail.
-            for &(region, contents) in &new {
+            for &(region, contents) in regions {
+                if self.is_swapped_out(region) {
+                    if self.chunks_of(region, Side::Device).is_empty() {
+                        continue;
+                    }
+                    // Failures have left it half way, and its backup may lack those chunks.
+                    self.bring_back(env, region, Side::Device)?;
+                }
                 let chunks = self.chunks_of(region, Side::Device);
                 self.save(env, region, if contents == Contents::Keep { &chunks } else { &[] })?;
+                new.push((region, chunks));
             }
-            for &(region, _) in regions {
-                // SAFETY: the caller's promise is passed on.
-                unsafe { self.vacate(env, &self.chunks_of(region, Side::Device)) }?;
-            }
-            Ok(self.release_swapped(env)?)
+            // SAFETY: the caller's promise is passed on.
+            new.iter().try_for_each(|(_, chunks)| unsafe { self.vacate(env, chunks) })
         };
         let outcome = attempt();
-        if outcome.is_err() {
-            new.iter().for_each(|(region, _)| _ = self.bring_back(env, *region, Side::Device));
+        match outcome {
+            Ok(()) => log_failure(self.release_swapped(env)),
+            // No chunk has been released yet, so each goes back where it was.
+            Err(_) => new.iter().for_each(|(it, _)| _ = self.bring_back(env, *it, Side::Device)),
         }
         self.finish_swap(env, outcome)
     }
@@ -61,15 +67,14 @@ impl<B: Backing> Swap<B> for Arena<B> {
         let out = regions.iter().copied().filter(|region| self.is_swapped_out(*region));
         let out: Vec<_> = out.collect();
         out.iter().for_each(|region| self.join_vacancies(*region));
+        let vacant = out.iter().flat_map(|region| self.vacancies_of(*region));
+        let vacant: Vec<_> = vacant.map(|(at, _)| at).collect();
         let filled = out.iter().try_for_each(|region| self.fill(env, *region, Side::Device));
         let outcome = filled.and_then(|()| out.iter().try_for_each(|it| self.restore(env, *it)));
-        for region in out {
-            if outcome.is_ok() {
-                self.backups.finish(region);
-            } else {
-                // SAFETY: it is still swapped out, so nothing uses its memory.
-                _ = unsafe { self.vacate(env, &self.chunks_of(region, Side::Device)) };
-            }
+        match outcome {
+            Ok(()) => out.into_iter().for_each(|region| self.backups.finish(region)),
+            // SAFETY: the regions are still swapped out, so nothing uses their memory.
+            Err(_) => _ = unsafe { self.vacate(env, &vacant) },
         }
         self.finish_swap(env, outcome)
     }
@@ -214,17 +219,22 @@ impl<B: Backing> Arena<B> {
         Ok(())
     }
 
-    /// Places a chunk in each of a region's vacancies: an unplaced one of that size, or a new one.
+    /// Places a chunk in each of a region's vacancies: the one that it had, or else another unplaced
+    /// one of that size, or else a new one.
     fn fill(&mut self, env: Env<'_, B>, region: RegionId, side: Side) -> Result<()> {
-        let mut ready = BTreeMap::<usize, Vec<Donor>>::new();
+        let mut ready = BTreeMap::<(usize, usize), Donor>::new();
         for (donor, users) in self.chunks.unplaced() {
             if donor.side == side && users.have_passed() {
-                ready.entry(donor.size).or_default().push(donor);
+                ready.insert((donor.size, donor.chunk), donor);
             }
         }
         let suspicion = Suspicion::of_new(env.streams.policy.suspect_threshold);
         for (at, zone) in self.vacancies_of(region).collect::<Vec<_>>() {
-            let donor = ready.get_mut(&at.len()).and_then(Vec::pop);
+            let former =
+                self.chunks.former(at.start).and_then(|key| ready.remove(&(at.len(), key)));
+            let of_its_size = (at.len(), 0)..(at.len() + 1, 0);
+            let donor =
+                former.or_else(|| Some(ready.extract_if(of_its_size, |_, _| true).next()?.1));
             let fill = Fill { start: at.start, size: at.len(), side, donor };
             self.chunks.place(env.driver, &fill, zone, suspicion)?;
         }

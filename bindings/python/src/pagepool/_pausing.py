@@ -1,15 +1,6 @@
 """Pausing, resuming and rebalancing the shared pools of all devices."""
 
-import gc
-from collections.abc import Callable
-
 from pagepool import _regions, _shared
-from pagepool._errors import OutOfMemoryError
-
-# What the frameworks do before a pause, given whether it is for the memory that is in no region.
-before_pause: list[Callable[[bool], None]] = []
-# They free what a framework keeps apart from the pools, when a resume has found no room.
-make_room: list[Callable[[], object]] = [gc.collect]
 
 keeps_backups = False
 
@@ -22,8 +13,6 @@ def pause(*names: str) -> None:
     illegal access. No other thread may use them or allocate in the region during the call.
     """
     _regions.find(names)
-    for prepare in before_pause:
-        prepare(not names or "" in names)
     for pool in _shared.existing_pools():
         if keeps_backups:
             pool.keep_backups(True)
@@ -37,12 +26,6 @@ def resume(*names: str) -> None:
     """
     _regions.find(names)
     for pool in _shared.existing_pools():
-        try:
-            pool.resume(*names)
-            continue
-        except OutOfMemoryError:
-            for free in make_room:
-                free()
         pool.resume(*names)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pagepool import _arguments, _regions
 from pagepool._arguments import Setting, unsigned
-from pagepool._errors import warn_of_settings
+from pagepool._errors import OutOfMemoryError, warn_of_settings
 from pagepool._holders import Holder, LiveBuffer, OtherProcess
 from pagepool._native import RawPool
 from pagepool._regions import RegionStats
@@ -65,14 +65,15 @@ class Pool:
     """
 
     _raw: RawPool
+    _is_shared: bool
 
     def __init__(self) -> None:
         raise TypeError("get a pool from pagepool.shared_pool or Pool.simulated")
 
     @classmethod
-    def _of(cls, raw: RawPool) -> "Pool":
+    def _of(cls, raw: RawPool, is_shared: bool = True) -> "Pool":
         pool = cls.__new__(cls)
-        pool._raw = raw
+        pool._raw, pool._is_shared = raw, is_shared
         return pool
 
     @classmethod
@@ -81,7 +82,7 @@ class Pool:
         text = _arguments.document(settings)
         raw, warnings = RawPool.simulated(_arguments.size(capacity), text)
         warn_of_settings(warnings)
-        return cls._of(raw)
+        return cls._of(raw, is_shared=False)
 
     def __reduce__(self) -> str:
         raise TypeError("a pool cannot be copied, or sent to another process")
@@ -126,11 +127,19 @@ class Pool:
 
     def pause(self, *names: str) -> None:
         """`pagepool.pause` for this pool alone."""
-        self._raw.pause(_regions.find(names))
+        regions = _regions.find(names)
+        for prepare in _regions.before_pause if self._is_shared else ():
+            prepare(not names or "" in names)
+        self._raw.pause(regions)
 
     def resume(self, *names: str) -> None:
         """`pagepool.resume` for this pool alone."""
-        self._raw.resume(_regions.find(names))
+        regions = _regions.find(names)
+        with contextlib.suppress(OutOfMemoryError):
+            return self._raw.resume(regions)
+        for free in _regions.make_room if self._is_shared else ():
+            free()
+        self._raw.resume(regions)
 
     def rebalance(self) -> None:
         """`pagepool.rebalance` for this pool alone."""

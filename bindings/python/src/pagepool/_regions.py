@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import gc
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from pagepool._native import RawRegion
 
@@ -39,6 +40,11 @@ _declared = {"": _Declared(RawRegion("", False, False), False, False)}
 _declaring = threading.RLock()
 # Whether the program has entered any region of its own.
 are_used = False
+
+# What the frameworks do before a pause, given whether it is for the memory that is in no region.
+before_pause: list[Callable[[bool], None]] = []
+# They free what a framework keeps apart from the pools, when a resume has found no room.
+make_room: list[Callable[[], object]] = [gc.collect]
 
 
 def declare(name: str, discard: bool | None = None, cold: bool | None = None) -> RawRegion:

@@ -47,6 +47,10 @@ impl Processes for Cuda {
         sender::lent()
     }
 
+    fn hold_openings(&self, action: &mut dyn FnMut(&[Range<u64>])) {
+        sender::hold_openings(action);
+    }
+
     fn list(&self) -> Vec<OtherProcess> {
         nvml::other_processes(self.context().cu_device()).unwrap_or_default()
     }

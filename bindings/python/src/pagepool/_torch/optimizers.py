@@ -86,7 +86,8 @@ def _region() -> RawRegion:
 def _with_cold_state(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def cold_step(optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling():
+        # The second also covers a forked child, whose pools are lost.
+        if torch.compiler.is_compiling() or not torch.cuda.is_initialized():
             return step(optimizer, *arguments, **options)
         with _steps.one_of(optimizer):
             closure = arguments[0] if arguments else options.get("closure")

@@ -108,11 +108,13 @@ class PrivatePools {
     }
   }
 
-  // Whether a pool lets other requests have its idle memory rather than run out.
-  void set_lends(PoolKey key, bool lends) {
+  // Whether a pool lets other requests have its idle memory rather than run out. It says whether
+  // that is granted: a tensor that borrowed from a region's pool would be paused with it.
+  bool set_lends(PoolKey key, bool lends) {
     std::lock_guard lock(mutex_);
-    // A tensor that borrowed from a region's pool would be paused with it.
-    lends && !regions_.contains(key) ? void(lenders_.insert(key)) : void(lenders_.erase(key));
+    lends &= !regions_.contains(key);
+    lends ? void(lenders_.insert(key)) : void(lenders_.erase(key));
+    return lends;
   }
 
   bool has_lender(DeviceIndex device) {

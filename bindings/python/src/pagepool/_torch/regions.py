@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pagepool import _memory_saver, _pausing, _regions
+from pagepool import _memory_saver, _regions
 from pagepool._native import RawRegion
 
 
@@ -26,8 +26,8 @@ def watch(library: ctypes.CDLL) -> None:
             torch.cuda.empty_cache()
             _warn_of_unpaused(library.pagepool_torch_bytes_outside_pools())
 
-    _pausing.before_pause.append(before_pause)
-    _pausing.make_room.append(torch.cuda.empty_cache)
+    _regions.before_pause.append(before_pause)
+    _regions.make_room.append(torch.cuda.empty_cache)
     begin = torch.cuda.CUDAGraph.capture_begin
 
     @functools.wraps(begin)
@@ -51,5 +51,5 @@ def _warn_of_unpaused(size: int) -> None:
             f"{size >> 20} MiB stay on the device, in CUDA graphs or MemPools that were begun "
             'outside any region; begin them in `with pagepool.region("")` to have them paused too',
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )

@@ -44,13 +44,13 @@ struct WithPrivatePools : torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllo
 
 #if PAGEPOOL_TORCH >= 211
   void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool lends) override {
-    native->setUseOnOOM(device, id, lends);
-    private_pools.set_lends({device, id}, lends);
+    native->setUseOnOOM(device, id, private_pools.set_lends({device, id}, lends));
   }
 #else
   void setUseOnOOM(DeviceIndex device, MempoolId_t id) override {
-    native->setUseOnOOM(device, id);
-    private_pools.set_lends({device, id}, true);
+    if (private_pools.set_lends({device, id}, true)) {
+      native->setUseOnOOM(device, id);
+    }
   }
 #endif
 

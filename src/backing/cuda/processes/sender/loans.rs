@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::time::{Duration, Instant};
 
 use crate::backing::cuda::driver::api::{self, FABRIC, Handle};
@@ -28,6 +28,8 @@ struct Loan {
 /// By the chunk's handle, which the driver uses again after a release.
 static LOANS: Mutex<BTreeMap<u64, Loan>> = Mutex::new(BTreeMap::new());
 static BORROWERS: Mutex<Vec<Weak<Borrower>>> = Mutex::new(Vec::new());
+/// Shut while chunks are swapped, as a receiver would get the old ones or empty ones.
+static DOOR: RwLock<()> = RwLock::new(());
 
 /// One connected receiver.
 pub struct Borrower {
@@ -117,12 +119,27 @@ pub fn recall(chunk: u64) {
 
 /// The buffers that receivers have open, once they have been asked.
 pub fn lent() -> Vec<Range<u64>> {
-    let all: Vec<_> = lock(&BORROWERS).iter().filter_map(Weak::upgrade).collect();
-    let open =
-        |borrower: &Arc<Borrower>| lock(&borrower.open).values().cloned().collect::<Vec<_>>();
-    all.iter().filter(|it| !lock(&it.open).is_empty()).for_each(|it| it.call(None));
+    borrowers().iter().filter(|it| !lock(&it.open).is_empty()).for_each(|it| it.call(None));
     await_returns();
-    all.iter().flat_map(open).collect()
+    open_buffers()
+}
+
+pub fn hold_openings(action: &mut dyn FnMut(&[Range<u64>])) {
+    let _closed = DOOR.write().unwrap_or_else(PoisonError::into_inner);
+    action(&open_buffers());
+}
+
+/// For a receiver's thread, while it hands memory over and notes that.
+pub fn may_open() -> RwLockReadGuard<'static, ()> {
+    DOOR.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn borrowers() -> Vec<Arc<Borrower>> {
+    lock(&BORROWERS).iter().filter_map(Weak::upgrade).collect()
+}
+
+fn open_buffers() -> Vec<Range<u64>> {
+    borrowers().iter().flat_map(|it| lock(&it.open).values().cloned().collect::<Vec<_>>()).collect()
 }
 
 /// Waits until each receiver has let go of what was recalled, has ended, or seems to be stopped.

@@ -9,7 +9,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
 use self::loans::Borrower;
-pub(super) use self::loans::{await_returns, lent};
+pub(super) use self::loans::{await_returns, hold_openings, lent};
 pub use self::server::on_abandoned;
 use super::socket::MAX_FILES;
 use super::ticket::{self, Fabric, Ticket};
@@ -100,7 +100,9 @@ impl Offer {
 }
 
 fn stale() -> BackingError {
-    BackingError::Failed("the handle is not its own, or that memory has been freed".into())
+    BackingError::Failed(
+        "the handle is not its own, or that memory has been freed or paused".into(),
+    )
 }
 
 fn find(token: u128) -> Result<Offered> {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::process::geteuid;
 
 use super::find;
-use super::loans::Borrower;
+use super::loans::{Borrower, may_open};
 use crate::backing::Result;
 use crate::backing::cuda::processes::ticket::{self, Sender};
 use crate::backing::cuda::processes::wire::{self, Answer, Receipt, Request};
@@ -135,6 +135,7 @@ fn serve(receiver: &UnixStream, borrower: &Arc<Borrower>) {
 }
 
 fn answer(request: Request, borrower: &Arc<Borrower>) -> Option<(Answer, Vec<OwnedFd>)> {
+    let _door = matches!(request, Request::Open { .. } | Request::Fetch { .. }).then(may_open);
     let outcome: Result<_> = match request {
         Request::Hello { .. } => return Some((Err("it has had a hello".into()), Vec::new())),
         Request::Open { token, receipt } => find(token).and_then(|offered| {
