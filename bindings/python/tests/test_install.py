@@ -1,5 +1,7 @@
 """Installing into the real PyTorch and CuPy, as far as that goes without a GPU."""
 
+import subprocess
+
 import pytest
 
 FAILING_INSTALL = """
@@ -59,3 +61,13 @@ def test_nccl_registers_no_graph_buffers_unless_the_user_insists(
     plain, insisting = pagepool_run(code), pagepool_run(code, NCCL_GRAPH_REGISTER="1")
     assert (plain.stdout, insisting.stdout) == ("0\n", "1\n")
     assert "may hang" in insisting.stderr and "may hang" not in plain.stderr
+
+
+def test_the_original_memory_saver_is_refused_where_it_would_free_nothing(python, tmp_path):
+    source, library = tmp_path / "saver.c", tmp_path / "saver.so"
+    source.write_text("void tms_pause(void) {}")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    code = "import pagepool; pagepool.torch.install()"
+    python(code, LD_PRELOAD=str(library))
+    refused = python(code, status=1, LD_PRELOAD=str(library), TMS_INIT_ENABLE="1")
+    assert "from pagepool.torch import memory_saver" in refused.stderr

@@ -221,3 +221,22 @@ def test_a_small_size_with_no_unit_gives_a_warning_at_the_call(capfd):
     assert [warning.filename for warning in warnings] == [__file__]
     Pool.simulated(8 * MIB, limit=4 * MIB, max_cached=0, idle_allowance="128B", alignment=512)
     assert capfd.readouterr().err == ""
+
+
+def test_a_region_of_raw_buffers_is_paused_and_resumed():
+    pool = pagepool.Pool.simulated(100 << 20)
+    with pagepool.region("raw buffers"):
+        address = pool.allocate(60 << 20)
+    pool.pause("raw buffers")
+    figures = pool.stats().regions["raw buffers"]
+    assert (figures.is_paused, figures.live, figures.reserved) == (True, 60 << 20, 0)
+    with pagepool.region("raw buffers"), pytest.raises(pagepool.PausedError):
+        pool.allocate(1)
+    other = pool.allocate(60 << 20)
+    with pytest.raises(pagepool.OutOfMemoryError):
+        pool.resume()
+    pool.free(other)
+    pool.resume()
+    pool.use_on(address, 0)
+    with pytest.raises(ValueError, match="cold=False"), pagepool.region("raw buffers", cold=True):
+        pass

@@ -34,6 +34,7 @@ VARIABLES = {
     "nccl_is_not_shown_memory_that_moves": [{HOOK: "1"}],
     "over_the_fabric_a_receiver_needs_no_socket": [{"STAND_IN": "13000 fabric"}],
     "running_out_names_the_lines_that_hold_the_memory": [{"PAGEPOOL_CONF": "track_buffers=true"}],
+    "unusual_optimisers_work_under_spill": [{"PAGEPOOL_CONF": "spill=1GiB"}],
     "without_caching_a_free_reaches_the_driver": [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}],
 }
 # And on a GPU for these as well.

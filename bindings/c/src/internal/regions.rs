@@ -11,7 +11,7 @@ use pagepool::{Backing, Pool, Region, RegionOptions};
 
 use super::tensors::on_cuda;
 use crate::pools::pagepool_pool;
-use crate::status::{Outcome, guarded, pagepool_status};
+use crate::status::{Outcome, guarded, invalid, pagepool_status};
 
 /// A region of any pool. Python makes one for each name, and none is ever dropped.
 pub struct pagepool_region {
@@ -64,13 +64,23 @@ pub extern "C" fn pagepool_internal_region_for_pools() -> Option<&'static pagepo
     Current::get().pools
 }
 
-/// Fails if the region is paused in this pool.
+/// Fails if a private pool of `region` cannot take a tensor that is `wanted` in some region.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagepool_internal_check_region(
     pool: &pagepool_pool,
     region: &pagepool_region,
+    wanted: Option<&pagepool_region>,
 ) -> pagepool_status {
-    guarded(|| Ok(region.of(on_cuda(pool)?.pool())?.check_not_paused()?))
+    guarded(|| {
+        if let Some(wanted) = wanted.filter(|it| region.options.discard && !it.options.discard) {
+            return Err(invalid(format!(
+                "the region {:?} keeps its contents, but this tensor is for a CUDA graph's pool \
+                 or a MemPool of the region {:?}, which discards them",
+                wanted.name, region.name
+            )));
+        }
+        Ok(region.of(on_cuda(pool)?.pool())?.check_not_paused()?)
+    })
 }
 
 /// Like `pagepool_allocate_in`.

@@ -110,6 +110,8 @@ class MemorySaver:
         self._install()
         tagged = dict(self._regions)
         if covers_process():
-            others = set(_regions.names()).difference([EXEMPT], *tagged.values())
+            others = set(_regions.names()).difference(
+                [EXEMPT, _regions.GRAPH_SEEDS], *tagged.values()
+            )
             tagged[DEFAULT_TAG] = others | tagged.get(DEFAULT_TAG, set())
         return [name for each, names in tagged.items() if tag in (each, None, "") for name in names]

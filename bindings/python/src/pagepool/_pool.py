@@ -131,6 +131,8 @@ class Pool:
         for prepare in _regions.before_pause if self._is_shared else ():
             prepare(not names or "" in names)
         self._raw.pause(regions)
+        if regions is None and self._is_shared and _regions.GRAPH_SEEDS in _regions.names():
+            self.resume(_regions.GRAPH_SEEDS)
 
     def resume(self, *names: str) -> None:
         """`pagepool.resume` for this pool alone."""

@@ -9,6 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pagepool._native import RawRegion
 
 MAX_REGIONS = 255
+# pagepool's own regions. The first counts as part of the rest, as the program put it in no region.
+OPTIMIZER_STATE = "pagepool: optimizer state"
+# All graphs share these, and so they are never left paused.
+GRAPH_SEEDS = "pagepool: graph seeds"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,7 +79,8 @@ def find(wanted: Sequence[str]) -> list[RawRegion] | None:
         if name not in _declared:
             known = ", ".join(repr(each) for each in _declared if each) or "none"
             raise ValueError(f"there is no region {name!r}; there are: {known}")
-    return [_declared[name].raw for name in wanted] or None
+    also = [OPTIMIZER_STATE] if "" in wanted and OPTIMIZER_STATE in _declared else []
+    return [_declared[name].raw for name in [*wanted, *also]] or None
 
 
 @contextlib.contextmanager

@@ -142,3 +142,19 @@ def test_an_array_crosses_to_another_process_by_the_runtimes_handles(pagepool_ru
             other.start(), other.join()
             assert (array == 2 * cupy.arange(len(array), dtype="i")).all() and not before.any()
     """)
+
+
+def test_arrays_in_a_region_outlast_a_pause(pagepool_run):
+    pagepool_run(
+        """
+        import cupy, pagepool, pytest
+        with pagepool.region("arrays"):
+            array = cupy.arange(1 << 26)
+        pagepool.pause("arrays")
+        assert pagepool.stats().reserved == 0
+        with pagepool.region("arrays"), pytest.raises(pagepool.PausedError):
+            cupy.empty(1)
+        pagepool.resume("arrays")
+        assert (array == cupy.arange(1 << 26)).all()
+        """
+    )

@@ -1,5 +1,6 @@
 """Regions and `memory_saver`. PyTorch has no such thing, so these run under pagepool alone."""
 
+import os
 import threading
 import warnings
 
@@ -8,6 +9,8 @@ import torch.multiprocessing as mp
 from support import IS_REAL, MIB, churn, clean, failure, figure, filled, main, take, values
 
 import pagepool
+
+STATE = "pagepool: optimizer state"
 
 
 def live(name):
@@ -57,13 +60,15 @@ def a_pause_covers_the_private_pools_that_were_begun_in_its_region():
         output = capture(graph, source)
         with torch.cuda.use_mem_pool(pool):
             kept = filled(20, 5)
+            take(0.1)
     reserved = figure("reserved_bytes.all.current")
-    assert live("model") == 110 and reserved * MIB == pagepool.stats().reserved
+    assert live("model") == 112 and reserved * MIB == pagepool.stats().reserved
     segments = sorted((it["address"], it["total_size"]) for it in torch.cuda.memory_snapshot())
     assert sum(size for _, size in segments) == reserved * MIB
 
     pagepool.pause("model")
     assert figure("reserved_bytes.all.current") <= 4
+    assert min(figure(f"reserved_bytes.{kind}_pool.current") for kind in ("small", "large")) >= 0
     with torch.cuda.use_mem_pool(pool):
         assert "is paused" in failure(lambda: take(1))
     pagepool.resume("model")
@@ -83,7 +88,7 @@ def memory_that_a_pause_cannot_cover_is_warned_of():
             output = take(30).copy_(source)
             assert "graph capture" in failure(pagepool.pause, pagepool.Error)
         pagepool.pause()
-    assert pagepool.stats().reserved == 0
+    assert pagepool.stats().reserved <= 2 * MIB
     pagepool.resume()
     messages = " ".join(str(each.message) for each in caught)
     assert "not in the current pagepool region" in messages and "30 MiB stay on" in messages
@@ -99,7 +104,9 @@ def memory_saver_has_the_calls_of_the_original():
         with memory_saver.disable():
             exempt = filled(4, 2)
     with memory_saver.region(tag="weights"), memory_saver.region():
-        cache = take(40)
+        cache, pool = take(40), torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool), memory_saver.region("more", enable_cpu_backup=True):
+            assert "which discards them" in failure(lambda: take(1))
     with memory_saver.cuda_graph(graph, tag="graphs"):
         output = take(30).copy_(weights)
     memory_saver.pause("no such tag")
@@ -121,9 +128,11 @@ def memory_saver_can_cover_the_whole_process():
     graph, weights = torch.cuda.CUDAGraph(), filled(30, 1)
     output = capture(graph, weights)
     memory_saver.pause()
-    assert figure("reserved_bytes.all.current") == 0
+    assert figure("reserved_bytes.all.current") <= 2
     with memory_saver.disable():
         assert values(filled(10, 2)) == [2]
+    with memory_saver.cuda_graph(torch.cuda.CUDAGraph(), tag="late"):
+        take(1)
     memory_saver.resume()
     replay(graph)
     assert values(weights) == [1] and (values(output) == [1] or not IS_REAL)
@@ -174,7 +183,7 @@ def an_optimisers_state_goes_to_the_host_in_place_of_activations():
         parameter.grad = torch.empty_like(parameter)
     optimizer, made = Copying(parameters, {}), []
     optimizer.step(lambda: made.append(take(2)))
-    assert live("optimizer state") == 100
+    assert live(STATE) == 100
 
     def spills_of_a_step():
         before = pagepool.stats().spills
@@ -183,13 +192,47 @@ def an_optimisers_state_goes_to_the_host_in_place_of_activations():
         return pagepool.stats().spills - before
 
     assert [spills_of_a_step() > 0 for _ in range(4)] == [True, False, False, False]
-    assert pagepool.stats().regions["optimizer state"].spilled > 40 * MIB
+    assert pagepool.stats().regions[STATE].spilled > 40 * MIB
     assert all(values(state["sum"]) == [6] for state in optimizer.state.values())
-    if IS_REAL:
-        saved = optimizer.state_dict()
-        saved["state"] = {key: {"sum": torch.ones(MIB)} for key in saved["state"]}
-        optimizer.load_state_dict(saved)
-        assert live("optimizer state") == 20
+    pagepool.pause("")
+    assert pagepool.stats().regions[STATE].is_paused
+    pagepool.resume("")
+
+    # Of a checkpoint on the device, what nothing else refers to is cold from the next step on.
+    saved = optimizer.state_dict()
+    saved["state"] = {key: {"sum": torch.empty(MIB, device="cuda")} for key in saved["state"]}
+    kept, view = saved["state"][0]["sum"], saved["state"][1]["sum"][:]
+    optimizer.load_state_dict(saved)
+    del saved
+    optimizer.step()
+    assert live(STATE) == 12 and optimizer.state[parameters[0]]["sum"] is kept
+    assert optimizer.state[parameters[1]]["sum"].data_ptr() == view.data_ptr()
+
+
+def unusual_optimisers_work_under_spill():
+    class Unusual(torch.optim.Optimizer):
+        __hash__ = None
+
+        def step(self, model):
+            model.zero_grad()
+            for parameter in model.parameters():
+                self.state[parameter] = torch.zeros_like(parameter)
+
+    take(1)
+    model = torch.nn.Linear(2, 2)
+    optimizer = Unusual(model.parameters(), {})
+
+    def train():
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step(model)
+        return model.weight.grad is None
+
+    assert train()
+    if (child := os.fork()) == 0:
+        [optimizer.step(model) for _ in range(3)]
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def models_that_take_turns_share_no_workspace_or_seed():

@@ -75,7 +75,8 @@ class Counts {
   // The pool lends the native allocator a segment, or gets one back. Both count it as reserved.
   void change_lent(int64_t bytes) {
     lent_ += bytes;
-    for (auto kind : {kAll, kLarge}) {
+    // The native allocator's small pool has segments of 2 MiB, and its large pool none so small.
+    for (auto kind : {kAll, std::abs(bytes) <= (2 << 20) ? kSmall : kLarge}) {
       Stat& stat = both_.reserved_bytes[kind];
       stat.current -= bytes;
       (bytes > 0 ? stat.allocated : stat.freed) -= std::abs(bytes);

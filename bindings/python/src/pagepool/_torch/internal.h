@@ -88,7 +88,8 @@ pagepool_status pagepool_internal_close(pagepool_import *import, const pagepool_
 const pagepool_region *pagepool_internal_region_for_pools(void);
 
 pagepool_status pagepool_internal_check_region(const pagepool_pool *pool,
-                                               const pagepool_region *region);
+                                               const pagepool_region *region,
+                                               const pagepool_region *wanted);
 
 pagepool_status pagepool_internal_allocate_in(const pagepool_pool *pool,
                                               const pagepool_region *region,

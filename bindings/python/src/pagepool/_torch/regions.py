@@ -39,7 +39,7 @@ def watch(library: ctypes.CDLL) -> None:
             return begin(*arguments, **options)
         # The graph then makes a workspace in its own pool, and depends on no other region.
         torch._C._cuda_clearCublasWorkspaces()
-        with _regions.current(None, region):
+        with _regions.current(_regions.declare(_regions.GRAPH_SEEDS), region):
             return begin(*arguments, **options)
 
     torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]

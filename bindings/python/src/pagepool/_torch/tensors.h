@@ -62,13 +62,14 @@ inline std::string in_mib(size_t bytes) {
 // A private pool stays in the region that it was begun in, whichever region its requests are in.
 inline void check_region_of_pool(DeviceIndex device, cudaStream_t stream) {
   const pagepool_region* region = private_pools.region_for(device, stream);
+  const pagepool_region* wanted = pagepool_internal_region_for_pools();
   if (region != nullptr) {
-    check(pagepool_internal_check_region(pools.of(device), region));
+    check(pagepool_internal_check_region(pools.of(device), region, wanted));
   }
-  if (const auto* wanted = pagepool_internal_region_for_pools(); wanted && wanted != region) {
+  if (wanted != nullptr && wanted != region) {
     TORCH_WARN_ONCE(
-        "a tensor is not in the current pagepool region, and is not paused with it: its CUDA graph "
-        "or MemPool was first used outside that region, or PyTorch's caching is off");
+        "a tensor is not in the current pagepool region: it stays with its CUDA graph's pool or "
+        "its MemPool, which was made in another region or in none, or PyTorch's caching is off");
   }
 }
 
