@@ -112,12 +112,24 @@ impl Heap {
     }
 
     /// Takes `len` bytes from one of the free blocks, if one fits.
-    #[inline]
+    ///
+    /// It and [`take_back`](Self::take_back) have a second copy for regions. In the first the
+    /// compiler then knows where the zone's tables lie, which saves a tenth of the instructions.
+    #[inline(always)]
     pub fn take(&mut self, zone: Zone, len: usize) -> Option<Cut> {
+        if zone.is_of_rest() { self.take_in(zone, len) } else { self.take_in_region(zone, len) }
+    }
+
+    #[cold]
+    fn take_in_region(&mut self, zone: Zone, len: usize) -> Option<Cut> {
+        self.take_in(zone, len)
+    }
+
+    #[inline(always)]
+    fn take_in(&mut self, zone: Zone, len: usize) -> Option<Cut> {
         let free = self.find(zone, len)?;
-        let block = &self.blocks[free];
-        (block.overhang() * self.pages[block.zone] <= self.may_strand)
-            .then(|| self.cut_front(free, len))
+        (self.blocks[free].overhang() * self.pages[zone] <= self.may_strand)
+            .then(|| self.cut_front_in(zone, free, len))
     }
 
     /// Sets a block's [overhang](Block::overhang), after a look at its chunks or a change of them.
@@ -128,11 +140,23 @@ impl Heap {
     /// Frees a page's block. Only the stream's own work, up to `epoch`, may still use it.
     #[inline]
     pub fn take_back(&mut self, block: BlockId, epoch: Epoch, used: bool) {
-        if used {
-            let block = &self.blocks[block];
-            self.touched[block.zone].mark(block.range());
+        match self.blocks[block].zone {
+            zone if zone.is_of_rest() => self.take_back_in(zone, block, epoch, used),
+            zone => self.take_back_in_region(zone, block, epoch, used),
         }
-        self.put(block, epoch);
+    }
+
+    #[cold]
+    fn take_back_in_region(&mut self, zone: Zone, block: BlockId, epoch: Epoch, used: bool) {
+        self.take_back_in(zone, block, epoch, used);
+    }
+
+    #[inline(always)]
+    fn take_back_in(&mut self, zone: Zone, block: BlockId, epoch: Epoch, used: bool) {
+        if used {
+            self.touched[zone].mark(self.blocks[block].range());
+        }
+        self.put_in(zone, block, epoch);
     }
 
     /// Makes the free blocks up to `epoch` foreign, and hands each to `receive`.
@@ -183,18 +207,23 @@ impl Heap {
     }
 
     /// Takes the first `len` bytes of a free block, which keep its id.
-    #[inline(always)]
     pub fn cut_front(&mut self, id: BlockId, len: usize) -> Cut {
+        self.cut_front_in(self.blocks[id].zone, id, len)
+    }
+
+    /// `zone` is the block's, here and below.
+    #[inline(always)]
+    fn cut_front_in(&mut self, zone: Zone, id: BlockId, len: usize) -> Cut {
         let address = self.blocks[id].start as u64;
-        self.unlist(id);
+        self.unlist(zone, id);
         self.idle.bytes -= len;
         let block = &mut self.blocks[id];
         block.state = BlockState::Taken;
-        self.pages[block.zone] += 1;
+        self.pages[zone] += 1;
         if len < block.len {
             let (at, epoch) = (block.start + len, block.used_until);
             let rest = self.split(id, at);
-            self.enlist(rest, epoch);
+            self.enlist(zone, rest, epoch);
         }
         Cut { block: id, address }
     }
@@ -237,38 +266,42 @@ impl Heap {
 
     /// The part of a free block from `at` on, as a free block that the caller must cut at once.
     fn split_free(&mut self, id: BlockId, at: usize) -> BlockId {
-        let Block { start, used_until, .. } = self.blocks[id];
+        let Block { start, used_until, zone, .. } = self.blocks[id];
         if start == at {
             return id;
         }
-        self.unlist(id);
+        self.unlist(zone, id);
         let rest = self.split(id, at);
-        self.enlist(id, used_until);
-        self.enlist(rest, used_until);
+        self.enlist(zone, id, used_until);
+        self.enlist(zone, rest, used_until);
         rest
     }
 
     /// Frees a taken block, and gives the id of the block that it is then part of.
+    pub fn put(&mut self, id: BlockId, epoch: Epoch) -> BlockId {
+        self.put_in(self.blocks[id].zone, id, epoch)
+    }
+
     #[inline(always)]
-    pub fn put(&mut self, mut id: BlockId, mut epoch: Epoch) -> BlockId {
-        let Block { left, right, len, zone, .. } = self.blocks[id];
+    fn put_in(&mut self, zone: Zone, mut id: BlockId, mut epoch: Epoch) -> BlockId {
+        let Block { left, right, len, .. } = self.blocks[id];
         self.pages[zone] -= 1;
         self.idle.add(len, epoch);
         if let Some(right) = right
             && let Some(theirs) = self.blocks[right].epoch()
         {
-            self.unlist(right);
+            self.unlist(zone, right);
             self.join(id, right);
             epoch = epoch.max(theirs);
         }
         if let Some(left) = left
             && let Some(theirs) = self.blocks[left].epoch()
         {
-            self.unlist(left);
+            self.unlist(zone, left);
             self.join(left, id);
             (id, epoch) = (left, epoch.max(theirs));
         }
-        self.enlist(id, epoch);
+        self.enlist(zone, id, epoch);
         id
     }
 
@@ -324,18 +357,18 @@ impl Heap {
 
     /// Makes an unlisted block free.
     #[inline(always)]
-    fn enlist(&mut self, id: BlockId, epoch: Epoch) {
+    fn enlist(&mut self, zone: Zone, id: BlockId, epoch: Epoch) {
         let block = &mut self.blocks[id];
         (block.state, block.used_until) = (BlockState::Free, epoch);
         let bin = Bin::of(block.len);
-        let next = self.free[block.zone].push(bin, id);
+        let next = self.free[zone].push(bin, id);
         (block.bin, block.previous, block.next) = (bin, None, next);
         self.blocks[next].previous = Some(id);
     }
 
     #[inline(always)]
-    fn unlist(&mut self, id: BlockId) {
-        let Block { bin, zone, previous, next, .. } = self.blocks[id];
+    fn unlist(&mut self, zone: Zone, id: BlockId) {
+        let Block { bin, previous, next, .. } = self.blocks[id];
         match previous {
             Some(previous) => self.blocks[previous].next = next,
             None => self.free[zone].pop(bin, next),

@@ -50,6 +50,11 @@ impl Zone {
         RegionId((usize::from(self.0) / KINDS) as u8)
     }
 
+    #[inline(always)]
+    pub fn is_of_rest(self) -> bool {
+        usize::from(self.0) < KINDS
+    }
+
     pub fn kind(self) -> ZoneKind {
         ZoneKind::ALL[usize::from(self.0) % KINDS]
     }
@@ -61,7 +66,7 @@ impl Zone {
     /// Whether any request may have its pages, and so all of them lie on the device. Only those
     /// go into buckets.
     pub fn is_ordinary(self) -> bool {
-        self.region() == RegionId::REST && self.kind() != ZoneKind::Spill
+        self.is_of_rest() && self.kind() != ZoneKind::Spill
     }
 }
 
