@@ -76,8 +76,10 @@ pub const INSTALMENTS: usize = 8;
 pub const SWAPPED_AT_ONCE: usize = 512 * MIB;
 /// Backups come in multiples of this, so that one which is kept also serves a little more.
 pub const BACKUP_STEP: usize = 2 * MIB;
-/// Cold memory leaves the rest one part in this many to spare. A step that spills costs far more.
-pub const COLD_SLACK: usize = 100;
+/// Cold memory leaves the rest one part in this many to spare, which is about what a pool with room
+/// wastes. With 1% a training step moves five times the chunks. That takes more time than the extra
+/// host memory costs a fused optimiser, and a little less than it costs one that makes many passes.
+pub const COLD_SLACK: usize = 32;
 
 // Patience.
 
