@@ -40,9 +40,15 @@ def test_it_has_the_librarys_version_and_is_typed():
 
 
 def test_its_declarations_are_the_headers():
-    fields = re.search(r"struct pagepool_stats \{(.*?)\}", HEADER, re.DOTALL)[1]
-    names = [field.name for field in dataclasses.fields(pagepool.Stats)]
-    assert re.findall(r"^ +uint64_t (\w+);", fields, re.MULTILINE) == names
+    def in_header(struct):
+        fields = re.search(rf"struct {struct} \{{(.*?)\}}", HEADER, re.DOTALL)[1]
+        return re.findall(r"^ +uint64_t (\w+);", fields, re.MULTILINE)
+
+    def in_python(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+
+    assert [*in_header("pagepool_stats"), "regions"] == in_python(pagepool.Stats)
+    assert in_header("pagepool_region_stats") == in_python(pagepool.RegionStats)
     assert f"PAGEPOOL_MAX_DEVICES {_native.MAX_DEVICES}\n" in HEADER
 
 
