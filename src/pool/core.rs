@@ -1,8 +1,9 @@
 //! The state behind all of a pool's handles.
 //!
-//! Locks are taken in this order: that for swapping, the source lock, a graph's, the pending pages', the list of
-//! streams, the totals, the arena's map, a stream's cache. Of these only the first two are held
-//! across a driver call, and a hit never blocks on them. Every other lock comes after them all.
+//! Locks are taken in this order: the swapping lock, the source lock, a graph's, the pending
+//! pages', the list of streams, the totals, the arena's map, a stream's cache. Of these only the
+//! first two are held across a driver call, and a hit never blocks on them. Every other lock comes
+//! after them all.
 
 use std::sync::OnceLock;
 

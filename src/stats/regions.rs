@@ -79,6 +79,11 @@ impl Footprints {
         self.0.iter().map(|footprint| footprint.paused).sum()
     }
 
+    /// The bytes that the program has put elsewhere than on the device.
+    pub fn away(&self) -> usize {
+        self.paused() + self.spilled_in_regions()
+    }
+
     pub fn backups(&self) -> usize {
         self.0.iter().map(|footprint| footprint.backup).sum()
     }

@@ -100,7 +100,7 @@ impl Totals {
     /// What holds pages for the long run: the reserved bytes, and those that the program has put
     /// elsewhere. Live bytes below this leave some of it idle.
     pub fn held_bytes(&self) -> usize {
-        self.usage().reserved.now + self.footprints.paused() + self.footprints.spilled_in_regions()
+        self.usage().reserved.now + self.footprints.away()
     }
 
     /// The peak of bytes in use since the last call.

@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use pagepool::{Buffer, MemoryKind};
+use pagepool::{Buffer, MemoryKind, Stats};
 
 use crate::device::Device;
 use crate::handle::Handle;
@@ -94,7 +94,9 @@ pub unsafe extern "C" fn pagepool_get_stats(
     size: usize,
 ) -> pagepool_status {
     // SAFETY: the header asks for `size` bytes to write to.
-    guarded(|| unsafe { fill(stats, size, &with_handle!(pool, handle => stats_of(handle))) })
+    guarded(|| unsafe {
+        fill(stats, size, &with_handle!(pool, handle => stats_of(handle, &handle.pool().stats())))
+    })
 }
 
 /// The figures of the pool and of each bucket, as a table for people. The text lasts until this
@@ -168,8 +170,8 @@ pub unsafe extern "C" fn pagepool_lookup(
     })
 }
 
-pub(crate) fn stats_of<D: Device>(handle: &Handle<D>) -> pagepool_stats {
-    let (stats, capacity) = (handle.pool().stats(), handle.pool().backing().properties().capacity);
+pub(crate) fn stats_of<D: Device>(handle: &Handle<D>, stats: &Stats) -> pagepool_stats {
+    let capacity = handle.pool().backing().properties().capacity;
     let total = stats.total;
     pagepool_stats {
         live: total.live.now as u64,

@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 use crate::region::{RegionId, RegionOptions, RegionState};
 use crate::sync::{Arc, Mutex, Ordering};
 
+#[derive(Default)]
 pub(crate) struct Regions {
     pub rest: Arc<RegionState>,
     /// The others, oldest first.
@@ -11,12 +12,6 @@ pub(crate) struct Regions {
     /// Held while chunks are swapped, and by the pool's own reads of buffers that it does not own.
     /// It is locked before the source lock.
     pub swapping: Mutex<()>,
-}
-
-impl Default for Regions {
-    fn default() -> Self {
-        Self { rest: Arc::default(), named: Mutex::default(), swapping: Mutex::new(()) }
-    }
 }
 
 impl Regions {

@@ -92,7 +92,7 @@ impl<B: Backing> Chunks<B> {
 
     /// The bytes under live pages that the program has put elsewhere than on the device.
     pub fn away_bytes(&self) -> usize {
-        self.ledger.now.away_bytes
+        self.ledger.away_bytes()
     }
 
     /// Those that are `wanted` of the zones that may have chunks, in order.

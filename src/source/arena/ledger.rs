@@ -14,8 +14,6 @@ pub(super) struct Tally {
     /// The part of those two that is in host chunks.
     pub host_bytes: usize,
     pub vacant_bytes: usize,
-    /// Vacancies, and the host chunks of regions.
-    pub away_bytes: usize,
     created: u64,
     released: u64,
     pub moved: u64,
@@ -47,27 +45,27 @@ impl Ledger {
     pub fn placed(&mut self, region: RegionId, size: usize, side: Side) {
         self.now.unplaced_bytes -= size;
         self.now.placed_bytes += size;
-        self.now.away_bytes += if region == RegionId::REST { 0 } else { side.on_host(size) };
         *self.on_side(region, side) += size;
     }
 
     pub fn unplaced(&mut self, region: RegionId, size: usize, side: Side) {
         self.now.placed_bytes -= size;
         self.now.unplaced_bytes += size;
-        self.now.away_bytes -= if region == RegionId::REST { 0 } else { side.on_host(size) };
         *self.on_side(region, side) -= size;
     }
 
     pub fn vacated(&mut self, region: RegionId, size: usize) {
         self.now.vacant_bytes += size;
-        self.now.away_bytes += size;
         self.footprint(region).paused += size;
     }
 
     pub fn vacancy_ended(&mut self, region: RegionId, size: usize) {
         self.now.vacant_bytes -= size;
-        self.now.away_bytes -= size;
         self.footprint(region).paused -= size;
+    }
+
+    pub fn away_bytes(&self) -> usize {
+        self.footprints.away()
     }
 
     pub fn footprint(&mut self, region: RegionId) -> &mut Footprint {

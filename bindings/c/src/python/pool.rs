@@ -117,13 +117,16 @@ impl RawPool {
         call!(py, self, handle => handle.limit.set(handle.pool(), size.unwrap_or(usize::MAX))?)
     }
 
-    fn stats(&self, py: Python<'_>) -> PyResult<pagepool_stats> {
-        call!(py, self, handle => stats_of(handle))
-    }
-
-    fn region_stats(&self, py: Python<'_>) -> PyResult<Vec<(String, pagepool_region_stats)>> {
-        let all = call!(py, self, handle => handle.pool().stats().regions)?;
-        Ok(all.iter().map(|region| (region.name.clone(), region.into())).collect())
+    /// The pool's figures and each region's, from one snapshot.
+    fn stats(
+        &self,
+        py: Python<'_>,
+    ) -> PyResult<(pagepool_stats, Vec<(String, pagepool_region_stats)>)> {
+        call!(py, self, handle => {
+            let stats = handle.pool().stats();
+            let regions = stats.regions.iter().map(|it| (it.name.clone(), it.into())).collect();
+            (stats_of(handle, &stats), regions)
+        })
     }
 
     /// With no list it is for the whole pool, here and below.

@@ -119,11 +119,12 @@ class Pool:
 
     def stats(self) -> Stats:
         """The pool's figures."""
+        whole, by_region = self._raw.stats()
         regions = {
             name: RegionStats(is_paused=bool(figures.pop("is_paused")), **figures)
-            for name, figures in self._raw.region_stats()
+            for name, figures in by_region
         }
-        return Stats(regions=regions, **self._raw.stats())
+        return Stats(regions=regions, **whole)
 
     def pause(self, *names: str) -> None:
         """`pagepool.pause` for this pool alone."""
