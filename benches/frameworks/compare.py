@@ -1,5 +1,6 @@
-"""Runs candle's or Burn's program on a GPU, alone and under `pagepool run`, and compares the two.
+"""Runs candle's or Burn's program on a GPU, alone and under `pagepool run`, and compares them.
 
+A program that has to change for pagepool also runs with that change alone, as the control.
 It fails if any loss or generated token differs.
 """
 
@@ -19,7 +20,7 @@ from subprocess import PIPE
 from tempfile import TemporaryFile
 
 HERE = Path(__file__).resolve().parent
-# What each program is given under pagepool, and not alone.
+# The options that each program needs for pagepool to serve it.
 CHANGES = {"candle": [], "burn": ["--no-pools"]}
 
 Command = Sequence[str | Path]
@@ -88,10 +89,11 @@ def steps(command: Command, outcome: Run, takes_turns: bool = False) -> Iterator
         sys.exit(f"{' '.join(map(str, command))} failed:\n{outcome.report}")
 
 
-def run_in_turns(alone: Command, pooled: Command) -> tuple[Run, Run]:
+def run_in_turns(commands: Sequence[Command]) -> list[Run]:
     """Step by step, as a host's speed can change by half from one second to the next."""
-    runs = Run(), Run()
-    for _ in zip(steps(alone, runs[0], True), steps(pooled, runs[1], True), strict=True):
+    runs = [Run() for _ in commands]
+    turns = [steps(command, run, True) for command, run in zip(commands, runs, strict=True)]
+    for _ in zip(*turns, strict=True):
         pass
     return runs
 
@@ -117,17 +119,16 @@ def step_times(runs: Sequence[Run], phase: str) -> list[float]:
     return [median(ms) for ms in zip(*(r.milliseconds[phase] for r in runs), strict=True)]
 
 
-def print_times(alone: Sequence[Run], pooled: Sequence[Run]) -> None:
-    print("| Mean step, ms (range of runs) | Alone | Under pagepool | Ratio | Median ratio |")
-    print("|---|--:|--:|--:|--:|")
-    for phase in alone[0].milliseconds:
-        before, after = step_times(alone, phase), step_times(pooled, phase)
-        cells = []
-        for times, runs in ((before, alone), (after, pooled)):
-            means = [fmean(one.milliseconds[phase]) for one in runs]
-            cells.append(f"{fmean(times):.2f} ({min(means):.2f} to {max(means):.2f})")
-        typical = median(new / old for old, new in zip(before, after, strict=True))
-        print(f"| {phase} | {' | '.join(cells)} | {sum(after) / sum(before):.3f} | {typical:.3f} |")
+def print_table(peaks: dict[str, float], timed: Sequence[Sequence[Run]]) -> None:
+    """A column for each side. The last is pagepool's, and the one before it is its control."""
+    rows = {"Peak device memory, MiB": list(peaks.values())}
+    for phase in timed[0][0].milliseconds:
+        rows[f"Mean ms: {phase}"] = [fmean(step_times(runs, phase)) for runs in timed]
+    print(f"| | {' | '.join(peaks)} | pagepool over the control |")
+    print("|---" + "|--:" * (len(peaks) + 1) + "|")
+    for name, values in rows.items():
+        cells = " | ".join(f"{value:,.2f}" for value in values)
+        print(f"| {name} | {cells} | {values[-1] / values[-2]:.3f} |")
 
 
 def main() -> None:
@@ -148,20 +149,26 @@ def main() -> None:
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"it needs an NVIDIA GPU, and builds that succeed: {error}")
     launcher = [pagepool, "run", "--report", *(f"--set={setting}" for setting in options.set)]
-    commands = ([program], [*launcher, "--", program, *CHANGES[options.framework]])
+    change = CHANGES[options.framework]
+    sides: dict[str, Command] = {"Alone": [program]}
+    if change:
+        sides[f"Alone, with {' '.join(change)}"] = [program, *change]
+    sides["Under pagepool"] = [*launcher, "--", program, *change]
 
-    # Watching the card may slow a program, so these two runs are not timed.
-    (first, alone_mib), (watched, pooled_mib) = (run_watched(c, card) for c in commands)
-    alone, pooled = zip(*(run_in_turns(*commands) for _ in range(options.rounds)), strict=True)
+    # Watching the card may slow a program, so these runs are not timed.
+    watched, peaks = zip(*(run_watched(command, card) for command in sides.values()), strict=True)
+    rounds = [run_in_turns(list(sides.values())) for _ in range(options.rounds)]
+    timed = list(zip(*rounds, strict=True))
 
-    print(f"{options.framework} on {card.name()}\n\n{watched.report}")
-    print(f"Peak device memory: {alone_mib:.0f} MiB alone, {pooled_mib:.0f} under pagepool\n")
-    print_times(alone, pooled)
-    ratios = re.findall(r"\((\S+) times live\)", "".join(r.report for r in [watched, *pooled]))
+    print(f"{options.framework} on {card.name()}\n\n{watched[-1].report}")
+    print_table(dict(zip(sides, peaks, strict=True)), timed)
+    reports = "".join(run.report for run in [watched[-1], *timed[-1]])
+    ratios = re.findall(r"\((\S+) times live\)", reports)
     if not ratios:
         sys.exit("pagepool served nothing")
     print(f"\nReserved over live in each run: {', '.join(ratios)}")
-    if any(other.results != first.results for other in [watched, *alone, *pooled]):
+    first = watched[0]
+    if any(run.results != first.results for runs in [watched, *rounds] for run in runs):
         sys.exit("the losses or tokens differ between runs")
     losses = [result for result in first.results if not result.startswith("[")]
     print(f"Every run has the same losses, from {losses[0]} to {losses[-1]}, and the same tokens.")

@@ -74,13 +74,13 @@ def compare() -> bool:
         "Host memory",
         "Pause",
         "Resume",
-        "Times as fast as the first row",
+        "Times as fast as torch_memory_saver with the same host memory",
         "Given back",
         "Contents and graph",
     )
     runs = {(name, keep): run_alone(name, keep) for keep in (False, True) for name in SAVERS}
     for (name, keep), cycles in runs.items():
-        pairs = zip(runs[SAVERS[0], False], cycles, strict=True)
+        pairs = zip(runs[SAVERS[0], keep], cycles, strict=True)
         ratios = [(a["pause"] + a["resume"]) / (b["pause"] + b["resume"]) for a, b in pairs]
         row(
             name,

@@ -20,7 +20,7 @@ from worker import PROCESSES, Job, check_allocator, set_up
 
 ALLOCATORS = ["default", "expandable", "pagepool"]
 MIB = 1 << 20
-HAND_OVERS, TURNS = 21, 100
+HAND_OVERS, TURNS = 21, 20
 TURN_MIB, FREE_MIB = 8 << 10, 11 << 10
 # A decoder of 2 GiB in half precision.
 WIDTH, INNER, LAYERS, WORDS = 2048, 5504, 20, 16_000
@@ -81,30 +81,32 @@ def send(workload: str, receiver: Connection) -> list[float]:
     return seconds
 
 
-def take_turn() -> float | None:
+def take_turn(empties_cache: bool) -> float | None:
     """The seconds that it takes, or `None` if memory runs out."""
     start = time.perf_counter()
     try:
         [filled(256, 1) for _ in range(TURN_MIB // 256)]
     except torch.OutOfMemoryError:
         return None
+    if empties_cache:
+        torch.cuda.empty_cache()
     torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
-def follow(leader: Connection) -> None:
+def follow(empties_cache: bool, leader: Connection) -> None:
     while leader.recv():
-        leader.send(take_turn())
+        leader.send(take_turn(empties_cache))
 
 
-def lead(follower: Connection) -> list[float | None]:
+def lead(empties_cache: bool, follower: Connection) -> list[float | None]:
     # The rest of the card goes to the driver's own allocator.
     rest = (torch.cuda.mem_get_info()[0] // (2 * MIB) * 2 - FREE_MIB) * MIB
     driver = ctypes.CDLL("libcuda.so.1")
     assert driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(rest)) == 0
     seconds = []
     for _ in range(TURNS):
-        seconds.append(take_turn())
+        seconds.append(take_turn(empties_cache))
         follower.send(True)
         seconds.append(follower.recv())
     follower.send(False)
@@ -142,15 +144,19 @@ def hand_overs() -> None:
         row(workload, *(f"{median(run[1:]) * 1e3:.1f} ({run[0] * 1e3:.0f})" for run in runs))
 
 
+def turns_under(allocator: str, empties_cache: bool) -> str:
+    run = run_pair(allocator, *(functools.partial(part, empties_cache) for part in (lead, follow)))
+    done = [seconds * 1e3 for seconds in run if seconds is not None]
+    if len(done) < len(run):
+        return f"{len(run) - len(done)} of {len(run)} ran out"
+    return f"{median(done):.0f} ({max(done):.0f})"
+
+
 def turns() -> None:
-    heading("Milliseconds for a turn: the median, and the longest", *ALLOCATORS)
-    cells = []
-    for allocator in ALLOCATORS:
-        run = run_pair(allocator, lead, follow)
-        done = [seconds * 1e3 for seconds in run if seconds is not None]
-        failed = f"{len(run) - len(done)} of {len(run)} ran out"
-        cells.append(f"{median(done):.0f} ({max(done):.0f})" if len(done) == len(run) else failed)
-    row("8 GiB each, with 11 free", *cells)
+    """The second row is the control: what PyTorch's users do without pagepool."""
+    heading("Milliseconds for a turn of 8 GiB, with 11 free: median (longest)", *ALLOCATORS)
+    for name, empties_cache in {"unchanged": False, "with `empty_cache`": True}.items():
+        row(name, *(turns_under(allocator, empties_cache) for allocator in ALLOCATORS))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ pub const THROUGH_PYTORCH: &str = "pagepool through PyTorch";
 pub const EXPANDABLE: &str = "PyTorch expandable";
 
 /// Those whose names are `wanted`.
-pub fn start(wanted: impl Fn(&str) -> bool) -> Result<Vec<Peer>> {
+pub fn prepare(wanted: impl Fn(&str) -> bool) -> Result<Vec<Peer>> {
     let folder = Rc::new(tempfile::tempdir()?);
     let program = compile(folder.path())?;
     let command = |arguments: &[&str], mode| {
@@ -39,11 +39,8 @@ pub fn start(wanted: impl Fn(&str) -> bool) -> Result<Vec<Peer>> {
         (EXPANDABLE, command(&["pytorch"], "expandable_segments:True")),
         ("cudaMallocAsync", command(&["async"], "")),
     ];
-    let start = |(name, mut command)| -> Result<Peer> {
-        let process = Process::start(&mut command)?;
-        Ok(Peer { name, command, process, _program: Rc::clone(&folder) })
-    };
-    peers.into_iter().filter(|(name, _)| wanted(name)).map(start).collect()
+    let peers = peers.into_iter().filter(|(name, _)| wanted(name));
+    Ok(peers.map(|(name, command)| Peer { name, command, _program: Rc::clone(&folder) }).collect())
 }
 
 fn compile(folder: &Path) -> Result<PathBuf> {
@@ -99,7 +96,6 @@ fn cuda_folder() -> Result<PathBuf> {
 pub struct Peer {
     name: &'static str,
     command: Command,
-    process: Process,
     _program: Rc<TempDir>,
 }
 
@@ -151,12 +147,10 @@ impl Contender for Peer {
 }
 
 impl Peer {
-    pub fn load(&mut self, events: &Events) -> Result<PeerRun<'_>> {
-        // A shared pool's budget would remember the trace before.
-        if self.name == THROUGH_PYTORCH {
-            self.process = Process::start(&mut self.command)?;
-        }
-        let process = &mut self.process;
+    /// In a new process, since a shared pool's budget would remember the trace before. Every peer
+    /// gets the same fresh start.
+    pub fn load(&mut self, events: &Events) -> Result<PeerRun> {
+        let mut process = Process::start(&mut self.command)?;
         writeln!(process.input, "load {} {} {}", events.slots, events.streams, events.all.len())?;
         for event in &events.all {
             writeln!(process.input, "{} {} {}", event.bytes, event.slot, event.stream)?;
@@ -166,19 +160,19 @@ impl Peer {
     }
 }
 
-pub struct PeerRun<'a> {
-    peer: &'a mut Process,
+pub struct PeerRun {
+    peer: Process,
     count: usize,
 }
 
-impl PeerRun<'_> {
+impl PeerRun {
     /// Whether a pass from empty survives this cap, which stays in force.
     pub fn fits(&mut self, cap: usize) -> Result<bool> {
         Ok(*self.peer.ask(&format!("fits {cap}"))?.first().ok_or("it takes no cap")? == 1)
     }
 }
 
-impl Run for PeerRun<'_> {
+impl Run for PeerRun {
     fn pass(&mut self, clock: Clock) -> Result<Pass> {
         let nanoseconds = self.peer.ask(&format!("pass {}", clock.batch(self.count)))?;
         Ok(Pass { nanoseconds, in_driver: None })
@@ -186,12 +180,5 @@ impl Run for PeerRun<'_> {
 
     fn peak_reserved(&mut self) -> Result<usize> {
         Ok(*self.peer.ask("peak")?.first().ok_or("it gave no peak")? as usize)
-    }
-}
-
-impl Drop for PeerRun<'_> {
-    fn drop(&mut self) {
-        // A failure ends the process, which the next command reports.
-        let _ = self.peer.ask("empty");
     }
 }

@@ -10,7 +10,7 @@ use crate::tables::{geometric_mean, print_head};
 const PARTS: usize = 1000;
 
 /// Over the live peak. Fitting is not strictly monotonic, so a smaller cap may happen to fit too.
-fn smallest_cap(run: &mut PeerRun<'_>, live: usize) -> Result<f64> {
+fn smallest_cap(run: &mut PeerRun, live: usize) -> Result<f64> {
     let mut fits = |spare: usize| run.fits(live + live / PARTS * spare);
     let (mut too_few, mut enough) = (0, 16);
     while !fits(enough)? {
@@ -29,7 +29,7 @@ fn print_row(label: &str, ratios: impl Iterator<Item = f64>) {
 }
 
 pub fn compare(traces: &[Events]) -> Result<()> {
-    let mut peers = cuda_peers::start(|name| [THROUGH_PYTORCH, EXPANDABLE].contains(&name))?;
+    let mut peers = cuda_peers::prepare(|name| [THROUGH_PYTORCH, EXPANDABLE].contains(&name))?;
     let names: Vec<_> = peers.iter().map(Contender::name).collect();
     print_head("The smallest cap over the live peak", "Trace", &names);
     let mut columns = vec![Vec::new(); peers.len()];

@@ -44,7 +44,7 @@ fn on_a_gpu() -> Result<Vec<Box<dyn Contender>>> {
     let device = Cuda::new(0)?;
     println!("{}", device.properties().name);
     let mut all: Vec<Box<dyn Contender>> = vec![Box::new(Pagepool(device))];
-    for peer in cuda_peers::start(|_| true)? {
+    for peer in cuda_peers::prepare(|_| true)? {
         all.push(Box::new(peer));
     }
     Ok(all)
