@@ -341,7 +341,7 @@ struct pagepool_pool *pagepool_find_shared(int device);
 // What went wrong in this thread's last failed call. The text lasts until its next.
 const char *pagepool_last_error(void);
 
-// The library's version, such as `0.1.0`.
+// The library's version, such as `0.2.0`.
 const char *pagepool_version(void);
 
 #ifdef __cplusplus

@@ -63,7 +63,7 @@ pub extern "C" fn pagepool_last_error() -> *const c_char {
     LAST_ERROR.try_with(|text| text.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-/// The library's version, such as `0.1.0`.
+/// The library's version, such as `0.2.0`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pagepool_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
