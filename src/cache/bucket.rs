@@ -1,4 +1,7 @@
 //! A bucket: the idle pages of one size class on one stream, and the choice among them.
+//!
+//! A request takes the least suspect page that fits. The same few pages are thus reused, and any
+//! surplus stays idle until sweeps release it.
 
 use std::collections::VecDeque;
 

@@ -1,4 +1,6 @@
 //! The expected size: what a bucket's next requests will likely ask for.
+//!
+//! It matters mostly in a direct pool, whose pages cannot be cut or joined.
 
 /// The moving average of a bucket's requests; zero before the first. A new page is made at least
 /// this large, so that the slightly larger requests that follow can reuse it.

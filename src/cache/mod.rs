@@ -3,6 +3,11 @@
 //! Its [`Page`]s lie in [`Bucket`]s, one for each [size class](SizeClasses). A bucket sizes new
 //! pages by its [`ExpectedSize`], and sweeps age its idle pages by their [`Suspicion`]. With the
 //! arena the cache also has a [`Heap`], which serves what the buckets do not.
+//!
+//! With the arena the buckets are only a front cache for small pages, which they serve faster than
+//! the heap does. Keeping larger pages there would save no time, and each idle one would hold its
+//! chunks in place. The statistics count requests by bucket under both sources, whatever their
+//! size.
 
 mod active;
 mod bucket;

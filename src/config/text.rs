@@ -34,8 +34,8 @@ impl Config {
         self.apply(pairs)
     }
 
-    /// Applies the list in the `PAGEPOOL_CONF` environment variable, if it is set. Besides this,
-    /// only the [shared pools](crate::shared) read that variable.
+    /// Applies the list in the `PAGEPOOL_CONF` environment variable, if it is set. The [shared
+    /// pools](crate::shared) call this by themselves; [`Pool::new`](crate::Pool::new) does not.
     pub fn apply_env(&mut self) -> Result<(), ConfigError> {
         let Some(list) = std::env::var_os(VARIABLE) else { return Ok(()) };
         self.apply_list(&list.to_string_lossy()).map_err(|mut error| {

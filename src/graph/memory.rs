@@ -1,6 +1,9 @@
 //! The memory that a graph keeps, from the drop of a buffer until the graph is released.
 //!
 //! Its pages are detached from every cache and heap, so no search for idle memory finds them.
+//!
+//! Captures reuse them through a best-fit allocator of the graph's own. What that lacks comes from
+//! the pool, which gives a graph only memory whose work has passed.
 
 use super::Claims;
 use super::free_pages::{Fit, FreePages, User};

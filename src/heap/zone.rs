@@ -1,4 +1,9 @@
 //! Zones: parts of the arena's addresses that hold different kinds of pages, and share no chunk.
+//!
+//! There is one for pages of up to 64 KiB, one for those of up to 1 MiB, one for larger ones, and
+//! one for spilling. Without them, a program that keeps a small result from each step would hold a
+//! large chunk in place with each. Whole idle chunks move between zones, and when all else fails a
+//! page takes a hole in another.
 
 use std::ops::{Index, IndexMut};
 

@@ -3,6 +3,16 @@
 //! A driver call costs much the same at any size, so large chunks save time. But only a wholly idle
 //! chunk can move or be released, so a live page may *strand* the rest of a chunk. Two things bound
 //! the size: what is usually stranded must fit the allowance, and the worst must fit the room.
+//!
+//! The second bound puts fit before time. Buffers of a few MiB that outlive their neighbours can
+//! each strand a large chunk, whatever the budget, and the program would then need a far larger
+//! device than with plain driver allocations. The price is more driver calls, and for some programs
+//! a higher peak where there is room. Chunks of one unit are always allowed, as the driver rounds
+//! to that too.
+//!
+//! One case can still need more than the driver would: a cache of buffers of 4 MiB or less that
+//! evicts most of them at random. Pages lie across the edges of chunks, so a survivor may hold two
+//! in place.
 
 use super::Allowance;
 use super::tuning::{
@@ -68,7 +78,9 @@ impl ChunkRange {
             let bytes = bytes.min(for_each_page).max(self.unit);
             self.largest.min(1 << bytes.ilog2())
         };
-        // Larger chunks take fewer moves, so all that the governor adds for lost time may go to them.
+        // Larger chunks take fewer moves, so all that the governor adds for lost time may go to
+        // them. With small ones the debt, and so the pool, would have to rise further to meet the
+        // goal.
         let with_few_holes = (allowance / FEW_HOLES).max(easing);
         let with_many_holes = (allowance / at.most_pages).saturating_mul(PAGES_FOR_A_HOLE);
         let usual = bounded(with_few_holes.min(with_many_holes));

@@ -4,6 +4,13 @@
 //! It keeps one number, the *debt*. Lost time adds to it, and the goal's share of all time pays it
 //! off. The *allowance* rises in step with the debt. So it climbs for as long as too much time is
 //! lost, falls while less is, and comes to rest at the least that meets the goal.
+//!
+//! Without it, a program with short steps and changing shapes would spend much of its time on
+//! moves. The goal is no guarantee: the allowance has a top, and a program that needs more keeps
+//! losing time. A lower allowance releases nothing, and only stops growth.
+//!
+//! With a goal of 0, time pays nothing off. Once the starting credit is spent, the debt can only
+//! rise.
 
 use std::time::Duration;
 
@@ -33,13 +40,17 @@ pub(crate) enum Spent {
     /// Trading chunks for larger ones. That counts as moving in a pool that has grown while in debt.
     /// A steady pool does it once, and would only raise the very allowance that asked for it.
     Enlarging(Duration),
-    /// Making chunks for a new peak. That earns as much credit, unless there is debt: a pool needs
-    /// most of its moves on the way up, and those do not recur.
+    /// Making chunks for a new peak. That earns as much credit, unless there is debt. A pool needs
+    /// most of its moves on the way up, and those do not recur, so counting them would reserve
+    /// memory that later steps do not need.
     Growing(Duration),
-    /// A wait for work that has more queued behind it. Nothing is lost, and moves may use that time.
+    /// A wait for work that has more queued behind it. The device stays busy, so nothing is lost,
+    /// and moves may take as long again for free. Otherwise a program whose host runs far ahead
+    /// would get more memory for moves that never delay its device.
     Waiting(Duration),
     /// A wait for a stream's newest work. What is lost is the pause until it has work again, and no
-    /// time is to spare after it.
+    /// time is to spare after it. If this did not count, the pool would reserve less, but would
+    /// leave the device idle in every step.
     Draining(Duration),
     /// A miss that had to queue for the source lock, for each core that it may hold up in turn.
     Queueing(Duration),

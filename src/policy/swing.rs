@@ -7,6 +7,9 @@
 //! peak of each period   #     #     #          the swing is the depth of the
 //!                       #  .  #  .  #  .  .    deepest dip between two peaks
 //! ```
+//!
+//! A sweep spares that many bytes of what it would release. Otherwise each step would release the
+//! same memory and make it again. A buffer that comes only once makes no dip, and so is not spared.
 
 use std::collections::VecDeque;
 

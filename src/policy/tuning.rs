@@ -21,7 +21,8 @@ pub const MOST_WASTE: f64 = 1.0;
 /// on one slow step, and a flatter one takes seconds to catch a program with short steps.
 pub const MOST_DEBT: Duration = Duration::from_millis(300);
 /// The most time that can be saved up, and what a new pool starts with. It pays for the burst of
-/// moves that one unusually large batch takes.
+/// moves that one unusually large batch takes. With none, even a program of fixed shapes would go
+/// into debt in its first steps, and keep the memory that this adds.
 pub const MOST_CREDIT: Duration = Duration::from_millis(30);
 /// What it costs to drain a stream: about the time until the host has queued enough work again.
 pub const REFILL_TIME: Duration = Duration::from_millis(1);
@@ -33,14 +34,15 @@ pub const PARTS_IN_FLIGHT: usize = 8;
 
 /// Each hole between live pages strands about one chunk, and the allowance is to cover this many.
 pub const FEW_HOLES: usize = 4;
-/// Or one hole for this many pages, if that is more.
+/// Or one hole for this many pages, if that is more. Many pages leave many holes, and with chunks
+/// sized for a few they would strand more than the allowance.
 pub const PAGES_FOR_A_HOLE: usize = 50;
 /// Even if each live page strands a chunk, that may take only one part in this many of the room,
 pub const PARTS_OF_ROOM: usize = 8;
 /// and one in this many of all the memory, since the peak may yet rise to its end.
 pub const PARTS_OF_MEMORY: usize = 32;
 /// A page gets chunks of one part in this many of itself, if that is more than the usual size. Only
-/// its two ends can strand any.
+/// its two ends can strand any, and in small chunks it would take many more driver calls.
 pub const PARTS_OF_PAGE: usize = 32;
 /// The largest page of each small zone. A page often outlives far larger ones around it, and would
 /// pin their chunks. Up to the second size the driver itself packs allocations.
@@ -49,7 +51,8 @@ pub const MAX_SMALL_PAGE: usize = MIB;
 /// Memory of less than one part in this many of the peak is not worth a wait, or a move between zones.
 pub const NEGLIGIBLE: usize = 128;
 
-// The bounds on one search, which keep its time from growing with the pool.
+// The bounds on the usual search. They keep a typical miss quick in a large pool, but do not bound
+// every miss; see `pool/miss.rs`.
 
 /// The free blocks that a hit compares for the best fit.
 pub const BLOCKS_AT_ONCE: usize = 6;

@@ -2,6 +2,8 @@
 //!
 //! The fast path is a hit and nothing else. The slow path sees to the settings and captures that
 //! add work, gets a page from [`find_page`], and calls the reclaim hook if there is none.
+//!
+//! The fast path keeps its lock and its bounds checks, as doing without them would save little.
 
 use super::buffer::StreamRef;
 use super::miss::find_page;

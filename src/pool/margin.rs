@@ -2,6 +2,9 @@
 //!
 //! Live buffers may take it, so that it costs no job its fit. The pool then owes it back, and
 //! while it does, drops take the slow path and release what they make idle.
+//!
+//! Giving it back may take the share `max_move_time` of the time, on an account apart from the
+//! budget's. At 0 it stops once the starting credit is spent, until a request runs out of memory.
 
 use std::time::Instant;
 

@@ -2,6 +2,21 @@
 //!
 //! A *miss* here is a request that its stream's cache cannot serve. The statistics count it as one
 //! only if it then takes new or moved memory from the driver.
+//!
+//! A miss has no bound on its time or its work. Its usual search is limited, to a sample of the
+//! streams and the largest free blocks of each, and so is the number of its waits and tries. But:
+//!
+//! - It makes driver calls for each chunk that it maps, unmaps or trades. Collecting, emptying
+//!   buckets and returning pending pages take longer the more there are.
+//! - A search that finds no place is repeated with no limit on the blocks. Trades, sweeps and
+//!   running out look at every active stream.
+//! - It waits for the source lock, which another thread may hold during a wait of its own.
+//! - Each of the throttle's waits lasts for as long as the work makes progress.
+//! - Once memory has run out, it waits for queued work with no timeout, and under the source lock.
+//!
+//! Streams share memory through the source lock, and one that has lost memory to another soon
+//! misses in turn. Many busy threads would thus be slower than one. So a miss that has had to queue
+//! counts as lost time, and grows the pool within the budget before it takes from another stream.
 
 use std::time::Instant;
 

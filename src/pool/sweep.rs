@@ -1,5 +1,8 @@
 //! Sweeps, which raise the suspicion of idle memory and release what has become too suspect, and
 //! the two clocks that start them: the count of allocations, and time.
+//!
+//! The count is the main clock because it makes a replay repeatable. Sweeps lower what a pool keeps
+//! after a busy phase; they are not what keeps its peak low.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};

@@ -85,7 +85,9 @@ pub(crate) struct Opened<B: Backing> {
 /// and drops go on meanwhile: what was seen in a cache may have changed by the next look. Reserved
 /// bytes change only in here.
 pub(crate) trait PageSource<B: Backing>: Send {
-    /// Answers a miss by any means that does not block the host without a bound.
+    /// Answers a miss, short of the last resort. A wait for the sake of the budget is mostly left
+    /// to the caller, as [`Outcome::WaitFor`]. It may still block: a direct source waits before it
+    /// frees, with no limit once memory has run out, and so may a stream that is capturing.
     fn serve(&mut self, miss: &Miss<'_, B>) -> Result<Outcome<B>>;
 
     /// A page of new memory, if the budget has room for it.

@@ -1,5 +1,13 @@
 //! The throttle: when queued work holds the memory that a miss needs, the host waits for that work
-//! instead of growing the pool. Its [`Patience`] keeps it from ever hanging.
+//! instead of growing the pool. A pool that never waited would grow with the host's lead.
+//!
+//! A wait on the device could deadlock behind work that depends on work yet to be queued, such as a
+//! send to another rank. The host can give a wait up, and does when no fence passes within its
+//! [`Patience`]. That limits the time without progress, not the whole wait. One wait has no limit:
+//! that for host-visible memory with undeclared use, where there are no context fences.
+//!
+//! It waits for the oldest work, which leaves the device the rest of its queue. Work that has
+//! stalled before comes last.
 
 use std::cmp::Reverse;
 use std::time::Duration;

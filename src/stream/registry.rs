@@ -3,6 +3,10 @@
 //! Transport libraries cache what they learn by address, and never hear of a drop. So such a page
 //! keeps its addresses and its memory, and is never cut or joined. Between buffers it waits here,
 //! where no sweep, move or other search for idle memory finds it.
+//!
+//! UCX looks a peer's mapping up by address and id without comparing sizes, and NCCL by address
+//! alone. So an address must keep the range that it was once given, and no later buffer may
+//! straddle that.
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};

@@ -5,6 +5,9 @@
 //!
 //! A stream that is capturing a graph takes no fence, so its latest epochs may be *out of reach*
 //! for a while. A wait for those is [`BackingError::Capturing`].
+//!
+//! A late fence takes in the stream's whole backlog. So one is recorded at the drop for a second
+//! stream's use, and for host-visible memory, which would otherwise wait for much later work.
 
 mod clock;
 mod context;

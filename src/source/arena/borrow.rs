@@ -1,6 +1,12 @@
 //! Whose a free block is: its stream's, until another stream misses after the work on it has passed.
 //! It is then *collected* into the common heap, where it merges with those of other streams, and
 //! where any stream may cut a page from it.
+//!
+//! Free blocks of different heaps never merge. Without collecting, a program that makes a stream
+//! for each request would leave its free memory in pieces over many heaps, and the pool would grow
+//! to several times its live bytes. The price is a little more waste where a few streams keep
+//! taking each other's blocks. A page that is cut from the common heap belongs to the stream that
+//! asked.
 
 use smallvec::SmallVec;
 

@@ -52,9 +52,10 @@ impl Donors {
     }
 }
 
-/// Leaves small holes whole, with up to `left` bytes of chunks in all. A move leaves a sliver at each end of its hole, where a pool that
-/// keeps growing would have used all of it. So the more holes moves have lately cut up, the smaller
-/// a part of the next one its slivers may be.
+/// Leaves small holes whole, with up to `left` bytes of chunks in all. A move leaves a sliver at
+/// each end of its hole, where a pool that keeps growing would have used all of it, so moves can
+/// raise the peak. The more holes they have lately cut up, the smaller a part of the next one its
+/// slivers may be.
 fn spare_ragged<B: Backing>(holes: &mut Vec<Range<usize>>, chunks: &Chunks<B>, mut left: usize) {
     let cut_up = chunks.stale_runs();
     holes.retain(|hole| {

@@ -9,9 +9,9 @@
 //! ```
 //!
 //! A hit or a drop touches only its stream's own [heap](crate::heap). A miss starts in [`serve`].
-//! If no free block fits, an [`attempt`] looks at the [`map`], makes a [`plan`] and has the [`chunks`] mapped. The second chunk
-//! above is wholly idle, so it could be moved into the gap. No driver call is made under the lock
-//! of a heap or of the map.
+//! If no free block fits, an [`attempt`] looks at the [`map`], makes a [`plan`] and has the
+//! [`chunks`] mapped. The second chunk above is wholly idle, so it could be moved into the gap. No
+//! driver call is made under the lock of a heap or of the map.
 
 mod addresses;
 mod attempt;

@@ -25,7 +25,8 @@ impl<B: Backing> Arena<B> {
         if terms.empties_buckets || env.streams.aggregator.active.is_crowded() {
             self.empty_buckets(env, miss.streams(), usize::MAX, None);
         }
-        // Among many holes a wait comes before moves. It frees blocks that fit, and strands nothing.
+        // Among many holes a wait comes before moves. It frees blocks that fit, and strands
+        // nothing, where moves would take driver time and cut the holes up further.
         if terms.most < terms.len
             && self.has_many_holes(miss)
             && let Some(holder) = env.throttle.choose(miss, terms.len, self.leaving(miss, &terms))

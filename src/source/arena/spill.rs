@@ -1,4 +1,7 @@
 //! Spilling: host chunks stand in for the device's, in a zone where no hit finds them.
+//!
+//! No bucket keeps a page of that zone either, so slow memory goes only to a request that nothing
+//! else can serve.
 
 use super::Arena;
 use super::attempt::Tried;

@@ -7,6 +7,9 @@
 //!
 //! A pause is the first half, and a resume the second. Both at once change a chunk's side. The
 //! heaps never hear of it: their blocks stay as they are.
+//!
+//! Only the bytes outside free blocks are saved. Budgets count paused bytes and a region's host
+//! chunks as reserved, so that the room which a pause gives is not used up as waste.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

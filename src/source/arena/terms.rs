@@ -48,7 +48,8 @@ impl<B: Backing> Arena<B> {
         let growth = budget.saturating_sub(env.streams.reserved() + self.chunks.away_bytes());
         let growth = growth.min(env.headroom()?);
 
-        // A small zone that is negligible keeps to its own chunks, and keeps its buckets.
+        // A small zone that is negligible keeps to its own chunks, and keeps its buckets. It has
+        // little to give, and taking chunks from the zone of large pages would cut up holes there.
         let is_minor = |of: Zone| of.is_small() && self.chunks.by_zone[of] <= peak / NEGLIGIBLE;
         let mut donor_zones =
             self.chunks.zones(|of| of != zone && !is_minor(of) && !is_minor(zone));
@@ -127,7 +128,8 @@ impl<B: Backing> Arena<B> {
             pages,
             most_pages: self.most_pages[zone],
             peak,
-            // Pools that take turns have room whenever they ask.
+            // Pools that take turns have room whenever they ask. Their memory is made anew at each
+            // turn, which would take many more calls in the small chunks of a full device.
             room: Ends { device: ends.device.max(by_asking), ..ends }.room_above(peak),
             allowance: env.budget.allowance(env.driver, peak, ends),
         };

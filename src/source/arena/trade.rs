@@ -1,4 +1,10 @@
 //! Trading idle chunks of the wrong size: they go back to the driver, and growth replaces them.
+//!
+//! Chunks that are too large could strand more than the device has room for. Chunks that are too
+//! small, as those from a program's first steps may be, take many calls to move. Without trades the
+//! governor could answer that only by growing the pool.
+//!
+//! With `move_chunks=false` nothing is traded.
 
 use std::ops::Range;
 use std::time::Duration;

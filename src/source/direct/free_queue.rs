@@ -1,4 +1,8 @@
 //! Pages on their way back to the driver.
+//!
+//! A plain free waits for the whole device, and would hang behind stalled work. So unless memory
+//! has run out or the user trims, the pool first waits as the throttle does, and keeps the pages if
+//! that wait fails.
 
 use super::Allocations;
 use crate::backing::{Backing, Change, Driver, Result, unless_capturing};

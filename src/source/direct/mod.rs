@@ -3,6 +3,9 @@
 //! All its idle memory lies in the streams' buckets, as whole pages. A miss borrows a page from the
 //! same bucket of another stream, or allocates one and frees idle pages to stay within the budget.
 //! [Pinned memory](pinned) has some rules of its own.
+//!
+//! It suits any backing, and the driver's own IPC handles. But an idle page cannot be cut or
+//! joined, so with varying shapes a direct pool costs either memory or driver time.
 
 mod allocations;
 mod borrow;

@@ -4,6 +4,9 @@
 //! pool unpin one page to pin the next. Instead a request may take an *oversized* page, an idle one
 //! of a higher bucket, and room is made by freeing the smallest pages. So the pool settles on a few
 //! large pages that serve every size.
+//!
+//! Unlike an arena of host chunks, this needs no support from the driver. The hit counts in the
+//! request's bucket, and the bytes in the page's.
 
 use std::ops::Range;
 

@@ -3,6 +3,17 @@
 //! Most calls cannot break a capture if their thread is in relaxed capture mode. Three kinds can: a
 //! call on a stream that is capturing, a call on the legacy stream while a blocking stream is
 //! capturing, and a fence or a wait on the whole context.
+//!
+//! A query of an event that was recorded in a capture breaks it too. The backing avoids each of
+//! these:
+//!
+//! - On a stream that is capturing, the host waits in place of the stream, and a prefetch is left
+//!   out.
+//! - It looks at the stream before and after it records an event, so it queries no captured one.
+//! - In place of the legacy stream it uses a blocking stream of its own, whose work comes after
+//!   that.
+//! - It refuses a fence on the context, and waits for the context by freeing a byte of pinned
+//!   memory.
 
 use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, MutexGuard};

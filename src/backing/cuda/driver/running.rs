@@ -2,6 +2,9 @@
 //!
 //! The driver can crash if a capture ends while another thread records an event on one of its
 //! streams, or asks for its id. So an end excludes those calls.
+//!
+//! Driver 580 does so on an H100. A pool that cannot see captures end asks for no id, and looks at
+//! the stream before it records.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};

@@ -7,6 +7,10 @@
 //! A chunk is slow to hand over, so the receiver keeps it mapped for later buffers. When
 //! the sender releases a chunk, it recalls it from the receivers.
 //!
+//! A receiver without pagepool cannot be served. PyTorch's format for expandable segments needs
+//! chunks of one size and an open file for each, and a copy into memory from `cudaMalloc` would
+//! change the tensor's address.
+//!
 //! What is public here is for the bindings, and is free to change.
 
 pub(crate) mod neighbours;

@@ -1,8 +1,13 @@
 //! Seeing the driver's calls, from whichever library in the process they come.
 //!
-//! The CUDA runtime and `cuGetProcAddress` both lead to the driver's exported functions. A few of
-//! those are diverted to hooks here, which tell the pools and pass the call on. It works at any
-//! time, so it does not matter who loaded the driver first. All other calls are left untouched.
+//! The CUDA runtime and `cuGetProcAddress` both lead to the driver's exported functions. Some of
+//! those are diverted to hooks here, which tell the pools and pass the call on. Kernel launches are
+//! among them, as a first launch can run out of memory. It works at any time, so it does not matter
+//! who loaded the driver first. The pool's own calls bypass the hooks.
+//!
+//! A library that took the driver's name would have to be loaded first, but `import torch` and
+//! `import cupy` load the driver. CUPTI's callbacks allow one subscriber, and would displace
+//! profilers.
 //!
 //! What is public here is for the bindings, and is free to change.
 

@@ -1,4 +1,7 @@
 // The buffers that PyTorch has from the pools, which also have other libraries'.
+//
+// The class keeps this table itself, so that one lock covers a tensor's entry and PyTorch's counts.
+// A pointer that is not in it is the native allocator's.
 
 #pragma once
 

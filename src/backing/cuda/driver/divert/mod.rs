@@ -10,6 +10,9 @@
 //! ours, among which are those that the jump displaced.
 //!
 //! A diverted function has one of these two shapes again, so diversions chain.
+//!
+//! Both need a free page within reach of the function. UCX cannot patch a function after it has got
+//! a jump at its entry.
 
 #[cfg_attr(
     all(
