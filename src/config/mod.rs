@@ -58,9 +58,6 @@ pub struct Config {
     /// 0 does not turn moves off; [`move_chunks`](Self::move_chunks) does. At 0, time that is lost
     /// beyond a starting credit of 30 ms is never paid off, so the share of waste that the budget
     /// allows never falls again. The budget still follows the recent peak.
-    ///
-    /// With any `max_waste`, it also limits the time spent on giving back the memory that the pool
-    /// likes to leave free for the driver.
     pub max_move_time: f64,
     /// Keeps small programs from thrashing: whatever the waste budget says, a direct pool may keep
     /// this much idle, and an arena may grow to this size. Default: 64 MiB.

@@ -72,6 +72,9 @@ pub const PERIODS_REMEMBERED: usize = 32;
 pub const RELEASE_TIME: Duration = Duration::from_micros(500);
 /// Drops release memory in instalments of one part in this many, as each search has a fixed price.
 pub const INSTALMENTS: usize = 8;
+/// The share of the time that may go on giving the device's margin back. It is no setting, as a
+/// pool that could never afford that would starve other libraries, and stay on its slow path.
+pub const MARGIN_TIME: f64 = 0.015;
 
 // Regions.
 

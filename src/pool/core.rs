@@ -106,7 +106,7 @@ impl<B: Backing> Core<B> {
             config: Config { source: opened.kind, prefetch, ..config.clone() },
             max_cached: config.max_cached.map(|size| size.of(properties.capacity)),
             pages: opened.pages,
-            source: Mutex::new(SourceState::new(opened.source, config)),
+            source: Mutex::new(SourceState::new(opened.source)),
             pending: Pending::default(),
             registry: Registry::default(),
             streams: Streams::new(policy, context, config.undeclared_use),

@@ -3,14 +3,14 @@
 //! Live buffers may take it, so that it costs no job its fit. The pool then owes it back, and
 //! while it does, drops take the slow path and release what they make idle.
 //!
-//! Giving it back may take the share `max_move_time` of the time, on an account apart from the
-//! budget's. At 0 it stops once the starting credit is spent, until a request runs out of memory.
+//! Giving it back may take the share `MARGIN_TIME` of the time, on an account apart from the
+//! budget's.
 
 use std::time::Instant;
 
 use super::{Core, SourceLock};
 use crate::backing::{Backing, Result, log_failure};
-use crate::policy::tuning::INSTALMENTS;
+use crate::policy::tuning::{INSTALMENTS, MARGIN_TIME};
 use crate::policy::{Governor, Spent};
 use crate::sync::{AtomicU64, Ordering};
 
@@ -52,7 +52,7 @@ impl<B: Backing> SourceLock<'_, B> {
     /// Follows a request that has run out. The program may now drop much, and then do anything.
     pub fn restore_margin_after_refusal(&mut self) {
         if self.has_margin() {
-            self.state.margin_time = Governor::new(self.core.config.max_move_time);
+            self.state.margin_time = Governor::new(MARGIN_TIME);
             let noted = self.lacking().map(|bytes| self.owe(bytes));
             log_failure(noted.and_then(|()| self.repay_margin()));
         }

@@ -5,8 +5,7 @@ use std::thread;
 use super::core::Core;
 use super::regions::Demand;
 use crate::backing::Backing;
-use crate::config::Config;
-use crate::policy::tuning::STREAMS_AT_ONCE;
+use crate::policy::tuning::{MARGIN_TIME, STREAMS_AT_ONCE};
 use crate::policy::{Governor, Peaks};
 use crate::source::{Env, PageSource};
 use crate::sync::MutexGuard;
@@ -25,7 +24,7 @@ pub(super) struct SourceState<B: Backing> {
 }
 
 impl<B: Backing> SourceState<B> {
-    pub fn new(source: Box<dyn PageSource<B>>, config: &Config) -> Self {
+    pub fn new(source: Box<dyn PageSource<B>>) -> Self {
         Self {
             source,
             peaks: Peaks::default(),
@@ -33,7 +32,7 @@ impl<B: Backing> SourceState<B> {
             demand: Demand::default(),
             cores: thread::available_parallelism().map_or(1, usize::from).min(STREAMS_AT_ONCE)
                 as u32,
-            margin_time: Governor::new(config.max_move_time),
+            margin_time: Governor::new(MARGIN_TIME),
         }
     }
 }

@@ -1,6 +1,10 @@
 //! The device memory that is left free for what the driver allocates unseen.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use pagepool::Backing;
+use pagepool::backing::sim::Call;
 
 use crate::support::{Bench, GIB, MIB, SOURCES, device_with};
 
@@ -49,6 +53,22 @@ fn it_comes_back_after_a_job_that_only_just_fits() {
         let bench = bench(MARGIN, source);
         drop([(); 16].map(|()| bench.pool.allocate(256 * MIB, &bench.main.stream).unwrap()));
         assert!(free(&bench) >= MARGIN);
+    }
+}
+
+#[test]
+fn it_comes_back_even_if_the_program_has_no_time_for_moves() {
+    let bench = bench(MARGIN, "max_move_time=0");
+    // Each release outlasts the credit that a pool starts with.
+    bench.device.set_call_hook(|call| {
+        if call == Call::ReleaseChunk {
+            sleep(Duration::from_millis(40));
+        }
+    });
+    for _ in 0..2 {
+        drop([(); 16].map(|()| bench.pool.allocate(256 * MIB, &bench.main.stream).unwrap()));
+        assert!(free(&bench) >= MARGIN);
+        bench.device.advance_clock(Duration::from_secs(60));
     }
 }
 
