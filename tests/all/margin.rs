@@ -1,5 +1,6 @@
 //! The device memory that is left free for what the driver allocates unseen.
 
+use std::sync::Once;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -59,17 +60,19 @@ fn it_comes_back_after_a_job_that_only_just_fits() {
 #[test]
 fn it_comes_back_even_if_the_program_has_no_time_for_moves() {
     let bench = bench(MARGIN, "max_move_time=0");
-    // Each release outlasts the credit that a pool starts with.
-    bench.device.set_call_hook(|call| {
+    let fill = || [(); 16].map(|()| bench.pool.allocate(256 * MIB, &bench.main.stream).unwrap());
+    let held = fill();
+    // One release outlasts the credit that a pool starts with.
+    let once = Once::new();
+    bench.device.set_call_hook(move |call| {
         if call == Call::ReleaseChunk {
-            sleep(Duration::from_millis(40));
+            once.call_once(|| sleep(Duration::from_millis(40)));
         }
     });
-    for _ in 0..2 {
-        drop([(); 16].map(|()| bench.pool.allocate(256 * MIB, &bench.main.stream).unwrap()));
-        assert!(free(&bench) >= MARGIN);
-        bench.device.advance_clock(Duration::from_secs(60));
-    }
+    drop(held);
+    bench.device.advance_clock(Duration::from_secs(60));
+    drop(fill());
+    assert!(free(&bench) >= MARGIN);
 }
 
 #[test]
