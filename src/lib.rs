@@ -47,7 +47,15 @@ pub use sync::lock; // For the bindings.
 pub use testing::fuzzing;
 pub use typed::{KernelArg, TypedBuffer, View, ViewMut};
 
-/// Has `cargo test` compile the README's example.
+/// Has `cargo test` compile the manual's examples, and run those that need no GPU.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/guide/embed.md")]
+    struct Embed;
+    #[doc = include_str!("../docs/reference/graphs.md")]
+    struct Graphs;
+    #[doc = include_str!("../docs/reference/memory.md")]
+    struct Memory;
+}

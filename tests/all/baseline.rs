@@ -34,7 +34,7 @@ fn measure() -> Figures {
 
 fn document(figures: &Figures) -> String {
     let mut text =
-        String::from("# The default config on the simulated device. See docs/compare.md.\n");
+        String::from("# The default config on the simulated device. See CONTRIBUTING.md.\n");
     for (trace, figures) in figures {
         text += &format!("\n[{trace}]\n");
         text.extend(figures.iter().map(|(key, value)| format!("{key} = {value}\n")));

@@ -1,5 +1,6 @@
 //! Faults that other GPU allocators have had, each for both sources and every kind of memory.
-//! `docs/testing.md` says where the rest are.
+//! Those of order, captures and exit are in `gpu/`, of contexts in `stand_in/`, and of settings in
+//! `config.rs`.
 
 use pagepool::backing::sim::Call;
 use pagepool::{Backing, MemoryKind, Source};

@@ -240,7 +240,7 @@ fn a_pool_checks_fields_that_were_set_in_code() {
 
 #[test]
 fn the_manual_lists_every_key_with_its_default_and_every_preset() {
-    let manual = include_str!("../../docs/config.md");
+    let manual = include_str!("../../docs/reference/settings.md");
     for line in Config::default().to_toml().lines() {
         let (key, value) = line.split_once(" = ").unwrap();
         assert!(manual.contains(&format!("| `{key}` | `{}` |", value.trim_matches('"'))), "{line}");

@@ -1,4 +1,5 @@
-//! pagepool beside other allocators, on the same events in one run. `docs/figures.md` has the method.
+//! pagepool beside other allocators, on the same events in one run.
+//! `docs/reference/figures.md` has the method.
 
 mod cubecl;
 mod cuda_peers;

@@ -1,5 +1,9 @@
 // The time of a warm allocation and free through the C interface, beside the driver's own
-// stream-ordered allocator. It needs a GPU and no CUDA toolkit; docs/c.md has the command.
+// stream-ordered allocator. It needs a GPU and no CUDA toolkit:
+//
+//   cargo build --release -p pagepool-c
+//   cc -O2 bindings/c/benches/pairs.c -Ibindings/c/include target/release/libpagepool.a -lm -o pairs
+//   ./pairs
 
 #define _POSIX_C_SOURCE 200809L
 

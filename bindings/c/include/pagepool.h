@@ -1,10 +1,10 @@
-// pagepool, a caching pool allocator for CUDA memory. The manual is docs/c.md.
+// pagepool, a caching pool allocator for CUDA memory. The manual is docs/reference/c.md.
 //
 // Any thread may make any call. One that fails writes no result, and `pagepool_last_error` says
 // why. A null pointer where an object is needed is an error; any other must be valid.
 //
 // A `stream` is a `cudaStream_t` or `CUstream` in the primary context of the pool's device. Where
-// the pool cannot see the driver's calls (docs/beside.md), it must outlive the pool or be given to
+// the pool cannot see the driver's calls, it must outlive the pool or be given to
 // `pagepool_retire_stream`. On the simulated device any value names a stream.
 //
 // Generated from the library's source: `UPDATE_HEADER=1 cargo test -p pagepool-c header`.
