@@ -95,8 +95,9 @@ pub fn pool(ordinal: usize) -> Result<&'static RawPool<Cuda>> {
     let config = or_default(current.as_ref())?;
     let pool = RawPool::new(backing, &config)?;
     #[cfg(target_os = "linux")]
-    if has_neighbours {
-        serve_neighbours(pool.pool())?;
+    if has_neighbours && let Err(error) = serve_neighbours(pool.pool()) {
+        // The pool is open, and its recording has begun, so it does without.
+        tracing::warn!("idle memory will not go back by itself, or to other processes: {error}");
     }
     *current = Some(config);
     if let Some(why) = watch::blindness().filter(|_| POOLS.iter().all(|pool| pool.get().is_none()))

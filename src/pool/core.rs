@@ -81,9 +81,8 @@ impl<B: Backing> Core<B> {
                 format!("{} cannot wait for streams that it is not told of", properties.name);
             return Err(ConfigError::new("undeclared_use", problem).into());
         }
-        let recording =
-            config.record.as_deref().map(|path| Recording::start(path, &driver, config));
-        let (recording, tracker) = (recording.transpose()?, Tracker::new(config));
+        let recording = config.record.is_some().then(|| Recording::new(&driver));
+        let tracker = Tracker::new(config);
         let (opened, ceiling) = (source::open(&driver, config)?, Ceiling::new(config, properties));
         let steps = config.buckets_per_doubling.unwrap_or(opened.buckets_per_doubling) as usize;
         let classes = SizeClasses::new(config.min_page, steps, config.alignment, opened.granule);

@@ -79,6 +79,9 @@ impl<B: Backing> Pool<B> {
         let core = Core::open(Driver::new(backing)?, config)?;
         let sweep_thread =
             config.sweep_thread.then(|| SweepThread::start(Arc::clone(&core))).transpose()?;
+        if let Some((recording, path)) = core.recording.as_ref().zip(config.record.as_deref()) {
+            recording.begin(path, &core.driver, config)?;
+        }
         let (config, reclaim) = (config.clone(), Reclaim::default());
         Ok(Self { inner: Arc::new(PoolInner { core, config, reclaim, sweep_thread }) })
     }

@@ -8,6 +8,7 @@ use pagepool::backing::sim::{Call, Fault, SimDevice};
 use pagepool::trace::{Replay, Report, Trace};
 use pagepool::{Config, Error, Pool};
 
+use crate::support::cli::Folder;
 use crate::support::{Bench, KIB, MIB, config, random};
 
 fn recording(path: &Path, settings: &str) -> Bench {
@@ -160,6 +161,16 @@ fn a_file_that_cannot_be_made_is_an_error_that_names_it() {
         assert_eq!(Config::default().set("record", path).unwrap_err().key(), Some("record"));
     }
     assert_eq!(config("record=run.trace, record=off"), Config::default());
+}
+
+#[test]
+fn a_pool_that_fails_to_open_leaves_the_folder_as_it_was() {
+    let folder = Folder::with(&[("old.trace", "a 1 5 0\n")]);
+    for name in ["old.trace", "new.trace"] {
+        let config = config("source=direct, spill=1GiB").with_record(folder.path(name));
+        assert!(matches!(Pool::new(SimDevice::default(), &config), Err(Error::Config(_))));
+        assert_eq!((folder.file_count(), &*folder.read("old.trace")), (1, "a 1 5 0\n"));
+    }
 }
 
 #[test]

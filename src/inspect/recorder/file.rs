@@ -18,13 +18,13 @@ pub(super) struct TraceFile {
 }
 
 impl TraceFile {
-    pub fn create(path: &Path, title: &str) -> Result<Self, String> {
+    pub fn create(path: &Path, comments: &str) -> Result<Self, String> {
         // The program may change its folder later, and a link must not be moved aside.
         let absolute = path.canonicalize().or_else(|_| std::path::absolute(path));
         let absolute = absolute.map_err(|error| describe(path, &error))?;
-        let file = names::claim(&absolute).map_err(|error| describe(path, &error))?;
-        let mut new = Self { path: absolute, file, written: 0 };
-        new.append(&format!("{:HEADER$}\n# {title}\n", "#")).map(|()| new)
+        let start = format!("{:HEADER$}\n{comments}", "#");
+        let file = names::claim(&absolute, &start).map_err(|error| describe(path, &error))?;
+        Ok(Self { path: absolute, file, written: start.len() as u64 })
     }
 
     pub fn append(&mut self, lines: &str) -> Result<(), String> {

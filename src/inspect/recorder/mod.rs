@@ -24,13 +24,20 @@ pub(crate) struct Recording<B: Backing> {
 }
 
 impl<B: Backing> Recording<B> {
-    pub fn start(path: &Path, driver: &Driver<B>, config: &Config) -> Result<Self> {
-        let settings = config.for_replays(driver.properties.capacity);
-        let settings = settings.list_of_changes_from(&Config::default());
-        let writer = Writer::start(path, &driver.properties, &settings)?;
+    /// It touches no file until [`begin`](Self::begin).
+    pub fn new(driver: &Driver<B>) -> Self {
+        let writer = Writer::new();
         let watcher = Arc::clone(&writer);
         driver.watchers.add(Box::new(move |change| watcher.changed(&change)));
-        Ok(Self { writer, progress: Mutex::new(Progress::default()) })
+        Self { writer, progress: Mutex::new(Progress::default()) }
+    }
+
+    /// Makes the file. That moves an earlier recording aside, so it is the last step in opening a
+    /// pool.
+    pub fn begin(&self, path: &Path, driver: &Driver<B>, config: &Config) -> Result<()> {
+        let settings = config.for_replays(driver.properties.capacity);
+        let settings = settings.list_of_changes_from(&Config::default());
+        self.writer.begin(path, &driver.properties, &settings)
     }
 
     /// It comes before each request, since the request itself may wait for the device.

@@ -2,24 +2,26 @@
 //! several that are being written, to the longest.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 /// Bounds the search for a free name.
 const MAX_FILES: usize = 100_000;
 
-/// A new file at `path`. One that is there moves to a numbered name, since it may be the trace of a
-/// crash, or another pool's, which goes on writing to it there.
-pub(super) fn claim(path: &Path) -> io::Result<File> {
+/// A new file at `path` that holds `start`. One that is there moves to a numbered name, since it may
+/// be the trace of a crash, or another pool's, which goes on writing to it there.
+pub(super) fn claim(path: &Path, start: &str) -> io::Result<File> {
     if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-        return File::options().write(true).open(path);
+        let mut pipe = File::options().write(true).open(path)?;
+        return pipe.write_all(start.as_bytes()).map(|()| pipe);
     }
     for aside in (1..MAX_FILES).map(|number| numbered(path, number)) {
-        if let Some(file) = create_if_free(path)? {
+        if let Some(file) = create_if_free(path, start)? {
             return Ok(file);
         }
-        // Made first, so that the move replaces nothing else, whatever other processes do.
-        if create_if_free(&aside)?.is_some()
+        // Made first, so that the move replaces nothing else, whatever other processes do, and so
+        // that a full disk shows before anything has moved.
+        if create_if_free(&aside, start)?.is_some()
             && let Err(error) = fs::rename(path, &aside)
         {
             fs::remove_file(&aside)?;
@@ -58,11 +60,14 @@ pub(super) fn reclaim_if_longer(path: &Path, file: &File) -> io::Result<()> {
     Ok(())
 }
 
-fn create_if_free(path: &Path) -> io::Result<Option<File>> {
-    match File::create_new(path) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(None),
-        other => other.map(Some),
-    }
+/// A file that cannot take `start` is removed again.
+fn create_if_free(path: &Path, start: &str) -> io::Result<Option<File>> {
+    let mut file = match File::create_new(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
+        other => other?,
+    };
+    file.write_all(start.as_bytes()).inspect_err(|_| _ = fs::remove_file(path))?;
+    Ok(Some(file))
 }
 
 /// `run.trace` becomes `run.1.trace`.

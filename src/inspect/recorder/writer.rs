@@ -64,28 +64,31 @@ struct Reserved {
 }
 
 impl Writer {
-    pub fn start(path: &Path, device: &Properties, settings: &str) -> Result<Arc<Self>> {
-        let (name, kind, process) = (device.name.escape_debug(), device.kind, std::process::id());
-        let title = format!("Recorded by pagepool: {kind} memory on {name}, process {process}");
-        let mut file = TraceFile::create(path, &title).map_err(Error::Recording)?;
-        file.append(&format!("# pagepool: settings {settings}\n")).map_err(Error::Recording)?;
-        let (lines, buffers, allocations, last_step, step_times, steps, reserved, totals) =
-            Default::default();
-        let file = Ok(file);
+    pub fn new() -> Arc<Self> {
         let state = State {
-            file,
-            lines,
-            buffers,
-            allocations,
-            last_step,
-            step_times,
-            steps,
-            reserved,
-            totals,
+            file: Err("it has not begun".into()),
+            lines: String::new(),
+            buffers: HashMap::new(),
+            allocations: 0,
+            last_step: None,
+            step_times: Vec::new(),
+            steps: 0,
+            reserved: Reserved::default(),
+            totals: Default::default(),
         };
-        let writer = Arc::new(Self { process: Process::current(), state: Mutex::new(state) });
-        write_at_exit(&writer);
-        Ok(writer)
+        Arc::new(Self { process: Process::current(), state: Mutex::new(state) })
+    }
+
+    pub fn begin(self: &Arc<Self>, path: &Path, device: &Properties, settings: &str) -> Result<()> {
+        let (name, kind, process) = (device.name.escape_debug(), device.kind, std::process::id());
+        let comments = format!(
+            "# Recorded by pagepool: {kind} memory on {name}, process {process}\n\
+             # pagepool: settings {settings}\n"
+        );
+        let file = TraceFile::create(path, &comments).map_err(Error::Recording)?;
+        lock(&self.state).file = Ok(file);
+        write_at_exit(self);
+        Ok(())
     }
 
     pub fn allocated(&self, address: u64, bytes: usize, stream: u64, region: RegionId) {
