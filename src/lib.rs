@@ -28,6 +28,8 @@ mod timeline; // Epochs and fences: what has finished on a stream.
 #[cfg(feature = "trace")]
 pub mod trace;
 mod typed; // Typed buffers for cudarc.
+#[cfg(feature = "trace")]
+mod unpack; // Gzip and text encodings, for every file that is read.
 
 pub use backing::error::BackingError;
 pub use backing::{Advice, Backing, Location, MemoryKind, OtherProcess};

@@ -1,6 +1,8 @@
 //! What users set.
 
 mod error;
+#[cfg(feature = "trace")]
+mod file;
 mod keys;
 mod migrate;
 #[cfg(feature = "serde")]

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use pagepool::Config;
 use pagepool::trace::Trace;
 
 use crate::support::cli::{Folder, Outcome};
@@ -42,9 +43,9 @@ fn the_snapshot_gives_the_figures_that_pytorch_reported() {
         trace.notes(),
         [
             "the history starts mid-run: it has 525 allocations, after 99 buffers \
-             (169033728 bytes) live before it",
+             (161.20 MiB) live before it",
             "found 3 optimiser steps; the device is taken to be synchronised after each",
-            "PyTorch reserved 754974720 bytes at most",
+            "PyTorch reserved 720.00 MiB at most",
         ]
     );
     let report = replay(&trace, "");
@@ -72,6 +73,103 @@ fn both_read_the_same_gzipped_and_a_damaged_archive_is_refused() {
         let checksum = zipped.len() - 8;
         zipped[checksum] ^= 1;
         assert_refused(zipped, "checksum");
+    }
+}
+
+/// The text in each encoding, gzipped and not.
+fn encodings(text: &str) -> Vec<Vec<u8>> {
+    let marked = format!("\u{feff}{text}");
+    let utf16 = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect();
+    let plain: [Vec<u8>; 4] =
+        [text.into(), marked.clone().into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)];
+    plain.into_iter().flat_map(|bytes| [gzip(&bytes), bytes]).collect()
+}
+
+#[test]
+fn every_text_format_reads_the_same_in_every_encoding() {
+    let (json, profile) = ("tests/inputs/snapshot/json", "tests/inputs/snapshot/profiler");
+    for path in [LOG, json, profile, "tests/released/d6417c5/recorded.trace"] {
+        let plain = Trace::open(path).unwrap();
+        for saved in encodings(&std::fs::read_to_string(path).unwrap()) {
+            assert_eq!(read(saved).as_ref(), Ok(&plain), "{path}");
+        }
+    }
+}
+
+#[test]
+fn a_config_file_reads_the_same_in_every_encoding() {
+    let folder = Folder::with(&[]);
+    for saved in encodings("record = \"caf\u{e9}.trace\"\r\n") {
+        std::fs::write(folder.path("pool.toml"), saved).unwrap();
+        let settings = folder.pagepool("config --config pool.toml").text();
+        assert_eq!(settings.parse::<Config>().unwrap().record, Some("caf\u{e9}.trace".into()));
+    }
+}
+
+const FORMATS: &str = "pagepool reads its own traces";
+
+#[test]
+fn the_profiles_of_other_tools_are_named() {
+    let (timeline, rocm) = ("export_memory_timeline", "ROCm's profiler");
+    for (file, name) in [
+        (&b"[[1700000000, 1700000001], [[0, 512], [0, 1024]]]"[..], timeline),
+        (b"[[-1, 1, 512, 7], [1700000000, 2, 1024, 3]]", timeline),
+        (b"<html>\n<head><title>GPU Memory Timeline HTML</title></head>", timeline),
+        (br#"{"rocprofiler-sdk-tool": [{"metadata": {}}]}"#, rocm),
+        (br#"{"traceEvents": [{}, {"args": {"name": "CPU HIP API"}, "ph": "M"}]}"#, rocm),
+        (b"\"Kind\",\"Agent_Id\",\"Correlation_Id\"\n", rocm),
+        (b"\n\x04\x08\x01\x10\x02\n\x04\x08\x03\x10\x04\x12\x85\x01", "JAX's memory.prof"),
+        (b"\n\xc3\x8f\x02\x08\x01\x12\r/device:GPU:0\x1a", ".xplane.pb"),
+    ] {
+        for words in [name, FORMATS] {
+            assert_refused(file, words);
+            assert_refused(gzip(file), words);
+        }
+    }
+    assert_refused("\n# On /device:GPU:0\na 1 5 0\nf 2", "t:4: buffer 2 is not live");
+}
+
+#[test]
+fn a_file_of_an_unknown_format_is_told_which_are_read() {
+    for file in [
+        &b"\x89PNG\r\n"[..],
+        b"Dear reader",
+        b"[section]\nkey = 1",
+        b"{\"layers\": []}",
+        b"{\"traceEvents\": []}",
+        b"a\0 \x001\0",
+        &[0; 100_000],
+    ] {
+        assert_refused(file, FORMATS);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn more_live_buffers_than_a_cap_on_memory_has_room_for_are_refused_as_they_are_read() {
+    type Allocation = fn(usize) -> String;
+    let formats: [(&str, Allocation); 4] = [
+        ("", |n| format!("a {n} 512 0\n")),
+        ("Action,Pointer,Size,Stream\n", |n| format!("allocate,{n:#x},512,0\n")),
+        (r#"{"device_traces": [["#, |n| format!(r#"{{"action":"alloc","addr":{n},"size":1}},"#)),
+        (r#"{"traceEvents": ["#, |n| {
+            let args = format!(r#"{{"Device Type":1,"Device Id":0,"Addr":{n},"Bytes":1}}"#);
+            format!(r#"{{"name":"[memory]","ts":{n},"args":{args}}},"#)
+        }),
+    ];
+    for (start, allocation) in formats {
+        // The broken end is never reached.
+        let text = format!("{start}{}?\n?", (1..500_000).map(allocation).collect::<String>());
+        let folder = Folder::with(&[("live", &text)]);
+        for command in ["replay --device sim", "compare --device sim", "tune --out o.toml"] {
+            let script = format!(r#"ulimit -v 400000 && exec "$0" {command} live"#);
+            let mut shell = std::process::Command::new("sh");
+            shell.args(["-c", &script, env!("CARGO_BIN_EXE_pagepool")]);
+            let output = shell.current_dir(folder.path("")).output().unwrap();
+            let message = String::from_utf8_lossy(&output.stderr);
+            assert_eq!(output.status.code(), Some(2), "{message}");
+            assert!(message.contains("or more buffers are live at once"), "{message}");
+        }
     }
 }
 

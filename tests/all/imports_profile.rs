@@ -65,8 +65,8 @@ fn the_allocators_totals_give_what_was_live_before_and_what_it_reserved() {
     }
     let trace = trace(&events);
     assert_eq!(figures(&trace), (3, 6000, 5300));
-    assert_noted(&trace, "the 5000 bytes that no event mentions");
-    assert_noted(&trace, "PyTorch reserved 9000 bytes at most");
+    assert_noted(&trace, "the 4.88 KiB that no event mentions");
+    assert_noted(&trace, "PyTorch reserved 8.79 KiB at most");
 }
 
 #[test]
@@ -115,5 +115,47 @@ fn a_trace_that_cannot_be_used_says_why() {
     assert_refused(changed("Addr", Value::Null), "PyTorch 1.10 or later");
     assert_refused(changed("Bytes", "7".into()), "no number as its `Bytes`");
     let whole = file(&history(&[(8, 7)]));
-    assert_refused(&whole[..whole.len() - 30], "cannot read it as a profiler trace");
+    assert_refused(&whole[..whole.len() - 30], "the file is cut short");
+}
+
+#[test]
+fn a_trace_from_rocm_reads_as_one_from_cuda() {
+    let text = file(&history(&[(8, 7), (16, 5), (8, -7)]));
+    let rocm = text.replace(r#""Device Type":1"#, r#""Device Type":6"#);
+    assert_ne!(rocm, text);
+    assert_eq!(figures(&read(rocm).unwrap()), (2, 12, 5));
+}
+
+#[test]
+fn events_that_lost_their_times_keep_the_order_of_the_file() {
+    let sample = Trace::open("tests/samples/profile-zero-times.json").unwrap();
+    assert_eq!(figures(&sample), (9, 18 << 20, 0));
+    assert_noted(&sample, "the profiler lost the time of 11 events");
+    assert!(!sample.notes().concat().contains("mid-run"));
+
+    let late = 1_700_000_000_000;
+    let one = trace(&[memory(late, 0, 8, 7), memory(0, 0, 8, -7), memory(late + 1, 0, 16, 5)]);
+    assert_eq!(figures(&one), (2, 7, 5));
+    let from_zero = trace(&[memory(5, 0, 8, -7), memory(0, 0, 8, 7)]);
+    assert_eq!(figures(&from_zero), (1, 7, 0));
+    assert!(!from_zero.notes().concat().contains("lost"));
+}
+
+#[test]
+fn lost_times_are_refused_where_the_totals_show_another_order() {
+    // A second thread freed the first buffer before the second was allocated.
+    let mut events = [memory(9, 0, 8, 7), memory(0, 0, 16, 5), memory(0, 0, 8, -7)];
+    for (event, total) in events.iter_mut().zip([7, 5, 0]) {
+        event["args"]["Total Allocated"] = total.into();
+    }
+    assert_refused(file(&events), "lost the time of 2 events and wrote 0, so the order");
+}
+
+#[test]
+fn names_that_the_profiler_did_not_escape_get_the_cause_and_the_cure() {
+    let cure = "does not escape quotes and backslashes in names, so record again with with_stack";
+    assert_refused(std::fs::read("tests/samples/profile-bare-quotes.json").unwrap(), cure);
+    for name in [r#"{"device": "cpu"}(12): run"#, r"torch\cuda\random.py(9): seed"] {
+        assert_refused(file(&[span("NAME", "python_function", 1, 1)]).replace("NAME", name), cure);
+    }
 }

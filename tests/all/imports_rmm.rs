@@ -29,20 +29,9 @@ fn with_column(column: usize, change: impl Fn(&str) -> String) -> String {
     })
 }
 
-fn grouped(digits: &str, mark: &str) -> String {
-    let groups = digits.as_bytes().rchunks(3).rev().map(|group| str::from_utf8(group).unwrap());
-    groups.collect::<Vec<_>>().join(mark)
-}
-
 /// From rows of `ACTION,POINTER,SIZE,STREAM` with spaces between.
 fn log(rows: &str) -> String {
     rows.split(' ').fold(HEADER.into(), |text, row| format!("{text}1,10:00:00.0,{row}\n"))
-}
-
-/// A log that allocates these sizes.
-fn sizes(sizes: &[&str]) -> String {
-    let row = |(index, size)| format!("allocate;0x{};{size};0\n", index + 1);
-    format!("Action;Pointer;Size;Stream\n{}", sizes.iter().enumerate().map(row).collect::<String>())
 }
 
 #[test]
@@ -69,39 +58,24 @@ fn a_log_reads_the_same_however_it_was_saved() {
         with_column(TIME, |time| format!("12/25/2026 {} AM", &time[1..8])),
         with_column(TIME, |_| "########".into()),
         with_column(POINTER, |pointer| pointer.replace("0x", "0000")),
-        with_column(SIZE, |size| format!("{size},00")),
-        with_column(SIZE, |size| format!("{size}.000")),
-        with_column(SIZE, |size| grouped(size, ",") + ".00"),
-        with_column(SIZE, |size| format!("{:E}", size.parse::<f64>().unwrap())),
-        with_column(SIZE, |size| format!("{:.14e}", size.parse::<f64>().unwrap())),
         text.replace("1099511627776", "1.09951E+12"),
     ] {
         assert_eq!(read(&saved).as_ref(), Ok(&plain), "{saved:.200}");
     }
-    for mark in [",", ".", " ", "\u{a0}", "\u{202f}", "'"] {
-        assert_eq!(read(with_column(SIZE, |size| grouped(size, mark))).as_ref(), Ok(&plain));
-    }
-    let windows = with_column(SIZE, |size| grouped(size, "\u{a0}"));
-    assert_eq!(read(windows.chars().map(|c| c as u8).collect::<Vec<_>>()).as_ref(), Ok(&plain));
-    for order in [u16::to_le_bytes, u16::to_be_bytes] {
-        let text = format!("\u{feff}{}", text.replace(',', "\t"));
-        assert_eq!(
-            read(text.encode_utf16().flat_map(order).collect::<Vec<_>>()).as_ref(),
-            Ok(&plain)
-        );
-    }
 }
 
 #[test]
-fn other_sizes_settle_what_a_size_alone_leaves_open() {
-    let total = |cells: &[&str]| figures(&read(sizes(cells)).unwrap()).1;
-    assert_eq!(total(&["512.000", "1.001"]), 513_001);
-    assert_eq!(total(&["512.000", "1001.000"]), 1513);
-    assert_eq!(total(&["12,34,567", "2,000"]), 1_236_567);
-    assert_eq!(total(&["2E+03", "1.001E+03"]), 3001);
-    assert_refused(sizes(&["7", "512.000"]), "t:3: Size \"512.000\" is ambiguous");
-    assert_refused(sizes(&["1,000", "1.001"]), "t:2: Size \"1,000\" is ambiguous");
-    assert_refused(sizes(&["2,56E+02", "1,94E+06"]), "t:3: Size \"1,94E+06\" is in scientific");
+fn a_number_that_a_spreadsheet_reformatted_gets_its_line_and_the_cause() {
+    let cause = "a spreadsheet has probably reformatted the number; use the log as RMM wrote it";
+    let numbers = ["1.944.576", "1,944", "1 944", "1\u{a0}944", "1'944", "512,00", "1.94E+06"];
+    for (column, name) in [(SIZE, "Size"), (POINTER, "Pointer")] {
+        for number in numbers {
+            let message = read(with_column(column, |_| number.into())).unwrap_err();
+            assert!(message.starts_with(&format!("t:2: {name} must be")), "{message}");
+            assert!(message.ends_with(cause), "{message}");
+        }
+    }
+    assert_refused(log("allocate,0x2,1,668,0"), cause);
 }
 
 #[test]
@@ -112,9 +86,9 @@ fn a_broken_row_gets_its_line_and_the_cause() {
         ("allocate,0x2,1e999,0", "Size must be a whole number"),
         ("allocate,0x2,18446744073709551616,0", "Size must be a whole number"),
         ("allocate,0x2,,0", "Size must be a whole number"),
-        ("allocate,0x2,1,668,0", "the header has 6 cells and this row 7; a number"),
+        ("allocate,0x2,1,668,0", "the header has 6 cells and this row 7; if a cell"),
         ("allocate,0x2", "the header has 6 cells and this row 4; is it cut short"),
-        ("allocate,1.40029E+14,5,0", "Pointer \"1.40029E+14\" is in scientific notation"),
+        ("allocate,1.40029E+14,5,0", "Pointer must be an address"),
         ("allocate,#VALUE!,5,0", "Pointer must be an address"),
         ("allocate,0,5,0", "Pointer is null"),
         ("allocate,0x2,5,", "Stream must be an address"),
@@ -157,7 +131,7 @@ fn sorted_rows_are_noticed_and_midnight_is_not_taken_for_them() {
 fn a_log_may_start_mid_run_and_end_mid_row() {
     let trace = read(log("allocate,0x1,5,0 free,0x2,300,0 allocate,0x2,20,0 allocate,0x")).unwrap();
     assert_eq!(figures(&trace), (3, 305, 25));
-    assert_noted(&trace, "1 buffer (300 bytes) live before it");
+    assert_noted(&trace, "1 buffer (300 B) live before it");
     assert_noted(&trace, "left out line 5, which is cut short");
 }
 

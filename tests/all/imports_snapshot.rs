@@ -78,7 +78,7 @@ fn a_history_that_wrapped_starts_with_what_was_live_then() {
     let blocks = [(1, 20, "active_allocated"), (2, 300, "inactive"), (3, 4, "active_allocated")];
     let trace = trace(entries, &blocks);
     assert_eq!(figures(&trace), (4, 1304, 24));
-    assert_noted(&trace, "1 allocation, after 3 buffers (1304 bytes)");
+    assert_noted(&trace, "1 allocation, after 3 buffers (1.27 KiB)");
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn entries_that_are_no_buffers_become_notes() {
                    segment_free 0 500, oom 0 99999, snapshot, defragment";
     let trace = trace(entries, &[]);
     assert_eq!(figures(&trace), (1, 5, 5));
-    for note in ["2 failed requests", "1 unknown action", "reserved 12500 bytes"] {
+    for note in ["2 failed requests", "1 unknown action", "reserved 12.21 KiB"] {
         assert_noted(&trace, note);
     }
 }

@@ -9,7 +9,7 @@ use proc_macro2::{Delimiter, TokenStream, TokenTree};
 /// From the bottom up. A module may import only from the layers below its own, so those that share
 /// a layer know nothing of each other. The longest name that covers a module decides its layer.
 const LAYERS: &[&str] = &[
-    "size sync",
+    "size sync unpack",
     "backing policy region",
     "config timeline",
     "stats",

@@ -49,14 +49,13 @@ fn a_broken_trace_gets_its_name_its_line_and_the_cause() {
         ("f 2", "buffer 2 is not live"),
         ("u 2 0", "buffer 2 is not live"),
         ("s 1", "unexpected \"1\""),
-        (&"#".repeat(70_000), "cannot read on: the line is longer than 65536 bytes"),
+        (&"#".repeat(70_000), "cannot read on: the line is longer than 64.00 KiB"),
     ] {
         let message = read(format!("a 1 5 0\r\n\r\n{line}\r\n")).unwrap_err();
         assert!(message.starts_with(&format!("t:3: {cause}")), "{message}");
     }
     assert_eq!(read("# nothing\n").unwrap_err(), "t: the trace has no events");
-    assert_eq!(read(b"\xff\xfea\0").unwrap_err(), "t: the text is UTF-16; save it as UTF-8");
-    assert_eq!(read(b"\x80\x04").unwrap_err(), "t:1: this is not text; is the file a trace?");
+    assert_eq!(read(b"s\n\x80\x04").unwrap_err(), "t:2: this is not UTF-8 text");
     let zipped = gzip(PLAIN);
     assert!(read(&zipped[..zipped.len() - 3]).unwrap_err().contains("cannot read on"));
 }

@@ -1,7 +1,11 @@
 """`python -m pagepool run`, with a stub in place of a CuPy that has no `ExternalStream`."""
 
+import gzip
 import subprocess
 import sys
+from collections.abc import Callable
+from pathlib import Path
+from subprocess import CompletedProcess
 
 import pytest
 
@@ -105,6 +109,19 @@ def test_a_config_file_stands_between_the_variable_and_single_keys(pagepool_run,
     assert {*expected, *lines[3:]} <= set(result.stdout.splitlines())
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_config_file_reads_the_same_however_it_was_saved(
+    pagepool_run: Callable[..., CompletedProcess[str]],
+    tmp_path: Path,
+    encoding: str,
+    pack: Callable[[bytes], bytes],
+) -> None:
+    (tmp_path / "a.toml").write_bytes(pack('\ufefflimit = "70%"\r\n'.encode(encoding)))
+    result = pagepool_run(SHOW_SETTINGS, options=["--config", "a.toml"])
+    assert 'limit = "70%"' in result.stdout.splitlines()
+
+
 def test_a_preset_overrides_the_variable(pagepool_run):
     options = ["--set", "preset=low_latency"]
     alone = pagepool_run(SHOW_SETTINGS, options=options).stdout
@@ -118,7 +135,6 @@ def test_a_preset_overrides_the_variable(pagepool_run):
     [
         (None, "a.toml: No such file"),
         (b'limt = "1GiB"\n', "a.toml: setting `limt`: unknown"),
-        ('limit = "1GiB"'.encode("utf-16"), "saved as UTF-8"),
         ('limit = "1GiB"'.encode("utf-16-le"), "saved as UTF-8"),
         (b'record = "a,b"\n', "no comma"),
         pytest.param(b"#" * (2 << 20), "at most 1 MiB", id="large"),

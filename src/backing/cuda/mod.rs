@@ -40,6 +40,8 @@ pub(crate) mod verify;
 #[doc(hidden)]
 pub mod watch;
 
+#[cfg(feature = "trace")]
+pub(crate) use self::memory::host_room;
 pub use cudarc;
 
 pub use self::backing::Cuda;

@@ -1,5 +1,10 @@
 //! The `record` setting: a pool's traffic as a trace. `writer` writes the lines, and `progress`
 //! follows the device, so that a replay knows how far the host ran ahead.
+//!
+//! Lines reach the file at each end of a step, in batches between them, when memory runs out, and
+//! when the pool goes or the process exits. Each allocation and drop takes the writer's lock. Buffers
+//! of a graph capture appear as ordinary ones. Empty buffers, trims and limits do not appear, nor
+//! does a typed buffer's use on a stream that has no handle.
 
 mod file;
 mod names;

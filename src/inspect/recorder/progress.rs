@@ -1,4 +1,8 @@
 //! How many steps the device is behind the host.
+//!
+//! The end of a step records a fence on each stream, and allocations ask for those until they have
+//! passed. A step is finished only once all its streams are, so one long job on a side stream makes
+//! a replay hold back the others too, and reserve more.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

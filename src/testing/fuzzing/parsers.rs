@@ -23,7 +23,7 @@ pub fn snapshot(bytes: &[u8]) {
 /// As [`trace`], and a log reads the same as UTF-16 with Windows line ends.
 pub fn rmm_log(bytes: &[u8]) {
     let read = Trace::read("input", bytes);
-    // Twice as long, it must still be short enough for its header to be found.
+    // With longer line ends, its header must still lie near enough to the start.
     if let Ok(text) = str::from_utf8(bytes)
         && text.starts_with("Thread,Time,Action,")
         && !text.contains('\r')

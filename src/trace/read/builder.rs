@@ -5,7 +5,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
-use super::room::{MakeRoom, try_push};
+use super::room::{LiveCount, MakeRoom, try_push};
 use crate::trace::recorded::RecordedRun;
 use crate::trace::{Event, Trace};
 
@@ -16,6 +16,7 @@ pub(super) struct Builder {
     events: Vec<Event>,
     /// The slot of each live id.
     live: HashMap<u64, u32>,
+    count: LiveCount,
     free_slots: Vec<u32>,
     streams: HashMap<u64, u16>,
     max_streams: usize,
@@ -36,6 +37,7 @@ impl Builder {
 
     pub fn allocate(&mut self, id: u64, bytes: u64, stream: u64) -> Result<(), String> {
         let stream = self.stream(stream)?;
+        self.count.allocated()?;
         self.live.make_room(1)?;
         let slots = self.live.len();
         let Entry::Vacant(entry) = self.live.entry(id) else {
@@ -53,6 +55,7 @@ impl Builder {
 
     pub fn free(&mut self, id: u64) -> Result<(), String> {
         let slot = self.live.remove(&id).ok_or_else(|| not_live(id))?;
+        self.count.freed();
         try_push(&mut self.free_slots, slot)?;
         try_push(&mut self.events, Event::Free { slot })
     }
@@ -98,10 +101,12 @@ impl Builder {
         try_push(levels, (self.events.len(), bytes as usize))
     }
 
-    pub fn finish(self) -> Trace {
+    pub fn finish(self) -> Result<Trace, String> {
+        // The events may have taken the room since the peak.
+        self.count.check_room()?;
         let Self { events, live, free_slots, streams, recorded, .. } = self;
         let (slots, streams) = (live.len() + free_slots.len(), streams.len());
-        Trace { events, slots, streams, step_time: None, notes: Vec::new(), recorded }
+        Ok(Trace { events, slots, streams, step_time: None, notes: Vec::new(), recorded })
     }
 
     fn stream(&mut self, name: u64) -> Result<u16, String> {

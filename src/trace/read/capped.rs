@@ -2,6 +2,8 @@
 
 use std::io::{self, Read};
 
+use crate::size::rounded;
+
 pub(super) struct Capped<R> {
     input: R,
     read: u64,
@@ -21,8 +23,8 @@ impl<R: Read> Read for Capped<R> {
         let read = self.input.read(buffer)?;
         self.read += read as u64;
         if self.read > self.limit {
-            let Self { noun, limit, .. } = self;
-            return Err(io::Error::other(format!("a {noun} may have at most {limit} bytes")));
+            let (noun, limit) = (self.noun, rounded(self.limit as usize));
+            return Err(io::Error::other(format!("a {noun} may have at most {limit}")));
         }
         Ok(read)
     }

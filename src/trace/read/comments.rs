@@ -1,4 +1,19 @@
 //! What the comments of a trace say about its run. None of them can make a trace unreadable.
+//!
+//! Before the first event, a comment may give the step time as `median step 64 ms` (or in `us` or
+//! `s`), and the peak of the run's own allocator as `allocator reserved BYTES`. Remarks are comments
+//! too, so that a release which does not know one can still read the trace:
+//!
+//! - `settings LIST`: those that differ from the defaults, with shares of the device as bytes. The
+//!   command starts from them, while [`Replay`](crate::trace::Replay) takes the config it is given.
+//! - `reserved BYTES`: what the pool has from here on.
+//! - `behind N`: the device has yet to finish the last N steps.
+//! - `waited COUNT MICROSECONDS`: the pool's waits in this step, which the governor weighs.
+//! - `mapped COUNT MICROSECONDS`: the chunks mapped in this step, without pinned host chunks. A
+//!   replay's governor charges each move their mean time, which on a busy device can be many times
+//!   the simulated price. The report still has that price.
+//! - `unfenced`: some stream could not be followed in this step. It was capturing, may have been
+//!   destroyed, or is not among the first 256.
 
 use std::time::Duration;
 

@@ -3,8 +3,9 @@
 use hashbrown::HashMap;
 
 use super::builder::{Builder, MAX_STREAMS};
-use super::room::{MakeRoom, try_push};
+use super::room::{LiveCount, MakeRoom, try_push};
 use super::{Problem, counted};
+use crate::size::rounded;
 use crate::trace::Trace;
 
 #[derive(Clone, Copy)]
@@ -26,15 +27,25 @@ pub(super) enum Change {
 #[derive(Default)]
 pub(super) struct History {
     /// The changes in order, each with the number of its line or entry in the file.
-    pub changes: Vec<(u64, Change)>,
+    changes: Vec<(u64, Change)>,
     /// What was live after the last change, if the file says.
     pub live_at_end: Vec<Allocation>,
     pub reserved_at_start: Option<u64>,
     pub failed_requests: usize,
+    live: LiveCount,
 }
 
 impl History {
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
     pub fn push(&mut self, place: u64, change: Change) -> Result<(), String> {
+        match change {
+            Change::Allocate(_) => self.live.allocated()?,
+            Change::Free(_) => self.live.freed(),
+            Change::EndStep | Change::Reserved(_) => {}
+        }
         try_push(&mut self.changes, (place, change))
     }
 
@@ -69,7 +80,8 @@ impl History {
             }
             .map_err(|problem| (place, problem))?;
         }
-        Ok(Trace { notes: self.notes(&earlier), ..builder.finish() })
+        let trace = builder.finish().map_err(|problem| (None, problem))?;
+        Ok(Trace { notes: self.notes(&earlier), ..trace })
     }
 
     /// The buffers that were live before the recording began: those that are freed without having
@@ -98,10 +110,12 @@ impl History {
         let mut notes = Vec::new();
         if !earlier.is_empty() {
             notes.push(format!(
-                "the history starts mid-run: it has {}, after {} ({} bytes) live before it",
+                "the history starts mid-run: it has {}, after {} ({}) live before it",
                 counted(count(|change| matches!(change, Change::Allocate(_))), "allocation"),
                 counted(earlier.len(), "buffer"),
-                earlier.iter().map(|block| u128::from(block.bytes)).sum::<u128>(),
+                rounded(
+                    earlier.iter().map(|block| block.bytes as usize).fold(0, usize::saturating_add)
+                ),
             ));
         }
         if self.failed_requests > 0 {

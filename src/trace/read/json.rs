@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::io::{self, BufReader, Read};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_core::de::DeserializeSeed;
 
 /// serde_json holds each string in memory whole, and a byte for each level of a value that it skips.
@@ -28,11 +27,10 @@ impl Piece {
 
 /// Reads the whole text with `seed`, which says where each `piece` starts.
 pub(super) fn read<T>(
-    input: impl Read,
+    text: impl Read,
     piece: &Piece,
     seed: impl for<'de> DeserializeSeed<'de, Value = T>,
 ) -> serde_json::Result<T> {
-    let text = DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(input);
     let text = BufReader::with_capacity(1 << 16, PieceLimit { text, piece });
     let mut json = serde_json::Deserializer::from_reader(text);
     let value = seed.deserialize(&mut json)?;

@@ -4,6 +4,7 @@ use std::io::Read;
 
 use super::builder::{Builder, MAX_STREAMS};
 use super::comments::Comments;
+use super::foreign::with_formats;
 use super::lines::{Lines, TextLimits};
 use super::{Problem, quoted};
 use crate::trace::Trace;
@@ -16,36 +17,36 @@ pub(super) fn read(input: impl Read) -> Result<Trace, Problem> {
 }
 
 fn parse(input: impl Read, limits: TextLimits, max_streams: usize) -> Result<Trace, Problem> {
-    let mut lines = Lines::new(input, limits.line_bytes);
+    let mut lines = Lines::new(input, limits);
     let (mut builder, mut comments) = (Builder::new(max_streams), Comments::default());
-    for number in 1.. {
-        let at = |problem| (Some(number), problem);
-        let line = lines.next().map_err(|error| at(format!("cannot read on: {error}")))?;
-        let Some(line) = line else { break };
-        if number > limits.lines {
-            return Err(at(format!("a trace may have at most {} events or lines", limits.lines)));
+    let mut add_lines = || {
+        while let Some((number, line)) = lines.next()? {
+            let at = |problem| (Some(number), problem);
+            let (text, comment) =
+                line.split_at(line.iter().position(|b| *b == b'#').unwrap_or(line.len()));
+            if let [_, comment @ ..] = comment {
+                comments
+                    .add(&mut builder, &String::from_utf8_lossy(comment), number)
+                    .map_err(at)?;
+            }
+            add_event(&mut builder, text).map_err(at)?;
         }
-        let (text, comment) =
-            line.split_at(line.iter().position(|b| *b == b'#').unwrap_or(line.len()));
-        if let [_, comment @ ..] = comment {
-            comments.add(&mut builder, &String::from_utf8_lossy(comment), number).map_err(at)?;
-        }
-        add_event(&mut builder, text).map_err(at)?;
-        if lines.consumed > limits.text_bytes {
-            let most = limits.text_bytes;
-            return Err(at(format!("a trace may have at most {most} bytes of text")));
-        }
-    }
+        Ok(())
+    };
+    // A file that fails before its first event is most likely no trace at all.
+    add_lines().map_err(|(line, problem): Problem| {
+        (line, if builder.is_empty() { with_formats(&problem) } else { problem })
+    })?;
     if builder.is_empty() {
         return Err((None, "the trace has no events".into()));
     }
-    let mut trace = builder.finish();
+    let mut trace = builder.finish().map_err(|problem| (None, problem))?;
     comments.finish(&mut trace);
     Ok(trace)
 }
 
 fn add_event(builder: &mut Builder, text: &[u8]) -> Result<(), String> {
-    let text = str::from_utf8(text).map_err(|_| "this is not text; is the file a trace?")?;
+    let text = str::from_utf8(text).map_err(|_| "this is not UTF-8 text")?;
     let mut words = text.split_whitespace();
     match words.next() {
         None => Ok(()),
@@ -92,24 +93,24 @@ mod tests {
     #[test]
     fn each_limit_stops_an_endless_input() {
         let limits = TextLimits { line_bytes: 100, lines: 50, text_bytes: 1000 };
-        let refusal = |input: &mut dyn Read| parse(input, limits, 2).unwrap_err();
+        let refusal = |input: &mut dyn Read| parse(b"s\n".chain(input), limits, 2).unwrap_err();
         let refused = |line, problem: &str| (Some(line), problem.to_string());
 
         assert_eq!(
             refusal(&mut std::io::repeat(b'#')),
-            refused(1, "cannot read on: the line is longer than 100 bytes")
+            refused(2, "cannot read on: the line is longer than 100 B")
         );
         assert_eq!(
             refusal(&mut std::io::repeat(b'\n')),
-            refused(51, "a trace may have at most 50 events or lines")
+            refused(51, "the file may have at most 50 lines")
         );
         assert_eq!(
             refusal(&mut format!("{:99}\n", "#").repeat(20).as_bytes()),
-            refused(11, "a trace may have at most 1000 bytes of text")
+            refused(11, "the file may have at most 1000 B of text")
         );
         assert_eq!(
             refusal(&mut "a 1 1 7\na 2 1 8\nu 1 8\nu 1 9".as_bytes()),
-            refused(4, "a trace may have at most 2 streams")
+            refused(5, "a trace may have at most 2 streams")
         );
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::counted;
 use crate::config::Config;
+use crate::size::rounded;
 use crate::trace::Trace;
 
 /// A note names this many devices at most.
@@ -82,5 +83,5 @@ pub(super) fn finish(trace: &mut Trace, device_notes: Vec<String>, steps: usize,
             .push(format!("found {steps}; the device is taken to be synchronised after each"));
     }
     let peak = trace.recorded.reserved.iter().map(|(_, bytes)| *bytes).max();
-    trace.notes.extend(peak.map(|peak| format!("PyTorch reserved {peak} bytes at most")));
+    trace.notes.extend(peak.map(|peak| format!("PyTorch reserved {} at most", rounded(peak))));
 }

@@ -1,8 +1,22 @@
 //! Growing by what a file holds. Where memory runs out, the file is refused and the process lives.
 
 use std::hash::Hash;
+use std::thread;
 
 use hashbrown::HashMap;
+use memmap2::MmapOptions;
+
+use crate::backing::cuda::host_room;
+use crate::size::{KIB, rounded};
+
+const MAX_LIVE: usize = 16_000_000;
+
+/// What a replay needs for a live buffer, in the pool, the simulated device and its own tables. The
+/// defaults take a third of this, and a page for each buffer nearly all.
+const REPLAY_BYTES_PER_BUFFER: usize = KIB;
+
+/// The room for a replay is checked each time that this many more buffers are live.
+const CHECK_EVERY: usize = 1 << 16;
 
 pub(super) trait MakeRoom {
     /// Makes room for `more` items.
@@ -27,4 +41,66 @@ impl<K: Eq + Hash, V> MakeRoom for HashMap<K, V> {
 
 pub(super) fn try_push<T>(items: &mut Vec<T>, item: T) -> Result<(), String> {
     items.make_room(1).map(|()| items.push(item))
+}
+
+/// The buffers that are live as a file streams by, so that too many are refused before the rest is
+/// read. A free of an older buffer may make the count too low; the builder's is exact.
+#[derive(Default)]
+pub(super) struct LiveCount {
+    now: usize,
+    peak: usize,
+}
+
+impl LiveCount {
+    pub fn allocated(&mut self) -> Result<(), String> {
+        self.now += 1;
+        if self.now <= self.peak {
+            return Ok(());
+        }
+        self.peak = self.now;
+        if self.peak > MAX_LIVE {
+            return Err(format!("a trace may have at most {MAX_LIVE} buffers live at once"));
+        }
+        if self.peak.is_multiple_of(CHECK_EVERY) { self.check_room() } else { Ok(()) }
+    }
+
+    pub fn freed(&mut self) {
+        self.now = self.now.saturating_sub(1);
+    }
+
+    /// A replay that runs out of host memory aborts, so its room is asked for beforehand.
+    pub fn check_room(&self) -> Result<(), String> {
+        if self.peak < CHECK_EVERY {
+            return Ok(());
+        }
+        let bytes = self.peak * REPLAY_BYTES_PER_BUFFER;
+        // `compare` and `tune` run a replay on each core. A mapping that is never touched costs
+        // nothing, and fails only where the process has a cap, such as `ulimit -v`.
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let is_within_cap =
+            MmapOptions::new().len(bytes * cores).no_reserve_swap().map_anon().is_ok();
+        if is_within_cap && host_room::check(bytes).is_ok() {
+            return Ok(());
+        }
+        Err(format!(
+            "there is not enough memory to replay it: {} or more buffers are live at once, which \
+             can take {} in each replay; record less of the run, or allow the process more memory",
+            self.peak,
+            rounded(bytes)
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limit_is_on_the_buffers_that_are_live_at_once() {
+        let mut count = LiveCount { now: MAX_LIVE, peak: MAX_LIVE };
+        count.freed();
+        assert_eq!(count.allocated(), Ok(()));
+        let refusal = "a trace may have at most 16000000 buffers live at once";
+        assert_eq!(count.allocated(), Err(refusal.into()));
+    }
 }

@@ -16,8 +16,10 @@ mod ipc;
 mod pool;
 mod regions;
 
+use std::path::PathBuf;
+
 use pagepool::backing::cuda::watch;
-use pagepool::shared;
+use pagepool::{Config, shared};
 use pyo3::prelude::*;
 
 use self::errors::without_gil;
@@ -35,6 +37,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arrays::ArrayMemory>()?;
     module.add_class::<ipc::Import>()?;
     module.add_function(wrap_pyfunction!(configure, module)?)?;
+    module.add_function(wrap_pyfunction!(read_config, module)?)?;
     module.add_function(wrap_pyfunction!(may_spill, module)?)?;
     module.add_function(wrap_pyfunction!(settings_toml, module)?)?;
     module.add_function(wrap_pyfunction!(settings, module)?)
@@ -44,6 +47,12 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn configure(py: Python<'_>, text: &[u8]) -> PyResult<Vec<String>> {
     without_gil(py, || crate::shared::configure(utf8(text)?))
+}
+
+/// The checked TOML in a config file, read as the command reads it.
+#[pyfunction]
+fn read_config(py: Python<'_>, path: PathBuf) -> PyResult<String> {
+    without_gil(py, || Ok(Config::read_file(&path)?))
 }
 
 /// Whether the `spill` setting is above zero.

@@ -9,8 +9,6 @@ from typing import NoReturn
 import pagepool
 from pagepool import _native
 
-MAX_CONFIG_BYTES = 1 << 20
-
 
 def describe(run: argparse.ArgumentParser) -> None:
     run.usage = "%(prog)s [--config FILE] [--set KEY=VALUE]... (SCRIPT | -m MODULE) [ARGUMENT]..."
@@ -58,11 +56,7 @@ def resolve(file: Path | None, keys: str) -> list[str]:
     _native.configure(b"")
     before = _native.settings()
     if file:
-        try:
-            lines = _native.configure(read(file))
-        except (OSError, pagepool.Error) as error:
-            raise pagepool.ConfigError(f"{file}: {getattr(error, 'strerror', error)}") from None
-        for line in lines:
+        for line in _native.configure(_native.read_config(str(file)).encode()):
             print(f"pagepool: warning: {line}", file=sys.stderr)
     _native.configure(os.fsencode(keys))
     after = _native.settings()
@@ -76,16 +70,6 @@ def as_item(key: str, value: object) -> str:
     if set(str(value)) & set(",;\n"):
         raise pagepool.ConfigError(f"setting `{key}`: choose a path with no comma or semicolon")
     return f"{key}={value}"
-
-
-def read(file: Path) -> bytes:
-    with file.open("rb") as opened:
-        text = opened.read(MAX_CONFIG_BYTES + 1)
-    if len(text) > MAX_CONFIG_BYTES:
-        raise pagepool.ConfigError("a config file may have at most 1 MiB")
-    if b"\0" in text or text != text.decode(errors="ignore").encode():
-        raise pagepool.ConfigError("a TOML file must be saved as UTF-8")
-    return text
 
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:

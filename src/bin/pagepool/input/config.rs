@@ -1,7 +1,5 @@
 //! The options that choose the pool's settings.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -9,8 +7,6 @@ use pagepool::Config;
 
 use crate::CliError;
 use crate::output::text::note;
-
-const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
 #[derive(Args)]
 pub struct ConfigArgs {
@@ -56,19 +52,7 @@ pub fn note_ignored_variable() {
 
 /// The checked TOML of a config file.
 pub fn read_file(path: &Path) -> Result<String, CliError> {
-    let text =
-        read_toml(path).map_err(|error| CliError::input(format!("{}: {error}", path.display())))?;
+    let text = Config::read_file(path).map_err(CliError::input)?;
     note_bare_sizes(&text);
-    Ok(text)
-}
-
-fn read_toml(path: &Path) -> Result<String, Box<dyn std::error::Error>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_CONFIG_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_CONFIG_BYTES {
-        return Err("a config file may have at most 1 MiB".into());
-    }
-    let text = String::from_utf8(bytes).map_err(|_| "a TOML file must be saved as UTF-8")?;
-    Config::default().apply_toml(&text)?;
     Ok(text)
 }

@@ -6,13 +6,14 @@ use std::io::Read;
 use serde_core::de::{
     DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor,
 };
+use serde_json::error::Category;
 
 use super::fields::{Args, Fields, Name};
 use crate::trace::read::json::{self, Piece};
-use crate::trace::read::room::try_push;
+use crate::trace::read::room::{LiveCount, try_push};
 
-/// PyTorch's number for CUDA among its types of device.
-const CUDA: i64 = 1;
+/// PyTorch's numbers for CUDA and HIP among its types of device. A build for ROCm gives either.
+const GPU_TYPES: [i64; 2] = [1, 6];
 
 pub(super) struct MemoryEvent {
     /// In nanoseconds. Events at one time are in the order of `index`.
@@ -38,13 +39,27 @@ pub(super) struct Events {
     pub profiler_steps: Vec<Span>,
     pub optimiser_steps: Vec<Span>,
     pub has_other_memory: bool,
+    live: LiveCount,
 }
 
 pub(super) fn read(input: impl Read, most: usize) -> Result<Events, String> {
     let (mut events, piece) = (Events::default(), &Piece::new("an event"));
-    json::read(input, piece, EventList { events: &mut events, most, piece })
-        .map_err(|error| format!("cannot read it as a profiler trace: {error}"))?;
+    json::read(input, piece, EventList { events: &mut events, most, piece }).map_err(|error| {
+        format!("cannot read it as a profiler trace: {error}{}", advice(&error))
+    })?;
     Ok(events)
+}
+
+fn advice(error: &serde_json::Error) -> &'static str {
+    match error.classify() {
+        Category::Syntax => {
+            "; the usual cause is that PyTorch's profiler does not escape quotes and backslashes in \
+             names, so record again with with_stack=False, and with no quotes in the labels of \
+             record_function"
+        }
+        Category::Eof => "; the file is cut short, so let export_chrome_trace finish",
+        Category::Data | Category::Io => "",
+    }
 }
 
 impl Events {
@@ -55,9 +70,16 @@ impl Events {
 
     fn add(&mut self, fields: &Fields) -> Result<(), String> {
         let Fields { name: Name(name), category: Name(category), time, duration, args } = fields;
-        let is_on_gpu = args.device_type.whole() == Some(CUDA);
+        let is_on_gpu = args.device_type.whole().is_some_and(|kind| GPU_TYPES.contains(&kind));
         let steps = match &name[..] {
-            b"[memory]" if is_on_gpu => return try_push(&mut self.memory, memory_event(fields)?),
+            b"[memory]" if is_on_gpu => {
+                let event = memory_event(fields)?;
+                match event.bytes {
+                    1.. => self.live.allocated()?,
+                    _ => self.live.freed(),
+                }
+                return try_push(&mut self.memory, event);
+            }
             b"[memory]" => {
                 self.has_other_memory = true;
                 return Ok(());

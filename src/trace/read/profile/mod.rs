@@ -1,6 +1,7 @@
 //! The Chrome traces of PyTorch's profiler. `events` takes the few events that matter from the JSON
-//! as it streams by, and `timeline` makes a trace of one device's.
+//! as it streams by, `clock` puts one device's in order, and `timeline` makes them a trace.
 
+mod clock;
 mod events;
 mod fields;
 mod timeline;
@@ -57,7 +58,7 @@ mod tests {
         };
         let steps = format!("[{}", r#"{"name": "ProfilerStep#1", "ts": 1, "dur": 1},"#.repeat(3));
         for (message, limit) in [
-            (refusal(1 << 20, "[", b' '), "at most 1048576 bytes"),
+            (refusal(1 << 20, "[", b' '), "at most 1.00 MiB"),
             (refusal(1 << 20, &steps, b' '), "at most 2 events of memory and steps"),
             (refusal(u64::MAX, r#"[{"name": ""#, b'x'), "an event may have at most 16 MiB"),
             (refusal(u64::MAX, r#"{"other": "#, b'['), "an event may have at most 16 MiB"),

@@ -8,9 +8,12 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
+use super::clock;
 use super::events::{Events, MemoryEvent, Span};
+use crate::size::rounded;
 use crate::trace::Trace;
 use crate::trace::read::counted;
+use crate::trace::read::foreign::with_formats;
 use crate::trace::read::history::{Allocation, Change, History};
 use crate::trace::read::pytorch::{self, DeviceUse};
 use crate::trace::read::room::MakeRoom;
@@ -20,12 +23,11 @@ const HOW_TO_RECORD: &str = "pass profile_memory=True to torch.profiler.profile"
 const UNSEEN: u64 = u64::MAX;
 
 pub(super) fn to_trace(mut events: Events, wanted: Option<usize>) -> Result<Trace, String> {
-    let (device, device_notes) = choose_device(&events, wanted)?;
+    let (device, mut notes) = choose_device(&events, wanted)?;
     let is_ours = |other: u16| usize::from(other) == device;
     // Empty buffers have no address to tell them apart by.
     events.memory.retain(|event| is_ours(event.device) && event.bytes != 0);
-    // The file has them thread by thread.
-    events.memory.sort_by_key(|event| (event.time, event.index));
+    notes.extend(clock::sort(&mut events)?);
     let (step_ends, step_time, noun) = steps(&mut events);
 
     let mut mender = Mender::default();
@@ -42,7 +44,7 @@ pub(super) fn to_trace(mut events: Events, wanted: Option<usize>) -> Result<Trac
 
     let mut trace = mender.finish(events.memory.first())?;
     trace.step_time = step_time;
-    pytorch::finish(&mut trace, device_notes, step_ends.len(), noun);
+    pytorch::finish(&mut trace, notes, step_ends.len(), noun);
     Ok(trace)
 }
 
@@ -60,7 +62,9 @@ fn choose_device(events: &Events, wanted: Option<usize>) -> Result<(usize, Vec<S
     pytorch::choose_device(&devices, wanted, "profiler trace").unwrap_or_else(|| {
         Err(match events.has_other_memory {
             true => "the profiler trace has memory events, but none of a CUDA device".into(),
-            false => format!("the profiler trace has no memory events; {HOW_TO_RECORD}"),
+            false => {
+                with_formats(&format!("the profiler trace has no memory events; {HOW_TO_RECORD}"))
+            }
         })
     })
 }
@@ -140,7 +144,8 @@ impl Mender {
         let notes = &mut trace.notes;
         if unseen > 0 {
             notes.push(format!(
-                "one of those buffers stands for the {unseen} bytes that no event mentions"
+                "one of those buffers stands for the {} that no event mentions",
+                rounded(unseen as usize)
             ));
         }
         if first.is_some_and(|first| first.total_allocated.is_none()) {

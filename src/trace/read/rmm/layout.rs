@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use super::rows::{self, CsvRow, LIMITS};
+use super::numbers::REFORMATTED;
+use super::rows::{CsvRow, LIMITS};
+use crate::trace::read::lines::Lines;
 
 /// A title, export details or `sep=;` may come before the header.
 const MAX_HEADER_LINE: u64 = 20;
@@ -39,12 +41,12 @@ pub(in crate::trace::read) struct CsvLayout {
 impl CsvLayout {
     /// The layout of a file that starts with these bytes, if it is a log.
     pub fn find(start: &[u8]) -> Option<Self> {
-        let mut lines = rows::lines(start, LIMITS);
+        let mut lines = Lines::new(start, LIMITS);
         let separators = b",;\t|".iter().filter(|separator| start.contains(separator));
         let mut rows: Vec<_> =
             separators.map(|&separator| (separator, CsvRow::new(separator))).collect();
         for number in 1..=MAX_HEADER_LINE {
-            let line = lines.next().ok()??;
+            let (_, line) = lines.next().ok()??;
             for (separator, row) in &mut rows {
                 // A trace's comment may well quote the header of a log.
                 row.set(line.split(|byte| *byte == b'#').next()?);
@@ -118,7 +120,7 @@ impl CsvColumns {
         let cause = if self.is_short(row) {
             "is it cut short, or does it have another separator?"
         } else if row.len() > self.width && row.cells().skip(self.named).any(|c| !c.is_empty()) {
-            "a number or a time that holds the separator needs quotes"
+            &format!("if a cell holds the separator without quotes, {REFORMATTED}")
         } else {
             return Ok(());
         };

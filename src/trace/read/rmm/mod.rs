@@ -1,4 +1,8 @@
 //! The CSV log of RMM's logging adaptor, as written or after a spreadsheet.
+//!
+//! Cells may be quoted, and separated by commas, semicolons, tabs or bars. Columns may be moved or
+//! added, rows may be empty, and titles may stand above the header. A log with RMM's six columns in
+//! order needs no header. Rows that were sorted, deleted or joined are refused where that shows.
 
 mod layout;
 mod numbers;
@@ -11,7 +15,7 @@ use hashbrown::HashMap;
 
 pub(super) use self::layout::CsvLayout;
 use self::layout::{ACTIONS, CsvColumn, CsvColumns, is_header};
-use self::numbers::{Sizes, handle};
+use self::numbers::{handle, size};
 use self::order::SortCheck;
 use self::rows::{CsvRow, CsvRows, LIMITS};
 use super::builder::MAX_STREAMS;
@@ -45,7 +49,6 @@ pub(super) fn read(input: impl Read, layout: &CsvLayout) -> Result<Trace, Proble
     let mut log = LogReader {
         columns: layout.columns().map_err(|problem| (Some(layout.skip), problem))?,
         history: History::default(),
-        sizes: Sizes::default(),
         order: SortCheck::default(),
         thread_streams: HashMap::new(),
     };
@@ -68,7 +71,6 @@ pub(super) fn read(input: impl Read, layout: &CsvLayout) -> Result<Trace, Proble
 struct LogReader {
     columns: CsvColumns,
     history: History,
-    sizes: Sizes,
     order: SortCheck,
     thread_streams: HashMap<String, u64>,
 }
@@ -76,7 +78,7 @@ struct LogReader {
 impl LogReader {
     fn add(&mut self, row: &CsvRow, line: u64) -> Result<(), String> {
         self.columns.check_width(row)?;
-        let [thread, time, action, pointer, size, stream] =
+        let [thread, time, action, pointer, bytes, stream] =
             CsvColumn::ALL.map(|c| self.columns.cell(row, c));
         self.order.add(&time, &thread, line);
         let is = |name: &str| action.eq_ignore_ascii_case(name);
@@ -97,7 +99,7 @@ impl LogReader {
         }
         let block = Allocation {
             address: handle("Pointer", &pointer)?,
-            bytes: self.sizes.read(&size, line)?,
+            bytes: size(&bytes)?,
             stream: self.stream(&stream, &thread)?,
         };
         let changes: &[_] = match (is("allocate"), block.address, block.bytes) {
@@ -126,18 +128,9 @@ impl LogReader {
         }
     }
 
-    fn finish(mut self) -> Result<Trace, Problem> {
-        let on_line = |(line, problem)| (Some(line), problem);
-        let thousands = self.sizes.settle().map_err(on_line)?;
-        for (line, change) in &mut self.history.changes {
-            if let Change::Allocate(block) | Change::Free(block) = change
-                && thousands.binary_search(line).is_ok()
-            {
-                block.bytes *= 1000;
-            }
-        }
-        let order = self.order.finish().map_err(on_line)?;
-        if self.history.changes.is_empty() {
+    fn finish(self) -> Result<Trace, Problem> {
+        let order = self.order.finish().map_err(|(line, problem)| (Some(line), problem))?;
+        if self.history.is_empty() {
             let problem = "the log has no allocations; turn logging on before the work, and let \
                            the process exit so that the log is written out";
             return Err((None, problem.into()));

@@ -4,18 +4,12 @@ use std::borrow::Cow;
 use std::io::Read;
 
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::trace::read::Problem;
 use crate::trace::read::lines::{Lines, TextLimits};
 
 pub(super) const LIMITS: TextLimits =
     TextLimits { line_bytes: 1 << 16, lines: 50_000_000, text_bytes: 4 << 30 };
-
-/// The lines of `input`, converted to UTF-8 if a byte order mark says that it is UTF-16.
-pub(super) fn lines<'a>(input: impl Read + 'a, limits: TextLimits) -> Lines<'a> {
-    Lines::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(input), limits.line_bytes)
-}
 
 /// The cells of one row, which a quoted cell may spread over several lines.
 pub(super) struct CsvRow {
@@ -68,13 +62,9 @@ impl CsvRow {
         let bytes = &self.text[index.checked_sub(1).map_or(0, |before| self.ends[before])..*end];
         // Quotes are left over where a space came before them.
         let padding = |letter: char| letter.is_whitespace() || letter == '"';
-        match str::from_utf8(bytes) {
-            Ok(text) => text.trim_matches(padding).into(),
-            // Not UTF-8, so read it as Latin-1: Windows writes the space in `1 000` as one byte.
-            Err(_) => {
-                let text: String = bytes.iter().copied().map(char::from).collect();
-                text.trim_matches(padding).to_string().into()
-            }
+        match String::from_utf8_lossy(bytes) {
+            Cow::Borrowed(text) => text.trim_matches(padding).into(),
+            not_utf8 => not_utf8,
         }
     }
 
@@ -85,9 +75,7 @@ impl CsvRow {
 
 pub(super) struct CsvRows<'a> {
     lines: Lines<'a>,
-    limits: TextLimits,
-    /// The lines passed so far.
-    passed: u64,
+    max_row: usize,
     skip: u64,
     row: CsvRow,
 }
@@ -95,41 +83,30 @@ pub(super) struct CsvRows<'a> {
 impl<'a> CsvRows<'a> {
     /// The rows that follow the first `skip` lines.
     pub fn new(input: impl Read + 'a, separator: u8, skip: u64, limits: TextLimits) -> Self {
-        Self { lines: lines(input, limits), limits, passed: 0, skip, row: CsvRow::new(separator) }
+        let lines = Lines::new(input, limits);
+        Self { lines, max_row: limits.line_bytes, skip, row: CsvRow::new(separator) }
     }
 
     /// The next row that is not empty, and the line on which it starts.
     pub fn next(&mut self) -> Result<Option<(u64, &CsvRow)>, Problem> {
-        let TextLimits { line_bytes, lines, text_bytes } = self.limits;
         let mut start = None;
         self.row.clear();
-        loop {
-            self.passed += 1;
-            let at = |problem| (Some(start.unwrap_or(self.passed)), problem);
-            if self.lines.consumed > text_bytes {
-                return Err(at(format!("a log may have at most {text_bytes} bytes of text")));
-            }
-            let line = self.lines.next().map_err(|error| at(format!("cannot read on: {error}")))?;
-            let is_open = start.is_some();
-            if is_open && (line.is_none() || self.row.used.0 + self.row.len() > line_bytes) {
-                return Err(at("a quote is never closed".into()));
-            }
-            let Some(line) = line else { return Ok(None) };
-            if self.passed > lines {
-                return Err(at(format!("a log may have at most {lines} lines")));
-            }
-            if self.passed <= self.skip || (!is_open && line.is_empty()) {
+        while let Some((number, line)) = self.lines.next()? {
+            if number <= self.skip || (start.is_none() && line.is_empty()) {
                 continue;
             }
-            let first = *start.get_or_insert(self.passed);
+            let first = *start.get_or_insert(number);
             if self.row.add(line) {
                 if self.row.cells().any(|cell| !cell.is_empty()) {
                     return Ok(Some((first, &self.row)));
                 }
                 start = None;
                 self.row.clear();
+            } else if self.row.used.0 + self.row.len() > self.max_row {
+                break;
             }
         }
+        start.map_or(Ok(None), |_| Err((start, "a quote is never closed".into())))
     }
 }
 
@@ -147,16 +124,19 @@ mod tests {
 
         assert_eq!(
             refusal(&mut repeat(b',')),
-            refused(1, "cannot read on: the line is longer than 100 bytes")
+            refused(1, "cannot read on: the line is longer than 100 B")
         );
-        assert_eq!(refusal(&mut repeat(b'\n')), refused(201, "a log may have at most 200 lines"));
+        assert_eq!(
+            refusal(&mut repeat(b'\n')),
+            refused(201, "the file may have at most 200 lines")
+        );
         assert_eq!(
             refusal(&mut b"\n\"".chain(repeat(b'\n'))),
             refused(2, "a quote is never closed")
         );
         assert_eq!(
             refusal(&mut format!("{:99}\n", ",").repeat(20).as_bytes()),
-            refused(12, "a log may have at most 1000 bytes of text")
+            refused(11, "the file may have at most 1000 B of text")
         );
     }
 }

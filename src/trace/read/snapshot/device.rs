@@ -2,6 +2,7 @@
 
 use super::tree::{Tree, Value};
 use super::words::Word;
+use crate::trace::read::foreign::with_formats;
 use crate::trace::read::history::Allocation;
 use crate::trace::read::pytorch::{DeviceUse, choose_device};
 use crate::trace::read::room::try_push;
@@ -119,9 +120,9 @@ fn histories(tree: &mut Tree, root: Value) -> Result<Vec<Vec<Value>>, String> {
         _ => tree.get(root, Word::Segments).or(tree.get(root, Word::DeviceTraces)).is_some(),
     };
     if !is_snapshot {
-        return Err("this is no PyTorch memory snapshot: it has neither `segments` nor \
-                    `device_traces`"
-            .into());
+        return Err(with_formats(
+            "this is no PyTorch memory snapshot: it has neither `segments` nor `device_traces`",
+        ));
     }
     let lists = tree.take_from(root, Word::DeviceTraces)?.into_iter().enumerate();
     lists.map(|(device, list)| tree.take(list, &format!("device_traces[{device}]"))).collect()

@@ -6,12 +6,16 @@ use std::io::Read;
 use serde_core::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 use super::tree::{Tree, Value};
+use crate::trace::read::foreign::with_formats;
 use crate::trace::read::json::{self, Piece};
 
 pub(super) fn read(input: impl Read, tree: &mut Tree) -> Result<Value, String> {
     let piece = &Piece::new("a string");
     let root = json::read(input, piece, JsonVisitor { tree, depth: 1, piece });
-    root.map_err(|error| format!("cannot read it as a snapshot in JSON: {error}"))
+    root.map_err(|error| {
+        let problem = format!("cannot read it as a snapshot in JSON: {error}");
+        if error.is_syntax() { with_formats(&problem) } else { problem }
+    })
 }
 
 /// Reads one value into the tree.

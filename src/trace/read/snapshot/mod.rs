@@ -67,9 +67,9 @@ mod tests {
         };
         let list = format!("[{}", "1,".repeat(2000));
         for (message, limit) in [
-            (pickled(b"\x8d\0\0\0\0\0\0\0\x70", b'x'), "at most 1048576 bytes"),
-            (json(b"[", b' '), "at most 1048576 bytes"),
-            (json(b"[\"", b'x'), "at most 1048576 bytes"),
+            (pickled(b"\x8d\0\0\0\0\0\0\0\x70", b'x'), "at most 1.00 MiB"),
+            (json(b"[", b' '), "at most 1.00 MiB"),
+            (json(b"[\"", b'x'), "at most 1.00 MiB"),
             // The stack, the memo, and containers.
             (pickled(b"", b'N'), "at most 1000 values"),
             (pickled(b"N", 0x94), "at most 1000 values"),

@@ -1,4 +1,7 @@
 //! One device's entries to a trace: when buffers are freed, and where steps end.
+//!
+//! Buffers of graphs and other private pools become ordinary ones. The reserved bytes follow from the
+//! entries on segments, and are wrong if `skip_actions` left any out.
 
 use std::time::Duration;
 
@@ -18,8 +21,10 @@ pub(super) fn to_trace(device: DeviceHistory) -> Result<Trace, String> {
         || count(|action| matches!(action, Action::RequestFree(_))) <= device.pending_frees;
     let step_ends = steps_within(&device);
 
-    let (live_at_end, mut reserved) = (device.active.clone(), reserved_at_start(&device));
-    let mut history = History { live_at_end, reserved_at_start: reserved, ..History::default() };
+    let mut reserved = reserved_at_start(&device);
+    let mut history = History::default();
+    history.live_at_end = device.active.clone();
+    history.reserved_at_start = reserved;
     let mut ends = step_ends.iter().peekable();
     for (index, entry) in (0..).zip(&device.entries) {
         while ends.next_if(|end| Some(**end) < entry.microseconds).is_some() {

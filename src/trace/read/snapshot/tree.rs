@@ -6,7 +6,7 @@
 
 use super::SnapshotLimits;
 use super::words::Word;
-use crate::trace::read::room::{no_memory, try_push};
+use crate::trace::read::room::{LiveCount, no_memory, try_push};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Value {
@@ -42,11 +42,21 @@ pub(super) struct Tree {
     dicts: Vec<Container<(Word, Value)>>,
     values: usize,
     limits: SnapshotLimits,
+    /// By the entries so far, and by the blocks of the segments.
+    live: LiveCount,
+    active: LiveCount,
 }
 
 impl Tree {
     pub fn new(limits: &SnapshotLimits) -> Self {
-        Self { lists: Vec::new(), dicts: Vec::new(), values: 0, limits: *limits }
+        Self {
+            lists: Vec::new(),
+            dicts: Vec::new(),
+            values: 0,
+            limits: *limits,
+            live: LiveCount::default(),
+            active: LiveCount::default(),
+        }
     }
 
     /// Counts values that are held, here or by a reader, against the limit.
@@ -106,6 +116,14 @@ impl Tree {
         let dict = &mut self.dicts[dict as usize];
         dict.depth = dict.depth.max(depth);
         let Value::Word(key) = key else { return Ok(()) };
+        match (key, value) {
+            (Word::Action, Value::Word(Word::Alloc)) => self.live.allocated()?,
+            (Word::Action, Value::Word(Word::FreeRequested | Word::FreeCompleted)) => {
+                self.live.freed()
+            }
+            (Word::State, Value::Word(Word::Allocated)) => self.active.allocated()?,
+            _ => {}
+        }
         dict.items.retain(|(other, _)| *other != key);
         // Other names are dropped: every stack frame has one, and frames must end up empty.
         if key == Word::Name && value != Value::Word(Word::OptimizerStep) {

@@ -1,7 +1,8 @@
-//! Undoes gzip, and peeks at the start of a file so that its format can be told.
+//! The content of a user's file, however it was saved. Every reader of files starts here.
 
 use std::io::{self, Cursor, Read};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
 /// Enough to find a log's header below a few rows of titles.
@@ -9,14 +10,16 @@ const START_BYTES: u64 = 1 << 16;
 
 type Peeked<'a> = (Vec<u8>, Box<dyn Read + 'a>);
 
-/// The first bytes of the content, and a reader of all of it.
-pub(super) fn open<'a>(input: impl Read + 'a) -> io::Result<Peeked<'a>> {
-    let (start, input) = peek(input)?;
+/// The first bytes of the content, by which its format can be told, and a reader of all of it.
+///
+/// Gzip is undone, and text with a byte order mark becomes UTF-8 without one. Anything else, such as
+/// a pickle, passes unchanged.
+pub(crate) fn open<'a>(input: impl Read + 'a) -> io::Result<Peeked<'a>> {
+    let (start, mut input) = peek(input)?;
     if start.starts_with(&[0x1f, 0x8b]) {
-        peek(MultiGzDecoder::new(input))
-    } else {
-        Ok((start, input))
+        input = Box::new(MultiGzDecoder::new(input));
     }
+    peek(DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(input))
 }
 
 fn peek<'a>(mut input: impl Read + 'a) -> io::Result<Peeked<'a>> {
