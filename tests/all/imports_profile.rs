@@ -95,6 +95,12 @@ fn steps_are_the_profilers_or_else_the_optimisers() {
 }
 
 #[test]
+fn a_step_without_a_time_gets_a_note() {
+    let step = json!({"name": "ProfilerStep#1", "ts": null, "dur": 5});
+    assert_noted(&trace(&[memory(1, 0, 8, 7), step]), "left out 1 step with no number as `ts`");
+}
+
+#[test]
 fn the_busiest_device_is_taken_and_another_that_ran_out_is_named() {
     let mut failure = memory(4, 0, 0, 99);
     failure["name"] = "[OutOfMemory]".into();
@@ -112,6 +118,7 @@ fn a_trace_that_cannot_be_used_says_why() {
     };
     assert_refused(file(&[span("aten::mm", "cpu_op", 0, 1)]), "pass profile_memory=True");
     assert_refused(changed("Device Type", 0.into()), "none of a CUDA device");
+    assert_refused(changed("Device Type", "1".into()), "no number as its `Device Type`");
     assert_refused(changed("Addr", Value::Null), "PyTorch 1.10 or later");
     assert_refused(changed("Bytes", "7".into()), "no number as its `Bytes`");
     let whole = file(&history(&[(8, 7)]));

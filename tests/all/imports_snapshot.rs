@@ -51,6 +51,17 @@ fn every_protocol_and_json_read_the_same() {
 }
 
 #[test]
+fn a_whole_number_may_have_a_point_unless_it_could_have_lost_digits() {
+    let with = |size: f64| {
+        json!({"device_traces": [[{"action": "alloc", "addr": 8.0, "size": size}]]}).to_string()
+    };
+    assert_eq!(figures(&read(with(512.0)).unwrap()), (1, 512, 512));
+    for size in [0.5, -1.0, 1e17] {
+        assert_refused(with(size), "`size` must be a whole number");
+    }
+}
+
+#[test]
 fn a_buffer_lives_until_its_free_is_complete() {
     let late = "alloc 1 100, free_requested 1 100, alloc 2 30, free_completed 1 100";
     assert_eq!(figures(&trace(late, &[])), (2, 130, 30));

@@ -75,8 +75,9 @@ impl LiveCount {
         }
         let bytes = self.peak * REPLAY_BYTES_PER_BUFFER;
         // `compare` and `tune` run a replay on each core. A mapping that is never touched costs
-        // nothing, and fails only where the process has a cap, such as `ulimit -v`.
-        let cores = thread::available_parallelism().map_or(1, usize::from);
+        // nothing, and fails only where the process has a cap, such as `ulimit -v`. A single
+        // replay needs the room twice while its tables grow.
+        let cores = thread::available_parallelism().map_or(1, usize::from).max(2);
         let is_within_cap =
             MmapOptions::new().len(bytes * cores).no_reserve_swap().map_anon().is_ok();
         if is_within_cap && host_room::check(bytes).is_ok() {

@@ -39,6 +39,8 @@ pub(super) struct Events {
     pub profiler_steps: Vec<Span>,
     pub optimiser_steps: Vec<Span>,
     pub has_other_memory: bool,
+    /// The steps that lack a start or a length.
+    pub unreadable_steps: usize,
     live: LiveCount,
 }
 
@@ -81,6 +83,7 @@ impl Events {
                 return try_push(&mut self.memory, event);
             }
             b"[memory]" => {
+                args.device_type.whole::<i64>().ok_or_else(|| lacks("Device Type"))?;
                 self.has_other_memory = true;
                 return Ok(());
             }
@@ -93,7 +96,10 @@ impl Events {
         };
         match time.nanoseconds().zip(duration.nanoseconds()) {
             Some((start, length @ 0..)) => try_push(steps, (start, start.saturating_add(length))),
-            _ => Ok(()),
+            _ => {
+                self.unreadable_steps += 1;
+                Ok(())
+            }
         }
     }
 }

@@ -28,6 +28,9 @@ pub(super) fn to_trace(mut events: Events, wanted: Option<usize>) -> Result<Trac
     // Empty buffers have no address to tell them apart by.
     events.memory.retain(|event| is_ours(event.device) && event.bytes != 0);
     notes.extend(clock::sort(&mut events)?);
+    if let count @ 1.. = events.unreadable_steps {
+        notes.push(format!("left out {} with no number as `ts` or `dur`", counted(count, "step")));
+    }
     let (step_ends, step_time, noun) = steps(&mut events);
 
     let mut mender = Mender::default();

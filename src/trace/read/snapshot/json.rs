@@ -59,8 +59,10 @@ impl<'de> Visitor<'de> for JsonVisitor<'_> {
         Ok(Value::Other)
     }
 
-    fn visit_f64<E>(self, _: f64) -> Result<Value, E> {
-        Ok(Value::Other)
+    /// Some tools write `512.0` for 512. From 2^53 on, such a number may have lost digits.
+    fn visit_f64<E>(self, number: f64) -> Result<Value, E> {
+        let is_exact = number.fract() == 0.0 && (0.0..(1_u64 << 53) as f64).contains(&number);
+        Ok(if is_exact { Value::Number(number as u64) } else { Value::Other })
     }
 
     fn visit_bool<E>(self, _: bool) -> Result<Value, E> {
