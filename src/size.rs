@@ -94,7 +94,7 @@ fn units(bytes: usize) -> impl Iterator<Item = (usize, &'static str)> {
 }
 
 /// A byte count rounded for reading.
-pub(crate) fn rounded(bytes: usize) -> String {
+pub fn rounded(bytes: usize) -> String {
     match units(bytes).next() {
         Some((unit, name)) => format!("{:.2} {name}", bytes as f64 / unit as f64),
         None => format!("{bytes} B"),

@@ -3,6 +3,7 @@
 use clap::ValueEnum;
 use pagepool::BackingError;
 use pagepool::backing::cuda::{DeviceInfo, System};
+use pagepool::trace::measure::rounded;
 
 use crate::CliError;
 use crate::input::device::MemoryChoice;
@@ -42,7 +43,7 @@ fn capabilities(device: &DeviceInfo) -> Vec<(String, String)> {
     let (major, minor) = device.compute_capability;
     let rows = [
         ("PCI bus id", device.pci_bus_id.clone().unwrap_or_else(|| "none".into())),
-        ("memory", format!("{:.2} GiB", device.memory as f64 / f64::from(1 << 30))),
+        ("memory", rounded(device.memory)),
         ("compute capability", format!("{major}.{minor}")),
         ("mapping, for the arena", yes_or_no(device.mapping)),
         ("memory pools", yes_or_no(device.memory_pools)),

@@ -20,7 +20,7 @@ use super::{ReplayError, Trace};
 use crate::backing::Backing;
 use crate::backing::cuda::{Cuda, MallocAsyncPool};
 use crate::backing::sim::SimDevice;
-use crate::size::rounded;
+pub use crate::size::rounded;
 use crate::{BackingError, Config, Error, Size, Stats};
 
 /// A run on a GPU leaves one part in this many of the free memory to the driver and to others.

@@ -4,7 +4,7 @@ use pagepool::trace::measure::{Profile, Waste};
 
 use super::results::{Comparison, METRICS, Metric, Row, Section};
 use crate::input::traces::Workload;
-use crate::output::table::Table;
+use crate::output::table::Rows;
 use crate::output::text::{mib, microseconds, number, or_dash, percent, size};
 
 struct Column {
@@ -107,19 +107,17 @@ pub fn outline(workload: &Workload) -> String {
         0 => String::new(),
         steps => format!(" (the host ran ahead at the end of {steps})"),
     };
-    let live = match outline.peak_live >> 20 {
-        0 => size(outline.peak_live),
-        _ => mib(outline.peak_live) + " MiB",
-    };
+    let live = size(outline.peak_live);
     let plural = if outline.allocations == 1 { "" } else { "s" };
     format!("{} allocation{plural}, {steps}{time}{ahead}, peak live {live}", outline.allocations)
 }
 
-pub fn table(section: &Section) -> Table {
+pub fn table(section: &Section) -> Rows {
     let columns: Vec<_> = COLUMNS.iter().filter(|column| column.has_content(section)).collect();
-    let mut table = Table::new(columns.iter().map(|column| column.heading));
+    let mut table = vec![columns.iter().map(|column| column.heading.into()).collect()];
     for row in &section.rows {
-        table.push(columns.iter().map(|column| or_dash((column.cell)(&section.workload, row))));
+        let cells = columns.iter().map(|column| or_dash((column.cell)(&section.workload, row)));
+        table.push(cells.collect());
     }
     table
 }
@@ -135,12 +133,12 @@ pub fn notes(Section { workload, rows, .. }: &Section) -> Vec<String> {
 }
 
 /// For several traces, a table for each figure that any has, with a column for each that has it.
-pub fn summaries(comparison: &Comparison) -> Vec<(&'static str, Table)> {
+pub fn summaries(comparison: &Comparison) -> Vec<(&'static str, Rows)> {
     let metrics = METRICS.iter().filter(|_| comparison.sections.len() > 1);
     metrics.filter_map(|metric| Some((metric.title, summary(comparison, metric)?))).collect()
 }
 
-fn summary(comparison: &Comparison, metric: &Metric) -> Option<Table> {
+fn summary(comparison: &Comparison, metric: &Metric) -> Option<Rows> {
     let value = |section: &Section, name| (metric.of)(&section.workload, section.row(name)?);
     let mut names = comparison.row_names();
     names.retain(|name| comparison.sections.iter().any(|section| value(section, name).is_some()));
@@ -151,12 +149,12 @@ fn summary(comparison: &Comparison, metric: &Metric) -> Option<Table> {
     let mut columns: Vec<(_, Vec<_>)> = traces.chain([(mean, means)]).collect();
     columns.retain(|(_, values)| values.iter().any(Option::is_some));
 
-    let mut table =
-        Table::new(["allocator"].into_iter().chain(columns.iter().map(|(name, _)| *name)));
+    let headings = ["allocator"].into_iter().chain(columns.iter().map(|(name, _)| *name));
+    let mut table = vec![headings.map(String::from).collect()];
     let show = |value| if metric.is_ratio { number(value, 3) } else { percent(value) };
     for (index, name) in names.iter().enumerate() {
         let cells = columns.iter().map(|(_, values)| show(values[index]));
-        table.push([name.to_string()].into_iter().chain(cells));
+        table.push([name.to_string()].into_iter().chain(cells).collect());
     }
     (!names.is_empty()).then_some(table)
 }

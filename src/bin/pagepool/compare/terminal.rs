@@ -2,39 +2,26 @@
 
 use super::results::{Comparison, Section};
 use super::tables;
-use crate::output::text::printable;
-
-/// Sentences are wrapped at this many characters.
-const WIDTH: usize = 100;
+use crate::output::table;
+use crate::output::text::{paragraph, printable};
 
 pub fn render(comparison: &Comparison) -> String {
     let mut text: String = comparison.sections.iter().map(verdict).collect();
     text += &format!("{}\n\n", printable(&tables::device_line(comparison)));
     for section in &comparison.sections {
         let heading = format!("{}: {}", section.workload.name, tables::outline(&section.workload));
-        text += &format!("{}\n\n{}", printable(&heading), tables::table(section).plain());
-        text.extend(tables::notes(section).iter().map(|note| printable(note) + "\n"));
+        text += &format!("{}\n\n{}", printable(&heading), table::plain(&tables::table(section)));
+        text.extend(tables::notes(section).iter().map(|note| paragraph(note, "")));
         text += "\n";
     }
-    for (title, table) in tables::summaries(comparison) {
-        text += &format!("{title}\n\n{}\n", table.markdown());
+    for (title, rows) in tables::summaries(comparison) {
+        text += &format!("{title}\n\n{}\n", table::markdown(&rows));
     }
-    text + &wrapped(&tables::legend(comparison), "")
+    text + &paragraph(&tables::legend(comparison), "")
 }
 
 fn verdict(Section { workload, verdict, .. }: &Section) -> String {
     let sentences = [&verdict.summary].into_iter().chain(&verdict.cause).chain(&verdict.caveats);
-    let sentences: String = sentences.map(|sentence| wrapped(sentence, "  ")).collect();
+    let sentences: String = sentences.map(|sentence| paragraph(sentence, "  ")).collect();
     format!("{}\n{sentences}\n", printable(&workload.name))
-}
-
-fn wrapped(text: &str, indent: &str) -> String {
-    let mut lines: Vec<String> = Vec::new();
-    for word in printable(text).split(' ') {
-        match lines.last_mut() {
-            Some(line) if line.len() + word.len() < WIDTH => *line += &format!(" {word}"),
-            _ => lines.push(format!("{indent}{word}")),
-        }
-    }
-    lines.join("\n") + "\n"
 }

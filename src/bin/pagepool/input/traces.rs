@@ -36,8 +36,19 @@ impl ReadArgs {
 /// What the reader assumed or left out, and the settings that every replay starts from.
 pub fn notes(trace: &Trace) -> Vec<String> {
     let settings = recorded_settings(trace).list_of_changes_from(&Config::default());
-    let settings = (!settings.is_empty()).then(|| format!("its replays start from {settings}"));
+    let shown = settings.split(", ").map(with_rounded_size).collect::<Vec<_>>().join(", ");
+    let settings = (!settings.is_empty()).then(|| format!("its replays start from {shown}"));
     trace.notes().iter().cloned().chain(settings).collect()
+}
+
+/// A recording has a share of the device, such as `limit=90%`, as an odd number of bytes.
+fn with_rounded_size(setting: &str) -> String {
+    let rounded = setting.split_once('=').and_then(|(key, value)| {
+        let bytes = value.parse().ok().filter(|bytes| *bytes >= 1 << 20)?;
+        Some(format!("{key}={}", text::size(bytes).replace(' ', "")))
+    });
+    // Only a setting that is a size takes the unit.
+    rounded.filter(|rounded| rounded.parse::<Config>().is_ok()).unwrap_or_else(|| setting.into())
 }
 
 #[derive(Args)]

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
+use tempfile::NamedTempFile;
+
 use crate::CliError;
 
 /// Which existing files may be replaced, besides empty ones. An input never is.
@@ -48,13 +50,12 @@ impl OutputFile {
             }
             // Check again, as a file may have appeared during the run.
             let permissions = self.check_existing()?;
-            let (path, mut draft) = self.create_draft()?;
-            let outcome = (draft.write_all(text.as_bytes()))
-                .and_then(|()| permissions.map_or(Ok(()), |kept| draft.set_permissions(kept)))
-                .and_then(|()| draft.sync_all())
-                .and_then(|()| fs::rename(&path, &self.real));
-            // The first error is the one to report.
-            outcome.inspect_err(|_| drop(fs::remove_file(&path)))
+            let mut draft = self.create_draft()?;
+            draft.write_all(text.as_bytes())?;
+            permissions.map_or(Ok(()), |kept| draft.as_file().set_permissions(kept))?;
+            draft.as_file().sync_all()?;
+            draft.persist(&self.real)?;
+            Ok(())
         };
         write().map_err(|error| CliError::run(self.describe(&error)))
     }
@@ -64,7 +65,7 @@ impl OutputFile {
             return Ok(());
         }
         if self.check_existing()?.is_some() {
-            return fs::remove_file(self.create_draft()?.0);
+            return self.create_draft()?.close();
         }
         // Try the name itself, which may be too long or end in a slash.
         File::create_new(&self.real)?;
@@ -98,9 +99,10 @@ impl OutputFile {
         Err(io::Error::other("it exists already; choose another name, or add --force"))
     }
 
-    fn create_draft(&self) -> io::Result<(PathBuf, File)> {
-        let path = self.real.with_file_name(format!(".pagepool-{}.draft", std::process::id()));
-        File::create_new(&path).map(|file| (path, file))
+    fn create_draft(&self) -> io::Result<NamedTempFile> {
+        let folder = self.real.parent().unwrap_or(Path::new("."));
+        // Made like any new file, since a temporary one would be for its owner's eyes only.
+        tempfile::Builder::new().prefix(".pagepool-").make_in(folder, |path| File::create_new(path))
     }
 
     fn describe(&self, error: &io::Error) -> String {

@@ -4,6 +4,12 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::Duration;
 
+use pagepool::trace::measure::rounded;
+use textwrap::{Options, WordSplitter};
+
+/// Sentences are wrapped at this many characters.
+const WIDTH: usize = 100;
+
 /// A line on stderr. There is nowhere to report a failure to write it.
 pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
@@ -25,12 +31,16 @@ pub fn markup(text: &str) -> String {
     entities.iter().fold(printable(text), |text, (c, entity)| text.replace(*c, entity))
 }
 
-/// A byte count in the largest unit that it has one of, as in `1.5 GiB`.
+/// Sentences for a terminal. Lines break only at spaces, so that names and options stay whole.
+pub fn paragraph(text: &str, indent: &str) -> String {
+    let options = Options::new(WIDTH).initial_indent(indent).subsequent_indent(indent);
+    let options = options.break_words(false).word_splitter(WordSplitter::NoHyphenation);
+    textwrap::fill(&printable(text), options) + "\n"
+}
+
+/// As in `1.50 GiB` or `720 MiB`.
 pub fn size(bytes: usize) -> String {
-    let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
-    let (shift, unit) = units.into_iter().find(|(shift, _)| bytes >> shift > 0).unwrap_or((0, "B"));
-    let number = format!("{:.2}", bytes as f64 / (1_u64 << shift) as f64);
-    format!("{} {unit}", number.trim_end_matches('0').trim_end_matches('.'))
+    rounded(bytes).replace(".00", "")
 }
 
 pub fn mib(bytes: usize) -> String {

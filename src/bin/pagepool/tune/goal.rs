@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use pagepool::Size;
+
 use super::trial::{RunFigures, Trial};
 use crate::CliError;
 use crate::input::traces::Workload;
@@ -27,17 +29,10 @@ pub enum Allowance {
 impl Allowance {
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim().to_lowercase();
-        let (number, unit) =
-            text.split_at(text.trim_end_matches(|c: char| c == '%' || c.is_alphabetic()).len());
-        let time = |seconds| Duration::try_from_secs_f64(seconds).ok().map(Self::Time);
-        let allowance = number.trim().parse().ok().and_then(|number: f64| match unit {
-            "%" => (0.0..=100.0).contains(&number).then_some(Self::Share(number / 100.0)),
-            "s" => time(number),
-            "ms" => time(number / 1e3),
-            "us" | "µs" => time(number / 1e6),
-            "" if number == 0.0 => time(0.0),
-            _ => None,
-        });
+        let allowance = match text.parse() {
+            Ok(Size::Percent(percent)) => Some(Self::Share(percent / 100.0)),
+            _ => humantime::parse_duration(&text).ok().map(Self::Time),
+        };
         allowance.ok_or_else(|| {
             "expected a share of the step up to 100%, or a time in us, ms or s".into()
         })

@@ -7,22 +7,15 @@ use pagepool::Config;
 use super::goal::{Aim, Goal, span};
 use super::trial::{RunFigures, Trial};
 use crate::input::traces::Workload;
-use crate::output::table::Table;
+use crate::output::table::{self, Rows};
 use crate::output::text::{mib, microseconds, number, or_dash, percent, printable};
 
 /// Before and after, for each trace.
 pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Trial) -> String {
     let time = if workloads.iter().any(Workload::has_steps) { "µs/step" } else { "µs in all" };
-    let mut table = Table::new([
-        "trace",
-        "config",
-        "reserved MiB",
-        "ratio",
-        time,
-        "% step",
-        "waits",
-        "allowed µs",
-    ]);
+    let headings =
+        ["trace", "config", "reserved MiB", "ratio", time, "% step", "waits", "allowed µs"];
+    let mut rows = vec![headings.map(String::from).to_vec()];
     let trials = [("before", before), ("after", after)];
     for (index, workload) in workloads.iter().enumerate() {
         let allowed = goal.bounds[index].steady_time;
@@ -31,7 +24,7 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
             let run = trial.runs[index].as_ref().ok();
             let time = run.map(|run| run.steady_time);
             let waits = |run: &RunFigures| format!("{}/{}", run.stream_waits, run.host_waits);
-            table.push([
+            rows.push(vec![
                 workload.name.clone(),
                 label.into(),
                 run.map_or("does not fit".into(), |run| mib(run.reserved)),
@@ -43,8 +36,11 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
             ]);
         }
     }
-    let mut text =
-        format!("Tuned for {}.\n\n{}\n", goal.describe(), table.without_empty_columns().plain());
+    let mut text = format!(
+        "Tuned for {}.\n\n{}\n",
+        goal.describe(),
+        table::plain(&without_empty_columns(&rows))
+    );
     if workloads.len() > 1 {
         let [before, after] = [before, after].map(|trial| number(mean_ratio(workloads, trial), 4));
         text += &format!("The geometric mean of the ratios goes from {before} to {after}.\n");
@@ -53,6 +49,12 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
         text += "No config that was tried does better than the one before.\n";
     }
     text + &format!("Changed: {}", printable(&changes(workloads, after)))
+}
+
+fn without_empty_columns(rows: &Rows) -> Rows {
+    let is_used = |column: &usize| rows[1..].iter().any(|row| row[*column] != or_dash(None));
+    let used: Vec<_> = (0..rows[0].len()).filter(is_used).collect();
+    rows.iter().map(|row| used.iter().map(|column| row[*column].clone()).collect()).collect()
 }
 
 /// A trial in a few words.

@@ -107,7 +107,7 @@ fn tip(BucketStats { max_bytes, usage, .. }: &BucketStats) -> String {
     format!("up to {top}: {live} live, {reserved} reserved, {hits} hits, {misses} misses")
 }
 
-/// As in `1.5G`.
+/// As in `1.50G`.
 fn short_size(bytes: usize) -> String {
     size(bytes).replace("iB", "").replace(' ', "")
 }

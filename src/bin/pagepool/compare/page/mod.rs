@@ -7,6 +7,7 @@ mod svg;
 use super::results::{Comparison, Section};
 use super::tables;
 use crate::input::traces::notes;
+use crate::output::table;
 use crate::output::text::markup;
 
 /// The first lines of a page. A later run knows by them that it may replace the file.
@@ -53,8 +54,8 @@ pub fn render(comparison: &Comparison) -> String {
         page +=
             &format!("<ul>\n{}</ul>\n", comparison.sections.iter().map(line).collect::<String>());
     }
-    for (title, table) in tables::summaries(comparison) {
-        page += &format!("<h3>{}</h3>\n{}", markup(title), table.html());
+    for (title, rows) in tables::summaries(comparison) {
+        page += &format!("<h3>{}</h3>\n{}", markup(title), table::html(&rows));
     }
     page.extend(comparison.sections.iter().map(section));
     let footer = format!("{} {}", tables::device_line(comparison), tables::legend(comparison));
@@ -73,7 +74,7 @@ fn section(section @ Section { workload, verdict, .. }: &Section) -> String {
     html += "</div>\n";
     html += &curves::render(section);
     html += &small(&tables::outline(workload));
-    html += &tables::table(section).html();
+    html += &table::html(&tables::table(section));
     html.extend(tables::notes(section).iter().map(|note| small(note)));
     let item = |note: &String| format!("<li>{}</li>\n", markup(note));
     let notes: String = notes(&workload.trace).iter().map(item).collect();
