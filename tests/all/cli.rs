@@ -111,3 +111,35 @@ fn a_size_with_no_unit_gives_one_warning_wherever_it_stands() {
     let counts = ["2048MiB", "4096MiB", "8192MiB"].map(|size| outcome.stderr.matches(size).count());
     assert_eq!((outcome.status, counts), (0, [1; 3]));
 }
+
+#[test]
+#[cfg(unix)]
+fn a_long_run_shows_its_progress_in_a_pipe_and_a_quick_one_is_quiet() {
+    use std::io::{BufRead, BufReader, Write};
+    use std::process::{Command, Stdio};
+
+    let folder = Folder::with(&[("quick", "s\n")]);
+    for (command, start) in
+        [("compare --device sim --json", "{"), ("tune --force --out out", "Tuned")]
+    {
+        assert_eq!(folder.pagepool(&format!("{command} quick")).stderr, "");
+
+        // This run lasts for as long as its trace is held back.
+        let mut run = Command::new(env!("CARGO_BIN_EXE_pagepool"));
+        run.args(command.split(' ')).arg("/dev/stdin").current_dir(folder.path(""));
+        run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut run = run.env_remove("PAGEPOOL_CONF").spawn().unwrap();
+        let line = BufReader::new(run.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        assert!(line.starts_with('[') && line.ends_with(" s] reading /dev/stdin"), "{line}");
+        run.stdin.take().unwrap().write_all(TRACE.as_bytes()).unwrap();
+        let stdout = String::from_utf8(run.wait_with_output().unwrap().stdout).unwrap();
+        assert!(stdout.starts_with(start) && !stdout.contains(" s] "), "{stdout}");
+    }
+}
+
+#[test]
+fn a_note_rounds_the_sizes_of_recorded_settings_and_no_other_numbers() {
+    let text = format!("# pagepool: settings limit=76504170700, sweep_period=3000001\n{TRACE}");
+    let notes = Folder::with(&[("trace", &text)]).pagepool("replay trace").stderr;
+    assert!(notes.contains("limit=71.25GiB") && notes.contains("sweep_period=3000001"), "{notes}");
+}

@@ -50,9 +50,7 @@ fn written(folder: &Folder) -> Config {
 #[test]
 fn no_trace_gets_worse_and_the_file_gives_the_printed_figures() {
     let folder = folder();
-    let outcome = folder.pagepool("tune one two plain --out out.toml");
-    assert!(outcome.stderr.contains("100%"), "{}", outcome.stderr);
-    let printed = outcome.text();
+    let printed = folder.pagepool("tune one two plain --out out.toml").text();
     for (trace, one_percent) in [("one", 100.0), ("two", 100.0), ("plain", 0.0)] {
         let [before, after] = before_and_after(&folder, trace, &printed);
         assert!(after.reserved <= before.reserved && after.host_waits <= before.host_waits);

@@ -19,6 +19,7 @@ use crate::input::config::note_ignored_variable;
 use crate::input::device::{DeviceArgs, DeviceChoice, OpenDevice, parse_choice};
 use crate::input::traces::TraceArgs;
 use crate::output::file::{OutputFile, Replace};
+use crate::output::progress::Progress;
 use crate::{CliError, print};
 
 /// The simulated device's default capacity. It is large, since a pool that runs short of memory
@@ -58,8 +59,10 @@ pub fn run(arguments: &CompareArgs) -> Result<(), CliError> {
     let inputs = || arguments.traces.paths.iter().chain(&arguments.config);
     let check = |path| OutputFile::check(path, inputs(), replace);
     let page_file = arguments.html.as_deref().map(check).transpose()?;
-    let workloads = arguments.traces.open()?;
-    let comparison = rows::measure(workloads, &contenders, &open_device(arguments)?)?;
+    let progress = Progress::start();
+    let workloads = arguments.traces.open(&progress)?;
+    let comparison = rows::measure(workloads, &contenders, &open_device(arguments)?, &progress)?;
+    drop(progress);
 
     // Each output is tried, so that a failure of one does not lose the other.
     let written = page_file.map_or(Ok(()), |file| file.write(&page::render(&comparison)));

@@ -1,6 +1,7 @@
 //! Which allocators are compared, and running them.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pagepool::Config;
 use pagepool::trace::measure::{self, Allocator, AsRecorded};
@@ -14,7 +15,7 @@ use super::verdict::Verdict;
 use crate::input::config::read_file;
 use crate::input::device::OpenDevice;
 use crate::input::traces::Workload;
-use crate::output::text::note;
+use crate::output::progress::Progress;
 use crate::{CliError, parallel};
 
 /// Settings that get a row beside the presets. `source=arena` needs none, as it is the default.
@@ -52,11 +53,13 @@ pub fn measure(
     workloads: Vec<Workload>,
     contenders: &[Contender],
     device: &OpenDevice,
+    progress: &Progress,
 ) -> Result<Comparison, CliError> {
     let (count, mut sections) = (workloads.len(), Vec::new());
     for (index, workload) in workloads.into_iter().enumerate() {
-        note(format!("comparing on {} ({} of {count})", workload.name, index + 1));
-        sections.push(section(workload, contenders, device)?);
+        let trace = format!("{} ({} of {count})", workload.name, index + 1);
+        let tell = |stage: String| progress.set(format!("{trace}: {stage}"));
+        sections.push(section(workload, contenders, device, tell)?);
     }
     let simulated = matches!(device, OpenDevice::Sim(_));
     Ok(Comparison { device: device.properties().name, simulated, sections })
@@ -88,6 +91,7 @@ fn section(
     workload: Workload,
     contenders: &[Contender],
     device: &OpenDevice,
+    tell: impl Fn(String) + Sync,
 ) -> Result<Section, CliError> {
     let (trace, allocators) = (&workload.trace, allocators(&workload, contenders, device)?);
     // These runs are timed, so they go one at a time.
@@ -95,13 +99,21 @@ fn section(
         OpenDevice::Sim(_) => allocator.on_sim(trace, device.properties().capacity),
         OpenDevice::Cuda(device) => allocator.on_cuda(trace, device),
     };
-    let runs: Vec<_> = allocators.iter().map(|row| (row, run(&row.1))).collect();
+    let (mut runs, count) = (Vec::new(), allocators.len());
+    for row @ (name, allocator) in &allocators {
+        tell(format!("replaying {name}, row {} of {count}", runs.len() + 1));
+        runs.push((row, run(allocator)));
+    }
+    let begun = AtomicUsize::new(1);
     let mut rows = parallel::map(&runs, |((name, allocator), outcome)| {
+        let number = begun.fetch_add(1, Ordering::Relaxed);
+        tell(format!("finding the smallest device, row {number} of {count}"));
         let reserved = outcome.as_ref().ok().map(|run| run.peak_reserved);
         let smallest_device = measure::smallest_device(trace, allocator, reserved);
         Row { name: (*name).into(), outcome: outcome.clone().into(), smallest_device }
     });
 
+    tell("replaying for the verdict".into());
     // A replay on a GPU runs no kernels, and so leaves no time for the moves of a live run.
     let replay = match device {
         OpenDevice::Sim(_) => runs[0].1.clone(),

@@ -9,6 +9,7 @@ use pagepool::trace::Trace;
 use pagepool::trace::measure::{Outline, recorded_settings};
 
 use crate::CliError;
+use crate::output::progress::Progress;
 use crate::output::text;
 
 #[derive(Args)]
@@ -70,9 +71,10 @@ pub struct Workload {
 }
 
 impl TraceArgs {
-    pub fn open(&self) -> Result<Vec<Workload>, CliError> {
+    pub fn open(&self, progress: &Progress) -> Result<Vec<Workload>, CliError> {
         let names: Vec<_> = self.paths.iter().map(|path| short_name(path)).collect();
         let open = |(path, name): (&PathBuf, &String)| {
+            progress.set(format!("reading {}", path.display()));
             let trace = self.input.open(path)?;
             let is_unique = names.iter().filter(|other| *other == name).count() == 1;
             let name = if is_unique { name.clone() } else { path.display().to_string() };

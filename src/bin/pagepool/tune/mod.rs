@@ -20,6 +20,7 @@ use crate::input::config::{join_keys, note_ignored_variable};
 use crate::input::device::{DeviceArgs, DeviceChoice};
 use crate::input::traces::TraceArgs;
 use crate::output::file::{OutputFile, Replace};
+use crate::output::progress::Progress;
 use crate::output::text::{note, printable};
 
 #[derive(Args)]
@@ -54,7 +55,8 @@ pub fn run(arguments: &TuneArgs) -> Result<String, CliError> {
     let file = OutputFile::check(&arguments.out, &arguments.traces.paths, replace)?;
     let capacity =
         DeviceArgs::plain(DeviceChoice::Sim, arguments.device_memory).open()?.properties().capacity;
-    let workloads = arguments.traces.open()?;
+    let progress = Progress::start();
+    let workloads = arguments.traces.open(&progress)?;
     let aim = match arguments.max_memory {
         Some(size) => Aim::LeastTime { memory: size.of(capacity) },
         None => Aim::LeastMemory { allowance: arguments.max_driver_time },
@@ -65,10 +67,11 @@ pub fn run(arguments: &TuneArgs) -> Result<String, CliError> {
     let mut base = workloads[0].settings.clone();
     base.apply_list(&held).map_err(CliError::input)?;
     let space = SearchSpace::new(base.clone(), held, aim.limit());
+    progress.set("replaying the settings before the search".into());
     let [before, start] = [&base, &space.start()].map(|config| runner.run_one(config));
     let goal = Goal::new(aim, &workloads, &before, &start);
-    note(format!("searching for {}", goal.describe()));
-    let after = Tuner::new(&mut runner, &space, &goal, before.clone()).run();
+    let after = Tuner::new(&mut runner, &space, &goal, before.clone(), &progress).run();
+    drop(progress);
     goal.check(&after)?;
 
     let summary = report::summary(&workloads, &goal, &before, &after);

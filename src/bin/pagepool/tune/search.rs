@@ -8,7 +8,7 @@ use super::goal::Goal;
 use super::report;
 use super::space::SearchSpace;
 use super::trial::{Trial, TrialRunner};
-use crate::output::text::note;
+use crate::output::progress::Progress;
 
 /// The budget for each trace, in the units of [`TrialRunner::work`]: about 30 s of one core.
 const WORK: usize = 120_000_000;
@@ -25,8 +25,7 @@ pub struct Tuner<'a, 'w> {
     goal: &'a Goal<'w>,
     best: Rc<Trial>,
     random: u64,
-    /// The last tenth of the work that was reported.
-    reported: usize,
+    progress: &'a Progress,
 }
 
 impl<'a, 'w> Tuner<'a, 'w> {
@@ -36,8 +35,9 @@ impl<'a, 'w> Tuner<'a, 'w> {
         space: &'a SearchSpace,
         goal: &'a Goal<'w>,
         first: Rc<Trial>,
+        progress: &'a Progress,
     ) -> Self {
-        Self { runner, space, goal, best: first, random: 0, reported: 0 }
+        Self { runner, space, goal, best: first, random: 0, progress }
     }
 
     pub fn run(mut self) -> Rc<Trial> {
@@ -56,7 +56,6 @@ impl<'a, 'w> Tuner<'a, 'w> {
         }
         // A jump may have brought along changes that do nothing.
         while self.try_all(&self.space.simpler(&self.best.config)) {}
-        self.report(100);
         self.best
     }
 
@@ -74,16 +73,12 @@ impl<'a, 'w> Tuner<'a, 'w> {
 
     /// Tries each config, and says whether any became the new best.
     fn try_all(&mut self, configs: &[Config]) -> bool {
+        self.report();
         let before = Rc::clone(&self.best);
         for trial in self.runner.run(configs) {
             if self.goal.score(&trial) < self.goal.score(&self.best) {
                 self.best = trial;
             }
-        }
-        let percent = self.percent_done();
-        if percent / 10 > self.reported && percent < 100 {
-            self.reported = percent / 10;
-            self.report(percent);
         }
         !Rc::ptr_eq(&before, &self.best)
     }
@@ -94,13 +89,13 @@ impl<'a, 'w> Tuner<'a, 'w> {
         by_work.min(100 * trials / MIN_TRIALS).max(100 * trials / MAX_TRIALS).min(100)
     }
 
-    fn report(&self, percent: usize) {
-        let trials = self.runner.trials.len();
+    fn report(&self) {
+        let (percent, trials) = (self.percent_done(), self.runner.trials.len());
         let best = match self.goal.is_met_by(&self.best) {
             true => format!("the best has {}", report::brief(self.runner.workloads, &self.best)),
             false => "none is within bounds".into(),
         };
-        note(format!("{percent:3}%  {trials} configs tried; {best}"));
+        self.progress.set(format!("searching, {percent}% done, {trials} configs tried; {best}"));
     }
 
     /// A pseudo-random number below `bound`. The sequence is fixed, so that a search is repeatable.
