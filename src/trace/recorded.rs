@@ -14,6 +14,8 @@ pub(super) struct RecordedRun {
     pub reserved: Vec<(usize, usize)>,
     /// The peak of that, from a file that gives no more.
     pub peak_reserved: Option<usize>,
+    /// How many of the first allocations stand for buffers that were live before the history.
+    pub earlier_buffers: usize,
     /// For the steps in which the pool waited, in order: the step, how often, and how long each time.
     pub waits: Vec<(usize, u32, Duration)>,
     /// How many chunks the pool mapped, and in how many microseconds.

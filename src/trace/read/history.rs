@@ -54,6 +54,7 @@ impl History {
     pub fn to_trace(&self, gaps: &str) -> Result<Trace, Problem> {
         let mut builder = Builder::new(MAX_STREAMS);
         let earlier = self.live_at_start().map_err(|problem| (None, problem))?;
+        builder.recorded.earlier_buffers = earlier.len();
         // The stream of each live address.
         let mut live = HashMap::new();
         let first = self.reserved_at_start.map(Change::Reserved).into_iter();
