@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use pagepool::Error;
-use pagepool::trace::measure::recorded_settings;
+use pagepool::trace::measure::{SteadyBasis, Timing, recorded_settings};
 use pagepool::trace::{Replay, ReplayError, Report};
 use serde_json::json;
 
@@ -12,7 +12,7 @@ use crate::CliError;
 use crate::input::config::ConfigArgs;
 use crate::input::device::{DeviceArgs, OpenDevice};
 use crate::input::traces::ReadArgs;
-use crate::output::text::{microseconds, note};
+use crate::output::text::{microseconds, note, paragraph};
 
 #[derive(Args)]
 pub struct ReplayArgs {
@@ -38,30 +38,41 @@ pub struct ReplayArgs {
 pub fn run(arguments: &ReplayArgs) -> Result<String, CliError> {
     let trace = arguments.input.open(&arguments.trace)?;
     let config = arguments.settings.over(recorded_settings(&trace))?;
-    let replay = Replay::new(&trace, &config).verify(arguments.verify);
-    let report = match arguments.target.open()? {
-        OpenDevice::Sim(device) => replay.on_sim(&device),
-        OpenDevice::Cuda(device) => {
-            if !device.choice().reasons.is_empty() {
-                note(format_args!("note: {}", device.choice()));
-            }
-            replay.on_cuda(&device)
-        }
+    let device = arguments.target.open()?;
+    if let OpenDevice::Cuda(device) = &device
+        && !device.choice().reasons.is_empty()
+    {
+        note(format_args!("note: {}", device.choice()));
+    }
+    let run = |replay: Replay<'_>| match &device {
+        OpenDevice::Sim(device) => replay.on_sim(device),
+        OpenDevice::Cuda(device) => replay.on_cuda(device),
     };
-    let report = report.map_err(|error| match error {
+    let report = run(Replay::new(&trace, &config).verify(arguments.verify));
+    let mut report = report.map_err(|error| match error {
         ReplayError::Pool(Error::Config(error)) => CliError::input(error),
         error => CliError::run(format!("{}: {error}", arguments.trace.display())),
     })?;
-    Ok(match arguments {
-        ReplayArgs { json: true, .. } => format!("{:#}", to_json(&report)),
-        ReplayArgs { buckets: true, .. } => format!("{report}\n\n{}", report.stats),
-        _ => report.to_string(),
-    })
+    let basis = SteadyBasis::of(&trace);
+    let again = |longer: &_| run(Replay::new(longer, &config)).ok().as_ref().map(Timing::from);
+    let cost = basis.cost(Timing::from(&report), again);
+    if let Some(cost) = cost {
+        (report.warm_up_driver_time, report.steady_driver_time) = (Some(cost.warm_up), cost.steady);
+    }
+    if arguments.json {
+        return Ok(format!("{:#}", to_json(&report, &basis)));
+    }
+    let mut text = format!("{report}\n\n");
+    let notes = basis.note().into_iter();
+    let notes = notes.chain(basis.note_on(report.stats.total.reserved.peak, cost));
+    text.extend(notes.map(|note| paragraph(&note, "")));
+    Ok(if arguments.buckets { format!("{}\n\n{}", text.trim_end(), report.stats) } else { text })
 }
 
 /// Scripts depend on these keys: add to them, but rename none.
-fn to_json(report: &Report) -> serde_json::Value {
+fn to_json(report: &Report, basis: &SteadyBasis) -> serde_json::Value {
     let (stats, usage) = (&report.stats, &report.stats.total);
+    let warm_up = report.warm_up_driver_time;
     json!({
         "device": report.device,
         "memory": report.memory.to_string(),
@@ -78,7 +89,10 @@ fn to_json(report: &Report) -> serde_json::Value {
         "driver_allocations": usage.driver_allocations,
         "driver_frees": usage.driver_frees,
         "chunk_moves": stats.chunk_moves,
-        "steady_driver_us_per_step": microseconds(report.steady_driver_time),
+        "driver_us": microseconds(report.driver_time),
+        "warm_up_driver_us": warm_up.map(microseconds),
+        "steady_driver_us_per_step": warm_up.map(|_| microseconds(report.steady_driver_time)),
+        "steady_basis": basis.key(),
         "ns_per_op": (report.ns_per_op * 10.0).round() / 10.0,
         "stream_waits": stats.stream_waits,
         "host_waits": stats.host_waits,

@@ -7,6 +7,8 @@ mod fit;
 mod outline;
 mod over_time;
 mod pooled;
+mod repeat;
+mod steady;
 
 use std::time::Duration;
 
@@ -15,6 +17,7 @@ use self::driver_allocators::NoPooling;
 pub use self::fit::smallest_device;
 pub use self::outline::Outline;
 pub use self::over_time::Slice;
+pub use self::steady::{DriverCost, SteadyBasis, Timing, Unsteady};
 use super::replay::device::Gpu;
 use super::{ReplayError, Trace};
 use crate::backing::Backing;

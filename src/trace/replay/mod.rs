@@ -19,6 +19,9 @@ use crate::backing::cuda::verify::{Kernel, Verifier};
 use crate::backing::sim::SimDevice;
 use crate::{BackingError, Buffer, Config, Error, Pool, Stream};
 
+/// With fewer steps than this, a pool is taken to be still warming up in the second half.
+pub(super) const SETTLED_STEPS: usize = 10;
+
 /// Why a replay stopped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -112,6 +115,11 @@ pub(super) fn steady_time(step_ends: &[Duration], end: Duration) -> Duration {
         0 => end - step_ends[0],
         steady => (step_ends[steps] - step_ends[steps / 2]) / steady as u32,
     }
+}
+
+/// What a run of `steps` took beyond the steady time for each.
+pub(super) fn warm_up_time(total: Duration, steady: Duration, steps: usize) -> Duration {
+    total.saturating_sub(steady.saturating_mul(steps as u32))
 }
 
 fn time_per_allocation(trace: &Trace) -> Option<Duration> {
@@ -306,7 +314,9 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
     fn finish(self, trace: &Trace) -> Result<Report, ReplayError> {
         let stats = self.pool.stats();
         let steps = self.step_ends.len() - 1;
-        let steady_driver_time = steady_time(&self.step_ends, self.device.driver_time(&self.pool));
+        let end = self.device.driver_time(&self.pool);
+        let driver_time = end - self.step_ends[0];
+        let steady_driver_time = steady_time(&self.step_ends, end);
         self.live.iter().flatten().try_for_each(|live| self.check(live))?;
         self.device.end_step()?;
         let properties = self.pool.backing().properties();
@@ -316,7 +326,10 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
             contents_checked: self.device.checks_before_free(),
             allocations: self.allocations,
             steps,
+            driver_time,
             steady_driver_time,
+            warm_up_driver_time: (steps >= SETTLED_STEPS)
+                .then(|| warm_up_time(driver_time, steady_driver_time, steps)),
             recorded_step_time: trace.step_time,
             ns_per_op: self.stopwatch.mean_nanoseconds(),
             observed_peak_bytes: self.free_bytes.map(|(start, lowest)| start - lowest),

@@ -21,9 +21,15 @@ pub struct Report {
     pub steps: usize,
     /// The pool after the trace's last line, before any clean-up.
     pub stats: Stats,
+    /// The time in the driver's memory calls over the whole trace.
+    pub driver_time: Duration,
     /// The mean time that a step spent in the driver's memory calls, over the second half of the
     /// steps: priced on the simulated device, timed on a GPU. A trace without steps counts as one.
+    /// It includes warm-up unless [`warm_up_driver_time`](Self::warm_up_driver_time) is known.
     pub steady_driver_time: Duration,
+    /// The driver time beyond the steady time for each step, which a run pays once. `None` if the
+    /// trace has fewer than ten steps, since the two cannot then be told apart.
+    pub warm_up_driver_time: Option<Duration>,
     /// See [`Trace::step_time`](crate::trace::Trace::step_time).
     pub recorded_step_time: Option<Duration>,
     /// The mean wall time of an allocation or a free, from a cold pool, driver calls included.
@@ -82,10 +88,18 @@ impl fmt::Display for Report {
             stats.chunk_moves,
             100.0 * self.miss_rate()
         )?;
-        let span = if self.steps == 0 { "in all" } else { "a step, in the second half" };
-        write!(f, "driver time     {:.1?} {span}", self.steady_driver_time)?;
-        if let Some(share) = self.driver_share() {
-            write!(f, " ({:.3}% of the recorded step)", 100.0 * share)?;
+        write!(f, "driver time     ")?;
+        if let Some(warm_up) = self.warm_up_driver_time {
+            write!(
+                f,
+                "{warm_up:.1?} once to warm up, then {:.1?} a step",
+                self.steady_driver_time
+            )?;
+            if let Some(share) = self.driver_share() {
+                write!(f, " ({:.3}% of the recorded step)", 100.0 * share)?;
+            }
+        } else {
+            write!(f, "{:.1?} in all, warm-up included", self.driver_time)?;
         }
         writeln!(
             f,

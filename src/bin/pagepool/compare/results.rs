@@ -1,6 +1,6 @@
 //! What a comparison found, and its means over several traces.
 
-use pagepool::trace::measure::{AsRecorded, Profile, Slice, Stop};
+use pagepool::trace::measure::{AsRecorded, DriverCost, Profile, Slice, SteadyBasis, Stop};
 
 use super::verdict::Verdict;
 use crate::input::traces::Workload;
@@ -30,6 +30,7 @@ pub fn is_from_recording(row: &str) -> bool {
 pub struct Row {
     pub name: String,
     pub outcome: Outcome,
+    pub cost: Option<DriverCost>,
     pub smallest_device: Option<usize>,
 }
 
@@ -122,8 +123,10 @@ pub const METRICS: [Metric; 4] = [
         key: "driver_share",
         title: "Steady driver time, % of the recorded step",
         is_ratio: false,
-        applies: |workload| workload.step_time().is_some(),
-        of: |workload, row| workload.share_of_step(row.profile()?.steady_driver_time),
+        applies: |workload| {
+            workload.step_time().is_some() && !matches!(workload.basis, SteadyBasis::Unknown(_))
+        },
+        of: |workload, row| workload.share_of_step(row.cost?.steady),
     },
     Metric {
         key: "miss_rate",

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pagepool::Config;
-use pagepool::trace::measure::{self, Allocator, AsRecorded};
+use pagepool::trace::Trace;
+use pagepool::trace::measure::{self, Allocator, AsRecorded, Timing};
 
 use super::ROOMY;
 use super::prediction::Prediction;
@@ -95,22 +96,25 @@ fn section(
 ) -> Result<Section, CliError> {
     let (trace, allocators) = (&workload.trace, allocators(&workload, contenders, device)?);
     // These runs are timed, so they go one at a time.
-    let run = |allocator: &Allocator| match device {
+    let run = |allocator: &Allocator, trace: &Trace| match device {
         OpenDevice::Sim(_) => allocator.on_sim(trace, device.properties().capacity),
         OpenDevice::Cuda(device) => allocator.on_cuda(trace, device),
     };
     let (mut runs, count) = (Vec::new(), allocators.len());
     for row @ (name, allocator) in &allocators {
         tell(format!("replaying {name}, row {} of {count}", runs.len() + 1));
-        runs.push((row, run(allocator)));
+        let outcome = run(allocator, trace);
+        let again = |longer: &_| run(allocator, longer).ok().as_ref().map(Timing::from);
+        let cost = outcome.as_ref().ok().and_then(|first| workload.basis.cost(first.into(), again));
+        runs.push((row, outcome, cost));
     }
     let begun = AtomicUsize::new(1);
-    let mut rows = parallel::map(&runs, |((name, allocator), outcome)| {
+    let mut rows = parallel::map(&runs, |((name, allocator), outcome, cost)| {
         let number = begun.fetch_add(1, Ordering::Relaxed);
         tell(format!("finding the smallest device, row {number} of {count}"));
         let reserved = outcome.as_ref().ok().map(|run| run.peak_reserved);
         let smallest_device = measure::smallest_device(trace, allocator, reserved);
-        Row { name: (*name).into(), outcome: outcome.clone().into(), smallest_device }
+        Row { name: (*name).into(), outcome: outcome.clone().into(), cost: *cost, smallest_device }
     });
 
     tell("replaying for the verdict".into());
@@ -125,6 +129,7 @@ fn section(
     let row = |recorded| Row {
         name: AS_RECORDED.into(),
         outcome: Outcome::Recorded(recorded),
+        cost: None,
         smallest_device: None,
     };
     rows.splice(..0, recorded.map(row));

@@ -1,5 +1,7 @@
 //! A comparison as tables, for the terminal and the page alike.
 
+use std::time::Duration;
+
 use pagepool::trace::measure::{Profile, Waste};
 
 use super::results::{Comparison, METRICS, Metric, Row, Section};
@@ -22,7 +24,7 @@ const fn column(
     Column { heading, meaning, cell }
 }
 
-const COLUMNS: [Column; 16] = [
+const COLUMNS: [Column; 17] = [
     column("allocator", "", |_, row| Some(row.name.clone())),
     column("source", "", |_, row| row.source()),
     column("reserved", "Sizes are in MiB.", |workload, row| {
@@ -49,10 +51,15 @@ const COLUMNS: [Column; 16] = [
     column("calls", "Calls and µs are the driver's memory calls and their time.", |_, row| {
         Some(row.profile()?.driver_calls.to_string())
     }),
-    column("µs in all", "", |workload, row| driver_time(row).filter(|_| !workload.has_steps())),
-    column("µs/step", "", |workload, row| driver_time(row).filter(|_| workload.has_steps())),
+    column("µs in all", "", |_, row| {
+        row.profile().filter(|_| row.cost.is_none()).map(|run| time(run.driver_time))
+    }),
+    column("µs once", "The time that is paid once is the warm-up.", |_, row| {
+        Some(time(row.cost?.warm_up))
+    }),
+    column("µs/step", "", |_, row| Some(time(row.cost?.steady))),
     column("% step", "", |workload, row| {
-        Some(percent(Some(workload.share_of_step(row.profile()?.steady_driver_time)?)))
+        Some(percent(Some(workload.share_of_step(row.cost?.steady)?)))
     }),
     column("waits", "Waits are by streams/by the host.", |_, row| {
         row.profile()?.waits.map(|(streams, host)| format!("{streams}/{host}"))
@@ -68,8 +75,8 @@ impl Column {
     }
 }
 
-fn driver_time(row: &Row) -> Option<String> {
-    Some(format!("{:.1}", microseconds(row.profile()?.steady_driver_time)))
+fn time(time: Duration) -> String {
+    format!("{:.1}", microseconds(time))
 }
 
 fn part(row: &Row, bytes: fn(Waste) -> usize) -> Option<String> {
@@ -122,14 +129,18 @@ pub fn table(section: &Section) -> Rows {
     table
 }
 
-/// Why rows stopped, and what the mark on a figure means.
+/// What the mark on a figure means, why rows stopped, and where the driver times come from.
 pub fn notes(Section { workload, rows, .. }: &Section) -> Vec<String> {
     let capped = rows.iter().find(|row| row.is_capped(workload) == Some(true));
     let cap = capped.and_then(Row::profile).map(|Profile { room, .. }| {
         format!("* Near the {} that it could have; with more it may reserve more.", size(*room))
     });
     let errors = rows.iter().filter_map(|row| Some(format!("{}: {}", row.name, row.error()?)));
-    cap.into_iter().chain(errors).collect()
+    let repeats = rows.iter().filter_map(|row| {
+        let note = workload.basis.note_on(row.profile()?.peak_reserved, row.cost)?;
+        Some(format!("{}: {note}", row.name))
+    });
+    cap.into_iter().chain(errors).chain(workload.basis.note()).chain(repeats).collect()
 }
 
 /// For several traces, a table for each figure that any has, with a column for each that has it.

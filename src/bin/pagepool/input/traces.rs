@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use pagepool::Config;
 use pagepool::trace::Trace;
-use pagepool::trace::measure::{Outline, recorded_settings};
+use pagepool::trace::measure::{Outline, SteadyBasis, recorded_settings};
 
 use crate::CliError;
 use crate::output::progress::Progress;
@@ -66,6 +66,7 @@ pub struct Workload {
     pub name: String,
     pub trace: Trace,
     pub outline: Outline,
+    pub basis: SteadyBasis,
     /// Those that it ran with, or would have. Any others are applied over them.
     pub settings: Config,
 }
@@ -81,6 +82,7 @@ impl TraceArgs {
             Ok(Workload {
                 name,
                 outline: Outline::of(&trace),
+                basis: SteadyBasis::of(&trace),
                 settings: recorded_settings(&trace),
                 trace,
             })

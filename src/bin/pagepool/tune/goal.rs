@@ -96,7 +96,8 @@ impl Aim {
 /// What a config must keep to on one trace.
 pub struct Bounds {
     reserved: usize,
-    pub steady_time: Option<Duration>,
+    most_reserved: usize,
+    pub step_cost: Option<Duration>,
     /// The simulated device does not price waits, so without a bound a search would add them
     /// freely.
     host_waits: u64,
@@ -116,6 +117,8 @@ pub struct Goal<'a> {
 pub struct Score {
     /// How far the trial is out of bounds. It comes first, so a search first moves within them.
     excess: f64,
+    /// The traces on which it has no steady cost. A config that stops in the repeats comes last.
+    unsettled: usize,
     aimed_at: f64,
     other: f64,
     total_time: Duration,
@@ -131,14 +134,14 @@ impl<'a> Goal<'a> {
         let bounds = |(workload, run): (&Workload, &Result<RunFigures, _>)| {
             let run = run.as_ref().ok();
             let share = Allowance::Share(DEFAULT_SHARE).on(workload);
-            let usual = share.max(run.map(|run| run.steady_time));
-            let (reserved, steady_time) = match aim {
+            let usual = share.max(run.map(|run| run.step_cost));
+            let (reserved, step_cost) = match aim {
                 Aim::LeastMemory { allowance: None } => (usize::MAX, usual),
                 Aim::LeastMemory { allowance: Some(given) } => (usize::MAX, given.on(workload)),
                 Aim::LeastTime { memory } => (memory, None),
             };
             let unit = usual.unwrap_or_default().max(Duration::from_micros(1));
-            Bounds { reserved, steady_time, host_waits: u64::MAX, unit }
+            Bounds { reserved, most_reserved: reserved, step_cost, host_waits: u64::MAX, unit }
         };
         let bounds = workloads.iter().zip(&default.runs).map(bounds).collect();
         let mut goal = Self { aim, workloads, bounds };
@@ -149,8 +152,10 @@ impl<'a> Goal<'a> {
             bounds.host_waits = run.host_waits;
             match aim {
                 _ if rival.is_none() => {}
-                Aim::LeastMemory { .. } => bounds.reserved = run.reserved,
-                Aim::LeastTime { .. } => bounds.steady_time = Some(run.steady_time),
+                Aim::LeastMemory { .. } => {
+                    (bounds.reserved, bounds.most_reserved) = (run.reserved, run.most_reserved);
+                }
+                Aim::LeastTime { .. } => bounds.step_cost = Some(run.step_cost),
             }
         }
         goal
@@ -188,13 +193,14 @@ impl<'a> Goal<'a> {
                 excess += STOPPED;
                 continue;
             };
-            let allowed = bounds.steady_time.map_or(f64::INFINITY, microseconds);
+            let allowed = bounds.step_cost.map_or(f64::INFINITY, microseconds);
             excess += over(run.reserved as f64, bounds.reserved as f64)
-                + over(microseconds(run.steady_time), allowed)
+                + over(run.most_reserved as f64, bounds.most_reserved as f64)
+                + over(microseconds(run.step_cost), allowed)
                 + over(run.host_waits as f64, bounds.host_waits as f64);
             // A sum of logarithms ranks as the geometric mean does.
-            memory += (run.reserved.max(1) as f64).ln();
-            time += run.steady_time.div_duration_f64(bounds.unit);
+            memory += (run.most_reserved.max(1) as f64).ln();
+            time += run.step_cost.div_duration_f64(bounds.unit);
             total_time += run.total_time;
         }
         let (aimed_at, other) = match self.aim {
@@ -203,7 +209,8 @@ impl<'a> Goal<'a> {
         };
         let lacks_limit = trial.config.limit.is_none();
         let changes = trial.changes.len();
-        Score { excess, aimed_at, other, total_time, lacks_limit, changes }
+        let unsettled = trial.runs.iter().flatten().filter(|run| run.cost.is_none()).count();
+        Score { excess, unsettled, aimed_at, other, total_time, lacks_limit, changes }
     }
 
     pub fn is_met_by(&self, trial: &Trial) -> bool {
@@ -218,8 +225,11 @@ impl<'a> Goal<'a> {
                 Ok(run) if run.reserved > bounds.reserved => {
                     format!("reserves {}", size(run.reserved))
                 }
-                Ok(run) if bounds.steady_time.is_some_and(|bound| run.steady_time > bound) => {
-                    format!("takes {:.1?} {}", run.steady_time, span(self.workloads))
+                Ok(run) if run.most_reserved > bounds.most_reserved => {
+                    format!("reserves {} once its steps repeat", size(run.most_reserved))
+                }
+                Ok(run) if bounds.step_cost.is_some_and(|bound| run.step_cost > bound) => {
+                    format!("takes {:.1?} {}", run.step_cost, span(self.workloads))
                 }
                 Ok(run) if run.host_waits > bounds.host_waits => "makes the host wait".into(),
                 Ok(_) => continue,

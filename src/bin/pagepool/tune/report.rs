@@ -8,21 +8,36 @@ use super::goal::{Aim, Goal, span};
 use super::trial::{RunFigures, Trial};
 use crate::input::traces::Workload;
 use crate::output::table::{self, Rows};
-use crate::output::text::{mib, microseconds, number, or_dash, percent, printable};
+use crate::output::text::{mib, microseconds, number, or_dash, paragraph, percent, printable};
 
 /// Before and after, for each trace.
 pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Trial) -> String {
-    let time = if workloads.iter().any(Workload::has_steps) { "µs/step" } else { "µs in all" };
-    let headings =
-        ["trace", "config", "reserved MiB", "ratio", time, "% step", "waits", "allowed µs"];
+    let mean = format!("µs {}, with warm-up", span(workloads));
+    let headings = [
+        "trace",
+        "config",
+        "reserved MiB",
+        "ratio",
+        "µs/step",
+        "% step",
+        "µs once",
+        &mean,
+        "waits",
+        "allowed µs",
+    ];
+    let mut notes = String::new();
     let mut rows = vec![headings.map(String::from).to_vec()];
     let trials = [("before", before), ("after", after)];
     for (index, workload) in workloads.iter().enumerate() {
-        let allowed = goal.bounds[index].steady_time;
+        let allowed = goal.bounds[index].step_cost;
         let allowed = allowed.filter(|_| matches!(goal.aim, Aim::LeastMemory { .. }));
+        let name = &workload.name;
+        notes.extend(workload.basis.note().map(|note| paragraph(&format!("{name}: {note}"), "")));
         for (label, trial) in trials {
             let run = trial.runs[index].as_ref().ok();
-            let time = run.map(|run| run.steady_time);
+            let time = run.and_then(|run| run.cost).map(|cost| cost.steady);
+            let warm_up = run.and_then(|run| run.cost).map(|cost| cost.warm_up);
+            let mean = run.filter(|run| run.cost.is_none()).map(|run| run.step_cost);
             let waits = |run: &RunFigures| format!("{}/{}", run.stream_waits, run.host_waits);
             rows.push(vec![
                 workload.name.clone(),
@@ -31,9 +46,13 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
                 number(run.and_then(|run| workload.over_live(run.reserved)), 4),
                 number(time.map(microseconds), 1),
                 percent(time.and_then(|time| workload.share_of_step(time))),
+                number(warm_up.map(microseconds), 1),
+                number(mean.map(microseconds), 1),
                 or_dash(run.map(waits)),
                 number(allowed.map(microseconds), 1),
             ]);
+            let note = run.and_then(|run| workload.basis.note_on(run.reserved, run.cost));
+            notes.extend(note.map(|note| paragraph(&format!("{name}, {label}: {note}"), "")));
         }
     }
     let mut text = format!(
@@ -41,6 +60,7 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
         goal.describe(),
         table::plain(&without_empty_columns(&rows))
     );
+    text += &notes;
     if workloads.len() > 1 {
         let [before, after] = [before, after].map(|trial| number(mean_ratio(workloads, trial), 4));
         text += &format!("The geometric mean of the ratios goes from {before} to {after}.\n");
@@ -59,7 +79,7 @@ fn without_empty_columns(rows: &Rows) -> Rows {
 
 /// A trial in a few words.
 pub fn brief(workloads: &[Workload], trial: &Trial) -> String {
-    let time: Duration = trial.runs.iter().flatten().map(|run| run.steady_time).sum();
+    let time: Duration = trial.runs.iter().flatten().map(|run| run.step_cost).sum();
     let time = microseconds(time) / workloads.len() as f64;
     let ratio = number(mean_ratio(workloads, trial), 4);
     format!("reserved / live {ratio}, and {time:.1} µs {}", span(workloads))

@@ -4,7 +4,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use pagepool::backing::sim::SimDevice;
-use pagepool::trace::Replay;
+use pagepool::trace::measure::{DriverCost, Outline, Timing};
+use pagepool::trace::{Replay, Trace};
 use pagepool::{Config, Source};
 
 use crate::input::traces::Workload;
@@ -19,8 +20,13 @@ const MOVE_WORK: usize = 16;
 #[derive(Clone, Copy)]
 pub struct RunFigures {
     pub reserved: usize,
-    pub steady_time: Duration,
-    /// The driver time over the pool's whole life.
+    /// The same, or that over the repeated steps of a short trace if it is more.
+    pub most_reserved: usize,
+    pub cost: Option<DriverCost>,
+    /// What a search bounds or lowers: the steady driver time, or where that is unknown the mean over
+    /// all steps. A trace without steps counts as one.
+    pub step_cost: Duration,
+    /// The driver time over the whole trace.
     pub total_time: Duration,
     pub stream_waits: u64,
     pub host_waits: u64,
@@ -95,19 +101,32 @@ fn replay(
     if let Err(error) = config.apply_toml(&changes.join("\n")) {
         return (Err(error.to_string()), 0);
     }
-    let device = SimDevice::new(capacity);
-    let report = Replay::new(&workload.trace, config).on_sim(&device);
-    let chunks = match config.source {
-        Source::Direct => 0,
-        _ => workload.outline.total / config.chunk_size,
+    let mut work = 0_usize;
+    let mut run = |trace: &Trace| {
+        let report = Replay::new(trace, config).on_sim(&SimDevice::new(capacity));
+        let outline = Outline::of(trace);
+        let chunks = match config.source {
+            Source::Direct => 0,
+            _ => outline.total / config.chunk_size,
+        };
+        let moves = report.as_ref().map_or(0, |report| report.stats.chunk_moves as usize);
+        work += EVENT_WORK * outline.events + CHUNK_WORK * chunks + MOVE_WORK * moves;
+        report.map_err(|error| error.to_string())
     };
-    let moves = report.as_ref().map_or(0, |report| report.stats.chunk_moves as usize);
-    let figures = report.map_err(|error| error.to_string()).map(|report| RunFigures {
-        reserved: report.stats.total.reserved.peak,
-        steady_time: report.steady_driver_time,
-        total_time: device.driver_time(),
-        stream_waits: report.stats.stream_waits,
-        host_waits: report.stats.host_waits,
+    let figures = run(&workload.trace).map(|report| {
+        let again = |longer: &_| run(longer).ok().as_ref().map(Timing::from);
+        let cost = workload.basis.cost(Timing::from(&report), again);
+        let reserved = report.stats.total.reserved.peak;
+        let mean = report.driver_time / report.steps.max(1) as u32;
+        RunFigures {
+            reserved,
+            most_reserved: cost.map_or(reserved, |cost| cost.peak_reserved.max(reserved)),
+            cost,
+            step_cost: cost.map_or(mean, |cost| cost.steady),
+            total_time: report.driver_time,
+            stream_waits: report.stats.stream_waits,
+            host_waits: report.stats.host_waits,
+        }
     });
-    (figures, EVENT_WORK * workload.outline.events + CHUNK_WORK * chunks + MOVE_WORK * moves)
+    (figures, work)
 }
