@@ -51,14 +51,22 @@ impl Allowance {
 /// What the user wants as low as possible, and the bound on the other quantity.
 #[derive(Clone, Copy)]
 pub enum Aim {
-    LeastMemory { allowance: Option<Allowance> },
-    LeastTime { memory: usize },
+    LeastMemory {
+        allowance: Option<Allowance>,
+    },
+    LeastTime {
+        memory: usize,
+    },
+    /// The least time on a device that the settings before the search do not fit.
+    Fit {
+        capacity: usize,
+    },
 }
 
 impl Aim {
     pub fn limit(self) -> Option<usize> {
         match self {
-            Self::LeastMemory { .. } => None,
+            Self::LeastMemory { .. } | Self::Fit { .. } => None,
             Self::LeastTime { memory } => Some(memory),
         }
     }
@@ -139,6 +147,7 @@ impl<'a> Goal<'a> {
                 Aim::LeastMemory { allowance: None } => (usize::MAX, usual),
                 Aim::LeastMemory { allowance: Some(given) } => (usize::MAX, given.on(workload)),
                 Aim::LeastTime { memory } => (memory, None),
+                Aim::Fit { .. } => (usize::MAX, None),
             };
             let unit = usual.unwrap_or_default().max(Duration::from_micros(1));
             Bounds { reserved, most_reserved: reserved, step_cost, host_waits: u64::MAX, unit }
@@ -146,6 +155,10 @@ impl<'a> Goal<'a> {
         let bounds = workloads.iter().zip(&default.runs).map(bounds).collect();
         let mut goal = Self { aim, workloads, bounds };
         let rival = [default, limited].into_iter().find(|trial| goal.is_met_by(trial));
+        if rival.is_none() && !limited.fits() {
+            // To fit at all may take waits.
+            return goal;
+        }
         // If neither trial meets the aim, host waits are still bounded by those of `limited`.
         for (bounds, run) in goal.bounds.iter_mut().zip(&rival.unwrap_or(limited).runs) {
             let Ok(run) = run else { continue };
@@ -155,7 +168,7 @@ impl<'a> Goal<'a> {
                 Aim::LeastMemory { .. } => {
                     (bounds.reserved, bounds.most_reserved) = (run.reserved, run.most_reserved);
                 }
-                Aim::LeastTime { .. } => bounds.step_cost = Some(run.step_cost),
+                Aim::LeastTime { .. } | Aim::Fit { .. } => bounds.step_cost = Some(run.step_cost),
             }
         }
         goal
@@ -163,7 +176,7 @@ impl<'a> Goal<'a> {
 
     pub fn describe(&self) -> String {
         let time = match self.aim {
-            Aim::LeastTime { memory } => {
+            Aim::LeastTime { memory } | Aim::Fit { capacity: memory } => {
                 return format!("the least driver time within {}", size(memory));
             }
             Aim::LeastMemory { allowance: None } => {
@@ -205,12 +218,18 @@ impl<'a> Goal<'a> {
         }
         let (aimed_at, other) = match self.aim {
             Aim::LeastMemory { .. } => (memory, time),
-            Aim::LeastTime { .. } => (time, memory),
+            Aim::LeastTime { .. } | Aim::Fit { .. } => (time, memory),
         };
         let lacks_limit = trial.config.limit.is_none();
         let changes = trial.changes.len();
         let unsettled = trial.runs.iter().flatten().filter(|run| run.cost.is_none()).count();
         Score { excess, unsettled, aimed_at, other, total_time, lacks_limit, changes }
+    }
+
+    /// Whether every trace runs, within any size that the user gave.
+    pub fn is_fitted_by(&self, trial: &Trial) -> bool {
+        let most = self.aim.limit().unwrap_or(usize::MAX);
+        trial.runs.iter().all(|run| run.as_ref().is_ok_and(|run| run.most_reserved <= most))
     }
 
     pub fn is_met_by(&self, trial: &Trial) -> bool {

@@ -34,7 +34,7 @@ pub struct TuneArgs {
     #[arg(long)]
     force: bool,
     /// Find the least memory within this driver time a step, such as 2% or 500us [default: 1%, or
-    /// what it took before if that is more]
+    /// what it took before if that is more; if the settings do not fit, the least time that does]
     #[arg(long, value_name = "SHARE|TIME", value_parser = Allowance::parse)]
     max_driver_time: Option<Allowance>,
     /// Find the least driver time within this memory instead
@@ -69,6 +69,11 @@ pub fn run(arguments: &TuneArgs) -> Result<String, CliError> {
     let space = SearchSpace::new(base.clone(), held, aim.limit());
     progress.set("replaying the settings before the search".into());
     let [before, start] = [&base, &space.start()].map(|config| runner.run_one(config));
+    let aim = match aim {
+        // The default allowance is no reason to leave the user with nothing that runs.
+        Aim::LeastMemory { allowance: None } if !before.fits() => Aim::Fit { capacity },
+        aim => aim,
+    };
     let goal = Goal::new(aim, &workloads, &before, &start);
     let after = Tuner::new(&mut runner, &space, &goal, before.clone(), &progress).run();
     drop(progress);

@@ -65,6 +65,15 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
         let [before, after] = [before, after].map(|trial| number(mean_ratio(workloads, trial), 4));
         text += &format!("The geometric mean of the ratios goes from {before} to {after}.\n");
     }
+    if !goal.is_fitted_by(before) {
+        text += "The settings before do not fit. These do, at the price in driver time above.\n";
+    }
+    let (old, new) = (&before.config, &after.config);
+    if (old.source, old.cross_stream) != (new.source, new.cross_stream) {
+        let warning = "Nothing fits with the same source and cross_stream, so these come from a \
+                       preset. They change when the pool waits; try them on a GPU.";
+        text += &paragraph(warning, "");
+    }
     if after.config == before.config {
         text += "No config that was tried does better than the one before.\n";
     }

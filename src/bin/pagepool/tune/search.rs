@@ -54,6 +54,9 @@ impl<'a, 'w> Tuner<'a, 'w> {
                 self.descend();
             }
         }
+        if !self.goal.is_fitted_by(&self.best) {
+            self.try_all(&self.space.last_resorts());
+        }
         // A jump may have brought along changes that do nothing.
         while self.try_all(&self.space.simpler(&self.best.config)) {}
         self.best

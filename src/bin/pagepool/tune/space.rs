@@ -63,6 +63,13 @@ impl SearchSpace {
         presets.chain(grid).flat_map(both).flatten().collect()
     }
 
+    /// The presets with their own `source` and `cross_stream`, for when nothing else fits.
+    pub fn last_resorts(&self) -> Vec<Config> {
+        let bases = [&self.start(), &self.base];
+        let both = |name| bases.map(|base| self.apply(base, &format!("preset={name}")));
+        Config::presets().flat_map(both).flatten().filter_map(|config| self.hold(config)).collect()
+    }
+
     /// `from` with each value of one key.
     pub fn line(&self, from: &Config, axis: usize) -> Vec<Config> {
         let (key, values) = AXES[axis];
@@ -82,11 +89,20 @@ impl SearchSpace {
     }
 
     fn change(&self, from: &Config, list: &str) -> Option<Config> {
-        let (mut config, base) = (from.clone(), &self.base);
-        config.apply_list(list).ok()?;
-        // A preset sets these too. A program that has turned moves off may rely on that.
-        (config.source, config.cross_stream) = (base.source, base.cross_stream);
-        config.move_chunks &= base.move_chunks;
-        config.apply_list(&self.held).ok().map(|()| config)
+        let mut config = self.apply(from, list)?;
+        // A preset sets these too.
+        (config.source, config.cross_stream) = (from.source, from.cross_stream);
+        self.hold(config)
+    }
+
+    fn apply(&self, from: &Config, list: &str) -> Option<Config> {
+        let mut config = from.clone();
+        config.apply_list(list).ok().map(|()| config)
+    }
+
+    fn hold(&self, mut config: Config) -> Option<Config> {
+        // A program that has turned moves off may rely on that.
+        config.move_chunks &= self.base.move_chunks;
+        self.apply(&config, &self.held)
     }
 }

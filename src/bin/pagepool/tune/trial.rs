@@ -41,6 +41,12 @@ pub struct Trial {
     pub runs: Vec<Result<RunFigures, String>>,
 }
 
+impl Trial {
+    pub fn fits(&self) -> bool {
+        self.runs.iter().all(Result::is_ok)
+    }
+}
+
 pub struct TrialRunner<'a> {
     pub workloads: &'a [Workload],
     capacity: usize,
