@@ -13,21 +13,46 @@ pub struct AsRecorded {
     pub peak_reserved: usize,
     /// As in a [`Profile`](super::Profile). It is empty if the file gives only the peak.
     pub history: Vec<Slice>,
-    /// Whether it had that peak before the recording began.
-    pub peaked_earlier: bool,
+    /// What it held when the history began. `None` if the file gives only the peak.
+    pub at_start: Option<usize>,
+    /// The live and the reserved bytes where the file has the most more live than reserved.
+    pub overdrawn: Option<(usize, usize)>,
 }
 
 impl AsRecorded {
     /// `None` if the file does not say.
     pub fn of(trace: &Trace) -> Option<Self> {
         let recorded = &trace.recorded;
-        let peak = recorded.reserved.iter().map(|(_, bytes)| *bytes).max();
-        let peak_reserved = peak.or(recorded.peak_reserved).filter(|peak| *peak > 0)?;
-        let peaked_earlier =
-            !recorded.has_remarks && recorded.reserved.first() == Some(&(0, peak_reserved));
-        let history = if peak.is_some() { history(trace) } else { Vec::new() };
-        Some(Self { peak_reserved, history, peaked_earlier })
+        let highest = recorded.reserved.iter().map(|(_, bytes)| *bytes).max();
+        let peak_reserved = highest.max(recorded.peak_reserved).filter(|peak| *peak > 0)?;
+        let has_levels = highest == Some(peak_reserved);
+        let first = recorded.reserved.first().map(|(_, bytes)| *bytes);
+        // A pool records from the moment it opens, and notes its levels only now and then.
+        let is_ours = recorded.has_remarks;
+        let levels = if has_levels && !is_ours { &recorded.reserved[..] } else { &[] };
+        Some(Self {
+            peak_reserved,
+            history: if has_levels { history(trace) } else { Vec::new() },
+            at_start: if is_ours { Some(0) } else { first },
+            overdrawn: overdrawn(trace, levels, peak_reserved),
+        })
     }
+}
+
+/// Before the first of `levels`, the allocator may have had up to `peak`.
+fn overdrawn(trace: &Trace, levels: &[(usize, usize)], peak: usize) -> Option<(usize, usize)> {
+    let (mut live, mut levels, mut now) = (LiveBytes::new(trace), levels.iter().peekable(), None);
+    let instants = trace.events.iter().enumerate().map(|(index, event)| {
+        // A level may be noted just before the event that caused it, or just after.
+        let mut highest = now;
+        while let Some((_, bytes)) = levels.next_if(|(from, _)| *from <= index + 1) {
+            (now, highest) = (Some(*bytes), highest.max(Some(*bytes)));
+        }
+        (live.after(*event), highest.unwrap_or(peak))
+    });
+    instants
+        .filter(|(live, reserved)| live > reserved)
+        .max_by_key(|(live, reserved)| live - reserved)
 }
 
 fn history(trace: &Trace) -> Vec<Slice> {

@@ -10,6 +10,8 @@ pub struct Outline {
     pub events: usize,
     /// Its allocations.
     pub allocations: u64,
+    /// Those that stand for buffers which were live before its history began.
+    pub earlier_buffers: u64,
     /// Its ends of steps.
     pub steps: usize,
     /// Those at which the recording says that the device was behind the host.
@@ -57,6 +59,7 @@ impl Outline {
                 Event::Use { .. } | Event::Progress { .. } => {}
             }
         }
+        outline.earlier_buffers = trace.recorded.earlier_buffers as u64;
         outline.stream_peaks = streams.iter().fold(0, |sum, (_, peak)| sum.saturating_add(*peak));
         outline
     }

@@ -33,6 +33,7 @@ fn verdict(verdict: &Verdict) -> Value {
         "cause": verdict.cause,
         "caveats": verdict.caveats,
         "recorded_bytes": verdict.recorded,
+        "recorded_at_start_bytes": verdict.recorded_at_start,
         "predicted_bytes": verdict.predicted,
         "smallest_device_bytes": verdict.smallest_device,
     })

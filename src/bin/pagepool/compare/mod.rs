@@ -1,5 +1,6 @@
 //! `pagepool compare`.
 
+mod evidence;
 mod json;
 mod page;
 mod prediction;

@@ -8,6 +8,7 @@ use pagepool::trace::Trace;
 use pagepool::trace::measure::{self, Allocator, AsRecorded, Timing};
 
 use super::ROOMY;
+use super::evidence::Evidence;
 use super::prediction::Prediction;
 use super::results::{
     AS_RECORDED, Comparison, Outcome, RECORDED_SETTINGS, Row, Section, is_from_recording,
@@ -125,13 +126,17 @@ fn section(
     };
     let prediction = replay.map(|run| Prediction::new(&workload, run));
     let recorded = AsRecorded::of(trace);
-    let verdict = Verdict::new(&workload, recorded.as_ref(), &prediction, rows[0].smallest_device);
+    let run = prediction.as_ref().ok().map(|prediction| &prediction.run);
+    let evidence = Evidence::of(&workload, recorded.as_ref(), run);
+    let verdict =
+        Verdict::new(&workload, recorded.as_ref(), &evidence, &prediction, rows[0].smallest_device);
     let row = |recorded| Row {
         name: AS_RECORDED.into(),
         outcome: Outcome::Recorded(recorded),
         cost: None,
         smallest_device: None,
     };
-    rows.splice(..0, recorded.map(row));
+    // Beside the replays, any other peak would suggest a gain that the file does not support.
+    rows.splice(..0, recorded.filter(|_| matches!(evidence, Evidence::Whole)).map(row));
     Ok(Section { workload, verdict, rows })
 }

@@ -2,12 +2,10 @@
 
 use pagepool::trace::measure::{AsRecorded, Profile, Stop, knows_progress, ran_on_pagepool};
 
+use super::evidence::{Evidence, is_gain};
 use super::prediction::{Prediction, TOLERANCE, has_moves};
 use crate::input::traces::Workload;
 use crate::output::text::size;
-
-/// Less than this share of the recorded memory is no reason to switch.
-const LEAST_GAIN: f64 = 0.02;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Answer {
@@ -15,7 +13,7 @@ pub enum Answer {
     NothingToGain,
     /// The recorded run was on pagepool.
     AlreadyPagepool,
-    /// The file does not say what its allocator reserved.
+    /// The file does not say what its allocator reserved, or supports no verdict.
     Unknown,
     /// The replay did not finish.
     Stopped,
@@ -24,7 +22,9 @@ pub enum Answer {
 pub struct Verdict {
     pub answer: Answer,
     pub recorded: Option<usize>,
-    /// What pagepool reserves on the simulated device, with the trace's own settings.
+    pub recorded_at_start: Option<usize>,
+    /// What pagepool reserves on the simulated device with the trace's own settings, or what the
+    /// recorded allocator began with if that is more.
     pub predicted: Option<usize>,
     pub smallest_device: Option<usize>,
     pub summary: String,
@@ -49,32 +49,57 @@ impl Verdict {
     pub fn new(
         workload: &Workload,
         recorded: Option<&AsRecorded>,
+        evidence: &Evidence,
         prediction: &Result<Prediction, Stop>,
         smallest_device: Option<usize>,
     ) -> Self {
-        let theirs = recorded.map(|recorded| recorded.peak_reserved);
-        let (answer, mut summary) = match prediction {
-            Ok(prediction) => judge(workload, theirs, prediction),
-            Err(Stop::OutOfMemory(_)) => (
-                Answer::Stopped,
-                "pagepool runs out of memory on this device, or within its limit.".into(),
-            ),
-            Err(stop) => (Answer::Stopped, format!("The replay stopped: {stop}.")),
+        let mut verdict = Self {
+            answer: Answer::Unknown,
+            recorded: recorded.map(|recorded| recorded.peak_reserved),
+            recorded_at_start: recorded.and_then(|recorded| recorded.at_start),
+            predicted: None,
+            smallest_device: None,
+            summary: String::new(),
+            cause: None,
+            caveats: Vec::new(),
         };
-        if let Some(bytes) = smallest_device.filter(|_| workload.outline.peak_live > 0) {
-            summary += &format!(" It fits a device with {} free.", size(bytes));
+        let earlier = verdict.recorded_at_start.unwrap_or(0);
+        match (evidence, prediction) {
+            (_, Err(stop)) => {
+                verdict.answer = Answer::Stopped;
+                verdict.summary = match stop {
+                    Stop::OutOfMemory(_) => {
+                        "pagepool runs out of memory on this device, or within its limit.".into()
+                    }
+                    stop => format!("The replay stopped: {stop}."),
+                };
+            }
+            (Evidence::Lacking { why, advice }, Ok(_)) => {
+                verdict.summary = format!("This file supports no verdict: {why}.");
+                verdict.cause = Some((*advice).into());
+                verdict.caveats.push("The rows cover only what the file shows.".into());
+            }
+            (Evidence::Bounded { theirs, start }, Ok(prediction)) => {
+                let ours = prediction.run.peak_reserved;
+                (verdict.answer, verdict.summary) = judge_bounded(workload, *theirs, *start, ours);
+                verdict.predicted = Some(*start);
+                verdict.caveats = caveats(workload, verdict.answer, recorded, prediction);
+            }
+            (Evidence::Silent | Evidence::Whole, Ok(prediction)) => {
+                (verdict.answer, verdict.summary) = judge(workload, verdict.recorded, prediction);
+                verdict.predicted = Some(prediction.run.peak_reserved);
+                verdict.cause = cause(workload, verdict.answer, verdict.recorded, &prediction.run);
+                verdict.caveats = caveats(workload, verdict.answer, recorded, prediction);
+            }
         }
-        let prediction = prediction.as_ref().ok();
-        let run = prediction.map(|prediction| &prediction.run);
-        Self {
-            answer,
-            recorded: theirs,
-            predicted: run.map(|run| run.peak_reserved),
-            smallest_device,
-            summary,
-            cause: run.and_then(|run| cause(workload, answer, theirs, run)),
-            caveats: prediction.map_or(Vec::new(), |of| caveats(workload, answer, recorded, of)),
+        if !matches!(evidence, Evidence::Lacking { .. }) {
+            // The work before the history has to fit too.
+            verdict.smallest_device = smallest_device.map(|bytes| bytes.max(earlier));
         }
+        if let Some(bytes) = verdict.smallest_device {
+            verdict.summary += &format!(" It fits a device with {} free.", size(bytes));
+        }
+        verdict
     }
 }
 
@@ -107,11 +132,35 @@ fn judge(workload: &Workload, theirs: Option<usize>, prediction: &Prediction) ->
             format!("This is pagepool already: {both} its {replay} {predicted}, {difference}.");
         return (Answer::AlreadyPagepool, summary);
     }
-    let (answer, start) = match -share >= LEAST_GAIN {
+    let (answer, start) = match is_gain(ours, theirs) {
         true => (Answer::Gain, "There is memory to gain"),
         false => (Answer::NothingToGain, "There is nothing to gain in memory"),
     };
     (answer, format!("{start}: {both} pagepool would reserve {predicted}, {difference}."))
+}
+
+/// For a file whose allocator held `start` before the history, which is more than `ours`.
+fn judge_bounded(
+    workload: &Workload,
+    theirs: usize,
+    start: usize,
+    ours: usize,
+) -> (Answer, String) {
+    let (recorded, live) = (size(theirs), size(workload.outline.peak_live));
+    let shown = format!("the recorded run reserved {recorded} for {live} live");
+    if !is_gain(ours, theirs) {
+        let summary = format!(
+            "There is nothing to gain in memory: {shown}, and pagepool would reserve about as much."
+        );
+        return (Answer::NothingToGain, summary);
+    }
+    let summary = format!(
+        "There is memory to gain: {shown}. It held {} before the history began, for work that the \
+         file does not show. If pagepool needs all of that too, it still reserves {:.1}% less.",
+        size(start),
+        -100.0 * excess(start, theirs)
+    );
+    (Answer::Gain, summary)
 }
 
 fn cause(
@@ -122,8 +171,7 @@ fn cause(
 ) -> Option<String> {
     let outline = &workload.outline;
     let beyond_live = |bytes: usize| bytes.saturating_sub(outline.peak_live);
-    let (waste, ours) =
-        (run.waste.filter(|_| outline.peak_live > 0)?, beyond_live(run.peak_reserved));
+    let (waste, ours) = (run.waste?, beyond_live(run.peak_reserved));
     let parts = [
         (waste.rounding, "rounding"),
         (waste.idle_pages, "idle pages in its buckets"),
@@ -168,11 +216,6 @@ fn caveats(
         (
             *is_marginal,
             "With slightly other timing a replay ran out of memory, so leave more room.",
-        ),
-        (
-            answer == Answer::Gain && recorded.is_some_and(|recorded| recorded.peaked_earlier),
-            "The recorded allocator had its peak before the recording began. If larger work caused \
-             that, the gain is smaller; record from the start to know.",
         ),
         (
             has_moves(run) && workload.step_time().is_none(),
