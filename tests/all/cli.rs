@@ -33,7 +33,7 @@ fn json_has_the_keys_that_scripts_depend_on() {
     ] {
         assert_eq!(json[key], value, "{key}");
     }
-    assert_eq!(json["steady_driver_us_per_step"], 56.367);
+    assert_eq!(json["driver_us"], 56.367);
     assert!(json["ns_per_op"].as_f64().unwrap() > 0.0);
 }
 
@@ -49,7 +49,7 @@ fn each_kind_of_memory_replays_on_the_simulated_device_at_its_own_price() {
     ] {
         let json = run(options);
         assert_eq!([&json["memory"], &json["source"]], [memory, source]);
-        assert_eq!(json["steady_driver_us_per_step"].as_f64().unwrap() > 100_000.0, dear);
+        assert_eq!(json["warm_up_driver_us"].as_f64().unwrap() > 100_000.0, dear);
     }
     let oversubscribed = run("--memory managed --device-memory 100MiB --set oversubscribe=1GiB");
     assert_eq!(oversubscribed["peak_live_bytes"], 300_001_000);

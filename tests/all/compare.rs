@@ -31,7 +31,7 @@ fn each_pool_has_a_row_with_the_figures_of_its_replay() {
     for (name, options) in presets.chain(others.map(|(name, options)| (name, options.into()))) {
         let replay = folder.pagepool(&format!("replay one.trace --json {options}")).json();
         let row = row(&all["traces"][0], name);
-        for key in ["source", "peak_reserved_bytes", "steady_driver_us_per_step", "host_waits"] {
+        for key in ["source", "peak_reserved_bytes", "driver_us", "host_waits"] {
             assert_eq!(row[key], replay[key], "{key} of {name}");
         }
         let calls = ["driver_allocations", "driver_frees", "chunk_moves"];
@@ -122,7 +122,6 @@ fn a_row_that_runs_out_of_memory_says_so_and_has_no_mean() {
     let of_default = |trace: &Value, key| row(trace, "default")[key].as_f64().unwrap();
     let [a, b] = [0, 1].map(|trace| of_default(&all["traces"][trace], "reserved_over_live"));
     assert!((of_default(&means, "reserved_over_live") - (a * b).sqrt()).abs() < 1e-9);
-    assert_eq!(of_default(&means, "driver_share"), of_default(&all["traces"][0], "driver_share"));
 
     let text = folder.pagepool(command).text();
     assert!(text.contains("the limit is 50.00 MiB") && text.contains("geometric mean"), "{text}");

@@ -235,7 +235,7 @@ fn a_recording_that_names_a_value_which_is_gone_keeps_its_settings() {
     let folder = Folder::with(&[]);
     let predicted = |settings: &str| {
         let steps = format!("a 1 {GIB} 1\nu 1 0\nf 1\n").repeat(3);
-        let text = format!("# pagepool: settings {settings}\n# pagepool: reserved 1\n{steps}s\n");
+        let text = format!("# pagepool: settings {settings}\n{steps}s\n");
         assert_eq!(read(&text).unwrap().notes(), [""; 0]);
         fs::write(folder.path("old"), text).unwrap();
         folder.pagepool("compare old --json").json()["traces"][0]["verdict"]["predicted_bytes"]

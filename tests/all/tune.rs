@@ -21,10 +21,11 @@ struct Figures {
 
 fn replay(folder: &Folder, arguments: &str) -> Figures {
     let json = folder.pagepool(&format!("replay {arguments} --json")).json();
+    let mean = json["driver_us"].as_f64().unwrap() / json["steps"].as_f64().unwrap().max(1.0);
     Figures {
         live: json["peak_live_bytes"].as_u64().unwrap() as usize,
         reserved: json["peak_reserved_bytes"].as_u64().unwrap() as usize,
-        microseconds: json["steady_driver_us_per_step"].as_f64().unwrap(),
+        microseconds: json["steady_driver_us_per_step"].as_f64().unwrap_or(mean),
         host_waits: json["host_waits"].as_u64().unwrap(),
     }
 }
@@ -199,4 +200,36 @@ fn a_link_is_followed_to_an_input_or_to_the_file_to_replace() {
     assert_eq!(folder.pagepool("tune trace --out to-trace --force").status, 2);
     folder.pagepool("tune trace --out to-out --force").text();
     assert!(folder.path("to-out").is_symlink() && folder.read("out.toml").starts_with("# Written"));
+}
+
+#[test]
+fn a_trace_that_its_settings_do_not_fit_gets_a_config_that_does_and_its_price() {
+    // A direct pool needs 2 MiB for each of these, and only a preset changes the source.
+    let (take, free) = (|id| format!("a {id} {} 0\n", 5 * MIB / 4), |id| format!("f {id}\n"));
+    let step: String = (0..16).map(take).chain((0..16).map(free)).chain(["s\n".into()]).collect();
+    let header = "# median step 1 ms\n# pagepool: settings source=direct\n";
+    let direct = format!("{header}{}", step.repeat(12));
+    // This one fits only by moving memory in each step, for far more than the default allowance.
+    let [first, small, last] = [60 * MIB, 5 * MIB / 2, 100 * MIB];
+    let step = format!(
+        "a 1 {first} 0\na 2 {small} 0\na 3 {small} 0\nf 1\na 4 {last} 0\nf 2\nf 3\nf 4\ns\n"
+    );
+    let moving = format!("{header}{}", step.repeat(12));
+    let folder = Folder::with(&[("direct", &direct), ("moving", &moving)]);
+    for (trace, size) in [("direct", 24 * MIB), ("moving", 106 * MIB)] {
+        for option in ["--device-memory", "--max-memory"] {
+            let printed = folder
+                .pagepool(&format!(
+                    "tune {trace} {option} {size} --set max_bucket_page=0 --out out.toml --force"
+                ))
+                .text();
+            assert!(printed.contains("The settings before do not fit. These do"), "{printed}");
+            let device = if option == "--max-memory" { 80 << 30 } else { size };
+            let after =
+                replay(&folder, &format!("{trace} --config out.toml --device-memory {device}"));
+            assert!(after.reserved <= size, "{printed}");
+            assert!(printed.contains(&format!(" {:.1} ", after.microseconds)), "{printed}");
+            assert_eq!(after.microseconds > 10.0, trace == "moving", "{printed}");
+        }
+    }
 }

@@ -9,6 +9,8 @@ use crate::support::cli::{Folder, row};
 /// 128 MiB are live at most.
 const EVENTS: &str = "a 1 134217728 0\nf 1\n";
 
+const FROM_THE_START: &str = "# pagepool: reserved 0\n";
+
 fn compare(text: &str, options: &str) -> Value {
     let folder = Folder::with(&[("trace", text)]);
     folder.pagepool(&format!("compare trace --json{options}")).json()["traces"][0].take()
@@ -47,7 +49,8 @@ fn a_snapshot_gets_the_same_verdict_first_in_the_terminal_the_json_and_the_page(
 
 #[test]
 fn the_answer_follows_what_the_file_says_of_its_allocator() {
-    let reserved = |mebibytes: usize| format!("# allocator reserved {}\n", mebibytes * MIB);
+    let reserved =
+        |mebibytes: usize| format!("# allocator reserved {}\n{FROM_THE_START}", mebibytes * MIB);
     for (header, options, answer, words) in [
         (reserved(256), "", "gain", "50.0% less"),
         (reserved(130), "", "nothing to gain", "1.5% less"),
@@ -65,8 +68,10 @@ fn the_answer_follows_what_the_file_says_of_its_allocator() {
 #[test]
 fn memory_that_each_stream_kept_is_named_as_the_cause() {
     let on = |stream| {
-        let text =
-            format!("# allocator reserved {}\n{EVENTS}s\na 2 134217728 {stream}\n", 256 * MIB);
+        let text = format!(
+            "# allocator reserved {}\n{FROM_THE_START}{EVENTS}s\na 2 134217728 {stream}\n",
+            256 * MIB
+        );
         says(&compare(&text, "")["verdict"]["cause"], "each stream keeps its own")
     };
     assert_eq!([on(0), on(1)], [false, true]);
@@ -80,7 +85,6 @@ fn a_caveat_says_what_the_file_cannot_tell() {
     for (text, words) in [
         ("a 1 5 0\na 2 5 1\n".into(), "how far the host ran ahead"),
         (ours(140), "over 5% from the live run"),
-        (format!("# pagepool: reserved {}\n{EVENTS}", 256 * MIB), "before the recording began"),
     ] {
         assert!(says(&compare(&text, "")["verdict"]["caveats"], words), "{words}");
     }

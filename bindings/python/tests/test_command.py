@@ -25,7 +25,7 @@ def test_from_a_snapshot_to_a_run_with_tuned_settings(pagepool_run, tmp_path):
     assert trace["verdict"]["recorded_bytes"] >= trace["peak_live_bytes"] > 0
 
     tuned = tmp_path / "pool.toml"
-    module("tune", SNAPSHOT, "--out", tuned)
+    module("tune", SNAPSHOT, "--max-memory=1GiB", "--out", tuned)
     code = "import pagepool; print(pagepool.settings())"
     settings = pagepool_run(code, options=["--config", tuned]).stdout.splitlines()
     changes = [line for line in tuned.read_text().splitlines() if line[:1].isalpha()]

@@ -34,8 +34,10 @@ enum Command {
     /// Run a trace through a pool, and report memory and time.
     Replay(replay::ReplayArgs),
     /// Say what pagepool would gain on a recording, and set presets and configs side by side.
+    #[command(after_long_help = compare::METHOD)]
     Compare(compare::CompareArgs),
     /// Search the settings for those that suit some traces best, and write them as TOML.
+    #[command(after_long_help = tune::METHOD)]
     Tune(tune::TuneArgs),
     /// Print every setting as TOML, after applying the given ones.
     Config(input::config::ConfigArgs),

@@ -20,7 +20,7 @@ const EVENTS: usize = 500_000;
 /// more than one part in this many of the peak.
 const PARTS_OF_PEAK: usize = 100;
 
-/// The second half of the result's steps is a whole number of rounds, and has none of the first two.
+/// The second half of the result's steps is a whole number of rounds, and has none of the first.
 pub(super) fn repeat(trace: &Trace) -> Result<Trace, Unsteady> {
     let is_step = |event: &Event| matches!(event, Event::Step { .. });
     let ends: Vec<_> = (1..=trace.events.len()).filter(|n| is_step(&trace.events[n - 1])).collect();
@@ -39,11 +39,14 @@ pub(super) fn repeat(trace: &Trace) -> Result<Trace, Unsteady> {
     }
 
     let in_round = (ends.len() - 1).max(1);
-    let rounds_in_half = (STEPS.div_ceil(2 * in_round)).min(EVENTS / (2 * round.len())).max(3);
+    let rounds_in_half = (STEPS.div_ceil(2 * in_round)).min(EVENTS / (2 * round.len())).max(2);
     let steps = 2 * rounds_in_half * in_round;
     let mut longer = Writer { names: vec![0; trace.slots], ..Writer::default() };
-    opening.iter().for_each(|event| longer.push(*event));
     let turnover = Turnover::of(opening, round);
+    let each = round.len() + turnover.gone.len() + turnover.new.len();
+    let room = longer.events.try_reserve_exact(opening.len() + 2 * rounds_in_half * each);
+    room.map_err(|_| Unsteady::TooLarge)?;
+    opening.iter().for_each(|event| longer.push(*event));
     for _ in 0..2 * rounds_in_half {
         round.iter().for_each(|event| longer.push(*event));
         longer.rewind(&turnover);

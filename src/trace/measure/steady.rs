@@ -45,6 +45,9 @@ pub enum Unsteady {
     /// Repeats would hide the cost of growing by these bytes.
     #[error("the recording is short, and its steps leave {} more live than they found", rounded(*.0))]
     Growing(usize),
+    /// The host has no room for the longer trace.
+    #[error("the recording has few steps, and they are too large to repeat in this memory")]
+    TooLarge,
 }
 
 /// What a cost is worked out from, for one replay.

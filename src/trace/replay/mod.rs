@@ -152,6 +152,8 @@ struct PoolReplay<'a, D: ReplayDevice> {
     /// The recorded program's time between two allocations.
     tick: Option<Duration>,
     stopwatch: Stopwatch,
+    /// What the device's calls had cost before the pool opened.
+    priced_before: Duration,
     /// The driver's time at the start, and at the end of each step.
     step_ends: Vec<Duration>,
     /// The ends of the steps that the device has yet to finish, oldest first.
@@ -170,6 +172,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
         device: &'a D,
         &Replay { trace, config, verify }: &Replay<'a>,
     ) -> Result<Self, ReplayError> {
+        let priced_before = device.priced_time().unwrap_or_default();
         // `record` may still be set from the recorded run, and would overwrite this very trace.
         let pool = Pool::new(device.backing().clone(), &Config { record: None, ..config.clone() })?;
         let mut events_left = vec![0; trace.streams];
@@ -188,6 +191,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
             allocations: 0,
             tick: time_per_allocation(trace),
             stopwatch: Stopwatch::new(),
+            priced_before,
             step_ends: vec![device.driver_time(&pool)],
             unfinished: VecDeque::new(),
             // Without a step time they would be weighed by the host's clock.
@@ -315,7 +319,7 @@ impl<'a, D: ReplayDevice> PoolReplay<'a, D> {
         let stats = self.pool.stats();
         let steps = self.step_ends.len() - 1;
         let end = self.device.driver_time(&self.pool);
-        let driver_time = end - self.step_ends[0];
+        let driver_time = end - self.priced_before;
         let steady_driver_time = steady_time(&self.step_ends, end);
         self.live.iter().flatten().try_for_each(|live| self.check(live))?;
         self.device.end_step()?;

@@ -12,8 +12,8 @@ use crate::output::text::size;
 /// Less than this share of the recorded memory is no reason to switch.
 const LEAST_GAIN: f64 = 0.02;
 
-const RECORD_EARLIER: &str = "Start recording before the program's first allocation, and keep all \
-    of the history. In PyTorch, call torch.cuda.memory._record_memory_history() first, with \
+const RECORD_EARLIER: &str = "Record from before the program's first allocation, and keep all of \
+    the history. In PyTorch, call torch.cuda.memory._record_memory_history() first, with \
     max_entries high enough that no entry is dropped.";
 
 pub enum Evidence {

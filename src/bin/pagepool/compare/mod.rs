@@ -27,6 +27,21 @@ use crate::{CliError, print};
 /// gives up idle pages, and would seem leaner than it is.
 const ROOMY: usize = 1 << 40;
 
+pub const METHOD: &str = "\
+The verdict is about memory, and says nothing of speed. It always comes from the simulated device,
+since a replay on a GPU runs no kernels and so leaves no time to move memory. A trace that has a
+step time and moves chunks is replayed nine times, with 0.8 to 1.2 times its max_move_time. If the
+peaks differ by over 5%, the prediction is their median.
+
+Only pagepool's own recordings say how long a mapping took. Other files are replayed at an idle
+device's speed, so a program whose mappings are slower reserves more than predicted.
+
+On a GPU each row may use 31/32 of the free memory. The row `no pooling` reads cuMemGetInfo, so other
+processes disturb it. The row `cuMemAllocAsync` is a new pool with no release threshold.
+
+The smallest device is found to about 0.1%. A trace can fit one size and fail on a larger one, so
+leave a margin.";
+
 #[derive(Args)]
 pub struct CompareArgs {
     #[command(flatten)]

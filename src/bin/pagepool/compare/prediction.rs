@@ -5,9 +5,11 @@
 
 use std::ops::RangeInclusive;
 
-use pagepool::trace::measure::{Allocator, Profile};
+use pagepool::trace::measure::{Allocator, Profile, SteadyBasis};
 
+use super::evidence::is_gain;
 use crate::input::traces::Workload;
+use crate::output::text::size;
 use crate::parallel;
 
 /// Peaks that are further apart than this share get an explanation.
@@ -50,4 +52,17 @@ impl Prediction {
 
 pub fn has_moves(run: &Profile) -> bool {
     run.stats.as_ref().is_some_and(|stats| stats.chunk_moves > 0)
+}
+
+/// Where more steps than a short recording has would take more than its `run` and its `fit`.
+pub fn caveats_from_repeats(workload: &Workload, run: &Profile, fit: Option<usize>) -> Vec<String> {
+    let SteadyBasis::Repeated { longer, .. } = &workload.basis else { return Vec::new() };
+    let pool = Allocator::Pool(Box::new(workload.settings.clone()));
+    let peak_on = |capacity| pool.on_sim(longer, capacity).ok().map(|run| run.peak_reserved);
+    let higher = peak_on(run.room).filter(|later| is_gain(run.peak_reserved, *later));
+    let higher = higher.map(|later| format!("pagepool comes to reserve {}", size(later)));
+    let tight = fit.filter(|fit| peak_on(*fit).is_none());
+    let tight = tight.map(|fit| format!("{} are not enough, so leave more room", size(fit)));
+    let sentence = |what| format!("The recording is short. When its steps repeat, {what}.");
+    higher.into_iter().chain(tight).map(sentence).collect()
 }

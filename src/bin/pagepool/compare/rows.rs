@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use pagepool::Config;
 use pagepool::trace::Trace;
 use pagepool::trace::measure::{self, Allocator, AsRecorded, Timing};
+use pagepool::{Config, Source};
 
 use super::ROOMY;
 use super::evidence::Evidence;
@@ -77,6 +77,10 @@ fn allocators<'a>(
     for Contender { name, settings } in contenders {
         let mut config = workload.settings.clone();
         config.apply_text(settings).map_err(CliError::input)?;
+        // A direct pool cannot spill, so it does not inherit that from the recorded run.
+        if config.source == Source::Direct && config.spill == workload.settings.spill {
+            config.spill = Config::default().spill;
+        }
         pools.push((name.as_str(), config));
     }
     if pools[0].1 != workload.settings {

@@ -3,7 +3,7 @@
 use pagepool::trace::measure::{AsRecorded, Profile, Stop, knows_progress, ran_on_pagepool};
 
 use super::evidence::{Evidence, is_gain};
-use super::prediction::{Prediction, TOLERANCE, has_moves};
+use super::prediction::{Prediction, TOLERANCE, caveats_from_repeats, has_moves};
 use crate::input::traces::Workload;
 use crate::output::text::size;
 
@@ -95,6 +95,13 @@ impl Verdict {
         if !matches!(evidence, Evidence::Lacking { .. }) {
             // The work before the history has to fit too.
             verdict.smallest_device = smallest_device.map(|bytes| bytes.max(earlier));
+            if let Ok(Prediction { run, .. }) = prediction {
+                verdict.caveats.extend(caveats_from_repeats(
+                    workload,
+                    run,
+                    verdict.smallest_device,
+                ));
+            }
         }
         if let Some(bytes) = verdict.smallest_device {
             verdict.summary += &format!(" It fits a device with {} free.", size(bytes));

@@ -23,6 +23,21 @@ use crate::output::file::{OutputFile, Replace};
 use crate::output::progress::Progress;
 use crate::output::text::{note, printable};
 
+pub const METHOD: &str = "\
+If the run's settings meet the aim, no trace does worse than with them or has more host waits. If
+they do not, the result may give up memory for time, or time for memory. With --max-memory the file
+gets that size as its limit, unless the smaller chunks of a limited pool would cost time.
+
+The search changes source and cross_stream only if nothing else fits, since their other values can
+block the host or let memory grow with the host's lead. It never turns move_chunks back on.
+
+Several traces get one set of changes. Each must keep to the bound, and the search lowers the
+geometric mean of their memory, or the sum of their driver times, each as a share of its allowance.
+
+The work is counted, not timed, so the result is the same on any machine. Stream waits and the speed
+of a hit are not scored. The result suits the trace, so record a typical run, and check the file on
+a GPU with compare --config.";
+
 #[derive(Args)]
 pub struct TuneArgs {
     #[command(flatten)]

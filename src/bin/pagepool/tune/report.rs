@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use pagepool::Config;
+use pagepool::trace::measure::SteadyBasis;
 
 use super::goal::{Aim, Goal, span};
 use super::trial::{RunFigures, Trial};
@@ -68,10 +69,20 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
     if !goal.is_fitted_by(before) {
         text += "The settings before do not fit. These do, at the price in driver time above.\n";
     }
+    let stops_later = |(workload, run): (&Workload, &Result<RunFigures, _>)| {
+        matches!(
+            (&workload.basis, run),
+            (SteadyBasis::Repeated { .. }, Ok(RunFigures { cost: None, .. }))
+        )
+    };
+    if workloads.iter().zip(&after.runs).any(stops_later) {
+        text +=
+            "They fit only the steps that were recorded, so leave more room for a longer run.\n";
+    }
     let (old, new) = (&before.config, &after.config);
     if (old.source, old.cross_stream) != (new.source, new.cross_stream) {
-        let warning = "Nothing fits with the same source and cross_stream, so these come from a \
-                       preset. They change when the pool waits; try them on a GPU.";
+        let warning = "No config that was tried fits with the same source and cross_stream, so \
+                       these come from a preset. They change when the pool waits; try them on a GPU.";
         text += &paragraph(warning, "");
     }
     if after.config == before.config {

@@ -54,8 +54,8 @@ impl<'a, 'w> Tuner<'a, 'w> {
                 self.descend();
             }
         }
-        if !self.goal.is_fitted_by(&self.best) {
-            self.try_all(&self.space.last_resorts());
+        if !self.goal.is_fitted_by(&self.best) && self.try_all(&self.space.last_resorts()) {
+            self.descend();
         }
         // A jump may have brought along changes that do nothing.
         while self.try_all(&self.space.simpler(&self.best.config)) {}

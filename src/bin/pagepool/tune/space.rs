@@ -5,7 +5,8 @@ use pagepool::Config;
 /// The keys to search, with the most influential first, and their values. Left out are keys that a
 /// program relies on, such as `alignment`, keys whose effect a replay cannot show, and values that
 /// would keep idle memory for ever. So are `cross_stream` and `source`: their other values can wait
-/// for the whole device, or let memory grow with a lead that the trace does not show.
+/// for the whole device, or let memory grow with a lead that the trace does not show. Only
+/// [`SearchSpace::last_resorts`] changes those two.
 const AXES: [(&str, &[&str]); 10] = [
     (
         "chunk_size",
