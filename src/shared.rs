@@ -8,6 +8,9 @@
 //! once when one of those would run out, and otherwise by [sweeps](crate::Config::sweep_interval).
 //! `PAGEPOOL_NEIGHBOURS=0` turns both off.
 //!
+//! Those processes must be in one network namespace. One that is asked waits up to 2 s for the work
+//! that holds its idle memory. One that has not answered is not waited for again until it does.
+//!
 //! ```no_run
 //! use pagepool::{raw::RawStream, shared};
 //!

@@ -42,6 +42,22 @@ pub use self::watchers::Change;
 /// stream-ordered call on a stream that is capturing, answers [`BackingError::Capturing`].
 ///
 /// [`conformance::Suite`] checks an implementation against these rules.
+///
+/// The methods that have a default are optional:
+///
+/// | Implement | For |
+/// |---|---|
+/// | `mapping` | The arena, `spill` and regions |
+/// | `stream_order` | Making room without blocking the host |
+/// | `all_streams` | `undeclared_use`, and fast drops on streams that can vanish |
+/// | `copy`, `prefetch`, `advise` | Migration and hints |
+/// | `capture_id`, `is_capturing`, `expect_capture` | Graphs that are captured in a scope |
+/// | `notices` | Hearing of other code's captures, streams, needs and registrations |
+/// | `processes` | Other processes' idle memory, and their sizes in the out-of-memory error |
+/// | `fill`, `read` | `debug_memory` |
+/// | `host_wait_within` | Fences that pass only when they are waited for, since the default polls |
+///
+/// A `HostBuffer` also needs the trait `HostMemory`.
 pub trait Backing: Send + Sync + 'static {
     /// A queue of device work. The pool keeps it for as long as it may record a fence on it.
     type Stream: Send + Sync + 'static;

@@ -5,6 +5,11 @@ use std::ops::Range;
 /// A page that another library takes for one allocation of the driver's. It may have cached the
 /// range, mapped the memory elsewhere, or given it to a network card. All that holds for as long as
 /// the pool keeps this value.
+///
+/// A registered page is never cut, joined or moved. Once idle, it serves the next request that
+/// needs at least half of it. Sweeps, `max_cached` and the needs of other libraries and processes
+/// leave it alone. While there is any, allocations and drops take the slow path. Asking only what
+/// kind of memory an address is, as `cudaPointerGetAttributes` does, registers nothing.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Registration {

@@ -40,18 +40,27 @@ pub(crate) const MAX_CHUNK: usize = GIB;
 pub struct Config {
     /// Where pages come from. Default: [`Source::Auto`].
     pub source: Source,
-    /// The most the pool may reserve; a request that would pass it fails. A direct pool can be one
-    /// driver block over for a moment, as it learns only afterwards whether a small page was
-    /// packed. Default: none.
+    /// The most the pool may reserve; a request that would pass it spills or fails. A direct pool
+    /// can be one driver block over for a moment, as it learns only afterwards whether a small page
+    /// was packed. Default: none.
     pub limit: Option<Size>,
     /// The most host memory that may stand in for the device's, once that or the `limit` is full
     /// and all else has failed. Work on such buffers is many times slower. It takes an arena of
     /// device memory, and a driver that can map host memory there. Default: 0.
+    ///
+    /// Anywhere else, as on an integrated GPU, the setting is an error. Spilled memory goes back
+    /// soon after it is idle. The driver reports a wholly spilled buffer as host memory.
     pub spill: Size,
     /// The most the pool may keep idle; a drop that passes it releases memory. Default: none.
+    ///
+    /// Every drop then takes a lock that all threads share. The arena releases only whole chunks
+    /// whose work has finished, and with many holes it can lag by drops of up to `chunk_size`.
     pub max_cached: Option<Size>,
     /// How far reserved bytes may exceed the recent peak of live bytes before the pool makes room
     /// instead of growing. Default: [`WasteBudget::Auto`].
+    ///
+    /// It is a target: when no room can be made, the pool grows. A share that you set holds however
+    /// long the moves take, and so can slow threads that would otherwise keep their memory apart.
     pub max_waste: WasteBudget,
     /// The governor's goal under [`WasteBudget::Auto`]: the share of the time, from 0 to 1, that
     /// the program may lose to moves, waits and queues. While it loses more, the budget rises, to
@@ -63,6 +72,9 @@ pub struct Config {
     pub max_move_time: f64,
     /// Keeps small programs from thrashing: whatever the waste budget says, a direct pool may keep
     /// this much idle, and an arena may grow to this size. Default: 64 MiB.
+    ///
+    /// This much dropped pinned or managed memory may also wait for its work before a thread is
+    /// held back. Idle pinned pages that a larger one replaces may go all the same.
     pub idle_allowance: Size,
     /// What to do when the budget is spent and the memory that would serve is still in use by
     /// another stream's queued work, or for host-visible memory by any. Default:
@@ -70,11 +82,18 @@ pub struct Config {
     pub cross_stream: CrossStream,
     /// How long [`CrossStream::Throttle`] waits for queued work that does not finish, before the
     /// pool grows instead. Default: 250 ms.
+    ///
+    /// The wait doubles while waits keep failing, up to 32 times this value.
     pub patience: Duration,
     /// Whether any stream may use a buffer without [`use_on`](crate::Buffer::use_on), as under
     /// PyTorch's allocator. Memory then leaves its stream or its address only when every stream has
     /// finished what it had queued at the drop. The buffer's own stream still reuses it at once, so
     /// make that wait for the other before it allocates again. Default: false.
+    ///
+    /// A stream that never finishes, or a capture that is running, keeps every stream's dropped
+    /// memory where it is. Before CUDA 12.5 memory stays with its stream until a trim or running
+    /// out. There, a direct pool's frees and the reuse of pinned or managed memory wait for the
+    /// whole device, so no queued work may depend on work that is yet to be queued.
     pub undeclared_use: bool,
     /// Every address is a multiple of this: a power of two from 256 to 1 GiB. Default: 256.
     pub alignment: usize,
@@ -112,11 +131,17 @@ pub struct Config {
     /// to and from the host, which is slow and has hung cards. Default: 0.
     pub oversubscribe: Size,
     /// Whether each new buffer of managed memory is prefetched to the device, on its stream.
+    /// Every allocation then costs a driver call.
     /// Default: false.
     pub prefetch: bool,
     /// Whether to put guard bytes around each buffer and check them at its drop, and to fill new
     /// and freed memory with `0xFF`, a NaN in most float types. Each allocation and drop then waits
     /// for its streams. It implies `track_buffers`. Default: false.
+    ///
+    /// Those waits hang a program whose queued work depends on work that is yet to be queued. The
+    /// guards take `alignment` bytes before each buffer and 256 after, which do not count as live.
+    /// Buffers that are allocated in a capture have none, and what a graph keeps is not filled. A
+    /// pause discards no contents.
     pub debug_memory: bool,
     /// Whether to keep a list for [`live_buffers`](crate::Pool::live_buffers). Default: false.
     pub track_buffers: bool,
@@ -158,6 +183,9 @@ pub enum WasteBudget {
 #[non_exhaustive]
 pub enum CrossStream {
     /// Reserve more. Streams then wait for each other only when memory runs out.
+    ///
+    /// The arena then cannot replace the chunks that queued work uses, so a job may need a larger
+    /// device.
     Grow,
     /// Make the asking thread wait for the oldest work that holds memory, and reserve more if that
     /// takes longer than [`Config::patience`]. So it cannot hang a program whose queued

@@ -12,6 +12,10 @@ const VARIABLE: &str = "PAGEPOOL_CONF";
 
 /// Each of these changes only the settings that the text names, and none of them on an error.
 /// The key `preset` names all the keys that presets set, ahead of the other keys in the same text.
+///
+/// A size with no unit is in bytes. Other tools count in MiB, so a bare number below 1 MiB logs a
+/// warning for `limit`, `spill`, `max_cached`, `idle_allowance` and `oversubscribe`. Write `8192B`
+/// if you mean it. From 1 MiB up, a number of bytes may have a fraction.
 impl Config {
     /// Sets one key. Keys, words and units may be in any case, and `-` may stand for `_` in a key.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), ConfigError> {
@@ -20,6 +24,7 @@ impl Config {
 
     /// Applies a list such as `limit=80%, max_waste=25%`. Commas, semicolons or line breaks
     /// separate the settings, and `:` may stand for `=`.
+    /// A path in a list can therefore have no comma or semicolon.
     pub fn apply_list(&mut self, list: &str) -> Result<(), ConfigError> {
         let mut pairs: Vec<(&str, &str)> = Vec::new();
         for item in list.split([',', ';', '\n']).map(str::trim).filter(|item| !item.is_empty()) {

@@ -22,7 +22,7 @@ impl<B: Backing> Pool<B> {
     ///
     /// Before it reports [`Error::OutOfMemory`] the pool releases idle memory, waits for pending
     /// memory, and calls the [reclaim hook](Self::set_reclaim_hook). A request that is larger
-    /// than the device or [`Config::limit`](crate::Config::limit) fails at once.
+    /// than the device or [`Config::limit`](crate::Config::limit), plus `spill`, fails at once.
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream<B>) -> Result<Buffer<B>> {

@@ -47,6 +47,18 @@ use crate::timeline::Marks;
 /// and a buffer of an earlier one that it dropped, unless it gave that to
 /// [`use_on`](crate::Buffer::use_on). What cannot be reused adds up until the release: older
 /// buffers that a capture needs, and all pinned and managed memory.
+///
+/// So do not share one with a graph that you capture again and again.
+///
+/// # During a capture
+///
+/// A graph may run on any stream, so it gets only memory whose earlier work is done. Past the waste
+/// budget the capturing thread waits for such work, unless `cross_stream` is `Grow`. Each
+/// allocation and drop in the process's pools makes a few driver calls.
+///
+/// With no notices, open a scope in every pool whose memory the graph uses. End no capture while
+/// another thread calls the pool on its streams. While two scopes are open, side streams are
+/// refused.
 #[derive_where::derive_where(Clone)]
 pub struct GraphMemory<B: Backing>(Arc<GraphMemoryInner<B>>);
 
@@ -83,6 +95,7 @@ impl<B: Backing> GraphMemory<B> {
 
     /// Opens a scope for a capture on `stream`. Begin the capture next, with no work on `stream` in
     /// between, and drop the scope after the capture has ended; the pool does neither itself.
+    /// Do not let `stream` join another capture meanwhile.
     ///
     /// The graph keeps the memory of each buffer that is allocated on a stream of the capture,
     /// dropped while one of its streams is in the capture, or given such a stream in

@@ -58,6 +58,22 @@ use crate::sync::{Arc, Ordering};
 ///
 /// When the last clone is dropped, idle memory goes back to the driver, which may wait for the
 /// device. Live buffers stay valid, and theirs goes back as they are dropped.
+///
+/// # Threads, exit and fork
+///
+/// Cache hits on different streams share no lock, and a plain hit makes no driver call. It
+/// therefore cannot notice a sticky error before some other call has. Hits do call the driver on
+/// pinned and managed memory, during a capture or a recording, and while the pool has to give
+/// memory back. About one in a thousand does the pool's upkeep, which may include a sweep.
+///
+/// The process's exit waits up to 2 s for other threads' driver calls, and later ones fail as
+/// [`BackingError::Lost`]. In a forked child calls fail in the same way, the stats are empty and
+/// drops do nothing. The parent is not affected.
+///
+/// # Logs
+///
+/// Through `tracing`, the pool logs driver calls, waits and sweeps at `debug`, memory pressure at
+/// `info`, and failures at `warn`. Hits log nothing.
 #[derive_where::derive_where(Clone)]
 pub struct Pool<B: Backing> {
     inner: Arc<PoolInner<B>>,
@@ -100,6 +116,8 @@ impl<B: Backing> Pool<B> {
     /// The handle that names `stream` in this pool. Handles made from the same stream are
     /// interchangeable; keep one rather than ask again for each allocation. A handle for a
     /// thread's own default stream allocates on that thread only.
+    ///
+    /// The pool keeps the stream alive until no handle, buffer or cached memory needs it.
     pub fn stream(&self, stream: impl Into<B::Stream>) -> Result<Stream<B>> {
         Stream::register(&self.inner.core, stream.into())
     }
@@ -148,6 +166,9 @@ impl<B: Backing> Pool<B> {
 
     /// Gives back all memory that no live buffer or graph needs, and returns how many bytes that
     /// was. It waits for the work that still uses that memory.
+    ///
+    /// That wait has no limit, so do not trim while queued work depends on work that you have yet
+    /// to queue.
     pub fn trim(&self) -> Result<usize> {
         self.trim_to(0)
     }
@@ -180,6 +201,10 @@ impl<B: Backing> Pool<B> {
 
     /// Ages idle memory by one step, releases what has been idle for long enough, and returns how
     /// many bytes that was. Allocations start sweeps by themselves; see [`Config::sweep_period`].
+    ///
+    /// In a direct pool a sweep can block, because `cuMemFree` waits for the whole device. The pool
+    /// puts such frees off while it sees a stream stalled. Before CUDA 12.5 it can miss a stall on
+    /// a stream that it does not know, or among more than 256 streams.
     pub fn sweep(&self) -> Result<usize> {
         self.released_by(|lock| lock.sweep(Clock::Caller))
     }

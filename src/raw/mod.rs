@@ -3,6 +3,9 @@
 //! A [`RawPool`] owns each buffer until its address is freed, and keeps a [`Stream`] for each
 //! [`RawStream`] that it has met. That suits a runtime whose tensors hold plain pointers.
 //!
+//! A captured graph keeps each of these buffers whose address is in one of its copies, fills or,
+//! from CUDA 12.4, kernel arguments. Keep alive any that it reaches through a pointer in memory.
+//!
 //! ```
 //! use pagepool::raw::{RawPool, RawStream};
 //! use pagepool::{Config, Error, backing::sim::SimDevice};

@@ -1,5 +1,7 @@
 //! The real pool on the strict simulated device, under loom. Each buffer gets a write, so any reuse
 //! that is not ordered, and any release under queued work, fails the test.
+//!
+//! Run it with `cargo test -p pagepool --features loom --lib interleavings`.
 
 use loom::thread::{self, JoinHandle};
 

@@ -37,6 +37,15 @@ use crate::pool::{Buffer, Pool, Stream};
 /// once. That works best while you hold a [`Stream`] for the other stream, and in a graph capture
 /// only then.
 ///
+/// Such a use waits for all that the buffer's own stream has queued. So allocate an upload's target
+/// on the upload stream, and shared weights on a quiet one. Reads on two other streams overlap. The
+/// buffer keeps each `Stream` that has used it until its drop, so reuse your streams.
+///
+/// For a stream with no `Stream` the order rests on an event that cudarc records, or on a wait by
+/// the host if its event tracking is off. cudarc skips that if another thread has just left an
+/// error in the context, and the use is then not ordered. To queue work by address, keep the guard
+/// from `device_ptr` or `device_ptr_mut` until the work is queued.
+///
 /// A launch builder does not tell its stream, so `arg(&buffer)` and `arg(&mut buffer)` are **only
 /// for the buffer's own**, and fail the launch where the mistake can be seen. For any other stream,
 /// pass [`read_on`](Self::read_on) or [`write_on`](Self::write_on). cudarc's copy to another
@@ -44,6 +53,18 @@ use crate::pool::{Buffer, Pool, Stream};
 ///
 /// cudarc's traits return no errors. When a use cannot be ordered, its work gets a null address and
 /// cudarc's next call in that context returns an error.
+/// A library such as cuBLAS goes ahead all the same, and its fault loses the context. To get a
+/// plain error instead, call `read_on` or `write_on` first.
+///
+/// # Graphs
+///
+/// In a capture, uses are ordered in the graph, and the graph keeps each buffer that it uses.
+///
+/// - Hold a `Stream` for each side stream, and join it to the capture before its first use.
+/// - A stream outside the capture is refused a buffer that the capture has allocated or written.
+///   While a capture runs, so is any use for which cudarc would block the host.
+/// - A buffer knows nothing of the graph's launches. Before each, call `read_on` or `write_on` with
+///   the launch's stream, for every buffer of the graph that another stream owns or uses.
 pub struct TypedBuffer<T> {
     memory: Ordered,
     /// The address of `memory`, kept in a field because a kernel argument is passed by reference.

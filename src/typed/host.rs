@@ -15,6 +15,15 @@ use crate::host::{Access, HostBuffer};
 /// The copy is then only queued if the buffer's pool has a [`Stream`](crate::Stream) for its
 /// stream, and otherwise blocks until it is done.
 ///
+/// Hold that `Stream` if you can. Without one the wait is cudarc's, which skips it if another
+/// thread has just left an error in the context. The buffer then does not know that the copy is
+/// queued.
+///
+/// `memcpy_dtoh` copies as many elements as this buffer has, so give it a source of that length.
+/// The CPU's next access waits for all that the copy's stream has queued by then. To wait for the
+/// copy alone, or to copy a part, queue it by address in `read_on` or `write_on`. In a capture,
+/// order two uses of one buffer yourself.
+///
 /// After a failure nothing is copied, and cudarc's next call in that context returns an error. So
 /// does the next look at a download's target.
 impl<T: Pod> HostSlice<T> for HostBuffer<Cuda> {

@@ -1,4 +1,6 @@
 //! The integration tests, as one binary so that they link once.
+//!
+//! Tests on the simulated device queue a write on each buffer, so any unordered reuse fails them.
 
 mod arena;
 mod backings;

@@ -3,6 +3,15 @@
 //!
 //! Each hook has the preconditions of the driver's call of that name. To the program the
 //! shared pool is part of the device's default memory pool.
+//!
+//! - A buffer may be freed on any stream, thread, device or context. A second free, or a free in a
+//!   capture, gives `CUDA_ERROR_INVALID_VALUE`.
+//! - Reaching `limit` gives `CUDA_ERROR_OUT_OF_MEMORY`.
+//! - The pool is trimmed to the release threshold only when the program calls `cuMemGetInfo` after
+//!   a wait. Otherwise it keeps idle memory until a sweep or a trim.
+//! - A buffer can be shared by IPC until its free, though the driver would refuse that.
+//! - After a reset with `source=direct` and live buffers, the driver serves that device.
+//! - A process that is killed, or that ends with `_exit`, prints no report.
 
 #![cfg(target_os = "linux")]
 

@@ -1,6 +1,6 @@
 """Processes on one device that give each other their idle memory, and what running out says.
 
-On a GPU each takes the whole card.
+On a GPU each takes the whole card, so give pytest no `-n`.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""Buffers as other libraries see them, and as other processes open them by the driver's calls."""
+"""Buffers as other libraries see them, and as other processes open them by the driver's calls.
+
+The tests with another user need root. On a GPU these tests need the card to themselves, so give
+pytest no `-n`.
+"""
 
 import contextlib
 import os

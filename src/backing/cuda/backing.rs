@@ -35,6 +35,9 @@ const MARGIN_SHARE: usize = 32;
 /// A device's own memory, or by [`CudaOptions`] pinned or managed. Clones share everything.
 ///
 /// Any thread may use it: each call makes its context current, and restores the caller's.
+///
+/// On an integrated GPU the driver counts the page cache as used, though allocations can take it.
+/// There the free memory is the host's available memory if that is more, up to the device's size.
 #[derive(Clone, Debug)]
 pub struct Cuda(pub(super) Arc<Inner>);
 

@@ -20,7 +20,19 @@
 //! whichever library makes them: captures, the end of streams, resets, peer grants, failures for
 //! lack of memory, and questions about a buffer's allocation.
 //!
+//! - If two devices have contexts by then, each is taken to have peer access to the other. Where
+//!   the calls cannot be seen, mapped memory is open to every device with a path to it.
+//! - For a call that has run out, a pool waits for the work that holds its idle memory, until that
+//!   work has stood still for 8 s.
+//! - The driver's calls describe an arena's buffer as one allocation, which may be longer than the
+//!   buffer. `cuMemRetainAllocationHandle` and `cuMulticastBindAddr` are refused, since their
+//!   callers would take one chunk for the whole buffer.
+//! - Setting `SYNC_MEMOPS` on such a buffer sets it for the whole context, and needs CUDA 12.1.
+//!
 //! [`CudaOptions`] opens pinned, managed and unified memory, and the driver's stream-ordered pools.
+//!
+//! This crate selects only cudarc's fallback features, so another crate, such as candle, can choose
+//! the CUDA version and the way of linking. Both must use cudarc 0.19.
 
 // Imports between the folders run one way: `watch` uses `processes`, which uses `memory`, which
 // uses `streams`, and all use `driver`.

@@ -54,11 +54,19 @@ impl CudaOptions {
     }
 
     /// Pinned host memory, which the streams of every context and device can use.
+    ///
+    /// Shares such as `limit=10%` refer to the host's memory, or the container's. From 2 MiB up, a
+    /// request for more than the host has available fails before the driver sees it, since the
+    /// system might kill a process instead. A request may take an idle page of four times its size,
+    /// so buffers that stay for good can bring reserved bytes to twice the live peak.
     pub fn pinned() -> Self {
         Self::of(Some(MemoryKind::Pinned))
     }
 
     /// Managed memory. Where the CPU could crash on it, opening is [`BackingError::Unavailable`].
+    ///
+    /// The pool's cap on it is an estimate, as the driver does not say how much lies on the device.
+    /// The driver also keeps some device memory after the frees, which no trim gives back.
     pub fn managed() -> Self {
         Self::of(Some(MemoryKind::Managed))
     }
@@ -76,6 +84,9 @@ impl CudaOptions {
     /// Whether to take the memory from a stream-ordered pool of the driver's, where it has one for
     /// this kind. The backing makes its own, and leaves the default pools alone. Frees then do not
     /// wait for the device, but there is no arena.
+    ///
+    /// Device memory needs CUDA 11.2, pinned memory 12.6 and no write-combining, and managed memory
+    /// 13.0. Otherwise the backing uses the plain calls, and its `Choice` says why.
     pub fn stream_ordered(self, stream_ordered: bool) -> Self {
         Self { stream_ordered, ..self }
     }

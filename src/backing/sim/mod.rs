@@ -5,6 +5,10 @@
 //! the CUDA driver does, and it is strict: what would be undefined on a GPU is an error here, and
 //! is kept in [`SimDevice::breaches`] in case the caller hides it.
 //!
+//! It refuses a race between streams for the same physical bytes, work on memory that is not
+//! allocated, an unmap under pending work, a launch whose memory has changed, a deadlock, and a
+//! malformed call.
+//!
 //! ```
 //! use pagepool::{Config, Pool, backing::sim::SimDevice};
 //!

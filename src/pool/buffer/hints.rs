@@ -22,6 +22,7 @@ impl<B: Backing> Buffer<B> {
 
     /// Tells the driver how the buffer will be used. The advice ends with the buffer, so the next
     /// to have the memory does not inherit it.
+    /// On a stream-ordered backing it does nothing, as the driver takes no advice there.
     pub fn advise(&self, advice: Advice) -> Result<()> {
         self.driver().check()?;
         if self.takes_hints() {

@@ -15,6 +15,9 @@ impl<B: Backing<Stream: Clone>> Buffer<B> {
     /// Both pools must accept the stream, which for another device's takes peer access. It
     /// becomes known to both, so one that needs to be [retired](Stream::retire) needs that in both.
     ///
+    /// Between two devices with no peer access, migrate through a pool of pinned memory. The driver
+    /// blocks the host for a copy from pinned to pinned memory.
+    ///
     /// It cannot be part of a graph capture. A buffer that a graph used as a
     /// [`HostBuffer`](crate::HostBuffer) first waits for the device. With a driver before CUDA
     /// 12.5, so does one whose stream was destroyed in a capture.

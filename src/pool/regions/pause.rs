@@ -18,6 +18,9 @@ impl<B: Backing> Region<B> {
     /// Its buffers may be dropped meanwhile. Allocating in it, and each use that the pool can see,
     /// gives [`Error::Paused`].
     ///
+    /// The resume takes no memory for a dropped buffer. A recording shows a pause as the frees of
+    /// the region's buffers, and a resume as their allocations.
+    ///
     /// It fails in a graph capture, if the host has no room, and if another process or library has
     /// any of the memory. The region is then as it was. If the driver fails again while that is put
     /// back, the region [stays paused](Self::is_paused) with its contents safe.
@@ -47,6 +50,7 @@ impl<B: Backing> Region<B> {
 impl<B: Backing> Pool<B> {
     /// [Pauses](Region::pause) every region and the rest of the pool, or after an error none. The
     /// rest keeps its contents.
+    /// A region that is made afterwards is not paused.
     ///
     /// # Safety
     ///

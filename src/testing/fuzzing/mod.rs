@@ -1,5 +1,9 @@
 //! What the fuzz targets and the property tests run. Each function takes any bytes, and panics if
 //! it finds a bug. No ordinary build has this module.
+//!
+//! The targets are far faster with `-s none --no-trace-compares`, and `program` also with
+//! `-max_len=600` after the `--`. For more random programs than `cargo test` tries, run
+//! `PROPTEST_CASES=50000 PROPTEST_RNG_SEED=7 cargo test --lib any_program`.
 
 mod graphs;
 mod model;

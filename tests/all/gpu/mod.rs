@@ -1,4 +1,7 @@
 //! Tests on a real GPU. Run them with `cargo test --release -- --ignored`.
+//!
+//! They need an otherwise idle GPU with 24 GiB free, and cuBLAS. Most run on the stand-in driver
+//! too.
 
 /// Makes two tests of each function: one for a GPU, and one for the stand-in driver.
 macro_rules! on_gpu_and_stand_in {

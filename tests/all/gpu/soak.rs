@@ -1,4 +1,8 @@
 //! Eight threads on their own streams, under a tight limit, with contents checked.
+//!
+//! The driver's free bytes must end where they began, but for some that it keeps of managed memory.
+//! For a short run under compute-sanitizer, set `SOAK_SECONDS=2`, make `compute-sanitizer
+//! --error-exitcode 1` Cargo's runner, and pass `--ignored gpu::soak --skip control` to the tests.
 
 use std::ffi::CString;
 use std::sync::Arc;

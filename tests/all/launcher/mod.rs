@@ -1,4 +1,7 @@
 //! `pagepool run`, on a program that reaches the driver in each of three ways.
+//!
+//! The program links the driver, opens it, or looks its calls up as the CUDA runtime does. On a GPU
+//! it also runs alone, as the control.
 
 mod contract;
 mod process;

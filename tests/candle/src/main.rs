@@ -1,4 +1,7 @@
 //! pagepool in one program with the cudarc features that candle selects.
+//!
+//! It links the stand-in driver, so on Linux it needs no toolkit or GPU. Run it with
+//! `cargo run --manifest-path tests/candle/Cargo.toml`.
 
 use std::error::Error;
 

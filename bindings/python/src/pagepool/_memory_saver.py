@@ -31,7 +31,11 @@ def refuse_preloaded_original() -> None:
 
 
 class MemorySaver:
-    """A tag stands for two regions: one whose contents are kept, and one that discards them."""
+    """A tag stands for two regions: one whose contents are kept, and one that discards them.
+
+    With `TMS_INIT_ENABLE=1` the default tag also has all memory that is in no region, and keeps its
+    contents. Setting `hook_mode` or `memory_margin_bytes` has no effect.
+    """
 
     enabled = True
 

@@ -11,6 +11,10 @@ def pause(*names: str) -> None:
     It waits for queued work. Addresses stay as they are, and contents go to the host unless the
     region discards them. Until the resume its tensors may be dropped, but any use of one is an
     illegal access. No other thread may use them or allocate in the region during the call.
+
+    Pausing twice does no harm. It raises during a graph capture, if the host has no room, or if
+    another process or library has some of the memory. Devices are paused one after another,
+    so the earlier ones then stay paused.
     """
     _regions.find(names)
     for pool in _shared.existing_pools():
@@ -32,7 +36,8 @@ def resume(*names: str) -> None:
 def rebalance() -> None:
     """Under `spill`, puts cold memory on the host in place of the rest. Call it once in each step.
 
-    No other thread may use the device during the call.
+    No other thread may use the device during the call. Memory that another process or library has
+    stays where it is.
     """
     for pool in _shared.existing_pools():
         pool.rebalance()

@@ -178,7 +178,11 @@ class Pool:
 
 
 class GraphMemory:
-    """Keeps the memory that captures use at its addresses, until `release`."""
+    """Keeps the memory that captures use at its addresses, until `release`.
+
+    Launch its graphs one after the other, in the order of their captures. Memory that cannot be
+    reused adds up until the release, so share none with a graph that you capture again and again.
+    """
 
     def __init__(self, pool: Pool) -> None:
         self._raw = pool._raw
@@ -186,7 +190,7 @@ class GraphMemory:
 
     @contextlib.contextmanager
     def capture(self, stream: int) -> Iterator[None]:
-        """A scope in which to begin and end one capture on `stream`."""
+        """A scope in which to begin and end one capture on `stream`, with no work before it."""
         self._raw.begin_capture(self._number, unsigned(stream))
         try:
             yield

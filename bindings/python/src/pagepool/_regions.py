@@ -100,6 +100,11 @@ def region(name: str, *, discard: bool | None = None, cold: bool | None = None) 
 
     With `discard` a pause lets the contents go. With `cold` the memory is the first to lie on the
     host under `spill`. The first use of a name sets both, and by default neither holds.
+
+    The empty name stands for the memory that is in no region. Enter the region before you make a
+    `MemPool` or begin a graph's first capture. Their tensors stay in that region whichever is
+    current, and `torch.cuda.empty_cache` frees their memory once the pool is deleted. If you send
+    one of them to another process, the region cannot be paused until that memory is freed.
     """
     global are_used
     raw = declare(name, discard, cold)

@@ -9,7 +9,8 @@ from pagepool._pool import Pool, Stats
 def configure(**settings: Setting) -> None:
     """Changes settings, over those in `PAGEPOOL_CONF`. It must come before the first allocation.
 
-    For example: `configure(limit="80%", record="run.trace")`.
+    For example: `configure(limit="80%", record="run.trace")`. A size may be a float, as in
+    `limit=0.8 * total`, and a path may be `bytes`.
     """
     warn_of_settings(_native.configure(document(settings)))
 

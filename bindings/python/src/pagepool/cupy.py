@@ -20,6 +20,9 @@ def install(**settings: Setting) -> None:
     """Makes CuPy take its device memory from the shared pools, from now on.
 
     The settings are those of `pagepool.configure`. Calling it again does no harm.
+
+    Arrays are allocated on the current stream. Running out collects garbage, tries again, and then
+    raises CuPy's `OutOfMemoryError`.
     """
     global _allocator
     try:

@@ -1,4 +1,28 @@
-"""pagepool as PyTorch's CUDA allocator."""
+"""pagepool as PyTorch's CUDA allocator.
+
+PyTorch's own allocator still serves pinned memory and the private pools of CUDA graphs and
+`MemPool`s. Their idle memory is given up for pagepool, but not for a third library. With
+`backend:cudaMallocAsync`, graph trees and `MemPool` raise, as they do without pagepool.
+
+Statistics and snapshots cover both allocators:
+
+- Allocated and active bytes are PyTorch's tensors, while reserved bytes include CuPy's arrays.
+- pagepool's chunks count as segments of the large pool, and add nothing to the figures on splits.
+- In a snapshot, a moved chunk shows as an unmap and a map. CuPy's arrays, and memory that a graph
+  keeps, show as inactive.
+
+When a tensor goes to another process:
+
+- Tensors of private pools outside a region, and those of a `source=direct` pool, go to any
+  receiver. For the rest, a receiver that lacks this package gets a `LookupError`.
+- The receiver waits up to 2 s for the sender's queued work, and after that its stream waits
+  instead. Any failure is raised in the receiver, even the sender's.
+- A receiver that is killed gives its tensors back. One that is still on its way stays with the
+  sender until that exits. A dead process's forked children keep its memory until they end.
+- Each receiver takes up to three open files on either side, and 16 more in a first hand-over.
+- Where NVLink joins several hosts, a receiver under pagepool may be on another host. The sender
+  then does not check who it is, and does not hear of the drop.
+"""
 
 import contextlib
 import ctypes

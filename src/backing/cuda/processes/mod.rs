@@ -11,6 +11,10 @@
 //! chunks of one size and an open file for each, and a copy into memory from `cudaMalloc` would
 //! change the tensor's address.
 //!
+//! Where NVLink joins several hosts, a tensor's ticket also has fabric handles. A receiver that
+//! cannot reach the sender maps those. The sender then checks nothing, and does not hear of the
+//! drop.
+//!
 //! What is public here is for the bindings, and is free to change.
 
 pub(crate) mod neighbours;
