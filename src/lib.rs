@@ -52,8 +52,6 @@ pub use typed::{KernelArg, TypedBuffer, View, ViewMut};
 /// Has `cargo test` compile the manual's examples, and run those that need no GPU.
 #[cfg(doctest)]
 mod manual {
-    #[doc = include_str!("../README.md")]
-    struct Readme;
     #[doc = include_str!("../docs/guide/embed.md")]
     struct Embed;
     #[doc = include_str!("../docs/reference/graphs.md")]

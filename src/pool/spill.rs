@@ -4,6 +4,7 @@
 //! outside the regions.
 
 use std::io::Write;
+use std::sync::Once;
 
 use tracing::subscriber::NoSubscriber;
 
@@ -39,15 +40,17 @@ impl<B: Backing> SourceLock<'_, B> {
     }
 }
 
-/// A program that suddenly runs many times slower must be told why, even if it keeps no log.
+/// A program that suddenly runs many times slower must be told why, even if it keeps no log. Once is
+/// enough there, however many pools it has.
 fn warn(bytes: usize) {
+    static PRINTED: Once = Once::new();
     let text = format!(
         "no room for {} on the device, so host memory stands in, as `spill` allows; work on it is \
          many times slower",
         rounded(bytes)
     );
     if tracing::dispatcher::get_default(|log| log.is::<NoSubscriber>()) {
-        _ = writeln!(std::io::stderr(), "pagepool: warning: {text}");
+        PRINTED.call_once(|| _ = writeln!(std::io::stderr(), "pagepool: warning: {text}"));
     }
     tracing::warn!("{text}");
 }

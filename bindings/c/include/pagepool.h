@@ -1,11 +1,16 @@
 // pagepool, a caching pool allocator for CUDA memory. The manual is docs/reference/c.md.
 //
 // Any thread may make any call. One that fails writes no result, and `pagepool_last_error` says
-// why. A null pointer where an object is needed is an error; any other must be valid.
+// why. A null pointer where an object is needed is an error; any other must be valid. A panic in
+// the library becomes `PAGEPOOL_INTERNAL`. In a forked child, the parent's pools give
+// `PAGEPOOL_DEVICE_LOST`. A second free goes unnoticed once a new buffer has that address.
 //
-// A `stream` is a `cudaStream_t` or `CUstream` in the primary context of the pool's device. Where
-// the pool cannot see the driver's calls, it must outlive the pool or be given to
-// `pagepool_retire_stream`. On the simulated device any value names a stream.
+// Each linked copy of the library has shared pools of its own. Pools of pinned and managed memory
+// ignore a `spill` in `PAGEPOOL_CONF`.
+//
+// A `stream` is a `cudaStream_t` or `CUstream` in the primary context of the pool's device, which
+// the pool cannot check. Where it cannot see the driver's calls, the stream must outlive the pool or
+// be given to `pagepool_retire_stream`. On the simulated device any value names a stream.
 //
 // Generated from the library's source: `UPDATE_HEADER=1 cargo test -p pagepool-c header`.
 
