@@ -21,6 +21,7 @@
 //! # Ok::<(), pagepool::Error>(())
 //! ```
 
+use std::fmt;
 use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -100,7 +101,9 @@ pub fn pool(ordinal: usize) -> Result<&'static RawPool<Cuda>> {
     #[cfg(target_os = "linux")]
     if has_neighbours && let Err(error) = serve_neighbours(pool.pool()) {
         // The pool is open, and its recording has begun, so it does without.
-        tracing::warn!("idle memory will not go back by itself, or to other processes: {error}");
+        warn(format_args!(
+            "idle memory will not go back by itself, or to other processes: {error}"
+        ));
     }
     *current = Some(config);
     if let Some(why) = watch::blindness().filter(|_| POOLS.iter().all(|pool| pool.get().is_none()))
@@ -118,16 +121,19 @@ fn serve_neighbours(pool: &crate::Pool<Cuda>) -> Result<()> {
 }
 
 /// On stderr, since the programs that use these pools seldom keep a log of ours.
-fn warn_of_blindness(why: &str) {
+fn warn(text: fmt::Arguments<'_>) {
     // There is nowhere to report a failure to write this.
-    let _ = writeln!(
-        io::stderr(),
-        "pagepool: warning: it cannot see the driver's calls: {why}. So memory stays with its \
+    let _ = writeln!(io::stderr(), "pagepool: warning: {text}");
+}
+
+fn warn_of_blindness(why: &str) {
+    warn(format_args!(
+        "it cannot see the driver's calls: {why}. So memory stays with its \
          stream until a trim, which can take several times as much with several streams, and a \
          library that runs out is not given idle memory. To see them it needs Linux on x86-64 or \
          AArch64, leave to change its own process's code, a driver that it knows, and \
          PAGEPOOL_WATCH_DRIVER unset."
-    );
+    ));
 }
 
 /// The shared pool of a device, if it has been made. It makes no CUDA context.

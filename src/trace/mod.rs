@@ -23,6 +23,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod host_room;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod measure;

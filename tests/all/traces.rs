@@ -28,6 +28,7 @@ fn a_trace_reads_the_same_however_it_was_saved() {
         PLAIN.replace("\nf 0", "\nf 0 # gone"),
         PLAIN.to_uppercase(),
         format!("\u{feff}{PLAIN}"),
+        format!("\u{feff}# Two files, joined\n\u{feff}{PLAIN}"),
         sparse.into(),
     ] {
         assert_eq!(read(&text).as_ref(), Ok(&plain), "{text:?}");

@@ -233,3 +233,31 @@ fn a_trace_that_its_settings_do_not_fit_gets_a_config_that_does_and_its_price() 
         }
     }
 }
+
+#[test]
+fn a_config_that_runs_out_once_the_steps_repeat_does_not_count_as_fitting() {
+    let take = |id: usize, mib: usize| format!("a {id} {} 0\n", mib * MIB);
+    let steps = "a0=8 a1=26 f1 a2=38 f2 a3=7 f3 a4=18 a5=50 f4 a6=2 f0 f5 s \
+                 a7=56 a8=52 f6 a9=7 a10=28 a11=26 f9 a12=37 f11 f7 f10 f8 f12 s";
+    let line = |word: &str| match word[1..].split_once('=') {
+        Some((id, mib)) => take(id.parse().unwrap(), mib.parse().unwrap()),
+        None => format!("{} {}\n", &word[..1], &word[1..]),
+    };
+    let events: String = steps.split(' ').map(line).collect();
+    let folder = Folder::with(&[("short", &format!("# median step 50 ms\n{events}"))]);
+    let printed = folder.pagepool("tune short --device-memory 200MiB --out out.toml").text();
+    assert!(printed.contains("The settings before do not fit. These do"), "{printed}");
+    let after = folder.pagepool("replay short --device-memory 200MiB --config out.toml --json");
+    assert!(after.json()["steady_driver_us_per_step"].is_number(), "{printed}");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_file_that_takes_the_commands_own_output_is_not_replaced() {
+    let folder = Folder::with(&[("trace", "a 1 1 0\n"), ("log", "precious\n")]);
+    let script = r#"exec "$0" tune trace --force --out /dev/stdout >> log"#;
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", script, env!("CARGO_BIN_EXE_pagepool")]).current_dir(folder.path(""));
+    assert_eq!(shell.output().unwrap().status.code(), Some(2));
+    assert_eq!(folder.read("log"), "precious\n");
+}

@@ -18,6 +18,7 @@ pub use self::fit::smallest_device;
 pub use self::outline::Outline;
 pub use self::over_time::Slice;
 pub use self::steady::{DriverCost, SteadyBasis, Timing, Unsteady};
+pub use super::host_room::replays_that_fit;
 use super::replay::device::Gpu;
 use super::{ReplayError, Trace};
 use crate::backing::Backing;

@@ -11,6 +11,7 @@ use slab::Slab;
 
 use super::outline::{LiveBytes, Outline};
 use super::steady::Unsteady;
+use crate::trace::host_room::has_room;
 use crate::trace::{Event, Trace};
 
 /// The steps of the longer trace, unless that would take more events than `EVENTS`.
@@ -44,8 +45,11 @@ pub(super) fn repeat(trace: &Trace) -> Result<Trace, Unsteady> {
     let mut longer = Writer { names: vec![0; trace.slots], ..Writer::default() };
     let turnover = Turnover::of(opening, round);
     let each = round.len() + turnover.gone.len() + turnover.new.len();
-    let room = longer.events.try_reserve_exact(opening.len() + 2 * rounds_in_half * each);
-    room.map_err(|_| Unsteady::TooLarge)?;
+    let events = opening.len() + 2 * rounds_in_half * each;
+    if !has_room(1, events * size_of::<Event>()) || longer.events.try_reserve_exact(events).is_err()
+    {
+        return Err(Unsteady::TooLarge);
+    }
     opening.iter().for_each(|event| longer.push(*event));
     for _ in 0..2 * rounds_in_half {
         round.iter().for_each(|event| longer.push(*event));

@@ -47,7 +47,8 @@ fn parse(input: impl Read, limits: TextLimits, max_streams: usize) -> Result<Tra
 
 fn add_event(builder: &mut Builder, text: &[u8]) -> Result<(), String> {
     let text = str::from_utf8(text).map_err(|_| "this is not UTF-8 text")?;
-    let mut words = text.split_whitespace();
+    // Traces that were joined may each have begun with a byte order mark.
+    let mut words = text.trim_start_matches('\u{feff}').split_whitespace();
     match words.next() {
         None => Ok(()),
         Some("a" | "A") => {

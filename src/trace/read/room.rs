@@ -1,19 +1,13 @@
 //! Growing by what a file holds. Where memory runs out, the file is refused and the process lives.
 
 use std::hash::Hash;
-use std::thread;
 
 use hashbrown::HashMap;
-use memmap2::MmapOptions;
 
-use crate::backing::cuda::host_room;
-use crate::size::{KIB, rounded};
+use crate::size::rounded;
+use crate::trace::host_room::{BYTES_PER_BUFFER, has_room};
 
 const MAX_LIVE: usize = 16_000_000;
-
-/// What a replay needs for a live buffer, in the pool, the simulated device and its own tables. The
-/// defaults take a third of this, and a page for each buffer nearly all.
-const REPLAY_BYTES_PER_BUFFER: usize = KIB;
 
 /// The room for a replay is checked each time that this many more buffers are live.
 const CHECK_EVERY: usize = 1 << 16;
@@ -68,24 +62,14 @@ impl LiveCount {
         self.now = self.now.saturating_sub(1);
     }
 
-    /// A replay that runs out of host memory aborts, so its room is asked for beforehand.
     pub fn check_room(&self) -> Result<(), String> {
-        if self.peak < CHECK_EVERY {
-            return Ok(());
-        }
-        let bytes = self.peak * REPLAY_BYTES_PER_BUFFER;
-        // `compare` and `tune` run a replay on each core. A mapping that is never touched costs
-        // nothing, and fails only where the process has a cap, such as `ulimit -v`. A single
-        // replay needs the room twice while its tables grow.
-        let cores = thread::available_parallelism().map_or(1, usize::from).max(2);
-        let is_within_cap =
-            MmapOptions::new().len(bytes * cores).no_reserve_swap().map_anon().is_ok();
-        if is_within_cap && host_room::check(bytes).is_ok() {
+        let bytes = self.peak * BYTES_PER_BUFFER;
+        if self.peak < CHECK_EVERY || has_room(1, bytes) {
             return Ok(());
         }
         Err(format!(
             "there is not enough memory to replay it: {} or more buffers are live at once, which \
-             can take {} in each replay; record less of the run, or allow the process more memory",
+             can take {}; record less of the run, or allow the process more memory",
             self.peak,
             rounded(bytes)
         ))

@@ -4,6 +4,7 @@
 //! differently from then on, so one replay is a matter of luck, as one live run is.
 
 use std::ops::RangeInclusive;
+use std::slice;
 
 use pagepool::trace::measure::{Allocator, Profile, SteadyBasis};
 
@@ -37,7 +38,8 @@ impl Prediction {
             config.max_move_time = (config.max_move_time * pace).min(1.0);
             Allocator::Pool(Box::new(config)).on_sim(&workload.trace, first.room)
         };
-        let mut runs: Vec<_> = parallel::map(paces, replay).into_iter().flatten().collect();
+        let mut runs: Vec<_> =
+            parallel::map(slice::from_ref(workload), paces, replay).into_iter().flatten().collect();
         let (first_peak, is_marginal) = (first.peak_reserved, runs.len() < paces.len());
         runs.push(first.clone());
         runs.sort_by_key(|run| run.peak_reserved);

@@ -1,6 +1,7 @@
 //! Which allocators are compared, and running them.
 
 use std::path::PathBuf;
+use std::slice;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pagepool::trace::Trace;
@@ -114,13 +115,19 @@ fn section(
         runs.push((row, outcome, cost));
     }
     let begun = AtomicUsize::new(1);
-    let mut rows = parallel::map(&runs, |((name, allocator), outcome, cost)| {
-        let number = begun.fetch_add(1, Ordering::Relaxed);
-        tell(format!("finding the smallest device, row {number} of {count}"));
-        let reserved = outcome.as_ref().ok().map(|run| run.peak_reserved);
-        let smallest_device = measure::smallest_device(trace, allocator, reserved);
-        Row { name: (*name).into(), outcome: outcome.clone().into(), cost: *cost, smallest_device }
-    });
+    let mut rows =
+        parallel::map(slice::from_ref(&workload), &runs, |((name, allocator), outcome, cost)| {
+            let number = begun.fetch_add(1, Ordering::Relaxed);
+            tell(format!("finding the smallest device, row {number} of {count}"));
+            let reserved = outcome.as_ref().ok().map(|run| run.peak_reserved);
+            let smallest_device = measure::smallest_device(trace, allocator, reserved);
+            Row {
+                name: (*name).into(),
+                outcome: outcome.clone().into(),
+                cost: *cost,
+                smallest_device,
+            }
+        });
 
     tell("replaying for the verdict".into());
     // A replay on a GPU runs no kernels, and so leaves no time for the moves of a live run.

@@ -8,6 +8,9 @@ use tempfile::NamedTempFile;
 
 use crate::CliError;
 
+/// Replacing the file behind one of these would lose what is printed to it.
+const OWN_OUTPUT: [&str; 2] = ["/dev/stdout", "/dev/stderr"];
+
 /// Which existing files may be replaced, besides empty ones. An input never is.
 #[derive(Clone, Copy)]
 pub enum Replace {
@@ -36,6 +39,8 @@ impl OutputFile {
         let is_this = |input: &PathBuf| input.canonicalize().is_ok_and(|input| input == this.real);
         let outcome = if inputs.into_iter().any(is_this) {
             Err(io::Error::other("it is one of the inputs"))
+        } else if !this.is_stream() && OWN_OUTPUT.map(PathBuf::from).iter().any(is_this) {
+            Err(io::Error::other("the command's own output is redirected there; name another file"))
         } else {
             this.probe()
         };

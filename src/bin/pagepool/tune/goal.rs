@@ -125,8 +125,8 @@ pub struct Goal<'a> {
 pub struct Score {
     /// How far the trial is out of bounds. It comes first, so a search first moves within them.
     excess: f64,
-    /// The traces on which it has no steady cost. A config that stops in the repeats comes last.
-    unsettled: usize,
+    /// The short traces that it fits only until their steps repeat.
+    stops_later: usize,
     aimed_at: f64,
     other: f64,
     total_time: Duration,
@@ -154,7 +154,8 @@ impl<'a> Goal<'a> {
         };
         let bounds = workloads.iter().zip(&default.runs).map(bounds).collect();
         let mut goal = Self { aim, workloads, bounds };
-        let rival = [default, limited].into_iter().find(|trial| goal.is_met_by(trial));
+        let rival =
+            [default, limited].into_iter().find(|trial| trial.fits() && goal.is_met_by(trial));
         if rival.is_none() && !limited.fits() {
             // To fit at all may take waits.
             return goal;
@@ -222,14 +223,14 @@ impl<'a> Goal<'a> {
         };
         let lacks_limit = trial.config.limit.is_none();
         let changes = trial.changes.len();
-        let unsettled = trial.runs.iter().flatten().filter(|run| run.cost.is_none()).count();
-        Score { excess, unsettled, aimed_at, other, total_time, lacks_limit, changes }
+        let stops_later = trial.runs.iter().flatten().filter(|run| run.stops_later).count();
+        Score { excess, stops_later, aimed_at, other, total_time, lacks_limit, changes }
     }
 
     /// Whether every trace runs, within any size that the user gave.
     pub fn is_fitted_by(&self, trial: &Trial) -> bool {
         let most = self.aim.limit().unwrap_or(usize::MAX);
-        trial.runs.iter().all(|run| run.as_ref().is_ok_and(|run| run.most_reserved <= most))
+        trial.fits() && trial.runs.iter().flatten().all(|run| run.most_reserved <= most)
     }
 
     pub fn is_met_by(&self, trial: &Trial) -> bool {

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use pagepool::Config;
-use pagepool::trace::measure::SteadyBasis;
 
 use super::goal::{Aim, Goal, span};
 use super::trial::{RunFigures, Trial};
@@ -66,16 +65,10 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
         let [before, after] = [before, after].map(|trial| number(mean_ratio(workloads, trial), 4));
         text += &format!("The geometric mean of the ratios goes from {before} to {after}.\n");
     }
-    if !goal.is_fitted_by(before) {
+    if !goal.is_fitted_by(before) && after.config != before.config {
         text += "The settings before do not fit. These do, at the price in driver time above.\n";
     }
-    let stops_later = |(workload, run): (&Workload, &Result<RunFigures, _>)| {
-        matches!(
-            (&workload.basis, run),
-            (SteadyBasis::Repeated { .. }, Ok(RunFigures { cost: None, .. }))
-        )
-    };
-    if workloads.iter().zip(&after.runs).any(stops_later) {
+    if !after.fits() {
         text +=
             "They fit only the steps that were recorded, so leave more room for a longer run.\n";
     }

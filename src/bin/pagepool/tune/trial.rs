@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use pagepool::backing::sim::SimDevice;
-use pagepool::trace::measure::{DriverCost, Outline, Timing};
+use pagepool::trace::measure::{DriverCost, Outline, SteadyBasis, Timing};
 use pagepool::trace::{Replay, Trace};
 use pagepool::{Config, Source};
 
@@ -23,6 +23,8 @@ pub struct RunFigures {
     /// The same, or that over the repeated steps of a short trace if it is more.
     pub most_reserved: usize,
     pub cost: Option<DriverCost>,
+    /// Whether a short trace runs out of memory once its steps repeat.
+    pub stops_later: bool,
     /// What a search bounds or lowers: the steady driver time, or where that is unknown the mean over
     /// all steps. A trace without steps counts as one.
     pub step_cost: Duration,
@@ -43,7 +45,7 @@ pub struct Trial {
 
 impl Trial {
     pub fn fits(&self) -> bool {
-        self.runs.iter().all(Result::is_ok)
+        self.runs.iter().all(|run| run.as_ref().is_ok_and(|run| !run.stops_later))
     }
 }
 
@@ -78,8 +80,9 @@ impl<'a> TrialRunner<'a> {
         let jobs =
             new.iter().flat_map(|(_, changes)| workloads.iter().map(move |one| (changes, one)));
         let jobs: Vec<_> = jobs.collect();
-        let outcomes =
-            parallel::map(&jobs, |(changes, workload)| replay(changes, workload, capacity));
+        let outcomes = parallel::map(workloads, &jobs, |(changes, workload)| {
+            replay(changes, workload, capacity)
+        });
         for ((config, changes), outcomes) in new.into_iter().zip(outcomes.chunks(workloads.len())) {
             self.work = outcomes.iter().fold(self.work, |sum, (_, work)| sum.saturating_add(*work));
             let runs = outcomes.iter().map(|(run, _)| run.clone()).collect();
@@ -128,6 +131,7 @@ fn replay(
             reserved,
             most_reserved: cost.map_or(reserved, |cost| cost.peak_reserved.max(reserved)),
             cost,
+            stops_later: cost.is_none() && matches!(workload.basis, SteadyBasis::Repeated { .. }),
             step_cost: cost.map_or(mean, |cost| cost.steady),
             total_time: report.driver_time,
             stream_waits: report.stats.stream_waits,
