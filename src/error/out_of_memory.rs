@@ -43,6 +43,8 @@ pub struct OutOfMemory {
     /// Who has the live buffers, the largest first, with
     /// [`track_buffers`](crate::Config::track_buffers).
     pub holders: Vec<Holder>,
+    /// The part of `live` that is in named regions.
+    pub(crate) in_regions: usize,
     /// The most that may be spilled; `None` if this pool could not spill.
     pub(crate) spill: Option<usize>,
     pub(crate) kind: MemoryKind,
@@ -114,6 +116,11 @@ impl OutOfMemory {
         )
     }
 
+    fn would_fit_after_a_pause(&self) -> bool {
+        let rest = self.live.saturating_sub(self.in_regions);
+        self.in_regions > 0 && rest.saturating_add(self.requested) <= self.ceiling()
+    }
+
     fn advice_on_spilling(&self) -> Option<&'static str> {
         let most = self.spill.filter(|_| !self.lacks_addresses)?;
         if self.host_is_full {
@@ -158,6 +165,9 @@ impl fmt::Display for OutOfMemory {
         let free = self.device_free.map_or_else(|| "an unknown amount".into(), rounded);
         let capacity = rounded(self.device_capacity);
         write!(f, "; the {place} has {free} free of {capacity}. {}.", self.advice())?;
+        if self.would_fit_after_a_pause() {
+            write!(f, " Regions hold {}: pause one that is not in use.", rounded(self.in_regions))?;
+        }
         self.advice_on_spilling().map_or(Ok(()), |advice| write!(f, " {advice}."))?;
         name_largest(f, &self.other_processes, |other| other.bytes, "processes")?;
         name_largest(f, &self.holders, |holder| holder.bytes, "holders")

@@ -184,6 +184,7 @@ impl<B: Backing> Core<B> {
             spill: can_spill.then_some(self.ceiling.spill),
             kind: properties.kind,
             has_large_chunks: false,
+            in_regions: self.regions.live(false),
             lacks_addresses: false,
             host_is_full: false,
             in_capture: false,

@@ -335,3 +335,17 @@ fn a_reclaim_hook_may_pause_a_region_but_gets_no_buffer_in_it() {
     // The hook keeps the pool.
     bench.pool.set_reclaim_hook(|_| false);
 }
+
+#[test]
+fn running_out_suggests_a_pause_only_where_one_would_help() {
+    let bench = Bench::on(SimDevice::new(GIB), "");
+    let (region, lane) = bench.region("model", kept());
+    let _held = [lane.take(400 * MIB), bench.main.take(400 * MIB)];
+    let advises = |bytes| {
+        let refusal = bench.pool.allocate(bytes, &bench.main.stream).unwrap_err().to_string();
+        refusal.contains("Regions hold 400.00 MiB: pause one")
+    };
+    assert!(advises(500 * MIB) && !advises(700 * MIB));
+    pause(&region).unwrap();
+    assert!(!advises(700 * MIB));
+}

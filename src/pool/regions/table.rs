@@ -27,14 +27,16 @@ impl Regions {
         self.all().iter().filter(|region| region.is_paused()).map(|region| region.id).collect()
     }
 
+    /// The live bytes of the named regions that are paused, or of those that are not.
+    pub fn live(&self, is_paused: bool) -> usize {
+        let named = self.named.lock();
+        let those = named.iter().filter(|region| region.is_paused() == is_paused);
+        those.map(|region| region.live.load(Ordering::Relaxed) as usize).sum()
+    }
+
     /// How many of a pool's `live` bytes are not paused.
     pub fn unpaused(&self, live: usize) -> usize {
-        let named = self.named.lock();
-        let bytes = |is_paused: bool| -> usize {
-            let those = named.iter().filter(|region| region.is_paused() == is_paused);
-            those.map(|region| region.live.load(Ordering::Relaxed) as usize).sum()
-        };
-        if self.rest.is_paused() { bytes(false) } else { live.saturating_sub(bytes(true)) }
+        if self.rest.is_paused() { self.live(false) } else { live.saturating_sub(self.live(true)) }
     }
 
     pub fn find(&self, name: &str) -> Option<Arc<RegionState>> {
