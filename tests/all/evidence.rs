@@ -45,8 +45,14 @@ fn assert_no_verdict(file: &str, why: &str) {
 
 #[test]
 fn a_peak_from_before_the_history_or_little_above_its_start_gives_no_verdict() {
-    assert_no_verdict(&rising(1024, 1024), "held 1 GiB when the history began, and never more");
-    assert_no_verdict(&rising(1024, 1536), "held 1 GiB when the history began, and 1.50 GiB");
+    assert_no_verdict(
+        &rising(1024, 1024),
+        "held 1 GiB at the first event of the history, and never more",
+    );
+    assert_no_verdict(
+        &rising(1024, 1536),
+        "held 1 GiB at the first event of the history, and 1.50 GiB",
+    );
 
     let event = |time: i64, bytes: i64| {
         let args = json!({"Device Type": 1, "Device Id": 0, "Addr": 512, "Bytes": bytes << 20,
@@ -54,7 +60,7 @@ fn a_peak_from_before_the_history_or_little_above_its_start_gives_no_verdict() {
         json!({"ph": "i", "name": "[memory]", "ts": time, "args": args})
     };
     let profile = json!({"traceEvents": [event(1, 128), event(2, -128)]});
-    assert_no_verdict(&profile.to_string(), "held 600 MiB when the history began");
+    assert_no_verdict(&profile.to_string(), "held 600 MiB at the first event of the history");
 }
 
 #[test]
@@ -113,4 +119,13 @@ fn a_pool_that_spilled_may_have_more_live_than_reserved() {
         format!("# pagepool: settings limit=64MiB, spill=1GiB\n# pagepool: reserved {}", 64 * MIB);
     let verdict = verdict(&format!("{header}\na 1 {0} 0\na 2 {0} 0\n", 64 * MIB));
     assert_eq!(verdict["answer"], "already pagepool", "{verdict}");
+}
+
+#[test]
+fn tune_says_that_work_before_the_history_may_need_more() {
+    for (start, warns) in [(1024, true), (0, false)] {
+        let folder = Folder::with(&[("t", &rising(start, 1536))]);
+        let printed = folder.pagepool("tune t --out out").text();
+        assert_eq!(printed.contains("Its allocator began with 1 GiB"), warns, "{printed}");
+    }
 }

@@ -31,12 +31,12 @@ fn costs(run: &Value) -> [Option<f64>; 2] {
 #[test]
 fn a_short_recording_has_the_costs_of_a_long_one() {
     let folder =
-        Folder::with(&[("1", &recording(1)), ("3", &recording(3)), ("40", &recording(40))]);
-    let all = folder.pagepool("compare 1 3 40 --json").json();
+        Folder::with(&[("1", &recording(1)), ("12", &recording(12)), ("50", &recording(50))]);
+    let all = folder.pagepool("compare 1 12 50 --json").json();
     let unpooled = costs(row(&all["traces"][2], "no pooling"));
     assert!(unpooled[0] == Some(PAGE) && unpooled[1] > Some(2.0 * PAGE), "{unpooled:?}");
     for (index, (name, basis)) in
-        [("1", "repeated"), ("3", "repeated"), ("40", "recorded")].into_iter().enumerate()
+        [("1", "repeated"), ("12", "repeated"), ("50", "recorded")].into_iter().enumerate()
     {
         let (trace, replay) =
             (&all["traces"][index], folder.pagepool(&format!("replay {name} --json")).json());
@@ -104,7 +104,10 @@ fn where_no_steady_cost_can_be_known_none_is_given() {
     for (text, why) in [
         (recording(3).replace("\ns\n", "\n"), "the file marks no steps"),
         (growing_trace(1), "more live than they found"),
+        // It leaks in every second step.
+        ((1..5).map(|id| format!("a {id} {MIB} 0\ns\ns\n")).collect(), "more live than they found"),
         ("# median step 1 ms\ns\na 1 5 0\nf 1\n".into(), "comes after its last step"),
+        (recording(10) + &"a 1 5 0\nf 1\n".repeat(100), "comes after its last step"),
     ] {
         let folder = Folder::with(&[("t", &text), ("long", &recording(10))]);
         let all = folder.pagepool("compare t long --json").json();
@@ -127,4 +130,11 @@ fn where_no_steady_cost_can_be_known_none_is_given() {
             );
         }
     }
+}
+
+#[test]
+fn ten_steps_whose_sizes_vary_are_taken_as_they_are() {
+    let text: String = (1..=10).map(|size| format!("a 1 {size} 0\nf 1\ns\n")).collect();
+    let basis = SteadyBasis::of(&read(text).unwrap());
+    assert!(matches!(basis, SteadyBasis::Recorded { steps: 10 }), "{basis:?}");
 }

@@ -56,9 +56,8 @@ pub fn run(arguments: &ReplayArgs) -> Result<String, CliError> {
     let basis = SteadyBasis::of(&trace);
     let again = |longer: &_| run(Replay::new(longer, &config)).ok().as_ref().map(Timing::from);
     let cost = basis.cost(Timing::from(&report), again);
-    if let Some(cost) = cost {
-        (report.warm_up_driver_time, report.steady_driver_time) = (Some(cost.warm_up), cost.steady);
-    }
+    report.warm_up_driver_time = cost.map(|cost| cost.warm_up);
+    report.steady_driver_time = cost.map_or(report.steady_driver_time, |cost| cost.steady);
     if arguments.json {
         return Ok(format!("{:#}", to_json(&report, &basis)));
     }

@@ -17,24 +17,48 @@ use crate::trace::{Event, Trace};
 /// The steps of the longer trace, unless that would take more events than `EVENTS`.
 const STEPS: usize = 100;
 const EVENTS: usize = 500_000;
-/// A program is growing if each step of the round leaves more bytes live, and all of them together
-/// more than one part in this many of the peak.
+/// A program is growing if the round leaves more than one part in this many of the peak live, and
+/// some of that in its second half. Growth in the first half alone is set-up.
 const PARTS_OF_PEAK: usize = 100;
+
+fn is_step(event: &Event) -> bool {
+    matches!(event, Event::Step { .. })
+}
+
+fn requests(events: &[Event]) -> impl Iterator<Item = Request> {
+    events.iter().filter_map(|event| match *event {
+        Event::Allocate { bytes, stream, .. } => Some((bytes, stream)),
+        _ => None,
+    })
+}
+
+/// Whether more of its allocations follow its last step than lie in the round.
+pub(super) fn is_mostly_unmarked(trace: &Trace) -> bool {
+    let counts: Vec<_> = trace.events.split(is_step).map(|step| requests(step).count()).collect();
+    match &counts[..] {
+        [only, after] => after > only,
+        [_, round @ .., after] => *after > round.iter().sum(),
+        _ => false,
+    }
+}
+
+/// Whether repeats would be cheap, much longer, and just what the program does: every step but the
+/// first makes the same requests.
+pub(super) fn is_short_cycle(trace: &Trace) -> bool {
+    let parts: Vec<_> = trace.events.split(is_step).collect();
+    let [_, second, later @ .., _] = &parts[..] else { return false };
+    parts.len() <= STEPS / 2
+        && trace.events.len() <= EVENTS / 4
+        && later.iter().all(|step| requests(step).eq(requests(second)))
+}
 
 /// The second half of the result's steps is a whole number of rounds, and has none of the first.
 pub(super) fn repeat(trace: &Trace) -> Result<Trace, Unsteady> {
-    let is_step = |event: &Event| matches!(event, Event::Step { .. });
     let ends: Vec<_> = (1..=trace.events.len()).filter(|n| is_step(&trace.events[n - 1])).collect();
     let end = *ends.last().ok_or(Unsteady::NoSteps)?;
     let first_free = trace.events[..end].iter().position(|e| matches!(e, Event::Free { .. }));
     let start = if ends.len() > 1 { ends[0] } else { first_free.unwrap_or(0) };
     let (opening, round) = (&trace.events[..start], &trace.events[start..end]);
-    let allocations =
-        |events: &[Event]| events.iter().filter(|e| matches!(e, Event::Allocate { .. })).count();
-    let whole_steps = if ends.len() > 1 { round } else { &trace.events[..end] };
-    if allocations(&trace.events[end..]) > allocations(whole_steps) {
-        return Err(Unsteady::MostlyUnmarked);
-    }
     if let Some(bytes) = growth(trace, opening, round) {
         return Err(Unsteady::Growing(bytes));
     }
@@ -75,14 +99,14 @@ pub(super) fn repeat(trace: &Trace) -> Result<Trace, Unsteady> {
 fn growth(trace: &Trace, opening: &[Event], round: &[Event]) -> Option<usize> {
     let mut live = LiveBytes::new(trace);
     let at_start = opening.iter().fold(0, |_, event| live.after(*event));
-    let mut at_end = at_start;
+    let mut levels = vec![at_start];
     for event in round {
         let now = live.after(*event);
-        if matches!(event, Event::Step { .. }) && now <= std::mem::replace(&mut at_end, now) {
-            return None;
-        }
+        levels.extend(is_step(event).then_some(now));
     }
-    Some(at_end - at_start).filter(|bytes| *bytes > Outline::of(trace).peak_live / PARTS_OF_PEAK)
+    let (middle, at_end) = (levels[(levels.len() - 1) / 2], *levels.last()?);
+    let least = Outline::of(trace).peak_live / PARTS_OF_PEAK;
+    at_end.checked_sub(at_start).filter(|bytes| *bytes > least && at_end > middle)
 }
 
 /// A buffer's bytes and stream.

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::repeat::repeat;
+use super::repeat::{is_mostly_unmarked, is_short_cycle, repeat};
 use super::{Outline, Profile, rounded};
 use crate::trace::replay::{SETTLED_STEPS, warm_up_time};
 use crate::trace::{Report, Trace};
@@ -40,7 +40,7 @@ pub enum Unsteady {
     #[error("the file marks no steps")]
     NoSteps,
     /// Its steps are not typical of it.
-    #[error("the recording is short, and much of it comes after its last step")]
+    #[error("much of the recording comes after its last step")]
     MostlyUnmarked,
     /// Repeats would hide the cost of growing by these bytes.
     #[error("the recording is short, and its steps leave {} more live than they found", rounded(*.0))]
@@ -87,12 +87,21 @@ pub struct DriverCost {
 impl SteadyBasis {
     /// Repeats the trace's steps if it is short.
     pub fn of(trace: &Trace) -> Self {
-        match Outline::of(trace).steps {
-            steps @ SETTLED_STEPS.. => Self::Recorded { steps },
-            _ => repeat(trace).map_or_else(Self::Unknown, |longer| Self::Repeated {
-                steps: Outline::of(&longer).steps,
-                longer: Box::new(longer),
-            }),
+        if is_mostly_unmarked(trace) {
+            return Self::Unknown(Unsteady::MostlyUnmarked);
+        }
+        let steps = Outline::of(trace).steps;
+        let is_enough = steps >= SETTLED_STEPS;
+        // Repeats would hide the cost of sizes that vary, so such steps are taken as they are.
+        if is_enough && !is_short_cycle(trace) {
+            return Self::Recorded { steps };
+        }
+        match repeat(trace) {
+            Ok(longer) => {
+                Self::Repeated { steps: Outline::of(&longer).steps, longer: Box::new(longer) }
+            }
+            Err(_) if is_enough => Self::Recorded { steps },
+            Err(why) => Self::Unknown(why),
         }
     }
 
@@ -140,11 +149,11 @@ impl SteadyBasis {
             Self::Repeated { steps, .. } => Some(format!(
                 "The recording is too short for a pool to settle, so the warm-up and the steady \
                  driver time come from repeating it to {steps} steps. A program whose sizes keep \
-                 changing pays more; record {SETTLED_STEPS} steps or more to know."
+                 changing pays more; a longer recording would show that."
             )),
             Self::Unknown(why) => Some(format!(
                 "No steady driver time can be known, since {why}. The time given includes the \
-                 warm-up; record {SETTLED_STEPS} steps or more to tell them apart."
+                 warm-up; record {SETTLED_STEPS} steps or more, and little else, to tell them apart."
             )),
         }
     }

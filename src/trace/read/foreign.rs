@@ -14,8 +14,9 @@ const ROCM: &str = "the output of ROCm's profiler";
 /// Files that are easily mistaken for ours: what each starts with, the texts of which it has one
 /// near its start, and its name. White space is left out, which in a Protocol Buffers message takes
 /// the tag of the first field with it.
-const FORMATS: [(&str, &[&str], &str); 7] = [
-    ("[[", &[","], TIMELINE),
+const FORMATS: [(&str, &[&str], &str); 8] = [
+    ("[[1", &[","], TIMELINE),
+    ("[[-1,", &[","], TIMELINE),
     ("<", &["MemoryTimeline"], TIMELINE),
     ("{", &["\"rocprofiler-sdk-tool\"", "CPUHIPAPI", "CPUHSAAPI"], ROCM),
     ("\"", &["\"KernelName\"", "\"Correlation_Id\""], ROCM),

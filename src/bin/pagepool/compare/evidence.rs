@@ -14,7 +14,7 @@ const LEAST_GAIN: f64 = 0.02;
 
 const RECORD_EARLIER: &str = "Record from before the program's first allocation, and keep all of \
     the history. In PyTorch, call torch.cuda.memory._record_memory_history() first, with \
-    max_entries high enough that no entry is dropped.";
+    max_entries high enough that no entry is dropped, and with no skip_actions.";
 
 pub enum Evidence {
     /// The file does not say what its allocator reserved.
@@ -85,7 +85,7 @@ impl Evidence {
                 let start = size(start);
                 (
                     format!(
-                        "its allocator already held {start} when the history began, and {rise}"
+                        "its allocator already held {start} at the first event of the history, and {rise}"
                     ),
                     RECORD_EARLIER,
                 )

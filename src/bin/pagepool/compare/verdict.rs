@@ -121,7 +121,7 @@ fn judge(workload: &Workload, theirs: Option<usize>, prediction: &Prediction) ->
     let Some(theirs) = theirs else {
         let summary = format!(
             "pagepool would reserve {predicted} for {live} live. The file does not say what its own \
-             allocator reserved, so set that beside this."
+             allocator reserved, so compare this with a figure from your own run."
         );
         return (Answer::Unknown, summary);
     };

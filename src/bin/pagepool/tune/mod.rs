@@ -86,7 +86,9 @@ pub fn run(arguments: &TuneArgs) -> Result<String, CliError> {
     let [before, start] = [&base, &space.start()].map(|config| runner.run_one(config));
     let aim = match aim {
         // The default allowance is no reason to leave the user with nothing that runs.
-        Aim::LeastMemory { allowance: None } if !before.fits() => Aim::Fit { capacity },
+        Aim::LeastMemory { allowance: None } if !before.fits() => {
+            Aim::Fit { capacity: base.limit.map_or(capacity, |it| it.of(capacity).min(capacity)) }
+        }
         aim => aim,
     };
     let goal = Goal::new(aim, &workloads, &before, &start);

@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use pagepool::Config;
+use pagepool::trace::measure::AsRecorded;
 
 use super::goal::{Aim, Goal, span};
 use super::trial::{RunFigures, Trial};
 use crate::input::traces::Workload;
 use crate::output::table::{self, Rows};
-use crate::output::text::{mib, microseconds, number, or_dash, paragraph, percent, printable};
+use crate::output::text::{
+    mib, microseconds, number, or_dash, paragraph, percent, printable, size,
+};
 
 /// Before and after, for each trace.
 pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Trial) -> String {
@@ -33,6 +36,7 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
         let allowed = allowed.filter(|_| matches!(goal.aim, Aim::LeastMemory { .. }));
         let name = &workload.name;
         notes.extend(workload.basis.note().map(|note| paragraph(&format!("{name}: {note}"), "")));
+        notes.extend(earlier_work(workload, &after.runs[index]).map(|note| paragraph(&note, "")));
         for (label, trial) in trials {
             let run = trial.runs[index].as_ref().ok();
             let time = run.and_then(|run| run.cost).map(|cost| cost.steady);
@@ -82,6 +86,19 @@ pub fn summary(workloads: &[Workload], goal: &Goal, before: &Trial, after: &Tria
         text += "No config that was tried does better than the one before.\n";
     }
     text + &format!("Changed: {}", printable(&changes(workloads, after)))
+}
+
+/// A warning if the history began with more memory than the result was tuned for.
+fn earlier_work(workload: &Workload, run: &Result<RunFigures, String>) -> Option<String> {
+    let start = AsRecorded::of(&workload.trace)?.at_start?;
+    (start > run.as_ref().ok()?.reserved).then(|| {
+        format!(
+            "{}: Its allocator began with {}, for work that the file does not show. That work may \
+             need more than the figures here.",
+            workload.name,
+            size(start)
+        )
+    })
 }
 
 fn without_empty_columns(rows: &Rows) -> Rows {

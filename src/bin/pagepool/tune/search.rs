@@ -96,7 +96,7 @@ impl<'a, 'w> Tuner<'a, 'w> {
         let (percent, trials) = (self.percent_done(), self.runner.trials.len());
         let best = match self.goal.is_met_by(&self.best) {
             true => format!("the best has {}", report::brief(self.runner.workloads, &self.best)),
-            false => "none is within bounds".into(),
+            false => "none meets the aim yet".into(),
         };
         self.progress.set(format!("searching, {percent}% done, {trials} configs tried; {best}"));
     }

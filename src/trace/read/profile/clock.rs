@@ -43,7 +43,8 @@ fn lost_times(events: &Events) -> usize {
     let steps = events.profiler_steps.iter().chain(&events.optimiser_steps);
     let times = memory.clone().chain(steps.map(|(start, _)| *start));
     let starts_at_zero = times.clone().any(|time| (1..NEAR_ZERO).contains(&time))
-        && memory.filter(|time| *time == 0).count() <= 1;
+        && (memory.clone().filter(|time| *time == 0).count() <= 1
+            || memory.skip_while(|time| *time == 0).all(|time| time != 0));
     if starts_at_zero { 0 } else { times.filter(|time| *time == 0).count() }
 }
 
