@@ -90,7 +90,11 @@ fn repeats_keep_what_stays_live_and_hand_on_what_each_step_replaces() {
                 a 3 500 1\nf 1\nf 2\na 2 90 0\ns\n\
                 a 1 500 0\nu 1 1\nf 3\nf 2\na 2 60 0\ns\nf 0\n";
     let trace = read(text).unwrap();
-    let SteadyBasis::Repeated { longer, steps: 100 } = SteadyBasis::of(&trace) else { panic!() };
+    let SteadyBasis::Repeated { longer, outline: Outline { steps: 100, .. } } =
+        SteadyBasis::of(&trace)
+    else {
+        panic!()
+    };
     let [before, after] = [&trace, &*longer].map(Outline::of);
     assert_eq!((after.peak_live, after.steps), (before.peak_live, 100));
     // The first step, 99 more, and the buffer of 70 bytes after each of 49 rounds.

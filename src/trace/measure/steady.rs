@@ -26,8 +26,8 @@ pub enum SteadyBasis {
     Repeated {
         /// The same with its steps repeated.
         longer: Box<Trace>,
-        /// The steps of that.
-        steps: usize,
+        /// The outline of that.
+        outline: Outline,
     },
     /// It shows none.
     Unknown(Unsteady),
@@ -98,7 +98,7 @@ impl SteadyBasis {
         }
         match repeat(trace) {
             Ok(longer) => {
-                Self::Repeated { steps: Outline::of(&longer).steps, longer: Box::new(longer) }
+                Self::Repeated { outline: Outline::of(&longer), longer: Box::new(longer) }
             }
             Err(_) if is_enough => Self::Recorded { steps },
             Err(why) => Self::Unknown(why),
@@ -114,7 +114,7 @@ impl SteadyBasis {
     ) -> Option<DriverCost> {
         let (Timing { total, late_step, peak_reserved }, steps) = match self {
             Self::Recorded { steps } => (first, steps),
-            Self::Repeated { longer, steps } => (replay(longer)?, steps),
+            Self::Repeated { longer, outline } => (replay(longer)?, &outline.steps),
             Self::Unknown(_) => return None,
         };
         let warm_up = warm_up_time(total, late_step, *steps);
@@ -146,7 +146,7 @@ impl SteadyBasis {
     pub fn note(&self) -> Option<String> {
         match self {
             Self::Recorded { .. } => None,
-            Self::Repeated { steps, .. } => Some(format!(
+            Self::Repeated { outline: Outline { steps, .. }, .. } => Some(format!(
                 "The recording is too short for a pool to settle, so the warm-up and the steady \
                  driver time come from repeating it to {steps} steps. A program whose sizes keep \
                  changing pays more; a longer recording would show that."

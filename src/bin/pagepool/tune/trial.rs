@@ -111,9 +111,8 @@ fn replay(
         return (Err(error.to_string()), 0);
     }
     let mut work = 0_usize;
-    let mut run = |trace: &Trace| {
+    let mut run = |trace: &Trace, outline: &Outline| {
         let report = Replay::new(trace, config).on_sim(&SimDevice::new(capacity));
-        let outline = Outline::of(trace);
         let chunks = match config.source {
             Source::Direct => 0,
             _ => outline.total / config.chunk_size,
@@ -122,8 +121,12 @@ fn replay(
         work += EVENT_WORK * outline.events + CHUNK_WORK * chunks + MOVE_WORK * moves;
         report.map_err(|error| error.to_string())
     };
-    let figures = run(&workload.trace).map(|report| {
-        let again = |longer: &_| run(longer).ok().as_ref().map(Timing::from);
+    let repeated = match &workload.basis {
+        SteadyBasis::Repeated { outline, .. } => Some(outline),
+        _ => None,
+    };
+    let figures = run(&workload.trace, &workload.outline).map(|report| {
+        let again = |longer: &_| run(longer, repeated?).ok().as_ref().map(Timing::from);
         let cost = workload.basis.cost(Timing::from(&report), again);
         let reserved = report.stats.total.reserved.peak;
         let mean = report.driver_time / report.steps.max(1) as u32;
@@ -131,7 +134,7 @@ fn replay(
             reserved,
             most_reserved: cost.map_or(reserved, |cost| cost.peak_reserved.max(reserved)),
             cost,
-            stops_later: cost.is_none() && matches!(workload.basis, SteadyBasis::Repeated { .. }),
+            stops_later: cost.is_none() && repeated.is_some(),
             step_cost: cost.map_or(mean, |cost| cost.steady),
             total_time: report.driver_time,
             stream_waits: report.stats.stream_waits,
